@@ -1,0 +1,1 @@
+"""LLVM IR generators, and the way from IR to machine code."""

@@ -1,0 +1,141 @@
+"""The microkernel: one tile of sums, held in registers while it runs along k.
+
+Edge tiles come from the same code, with fewer rows, fewer vectors or a partial last vector.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from ..ir.expr import SUM
+from ..schedules.layout import Layout
+from ..schedules.plan import Plan
+from .builder import Span
+from .epilogue import Strip, View, apply_epilogue
+from .values import Index, Pointer, Value
+from .vectors import Vectors
+
+
+@dataclass(frozen=True)
+class Stream:
+    """An address at the start of the tile's depth, and how far it moves with each step along k."""
+
+    start: Pointer
+    stride: int
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    row_panel: Pointer
+    column_panel: Pointer
+    depth: Span
+    prefetches: Sequence[Stream]
+    views: Mapping[str, View]
+    """The epilogue's inputs, and the result, seen from the tile's first element."""
+    continues: Value | bool
+    """Whether the result already holds sums from earlier blocks along k."""
+    completes: Value | bool
+    """Whether these are the last sums, so that the epilogue is due."""
+
+
+def microkernel(vectors: Vectors, plan: Plan, tile: Tile) -> None:
+    fn, contraction = vectors.fn, plan.contraction
+    out = tile.views[contraction.out.name]
+    strips = _strips(vectors, plan, tile)
+    if plan.schedule.prefetch_out:
+        for strip in strips[:: max(1, plan.line_elements // vectors.lanes)]:
+            out.at(**strip.position).origin.prefetch(level=1, write=True)
+
+    results = _arrange(vectors, plan, tile, _accumulate(vectors, plan, tile))
+    if tile.continues is not False:
+        with fn.when(tile.continues, carry=results):
+            for index, strip in enumerate(strips):
+                results[index] += strip.load(vectors, out)
+    if tile.completes is not False and contraction.epilogue != SUM:
+        with fn.when(tile.completes, carry=results):
+            for index, strip in enumerate(strips):
+                results[index] = apply_epilogue(vectors, contraction, tile.views, strip, results[index])
+    for strip, result in zip(strips, results, strict=True):
+        strip.store(vectors, out, result)
+
+
+def _accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
+    """The loop along k. It gives the sums by row, then by vector."""
+    row_layout, column_layout = plan.row_source.layout, plan.column_source.layout
+    width = len(range(0, tile.columns, plan.column_lanes))
+    sums = [vectors.zero()] * (tile.rows * width)
+
+    def load(pointer: Pointer, layout: Layout, count: int) -> Value:
+        vector = vectors.load(pointer, vectors.lanes if layout.padded else min(count, vectors.lanes))
+        if ahead := plan.schedule.prefetch_steps * plan.step:
+            if pointer.offset % plan.line_elements < vectors.lanes:
+                (pointer + ahead * layout.depth_stride).prefetch(level=1)
+        return vector
+
+    def multiply(rows: Pointer, columns: Pointer, steps: int) -> None:
+        def row(i: int) -> Value:
+            pointer = rows + i * row_layout.line_stride
+            return load(pointer, row_layout, steps) if plan.vector_axis == "k" else vectors.broadcast(pointer)
+
+        def column(j: int) -> Value:
+            line = j * plan.column_lanes
+            count = steps if plan.vector_axis == "k" else tile.columns - line
+            return load(columns + line * column_layout.line_stride, column_layout, count)
+
+        _outer_product(sums, tile.rows, width, row, column)
+
+    for k, steps in vectors.fn.tiles(tile.depth, plan.schedule.unroll * plan.step, carry=sums):
+        done = k - tile.depth.start
+        rows = tile.row_panel + done * row_layout.depth_stride
+        columns = tile.column_panel + done * column_layout.depth_stride
+        offsets = range(0, steps, plan.step)
+        for turn, offset in enumerate(offsets):
+            for stream in tile.prefetches[turn :: len(offsets)]:
+                (stream.start + done * stream.stride).prefetch(level=2)
+            multiply(
+                rows + offset * row_layout.depth_stride,
+                columns + offset * column_layout.depth_stride,
+                steps - offset,
+            )
+    return [sums[start : start + width] for start in range(0, len(sums), width)]
+
+
+def _outer_product(
+    sums: list[Value], rows: int, width: int, row: Callable[[int], Value], column: Callable[[int], Value]
+) -> None:
+    """Each operand is loaded at its first use. The shorter side stays in registers as the other streams by."""
+    row, column = cache(row), cache(column)
+    cells = [(i, j) for i in range(rows) for j in range(width)]
+    for i, j in cells if width <= rows else sorted(cells, key=lambda cell: cell[1]):
+        sums[i * width + j] = column(j).multiply_add(row(i), sums[i * width + j])
+
+
+def _stores_along_columns(plan: Plan) -> bool:
+    return plan.vector_axis == "k" or plan.contraction.is_dense(plan.contraction.out, plan.vector_axis)
+
+
+def _strips(vectors: Vectors, plan: Plan, tile: Tile) -> list[Strip]:
+    """The tile cut into vectors that lie densely in the result."""
+    sides = [(plan.row_source.axis.name, tile.rows), (plan.column_source.axis.name, tile.columns)]
+    (outer, lines), (inner, length) = sides if _stores_along_columns(plan) else reversed(sides)
+    strips = []
+    for line in range(lines):
+        for start, count in vectors.split(length):
+            position: dict[str, Index] = {outer: line, inner: start}
+            strips.append(Strip(position, inner, count))
+    return strips
+
+
+def _arrange(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]]) -> list[Value]:
+    """The sums as one vector for each strip."""
+    if plan.vector_axis == "k":
+        return [vectors.sum_each(row[j : j + n]) for row in sums for j, n in vectors.split(tile.columns)]
+    if _stores_along_columns(plan):
+        return [vector for row in sums for vector in row]
+    results = []
+    for j, (_, columns) in enumerate(vectors.split(tile.columns)):
+        squares = [vectors.transpose([row[j] for row in sums[i : i + n]]) for i, n in vectors.split(tile.rows)]
+        results += [square[column] for column in range(columns) for square in squares]
+    return results

@@ -1,0 +1,69 @@
+"""Addressing an operand's panels, and copying them from one layout into another."""
+
+from dataclasses import dataclass
+
+from ..schedules.layout import Layout
+from .builder import Span
+from .values import Index, Pointer
+from .vectors import Vectors
+
+
+@dataclass(frozen=True)
+class Panels:
+    """An operand, or one block of it, whose line `first_line` and step `first_step` lie at `origin`."""
+
+    origin: Pointer
+    layout: Layout
+    first_line: Index = 0
+    first_step: Index = 0
+
+    def at(self, line: Index, step: Index) -> Pointer:
+        """Where the panel that begins with `line` reaches `step` along k."""
+        layout = self.layout
+        if layout.panel_stride % layout.width == 0:
+            across = (line - self.first_line) * (layout.panel_stride // layout.width)
+        else:
+            across = (line - self.first_line) // layout.width * layout.panel_stride
+        return self.origin + across + (step - self.first_step) * layout.depth_stride
+
+
+def pack(vectors: Vectors, source: Panels, packed: Panels, lines: Span, depth: Span) -> None:
+    """Copy a block. Each way of copying reads the source in the order in which it is stored."""
+    if source.layout.line_stride == packed.layout.line_stride == 1:
+        _copy_across(vectors, source, packed, lines, depth)
+    else:
+        _copy_squares(vectors, source, packed, lines, depth)
+
+
+def _copy_across(vectors: Vectors, source: Panels, packed: Panels, lines: Span, depth: Span) -> None:
+    fn, width = vectors.fn, packed.layout.width
+    for step in fn.loop(depth.start, depth.stop):
+        for line, size in fn.tiles(lines, width):
+            read, write = source.at(line, step), packed.at(line, step)
+            for offset, count in vectors.split(size):
+                vector = vectors.load(read + offset, count)
+                vectors.store(write + offset, vector, min(vectors.lanes, width - offset))
+
+
+def _copy_squares(vectors: Vectors, source: Panels, packed: Panels, lines: Span, depth: Span) -> None:
+    """Move up to a vector's worth of lines by as many steps at a time, transposed if the layouts differ."""
+    fn, old, new = vectors.fn, source.layout, packed.layout
+    read_along, write_along = old.depth_stride == 1, new.line_stride != 1
+    for line, size in fn.tiles(lines, new.width):
+        for offset, count in fn.tiles(Span.whole(size), vectors.lanes):
+            for step, steps in fn.tiles(depth, vectors.lanes):
+                read = source.at(line, step) + offset * old.line_stride
+                write = packed.at(line, step) + offset * new.line_stride
+                if read_along:
+                    square = [vectors.load(read + i * old.line_stride, steps) for i in range(count)]
+                else:
+                    square = [vectors.load(read + i * old.depth_stride, count) for i in range(steps)]
+                if read_along != write_along:
+                    square = vectors.transpose(square)
+                if write_along:
+                    for i in range(count):
+                        (write + i * new.line_stride).store(square[i])
+                else:
+                    used = vectors.lanes if new.width % vectors.lanes == 0 else count
+                    for i in range(steps):
+                        vectors.store(write + i * new.depth_stride, square[i], used)

@@ -1,0 +1,1 @@
+"""From a workload and a tuning database to a callable or an object file."""

@@ -1,0 +1,1 @@
+"""Predicting a schedule's speed from measured ones."""

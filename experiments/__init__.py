@@ -1,0 +1,1 @@
+"""Comparisons with other libraries, and their plots."""

@@ -1,0 +1,1 @@
+"""What is computed: types, expressions, workloads and their reference meaning."""

@@ -1,0 +1,1 @@
+"""Verifying and timing candidates in disposable processes."""

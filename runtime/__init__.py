@@ -1,0 +1,1 @@
+"""Running generated code in this process."""

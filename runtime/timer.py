@@ -1,0 +1,39 @@
+"""Timing a kernel in a native loop."""
+
+import ctypes
+import time
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from ..codegen.probes import REPEAT, generate_repeat
+from ..targets.host import host_target
+from .buffers import address_of
+from .loader import Loaded, load_module
+
+_REPEAT_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
+
+
+class Timer:
+    """Calls a kernel on each row of addresses in turn, and goes on next time from where it stopped."""
+
+    def __init__(self, kernel: Loaded, rows: Sequence[Sequence[int]]) -> None:
+        self._kernel = kernel
+        self._table = np.array(rows, np.uint64)
+        self._repeat = _REPEAT_TYPE(_repeat().address)
+        self._row = 0
+
+    def __call__(self, calls: int) -> float:
+        """The seconds that this many calls take in all."""
+        rows, width = self._table.shape
+        arguments = (self._kernel.address, address_of(self._table), rows, width, self._row, calls)
+        self._row = (self._row + calls) % rows
+        start = time.perf_counter()
+        self._repeat(*arguments)
+        return time.perf_counter() - start
+
+
+@cache
+def _repeat() -> Loaded:
+    return load_module(generate_repeat(host_target()), REPEAT)

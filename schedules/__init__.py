@@ -1,0 +1,1 @@
+"""How a workload is computed: schedules, their spaces, and the plans derived from them."""

@@ -1,0 +1,69 @@
+"""Layouts: how an operand's panels lie in memory, whether packed or read in place."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ..ir.dtypes import Array
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, step: int) -> int:
+    return ceil_div(a, step) * step
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A panel is `width` lines (rows of `a`, or columns of `b`) that run along k. Strides count elements."""
+
+    width: int
+    batch_stride: int
+    panel_stride: int
+    line_stride: int
+    depth_stride: int
+    padded: bool = False
+    """Whether zeros fill each partial vector, so that reading it needs no mask."""
+
+    @staticmethod
+    def in_place(width: int, batch_stride: int, line_stride: int, depth_stride: int) -> "Layout":
+        return Layout(width, batch_stride, width * line_stride, line_stride, depth_stride)
+
+    @staticmethod
+    def across(width: int, lines: int, depth: int) -> "Layout":
+        """Packed so that a panel's lines lie side by side at each step along k."""
+        return Layout(width, round_up(lines, width) * depth, width * depth, 1, width, padded=True)
+
+    @staticmethod
+    def along(width: int, lines: int, depth: int, cache_line: int) -> "Layout":
+        """Packed line after line. An odd number of cache lines in each spreads them over all cache sets."""
+        length = (ceil_div(depth, cache_line) | 1) * cache_line
+        return Layout(width, round_up(lines, width) * length, width * length, length, 1, padded=True)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How to pack a constant operand ahead of time, on any machine."""
+
+    shape: tuple[int, int, int]
+    """The batches, the lines and the depth."""
+    source: Layout
+    packed: Layout
+
+    def apply(self, array: Array) -> Array:
+        batches, lines, depth = self.shape
+        source = np.ascontiguousarray(array).reshape(-1)
+        packed = np.zeros(batches * self.packed.batch_stride, array.dtype)
+        panels, edge = divmod(lines, self.packed.width)
+        for first, count, width in ((0, panels, self.packed.width), (panels, 1, edge)):
+            shape = (batches, count, width, depth)
+            _view(packed, self.packed, first, shape)[...] = _view(source, self.source, first, shape)
+        return packed
+
+
+def _view(flat: Array, layout: Layout, first_panel: int, shape: tuple[int, ...]) -> Array:
+    strides = (layout.batch_stride, layout.panel_stride, layout.line_stride, layout.depth_stride)
+    return as_strided(flat[first_panel * layout.panel_stride :], shape, [s * flat.itemsize for s in strides])

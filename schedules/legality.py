@@ -1,0 +1,50 @@
+"""Which schedules the generator accepts. A stored schedule is used for as long as it passes this check."""
+
+from ..ir.contraction import Contraction
+from ..ir.errors import ScheduleError
+from ..targets.limits import MAX_THREADS
+from ..targets.target import Target
+from .plan import Plan, must_pack, registers_needed
+from .schedule import ORDERS, PACKINGS, VECTOR_AXES, Schedule
+
+UNROLLS = (1, 2, 4, 8, 16)
+MAX_PREFETCH_STEPS = 1024
+MAX_PREFETCHES = 32
+
+
+def legal_plan(contraction: Contraction, schedule: Schedule, target: Target) -> Plan:
+    """The plan of `schedule`, or a `ScheduleError` that says why it has none."""
+
+    def require(condition: bool, rule: str) -> None:
+        if not condition:
+            raise ScheduleError(f"illegal schedule for {target}: {rule}")
+
+    sizes = [v for name, v in vars(schedule).items() if name.startswith(("tile", "block", "threads"))]
+    require(all(0 < size < 2**40 for size in sizes), "sizes must be positive")
+    require(schedule.microkernel in VECTOR_AXES, "unknown microkernel")
+    require(schedule.order in ORDERS and schedule.sweep in ("m", "n"), "unknown loop order")
+    require(schedule.pack_a in PACKINGS and schedule.pack_b in PACKINGS, "unknown packing")
+    require(schedule.unroll in UNROLLS, f"unroll must be one of {UNROLLS}")
+    require(0 <= schedule.prefetch_steps <= MAX_PREFETCH_STEPS, "the prefetch distance is out of range")
+    require(schedule.threads <= MAX_THREADS, f"more than {MAX_THREADS} threads")
+    require(schedule.lanes * contraction.dtype.bits in target.instructions, "no vectors of that width")
+
+    plan = Plan(contraction, schedule, target)
+    require(plan.column_source.axis.tile % plan.column_lanes == 0, "the tile is not whole vectors")
+    require(
+        registers_needed(plan.rows, plan.vectors, plan.instruction) <= target.unit.registers,
+        "the tile does not fit the registers",
+    )
+    for axis in plan.axes.values():
+        require(axis.block % axis.tile == 0, f"a block along {axis.name} is not whole tiles")
+        require(axis.threads <= axis.tiles, f"a thread along {axis.name} has no work")
+    for source in plan.sources:
+        if source.packing == "none":
+            needed = must_pack(contraction, source.access, schedule.microkernel)
+            require(not needed, f"{source.access.name} is not dense along the vectors, so it must be packed")
+        if source.packing == "once":
+            require(source.prepacked or plan.batch.extent == 1, "only constants of a batch are packed once")
+        if source.prefetch:
+            require(plan.level(source) > 0, f"{source.access.name} has no next block to prefetch")
+            require(plan.lookahead(source).per_tile <= MAX_PREFETCHES, "too many prefetches for each tile")
+    return plan

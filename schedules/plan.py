@@ -1,0 +1,219 @@
+"""The plan: everything that follows from a schedule. Code generation and the cost model both read it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..ir.contraction import Access, Contraction
+from ..targets.instructions import Instruction
+from ..targets.target import CACHE_LINE, Target
+from .layout import Layout, Packing, ceil_div, round_up
+from .schedule import VECTOR_AXES, Schedule
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis is shared among threads and cut into blocks, both in whole tiles. Only its last tile is short."""
+
+    name: str
+    extent: int
+    tile: int
+    block: int
+    threads: int
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.extent, self.tile)
+
+    @property
+    def share(self) -> int:
+        """The most that one thread takes, rounded up to whole tiles."""
+        return ceil_div(self.tiles, self.threads) * self.tile
+
+    @property
+    def blocks(self) -> int:
+        """The number of blocks in a share."""
+        return ceil_div(self.share, self.block)
+
+    @property
+    def block_tiles(self) -> int:
+        return min(self.block, self.share) // self.tile
+
+
+@dataclass(frozen=True)
+class Source:
+    """How the microkernel gets at `a` or `b`."""
+
+    access: Access
+    axis: Axis
+    packing: str
+    stored: Layout
+    """The operand as the caller holds it."""
+    layout: Layout
+    """The operand as the microkernel reads it."""
+    prefetch: bool
+
+    @property
+    def prepacked(self) -> bool:
+        return self.packing == "once" and self.access.constant
+
+    @property
+    def workspace(self) -> int:
+        """The elements of workspace that one packed copy takes."""
+        return 0 if self.packing == "none" or self.prepacked else self.layout.batch_stride
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """The cache lines of an operand's next block that match one unrolled iteration along k.
+
+    They form `runs` runs of `run_lines` lines. This block's tiles share them out, `per_tile` each, so that
+    the next block arrives at an even pace while this one is computed.
+    """
+
+    layout: Layout
+    runs: int
+    run_lines: int
+    run_stride: int
+    per_tile: int
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Offsets, in elements from the first aligned address of the workspace."""
+
+    offsets: Mapping[str, int]
+    """Of each packed operand, and of the partial sums of a split k under the result's name."""
+    thread_stride: int
+    """From one thread's packed blocks to the next thread's."""
+    nbytes: int
+
+
+def depth_tile(microkernel: str, lanes: int, unroll: int, packs: bool) -> int:
+    """What blocks along k are multiples of: an unrolled iteration, and a vector if the kernel packs."""
+    return max(unroll * (lanes if microkernel == "dot" else 1), lanes if packs else 1)
+
+
+def registers_needed(rows: int, vectors: int, instruction: Instruction) -> int:
+    """The sums, the smaller side of the tile held whole, and one register that streams the other side."""
+    return rows * vectors + min(rows, vectors) + (1 if instruction.fused else 2)
+
+
+def must_pack(contraction: Contraction, access: Access, microkernel: str) -> bool:
+    """Whether the microkernel loads vectors from this operand along an axis that is not dense."""
+    axis = VECTOR_AXES[microkernel]
+    return axis in access.strides and not contraction.is_dense(access, axis)
+
+
+class Plan:
+    """A tile has `rows` by `vectors` sums. An outer product broadcasts its rows and loads its columns."""
+
+    def __init__(self, contraction: Contraction, schedule: Schedule, target: Target) -> None:
+        self.contraction, self.schedule, self.target = contraction, schedule, target
+        self.vector_axis = VECTOR_AXES[schedule.microkernel]
+        self.instruction = target.instructions[schedule.lanes * contraction.dtype.bits]
+        self.line_elements = CACHE_LINE // contraction.dtype.size
+        self.step = schedule.lanes if self.vector_axis == "k" else 1
+        """How far along k one round of multiply-accumulates goes."""
+
+        extents = contraction.extents
+        packs = schedule.pack_a != "none" or schedule.pack_b != "none"
+        tile_k = depth_tile(schedule.microkernel, schedule.lanes, schedule.unroll, packs)
+        self.batch = Axis("batch", extents["batch"], 1, 1, schedule.threads_batch)
+        self.m = Axis("m", extents["m"], schedule.tile_m, schedule.block_m, schedule.threads_m)
+        self.n = Axis("n", extents["n"], schedule.tile_n, schedule.block_n, schedule.threads_n)
+        self.k = Axis("k", extents["k"], tile_k, schedule.block_k, schedule.threads_k)
+        self.axes = {axis.name: axis for axis in (self.batch, self.m, self.n, self.k)}
+
+        self.a = self._source(contraction.a, self.m, schedule.pack_a, schedule.prefetch_a)
+        self.b = self._source(contraction.b, self.n, schedule.pack_b, schedule.prefetch_b)
+        self.sources = (self.a, self.b)
+        swapped = self.vector_axis == "m" or (self.vector_axis == "k" and self.n.extent == 1)
+        self.row_source, self.column_source = (self.b, self.a) if swapped else (self.a, self.b)
+        self.column_lanes = 1 if self.vector_axis == "k" else schedule.lanes
+        """How many columns one register of sums covers."""
+        self.rows = self.row_source.axis.tile
+        self.vectors = self.column_source.axis.tile // self.column_lanes
+
+    @cached_property
+    def loops(self) -> tuple[Axis, ...]:
+        """The loops over blocks that run more than once, outermost first."""
+        return tuple(self.axes[name] for name in self.schedule.order if self.axes[name].blocks > 1)
+
+    def level(self, source: Source) -> int:
+        """How many of `loops` lie around the place where a new block of `source` begins."""
+        own = [depth for depth, axis in enumerate(self.loops, 1) if axis in (source.axis, self.k)]
+        return max(own, default=0)
+
+    def tiles_per_block(self, source: Source) -> int:
+        """How many tiles are computed from one block of `source` before the next begins."""
+        other = self.n if source is self.a else self.m
+        whole_share = other in self.loops[self.level(source) :]
+        return source.axis.block_tiles * (other.share // other.tile if whole_share else other.block_tiles)
+
+    def lookahead(self, source: Source) -> Lookahead:
+        layout = source.layout if source.packing == "once" else source.stored
+        depth, panels = self.schedule.unroll * self.step, source.axis.block_tiles
+        lines = min(panels * layout.width, source.axis.extent)
+        if layout.depth_stride == 1:
+            runs, length, stride = lines, depth, layout.line_stride
+        elif source.packing == "once":
+            runs, length, stride = panels, depth * layout.width, layout.panel_stride
+        else:
+            runs, length, stride = depth, lines, layout.depth_stride
+        run_lines = ceil_div(length, self.line_elements)
+        per_tile = ceil_div(runs * run_lines, self.tiles_per_block(source))
+        return Lookahead(layout, runs, run_lines, stride, per_tile)
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        offsets: dict[str, int] = {}
+        end = 0
+
+        def reserve(name: str, elements: int) -> None:
+            nonlocal end
+            offsets[name] = end
+            end += round_up(elements, self.line_elements)
+
+        if self.k.threads > 1:
+            reserve(self.contraction.out.name, self.k.threads * self.result_elements)
+        for source in self.sources:
+            if source.packing == "once":
+                reserve(source.access.name, source.workspace)
+        shared = end
+        for source in self.sources:
+            if source.packing == "block":
+                reserve(source.access.name, source.workspace)
+        total = (shared + (end - shared) * self.schedule.threads) * self.contraction.dtype.size
+        return Workspace(offsets, end - shared, total + CACHE_LINE if total else 0)
+
+    @property
+    def result_elements(self) -> int:
+        return self.batch.extent * self.m.extent * self.n.extent
+
+    @property
+    def packings(self) -> dict[str, Packing]:
+        """The constants that the kernel expects to be given already packed."""
+        return {
+            source.access.name: Packing(
+                (self.batch.extent, source.axis.extent, self.k.extent), source.stored, source.layout
+            )
+            for source in self.sources
+            if source.prepacked
+        }
+
+    def _source(self, access: Access, axis: Axis, packing: str, prefetch: bool) -> Source:
+        strides = (access.stride("batch"), access.stride(axis.name), access.stride("k"))
+        stored = layout = Layout.in_place(axis.tile, *strides)
+        if packing != "none":
+            lines, depth = axis.extent, self.k.extent
+            if packing == "block":
+                lines, depth = axis.block_tiles * axis.tile, min(depth, self.k.block_tiles * self.k.tile)
+            # A broadcast operand can lie either way, so it is only transposed where that is free.
+            broadcast = self.vector_axis not in (axis.name, "k")
+            free = packing == "once" and access.constant
+            if self.vector_axis == "k" or (broadcast and not free and stored.depth_stride == 1):
+                layout = Layout.along(axis.tile, lines, depth, self.line_elements)
+            else:
+                layout = Layout.across(axis.tile, lines, depth)
+        return Source(access, axis, packing, stored, layout, prefetch)

@@ -1,0 +1,1 @@
+"""Machines and their multiply-accumulate instructions, as data."""
