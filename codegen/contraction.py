@@ -15,8 +15,8 @@ from .builder import Function, Module, Span
 from .epilogue import View, epilogue_pass
 from .nest import Nest, share
 from .panels import Panels, pack
-from .pool import PARALLEL
-from .values import I8, I64, PTR, VOID, Index, Pointer, float_type
+from .pool import call_on_threads
+from .values import I8, I64, PTR, Index, Pointer, float_type
 from .vectors import Vectors
 
 ENTRY = "tilewright_kernel"
@@ -36,7 +36,7 @@ def generate(plan: Plan) -> Module:
         task = module.function(f"tilewright{phase.__name__}", [PTR, I64])
         phase(_Frame(task, plan), task.arguments[1])
         task.ret()
-        entry.call(PARALLEL, VOID, entry.address_of(task), entry.arguments[0], plan.schedule.threads)
+        call_on_threads(entry, task, plan.schedule.threads)
 
     if any(source.packing == "once" and not source.prepacked for source in plan.sources):
         on_every_thread(_pack_once)
@@ -72,11 +72,11 @@ class _Frame:
     def packed(self, thread: Index) -> dict[str, Pointer]:
         layout, buffers = self.plan.workspace, {}
         for source in self.plan.sources:
-            name = source.access.name
+            name = source.name
             if source.prepacked:
                 buffers[name] = self.views[name].origin
             elif source.packing != "none":
-                own = thread * layout.thread_stride if source.packing == "block" else 0
+                own = thread * layout.thread_stride if source.packs_blocks else 0
                 buffers[name] = self.workspace + layout.offsets[name] + own
         return buffers
 
@@ -89,8 +89,8 @@ def _pack_once(frame: _Frame, thread: Index) -> None:
     plan = frame.plan
     for source in plan.sources:
         if source.packing == "once" and not source.prepacked:
-            stored = Panels(frame.views[source.access.name].origin, source.stored)
-            packed = Panels(frame.packed(thread)[source.access.name], source.layout)
+            stored = Panels(frame.views[source.name].origin, source.stored)
+            packed = Panels(frame.packed(thread)[source.name], source.layout)
             lines = share(source.axis, thread, plan.schedule.threads)
             with frame.vectors.fn.when(lines.start < lines.stop):
                 pack(frame.vectors, stored, packed, lines, Span.whole(plan.k.extent))
@@ -104,4 +104,4 @@ def _compute(frame: _Frame, thread: Index) -> None:
         shares[axis.name] = share(axis, part, axis.threads)
         if axis is plan.k and axis.threads > 1:
             views[plan.contraction.out.name] = frame.partial_sums(part)
-    Nest(frame.vectors, plan, views, frame.packed(thread), shares).emit()
+    Nest(frame.vectors, plan, frame.packed(thread), shares).emit(views)

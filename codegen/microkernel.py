@@ -3,7 +3,7 @@
 Edge tiles come from the same code, with fewer rows, fewer vectors or a partial last vector.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -17,21 +17,14 @@ from .vectors import Vectors
 
 
 @dataclass(frozen=True)
-class Stream:
-    """An address at the start of the tile's depth, and how far it moves with each step along k."""
-
-    start: Pointer
-    stride: int
-
-
-@dataclass(frozen=True)
 class Tile:
     rows: int
     columns: int
     row_panel: Pointer
     column_panel: Pointer
     depth: Span
-    prefetches: Sequence[Stream]
+    stretches: Callable[[Span, list[Value]], Iterator[Span]]
+    """Cuts the depth into the stretches between which the nest does other work, carrying the sums."""
     views: Mapping[str, View]
     """The epilogue's inputs, and the result, seen from the tile's first element."""
     continues: Value | bool
@@ -86,19 +79,16 @@ def _accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
 
         _outer_product(sums, tile.rows, width, row, column)
 
-    for k, steps in vectors.fn.tiles(tile.depth, plan.schedule.unroll * plan.step, carry=sums):
-        done = k - tile.depth.start
-        rows = tile.row_panel + done * row_layout.depth_stride
-        columns = tile.column_panel + done * column_layout.depth_stride
-        offsets = range(0, steps, plan.step)
-        for turn, offset in enumerate(offsets):
-            for stream in tile.prefetches[turn :: len(offsets)]:
-                (stream.start + done * stream.stride).prefetch(level=2)
-            multiply(
-                rows + offset * row_layout.depth_stride,
-                columns + offset * column_layout.depth_stride,
-                steps - offset,
-            )
+    for stretch in tile.stretches(tile.depth, sums):
+        for k, steps in vectors.fn.tiles(stretch, plan.schedule.unroll * plan.step, carry=sums):
+            rows = tile.row_panel + (k - tile.depth.start) * row_layout.depth_stride
+            columns = tile.column_panel + (k - tile.depth.start) * column_layout.depth_stride
+            for offset in range(0, steps, plan.step):
+                multiply(
+                    rows + offset * row_layout.depth_stride,
+                    columns + offset * column_layout.depth_stride,
+                    steps - offset,
+                )
     return [sums[start : start + width] for start in range(0, len(sums), width)]
 
 

@@ -1,14 +1,15 @@
 """One thread's loop nest: batches, then blocks in the schedule's order, then tiles."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 
+from ..schedules.lookahead import stretch
 from ..schedules.plan import Axis, Plan, Source
-from .builder import Function, Span
+from .builder import Span
 from .epilogue import View
-from .microkernel import Stream, Tile, microkernel
-from .panels import Panels, pack
-from .values import I64, Index, Pointer, choose, minimum
+from .feeds import AheadFeed, Block, Feed, Turn
+from .microkernel import Tile, microkernel
+from .panels import Panels
+from .values import Index, Pointer, Value, both, choose, minimum
 from .vectors import Vectors
 
 
@@ -20,107 +21,86 @@ def share(axis: Axis, part: Index, parts: int) -> Span:
     return Span(start, minimum(stop, axis.extent), axis.extent)
 
 
-@dataclass
-class _Feed:
-    """The state of one source within the nest."""
-
-    source: Source
-    tiles_done: Pointer
-    """Counts the tiles computed from the current block."""
-    panels: Panels = field(init=False)
-    next_block: Pointer = field(init=False)
-
-
 class Nest:
     def __init__(
-        self,
-        vectors: Vectors,
-        plan: Plan,
-        views: Mapping[str, View],
-        buffers: Mapping[str, Pointer],
-        shares: Mapping[str, Span],
+        self, vectors: Vectors, plan: Plan, buffers: Mapping[str, Pointer], shares: Mapping[str, Span]
     ) -> None:
         """`buffers` says where this thread finds, or puts, each packed operand."""
         self.vectors, self.plan, self.buffers, self.shares = vectors, plan, buffers, shares
-        self.fn: Function = vectors.fn
-        self.operands = self.views = views
-        self.feeds = [_Feed(source, self.fn.local(I64, 1)) for source in (plan.row_source, plan.column_source)]
+        self.fn = vectors.fn
+        self.feeds = [
+            (AheadFeed if source.packing == "ahead" else Feed)(vectors, plan, source, buffers.get(source.name))
+            for source in (plan.row_source, plan.column_source)
+        ]
+        self.homes: dict[str, Panels] = {}
+        self.panels: dict[str, Panels] = {}
 
-    def emit(self) -> None:
+    def emit(self, operands: Mapping[str, View]) -> None:
         for batch in self.fn.loop(self.shares["batch"].start, self.shares["batch"].stop):
-            self.batch = batch
-            self.views = {name: view.at(batch=batch) for name, view in self.operands.items()}
-            self._blocks(0, self.shares)
+            views = {name: view.at(batch=batch) for name, view in operands.items()}
+            for source in self.plan.sources:
+                whole = self.buffers[source.name] if source.packing == "once" else operands[source.name].origin
+                self.homes[source.name] = Panels(whole + batch * source.home.batch_stride, source.home)
+            self._blocks(0, self.shares, views)
 
-    def _blocks(self, level: int, block: Mapping[str, Span]) -> None:
+    def _blocks(self, level: int, block: Mapping[str, Span], views: Mapping[str, View]) -> None:
         for feed in self.feeds:
             if self.plan.level(feed.source) == level:
-                self._begin_block(feed, block)
+                name = feed.source.name
+                self.panels[name] = feed.begin(self.homes[name], self._turn(feed.source, block))
         if level == len(self.plan.loops):
-            self._tiles(block)
+            self._tiles(block, views)
             return
         axis = self.plan.loops[level]
-        whole = self.shares[axis.name]
-        for start in self.fn.loop(whole.start, whole.stop, axis.block):
-            span = Span(start, minimum(start + axis.block, whole.stop), axis.extent)
-            self._blocks(level + 1, {**block, axis.name: span})
+        for start in self.fn.loop(self.shares[axis.name].start, self.shares[axis.name].stop, axis.block):
+            self._blocks(level + 1, {**block, axis.name: self._block_at(axis, start)}, views)
 
-    def _begin_block(self, feed: _Feed, block: Mapping[str, Span]) -> None:
-        source, name = feed.source, feed.source.access.name
-        lines, depth = block[source.axis.name], block["k"]
-        if source.packing == "once":
-            whole = Panels(self.buffers[name] + self.batch * source.layout.batch_stride, source.layout)
-        else:
-            whole = Panels(self.views[name].origin, source.stored)
-        feed.panels = whole
-        if source.packing == "block":
-            feed.panels = Panels(self.buffers[name], source.layout, lines.start, depth.start)
-            pack(self.vectors, whole, feed.panels, lines, depth)
-        if source.prefetch:
-            following = self._following(source, block)
-            feed.next_block = whole.at(following[source.axis.name], following["k"])
-            feed.tiles_done.store(0)
+    def _block_at(self, axis: Axis, start: Index) -> Span:
+        return Span(start, minimum(start + axis.block, self.shares[axis.name].stop), axis.extent)
 
-    def _following(self, source: Source, block: Mapping[str, Span]) -> dict[str, Index]:
-        """Where the source's next block starts: the loops around it advance like an odometer."""
-        starts = {name: span.start for name, span in block.items()}
-        carries = True
-        for axis in reversed(self.plan.loops[: self.plan.level(source)]):
+    def _turn(self, source: Source, block: Mapping[str, Span]) -> Turn:
+        """The loops around a source's blocks advance like an odometer, which tells the following block."""
+        following = dict(block)
+        is_first: Value | bool = True
+        is_last: Value | bool = True
+        for axis in reversed(self.plan.loops[: self.plan.level(source)]) if source.looks_ahead else ():
             span, whole = block[axis.name], self.shares[axis.name]
             wraps = span.stop >= whole.stop
-            starts[axis.name] = choose(carries, choose(wraps, whole.start, span.stop), span.start)
-            carries = wraps if carries is True else carries & wraps
-        return starts
+            start = choose(is_last, choose(wraps, whole.start, span.stop), span.start)
+            following[axis.name] = self._block_at(axis, start)
+            is_first, is_last = both(is_first, span.start <= whole.start), both(is_last, wraps)
+        this, next_ = (Block(spans[source.axis.name], spans["k"]) for spans in (block, following))
+        return Turn(this, next_, is_first, is_last)
 
-    def _tiles(self, block: Mapping[str, Span]) -> None:
+    def _tiles(self, block: Mapping[str, Span], views: Mapping[str, View]) -> None:
         plan, depth = self.plan, block["k"]
         inner = plan.axes[plan.schedule.sweep]
         outer = plan.n if inner is plan.m else plan.m
-        continues = plan.k.blocks > 1 and depth.start > self.shares["k"].start
-        completes = plan.k.threads == 1 and depth.stop >= depth.extent
+        rows, columns = plan.row_source, plan.column_source
         for outer_start, outer_size in self.fn.tiles(block[outer.name], outer.tile):
             for inner_start, inner_size in self.fn.tiles(block[inner.name], inner.tile):
                 start = {outer.name: outer_start, inner.name: inner_start}
                 size = {outer.name: outer_size, inner.name: inner_size}
-                rows, columns = (size[feed.source.axis.name] for feed in self.feeds)
-                row_panel, column_panel = (
-                    feed.panels.at(start[feed.source.axis.name], depth.start) for feed in self.feeds
+                tile = Tile(
+                    rows=size[rows.axis.name],
+                    columns=size[columns.axis.name],
+                    row_panel=self.panels[rows.name].at(start[rows.axis.name], depth.start),
+                    column_panel=self.panels[columns.name].at(start[columns.axis.name], depth.start),
+                    depth=depth,
+                    stretches=self._stretches,
+                    views={name: view.at(**start) for name, view in views.items()},
+                    continues=plan.k.blocks > 1 and depth.start > self.shares["k"].start,
+                    completes=plan.k.threads == 1 and depth.stop >= depth.extent,
                 )
-                streams = [s for feed in self.feeds if feed.source.prefetch for s in self._prefetches(feed)]
-                views = {name: view.at(**start) for name, view in self.views.items()}
-                tile = Tile(rows, columns, row_panel, column_panel, depth, streams, views, continues, completes)
                 microkernel(self.vectors, plan, tile)
 
-    def _prefetches(self, feed: _Feed) -> Iterator[Stream]:
-        """This tile's part of the source's next block."""
-        ahead = self.plan.lookahead(feed.source)
-        slots = ahead.runs * ahead.run_lines
-        first: Index = 0
-        if ahead.per_tile < slots:
-            done = feed.tiles_done.load()
-            feed.tiles_done.store(done + 1)
-            first = minimum(done * ahead.per_tile, slots - ahead.per_tile)
-        for slot in (first + index for index in range(ahead.per_tile)):
-            run, line = slot // ahead.run_lines, slot % ahead.run_lines
-            start = feed.next_block + (run * ahead.run_stride + line * self.plan.line_elements)
-            yield Stream(start, ahead.layout.depth_stride)
+    def _stretches(self, depth: Span, sums: list[Value]) -> Iterator[Span]:
+        steps = stretch(self.plan)
+        if steps is None:
+            yield depth
+            return
+        for start in self.fn.loop(depth.start, depth.stop, steps, carry=sums):
+            for feed in self.feeds:
+                if feed.source.looks_ahead:
+                    feed.pause(steps)
+            yield Span(start, minimum(start + steps, depth.stop), depth.extent)

@@ -30,19 +30,20 @@ class Panels:
 def pack(vectors: Vectors, source: Panels, packed: Panels, lines: Span, depth: Span) -> None:
     """Copy a block. Each way of copying reads the source in the order in which it is stored."""
     if source.layout.line_stride == packed.layout.line_stride == 1:
-        _copy_across(vectors, source, packed, lines, depth)
+        for step in vectors.fn.loop(depth.start, depth.stop):
+            copy_step(vectors, source, packed, lines, step)
     else:
         _copy_squares(vectors, source, packed, lines, depth)
 
 
-def _copy_across(vectors: Vectors, source: Panels, packed: Panels, lines: Span, depth: Span) -> None:
-    fn, width = vectors.fn, packed.layout.width
-    for step in fn.loop(depth.start, depth.stop):
-        for line, size in fn.tiles(lines, width):
-            read, write = source.at(line, step), packed.at(line, step)
-            for offset, count in vectors.split(size):
-                vector = vectors.load(read + offset, count)
-                vectors.store(write + offset, vector, min(vectors.lanes, width - offset))
+def copy_step(vectors: Vectors, source: Panels, packed: Panels, lines: Span, step: Index) -> None:
+    """Copy one step along k, where lines lie side by side in both layouts."""
+    width = packed.layout.width
+    for line, size in vectors.fn.tiles(lines, width):
+        read, write = source.at(line, step), packed.at(line, step)
+        for offset, count in vectors.split(size):
+            vector = vectors.load(read + offset, count)
+            vectors.store(write + offset, vector, min(vectors.lanes, width - offset))
 
 
 def _copy_squares(vectors: Vectors, source: Panels, packed: Panels, lines: Span, depth: Span) -> None:

@@ -45,6 +45,14 @@ class _Slot:
         self.mutex, self.wake = start + 8, start + 16
 
 
+def call_on_threads(caller: Function, task: Function, threads: int) -> None:
+    """Run `task` once on each thread, with the caller's first argument as its context."""
+    if threads == 1:
+        caller.call(task.raw.name, VOID, caller.arguments[0], 0)
+    else:
+        caller.call(PARALLEL, VOID, caller.address_of(task), caller.arguments[0], threads)
+
+
 def generate_pool(target: Target) -> Module:
     module = Module(target)
     slots = module.variable(_POOL, I64, MAX_THREADS * _Slot.WORDS, 2 * CACHE_LINE)

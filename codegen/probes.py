@@ -1,10 +1,13 @@
 """Small fixed kernels for measuring: the timing loop, the anchor, and the arithmetic peak."""
 
+import math
+from collections.abc import Callable
+
 from ..ir.dtypes import F32, DType
 from ..targets.target import Target
-from .builder import Function, Module
+from .builder import Module
 from .contraction import ENTRY
-from .pool import PARALLEL
+from .pool import call_on_threads
 from .values import I64, PTR, VOID, Pointer, Value, float_type
 from .vectors import Vectors
 
@@ -16,7 +19,8 @@ ANCHOR_VERSION = 1
 PROBE_BYTES = 16384
 """A probe takes one argument: this many bytes of zeros for each thread."""
 
-_ROWS, _VECTORS, _ROUNDS, _STEPS = 4, 3, 64, 64
+_STEPS = 4096
+"""Rounds of multiply-accumulates in one call of a probe."""
 
 
 def generate_repeat(target: Target) -> Module:
@@ -33,58 +37,63 @@ def generate_repeat(target: Target) -> Module:
 
 
 def generate_anchor(target: Target, threads: int) -> Module:
-    """A register tile fed from the first-level cache. It slows down when the machine does."""
-    return _probe(target, F32, threads, loads=True)
+    """A microkernel fed from the first-level cache, which a busy machine slows as it slows real ones.
+
+    Bare arithmetic would not do: a neighbour on the same core takes far less from it.
+    """
+
+    def work(vectors: Vectors, data: Pointer, sums: list[Value]) -> None:
+        rows, width = _tile(target)
+        step = (width + 2) * vectors.lanes
+        for _ in vectors.fn.loop(0, _STEPS // 32, carry=sums):
+            for start in vectors.fn.loop(0, 32, 4, carry=sums):
+                for here in (data + start * step + offset * step for offset in range(4)):
+                    columns = [(here + j * vectors.lanes).load(vectors.lanes) for j in range(width)]
+                    for i in range(rows):
+                        row = vectors.broadcast(here + width * vectors.lanes + i)
+                        for j, column in enumerate(columns):
+                            sums[i * width + j] = column.multiply_add(row, sums[i * width + j])
+
+    return _probe(target, F32, threads, work)
 
 
 def generate_peak(target: Target, dtype: DType, threads: int) -> Module:
     """Independent multiply-accumulates on registers, and nothing else."""
-    return _probe(target, dtype, threads, loads=False)
+
+    def work(vectors: Vectors, data: Pointer, sums: list[Value]) -> None:
+        factor = data.load(vectors.lanes)
+        for _ in vectors.fn.loop(0, _STEPS * 16, carry=sums):
+            sums[:] = [factor.multiply_add(value, value) for value in sums]
+
+    return _probe(target, dtype, threads, work)
 
 
 def peak_flops(target: Target, dtype: DType, threads: int) -> int:
     """The operations in one call of the peak kernel."""
-    return 2 * (target.vector_bits // dtype.bits) * _peak_sums(target) * _ROUNDS * _STEPS * 16 * threads
+    return 2 * (target.vector_bits // dtype.bits) * math.prod(_tile(target)) * _STEPS * 16 * threads
 
 
-def _peak_sums(target: Target) -> int:
-    return min(target.unit.registers - 4, 24)
+def _tile(target: Target) -> tuple[int, int]:
+    return (6, 4) if target.unit.registers >= 32 else (4, 3)
 
 
-def _probe(target: Target, dtype: DType, threads: int, loads: bool) -> Module:
+def _probe(
+    target: Target, dtype: DType, threads: int, work: Callable[[Vectors, Pointer, list[Value]], None]
+) -> Module:
     module = Module(target)
     task = module.function("tilewright_probe", [PTR, I64])
+    arguments, thread = task.arguments
     vectors = Vectors(task, float_type(dtype), target.vector_bits // dtype.bits)
-    data = Pointer(task.arguments[0], PTR).follow(vectors.element) + task.arguments[1] * (PROBE_BYTES // dtype.size)
+    data = Pointer(arguments, PTR).follow(vectors.element) + thread * (PROBE_BYTES // dtype.size)
     # Each sum starts from its own address, or LLVM would see that they are equal and keep one.
-    count = _ROWS * _VECTORS if loads else _peak_sums(target)
-    sums = [(data + index * vectors.lanes).load(vectors.lanes) for index in range(count)]
-    (_tile_loop if loads else _register_loop)(task, vectors, data, sums)
-    for index, value in enumerate(sums):
-        (data + index * vectors.lanes).store(value)
+    places = [data + index * vectors.lanes for index in range(math.prod(_tile(target)))]
+    sums = [place.load(vectors.lanes) for place in places]
+    work(vectors, data, sums)
+    for place, value in zip(places, sums, strict=True):
+        place.store(value)
     task.ret()
 
     entry = module.function(ENTRY, [PTR], exported=True)
-    if threads == 1:
-        entry.call(task.raw.name, VOID, entry.arguments[0], 0)
-    else:
-        entry.call(PARALLEL, VOID, entry.address_of(task), entry.arguments[0], threads)
+    call_on_threads(entry, task, threads)
     entry.ret()
     return module
-
-
-def _tile_loop(fn: Function, vectors: Vectors, data: Pointer, sums: list[Value]) -> None:
-    for _ in fn.loop(0, _ROUNDS, carry=sums):
-        for step in fn.loop(0, _STEPS, carry=sums):
-            here = data + step * (_VECTORS + 1) * vectors.lanes
-            columns = [(here + j * vectors.lanes).load(vectors.lanes) for j in range(_VECTORS)]
-            for i in range(_ROWS):
-                row = vectors.broadcast(here + _VECTORS * vectors.lanes + i % vectors.lanes)
-                for j, column in enumerate(columns):
-                    sums[i * _VECTORS + j] = column.multiply_add(row, sums[i * _VECTORS + j])
-
-
-def _register_loop(fn: Function, vectors: Vectors, data: Pointer, sums: list[Value]) -> None:
-    factor = data.load(vectors.lanes)
-    for _ in fn.loop(0, _ROUNDS * _STEPS * 16, carry=sums):
-        sums[:] = [value.multiply_add(factor, factor) for value in sums]

@@ -164,6 +164,12 @@ def choose(condition: Value | bool, if_true: Index, if_false: Index) -> Index:
     return condition.select(*indices)
 
 
+def both(a: Value | bool, b: Value | bool) -> Value | bool:
+    if isinstance(a, bool):
+        return a and b
+    return b and a if isinstance(b, bool) else a & b
+
+
 def minimum(a: Index, b: Index) -> Index:
     return choose(a < b, a, b)
 

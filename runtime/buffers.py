@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import mmap
 import os
 
@@ -12,18 +13,21 @@ from ..schedules.layout import round_up
 from ..targets.target import CACHE_LINE
 
 HUGE_PAGE = 2 << 20
-_SMALL = 64 << 10
+_SMALL = 128 << 10
+_allocations = itertools.count()
 
 
 def allocate(nbytes: int) -> Array:
     """Zeroed bytes on a cache line. Large buffers lie on huge pages, which map evenly onto cache sets."""
     if nbytes < _SMALL:
         return _aligned(np.zeros(nbytes + CACHE_LINE, np.uint8), nbytes, CACHE_LINE)
-    region = _map(round_up(nbytes, HUGE_PAGE) + HUGE_PAGE)
+    # Buffers that all began on a page boundary would compete for the same cache sets.
+    stagger = next(_allocations) * 17 % 256 * CACHE_LINE
+    region = _map(round_up(stagger + nbytes, HUGE_PAGE) + HUGE_PAGE)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # The kernel may be built without them.
             region.madvise(mmap.MADV_HUGEPAGE)
-    return _aligned(np.frombuffer(region, np.uint8), nbytes, HUGE_PAGE)
+    return _aligned(np.frombuffer(region, np.uint8), stagger + nbytes, HUGE_PAGE)[stagger:]
 
 
 def allocate_fenced(nbytes: int) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..codegen.probes import REPEAT, generate_repeat
 from ..targets.host import host_target
@@ -18,8 +19,9 @@ _REPEAT_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 class Timer:
     """Calls a kernel on each row of addresses in turn, and goes on next time from where it stopped."""
 
-    def __init__(self, kernel: Loaded, rows: Sequence[Sequence[int]]) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: Loaded, rows: ArrayLike, keep: object = None) -> None:
+        """`keep` is whatever owns the memory at those addresses."""
+        self._kernel, self._keep = kernel, keep
         self._table = np.array(rows, np.uint64)
         self._repeat = _REPEAT_TYPE(_repeat().address)
         self._row = 0

@@ -53,10 +53,14 @@ class Packing:
     source: Layout
     packed: Layout
 
+    @property
+    def elements(self) -> int:
+        return self.shape[0] * self.packed.batch_stride
+
     def apply(self, array: Array) -> Array:
         batches, lines, depth = self.shape
         source = np.ascontiguousarray(array).reshape(-1)
-        packed = np.zeros(batches * self.packed.batch_stride, array.dtype)
+        packed = np.zeros(self.elements, array.dtype)
         panels, edge = divmod(lines, self.packed.width)
         for first, count, width in ((0, panels, self.packed.width), (panels, 1, edge)):
             shape = (batches, count, width, depth)

@@ -9,7 +9,6 @@ from .schedule import ORDERS, PACKINGS, VECTOR_AXES, Schedule
 
 UNROLLS = (1, 2, 4, 8, 16)
 MAX_PREFETCH_STEPS = 1024
-MAX_PREFETCHES = 32
 
 
 def legal_plan(contraction: Contraction, schedule: Schedule, target: Target) -> Plan:
@@ -41,10 +40,12 @@ def legal_plan(contraction: Contraction, schedule: Schedule, target: Target) -> 
     for source in plan.sources:
         if source.packing == "none":
             needed = must_pack(contraction, source.access, schedule.microkernel)
-            require(not needed, f"{source.access.name} is not dense along the vectors, so it must be packed")
+            require(not needed, f"{source.name} is not dense along the vectors, so it must be packed")
         if source.packing == "once":
             require(source.prepacked or plan.batch.extent == 1, "only constants of a batch are packed once")
-        if source.prefetch:
-            require(plan.level(source) > 0, f"{source.access.name} has no next block to prefetch")
-            require(plan.lookahead(source).per_tile <= MAX_PREFETCHES, "too many prefetches for each tile")
+        if source.packing == "ahead":
+            copies = source.stored.line_stride == source.layout.line_stride == 1
+            require(copies, "only lines that lie side by side are packed ahead")
+        if source.packing == "ahead" or source.prefetch:
+            require(plan.level(source) > 0, f"{source.name} has no next block to look ahead to")
     return plan

@@ -39,6 +39,11 @@ class Axis:
     def block_tiles(self) -> int:
         return min(self.block, self.share) // self.tile
 
+    @property
+    def block_size(self) -> int:
+        """The most elements that a block really has."""
+        return min(self.block, self.share, self.extent)
+
 
 @dataclass(frozen=True)
 class Source:
@@ -54,28 +59,31 @@ class Source:
     prefetch: bool
 
     @property
+    def name(self) -> str:
+        return self.access.name
+
+    @property
     def prepacked(self) -> bool:
         return self.packing == "once" and self.access.constant
 
     @property
     def workspace(self) -> int:
-        """The elements of workspace that one packed copy takes."""
-        return 0 if self.packing == "none" or self.prepacked else self.layout.batch_stride
+        """The elements of workspace that it takes. Packing ahead alternates between two buffers."""
+        copies = {"none": 0, "block": 1, "ahead": 2, "once": 0 if self.prepacked else 1}[self.packing]
+        return copies * self.layout.batch_stride
 
+    @property
+    def packs_blocks(self) -> bool:
+        return self.packing in ("block", "ahead")
 
-@dataclass(frozen=True)
-class Lookahead:
-    """The cache lines of an operand's next block that match one unrolled iteration along k.
+    @property
+    def looks_ahead(self) -> bool:
+        return self.prefetch or self.packing == "ahead"
 
-    They form `runs` runs of `run_lines` lines. This block's tiles share them out, `per_tile` each, so that
-    the next block arrives at an even pace while this one is computed.
-    """
-
-    layout: Layout
-    runs: int
-    run_lines: int
-    run_stride: int
-    per_tile: int
+    @property
+    def home(self) -> Layout:
+        """The layout of the memory that each new block comes from."""
+        return self.layout if self.packing == "once" else self.stored
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,12 @@ class Workspace:
 def depth_tile(microkernel: str, lanes: int, unroll: int, packs: bool) -> int:
     """What blocks along k are multiples of: an unrolled iteration, and a vector if the kernel packs."""
     return max(unroll * (lanes if microkernel == "dot" else 1), lanes if packs else 1)
+
+
+def tile_sides(contraction: Contraction, microkernel: str) -> tuple[str, str]:
+    """The axes of a tile's rows and of its columns. A dot product's columns lie densely in the result."""
+    swapped = microkernel == "outer-m" or (microkernel == "dot" and contraction.extents["n"] == 1)
+    return ("n", "m") if swapped else ("m", "n")
 
 
 def registers_needed(rows: int, vectors: int, instruction: Instruction) -> int:
@@ -128,7 +142,7 @@ class Plan:
         self.a = self._source(contraction.a, self.m, schedule.pack_a, schedule.prefetch_a)
         self.b = self._source(contraction.b, self.n, schedule.pack_b, schedule.prefetch_b)
         self.sources = (self.a, self.b)
-        swapped = self.vector_axis == "m" or (self.vector_axis == "k" and self.n.extent == 1)
+        swapped = tile_sides(contraction, schedule.microkernel)[0] == "n"
         self.row_source, self.column_source = (self.b, self.a) if swapped else (self.a, self.b)
         self.column_lanes = 1 if self.vector_axis == "k" else schedule.lanes
         """How many columns one register of sums covers."""
@@ -151,20 +165,6 @@ class Plan:
         whole_share = other in self.loops[self.level(source) :]
         return source.axis.block_tiles * (other.share // other.tile if whole_share else other.block_tiles)
 
-    def lookahead(self, source: Source) -> Lookahead:
-        layout = source.layout if source.packing == "once" else source.stored
-        depth, panels = self.schedule.unroll * self.step, source.axis.block_tiles
-        lines = min(panels * layout.width, source.axis.extent)
-        if layout.depth_stride == 1:
-            runs, length, stride = lines, depth, layout.line_stride
-        elif source.packing == "once":
-            runs, length, stride = panels, depth * layout.width, layout.panel_stride
-        else:
-            runs, length, stride = depth, lines, layout.depth_stride
-        run_lines = ceil_div(length, self.line_elements)
-        per_tile = ceil_div(runs * run_lines, self.tiles_per_block(source))
-        return Lookahead(layout, runs, run_lines, stride, per_tile)
-
     @cached_property
     def workspace(self) -> Workspace:
         offsets: dict[str, int] = {}
@@ -179,11 +179,11 @@ class Plan:
             reserve(self.contraction.out.name, self.k.threads * self.result_elements)
         for source in self.sources:
             if source.packing == "once":
-                reserve(source.access.name, source.workspace)
+                reserve(source.name, source.workspace)
         shared = end
         for source in self.sources:
-            if source.packing == "block":
-                reserve(source.access.name, source.workspace)
+            if source.packs_blocks:
+                reserve(source.name, source.workspace)
         total = (shared + (end - shared) * self.schedule.threads) * self.contraction.dtype.size
         return Workspace(offsets, end - shared, total + CACHE_LINE if total else 0)
 
@@ -195,7 +195,7 @@ class Plan:
     def packings(self) -> dict[str, Packing]:
         """The constants that the kernel expects to be given already packed."""
         return {
-            source.access.name: Packing(
+            source.name: Packing(
                 (self.batch.extent, source.axis.extent, self.k.extent), source.stored, source.layout
             )
             for source in self.sources
@@ -207,8 +207,8 @@ class Plan:
         stored = layout = Layout.in_place(axis.tile, *strides)
         if packing != "none":
             lines, depth = axis.extent, self.k.extent
-            if packing == "block":
-                lines, depth = axis.block_tiles * axis.tile, min(depth, self.k.block_tiles * self.k.tile)
+            if packing != "once":
+                lines, depth = axis.block_tiles * axis.tile, self.k.block_size
             # A broadcast operand can lie either way, so it is only transposed where that is free.
             broadcast = self.vector_axis not in (axis.name, "k")
             free = packing == "once" and access.constant

@@ -10,7 +10,8 @@ VECTOR_AXES = {"outer-n": "n", "outer-m": "m", "dot": "k"}
 """The microkernel families, and the axis that each one's vectors run along."""
 
 ORDERS = ("mkn", "nkm", "mnk", "nmk")
-PACKINGS = ("none", "block", "once")
+PACKINGS = ("none", "block", "ahead", "once")
+"""Read in place; copy each block before its arithmetic, or during the previous block's; or copy all once."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,59 @@
+"""What a worker process does on request. Anything here may crash or hang."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from ..backends.protocols import Artifact
+from ..backends.registry import backend_for, device_for
+from ..schedules.key import Key, Setting
+from ..schedules.schedule import Schedule
+from .results import Failure, Timing
+from .stage import Stage
+from .timing import Clock, Stopwatch
+from .verify import Verifier
+
+
+class _Fixture:
+    def __init__(self, key: Key) -> None:
+        self.device = device_for(key.setting.target)
+        self.verifier = Verifier(key.workload, self.device)
+        self.stage = Stage(key, self.device)
+
+    def stopwatch(self, artifact: Artifact) -> Stopwatch:
+        return Stopwatch(self.device.load(artifact, self.stage.arguments(artifact)), period=2)
+
+
+_fixtures: dict[Key, _Fixture] = {}
+
+
+@cache
+def _clock(setting: Setting) -> Clock:
+    return Clock(device_for(setting.target).anchor(setting.threads))
+
+
+def compile_candidate(key: Key, schedule: Schedule) -> Artifact:
+    target = key.setting.target
+    return backend_for(target).compile(key.workload, schedule, target)
+
+
+def prepare(key: Key) -> None:
+    """Compute the reference and set up the buffers, in place of those of any other workload."""
+    if key not in _fixtures:
+        _fixtures.clear()
+        _fixtures[key] = _Fixture(key)
+        _clock(key.setting)
+
+
+def verify(key: Key, artifact: Artifact) -> Failure | None:
+    return _fixtures[key].verifier.check(artifact)
+
+
+def try_candidate(key: Key, artifact: Artifact, best_ratio: float) -> Timing | Failure:
+    _fixtures[key].stage.release()
+    return verify(key, artifact) or _clock(key.setting).trial(_fixtures[key].stopwatch(artifact), best_ratio)
+
+
+def race(key: Key, artifacts: Sequence[Artifact], seconds: float) -> list[Timing]:
+    for artifact in artifacts:  # Grow the buffers first, so that all entrants get the same ones.
+        _fixtures[key].stage.arguments(artifact)
+    return _clock(key.setting).race([_fixtures[key].stopwatch(artifact) for artifact in artifacts], seconds)

@@ -1,0 +1,153 @@
+"""The local runner: it compiles on every core at once, then times with nothing else running."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
+from types import TracebackType
+from typing import Any, Self
+
+from ..backends.protocols import Artifact
+from ..ir.errors import Error
+from ..schedules.key import Key
+from ..schedules.schedule import Schedule
+from ..targets.limits import require_memory, usable_cores
+from . import jobs
+from .results import Failure, Timing
+from .stage import cold_bytes
+from .timing import MIN_RACE_ROUNDS
+from .worker import Lost, Worker
+
+MAX_WORKERS = 8
+JOBS_PER_WORKER = 400
+"""A worker is replaced after this many jobs, since LLVM never gives all its memory back."""
+ATTEMPTS = 3
+"""How often a job is begun if its worker keeps being killed from outside."""
+
+COMPILE_SECONDS = 60.0
+RUN_SECONDS = 5.0
+"""A candidate's deadline is this, plus several calls at a speed far below that of any working kernel."""
+
+
+class OutOfTimeError(Exception):
+    """The runner's deadline passed. The jobs in progress were abandoned, and count for nothing."""
+
+
+def check_memory(key: Key) -> None:
+    """Measuring holds the operands several times over: as given, packed, fenced, and in float64."""
+    require_memory(8 * key.workload.nbytes + cold_bytes(key), f"measuring {key.workload}")
+
+
+class Runner:
+    def __init__(self, deadline: float = math.inf) -> None:
+        """`deadline` is on the clock of `time.monotonic`."""
+        self.deadline = deadline
+        self._workers: dict[int, Worker] = {}
+        self._prepared: tuple[Worker, Key] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        for worker in self._workers.values():
+            worker.close()
+
+    def compile(self, key: Key, schedules: Sequence[Schedule]) -> list[Artifact | Failure]:
+        results: dict[int, Artifact | Failure] = {}
+        waiting, attempts = deque(range(len(schedules))), Counter[int]()
+        busy: dict[int, int] = {}
+        while waiting or busy:
+            for slot in range(min(usable_cores(), MAX_WORKERS)):
+                if waiting and slot not in busy:
+                    busy[slot] = index = waiting.popleft()
+                    self._worker(slot).submit(COMPILE_SECONDS, jobs.compile_candidate, key, schedules[index])
+            slot = self._first_to_finish(list(busy))
+            index, result = busy.pop(slot), self._workers[slot].result()
+            if _was_killed(result):
+                attempts[index] += 1
+                _limit_attempts(attempts[index], result)
+                waiting.append(index)
+            elif isinstance(result, Lost):
+                results[index] = Failure("timeout" if result.cause == "timeout" else "compile-error", result.detail)
+            else:
+                results[index] = result
+        return [results[index] for index in range(len(schedules))]
+
+    def measure(self, key: Key, artifact: Artifact, best_ratio: float = math.inf) -> Timing | Failure:
+        """Verify a candidate and time it. One far slower than `best_ratio` is timed only briefly."""
+        result: Timing | Failure = self._run(key, _run_seconds(key), jobs.try_candidate, artifact, best_ratio)
+        return result
+
+    def race(self, key: Key, artifacts: Sequence[Artifact], seconds: float) -> list[Timing | Failure]:
+        """Verify kernels again and time them side by side, in a fresh process with fresh buffers."""
+        self._discard_timer()
+        failures = [self._run(key, _run_seconds(key), jobs.verify, artifact) for artifact in artifacts]
+        sound = [artifact for artifact, failure in zip(artifacts, failures, strict=True) if not failure]
+        limit = seconds + _run_seconds(key) * len(sound) * MIN_RACE_ROUNDS / 3
+        outcome = self._run(key, limit, jobs.race, sound, seconds) if sound else []
+        timings = iter([outcome] * len(sound) if isinstance(outcome, Failure) else outcome)
+        return [failure or next(timings) for failure in failures]
+
+    def _run(self, key: Key, seconds: float, job: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a job in the worker that times, which is made ready for `key` first."""
+        attempts = 0
+        while True:
+            worker = self._worker(0)
+            result = None if self._prepared == (worker, key) else self._prepare(worker, key)
+            if result is None:
+                worker.submit(seconds, job, key, *arguments)
+                self._first_to_finish([0])
+                result = worker.result()
+            if not _was_killed(result):
+                break
+            attempts += 1
+            _limit_attempts(attempts, result)
+        if isinstance(result, Lost):
+            result = Failure("timeout" if result.cause == "timeout" else "crash", result.detail)
+        if isinstance(result, Failure):
+            self._discard_timer()  # A faulty kernel may have written anywhere in it.
+        return result
+
+    def _prepare(self, worker: Worker, key: Key) -> Lost | None:
+        worker.submit(COMPILE_SECONDS + _run_seconds(key), jobs.prepare, key)
+        self._first_to_finish([0])
+        lost: Lost | None = worker.result()
+        if lost and not _was_killed(lost):
+            raise Error(f"cannot set up the measurement of {key.workload}: {lost.detail}")
+        self._prepared = worker, key
+        return lost
+
+    def _discard_timer(self) -> None:
+        if 0 in self._workers:
+            self._workers.pop(0).close()
+
+    def _worker(self, slot: int) -> Worker:
+        worker = self._workers.get(slot)
+        if worker is None or not worker.is_alive or worker.jobs >= JOBS_PER_WORKER:
+            if worker:
+                worker.close()
+            worker = self._workers[slot] = Worker()
+        return worker
+
+    def _first_to_finish(self, slots: Sequence[int]) -> int:
+        """The slot of a worker whose job has ended or is overdue."""
+        soonest = min(slots, key=lambda slot: self._workers[slot].deadline)
+        until = min(self._workers[soonest].deadline, self.deadline)
+        ready = wait([self._workers[slot].connection for slot in slots], max(0.0, until - time.monotonic()))
+        if not ready and until == self.deadline:
+            raise OutOfTimeError
+        return next((slot for slot in slots if self._workers[slot].connection in ready), soonest)
+
+
+def _run_seconds(key: Key) -> float:
+    return RUN_SECONDS + key.workload.flops / 2e8 + (key.workload.nbytes + cold_bytes(key)) / 2e7
+
+
+def _was_killed(result: object) -> bool:
+    return isinstance(result, Lost) and result.cause == "killed"
+
+
+def _limit_attempts(attempts: int, lost: Lost) -> None:
+    if attempts >= ATTEMPTS:
+        raise Error(f"worker processes keep being ended from outside ({lost.detail}); is memory running out?")

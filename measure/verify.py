@@ -1,0 +1,77 @@
+"""Checking a candidate against the float64 reference, on buffers that expose the usual faults."""
+
+import numpy as np
+
+from ..backends.protocols import Artifact, Buffer, Device
+from ..ir.dtypes import Array
+from ..ir.reference import reference, sample_inputs, tolerance
+from ..ir.workload import Workload
+from .results import Failure
+
+GUARD_BYTES = 4096
+POISON = 0xFF
+"""In every floating-point type, these bytes are a NaN, which spoils any result that it reaches."""
+
+
+class Verifier:
+    """Inputs end at a fence, so reading past one faults. Outputs lie between guards, and start as poison."""
+
+    def __init__(self, workload: Workload, device: Device) -> None:
+        self.workload, self.device = workload, device
+        self.inputs = sample_inputs(workload)
+        self._expected = reference(workload, self.inputs)
+        self._tolerance = tolerance(workload, self.inputs)
+        self._placed: dict[str, tuple[Array, Buffer]] = {}
+
+    def check(self, artifact: Artifact) -> Failure | None:
+        inputs = {name: self._input(artifact, name) for name in self.inputs}
+        written = {"out": self.workload.output.nbytes, "workspace": artifact.workspace_bytes}
+        outputs = {name: self._guarded(_poison(nbytes + GUARD_BYTES)) for name, nbytes in written.items()}
+        buffers = [buffer for _, buffer in inputs.values()] + list(outputs.values())
+        self.device.load(artifact, [[buffer.address + GUARD_BYTES for buffer in buffers]])(1)
+
+        for name, buffer in outputs.items():
+            if not _is_poison(buffer.read()[:GUARD_BYTES]) or not _is_poison(buffer.read()[-GUARD_BYTES:]):
+                return Failure("wrong", f"wrote out of bounds, next to {name}")
+        for name, (data, buffer) in inputs.items():
+            now = buffer.read()
+            if not _is_poison(now[:GUARD_BYTES]) or not np.array_equal(now[GUARD_BYTES:].view(data.dtype), data):
+                self._placed.clear()
+                return Failure("wrong", f"wrote out of bounds, into its input {name}")
+        return self._compare(outputs["out"].read()[GUARD_BYTES:-GUARD_BYTES])
+
+    def _compare(self, result_bytes: Array) -> Failure | None:
+        result = result_bytes.view(self.workload.dtype.numpy).reshape(self._expected.shape)
+        error = result - self._expected
+        right = np.abs(error, out=error) <= self._tolerance
+        if right.all():
+            return None
+        first = tuple(map(int, np.unravel_index(right.argmin(), right.shape)))
+        return Failure(
+            "wrong",
+            f"{right.size - np.count_nonzero(right)} of {right.size} results differ from the reference; "
+            f"at {first}, {result[first]:.7g} should be {self._expected[first]:.7g}",
+        )
+
+    def _input(self, artifact: Artifact, name: str) -> tuple[Array, Buffer]:
+        """An input and its buffer. The last one of each name is kept, since most candidates share it."""
+        identity = f"{name} {artifact.packings.get(name)}"
+        if identity not in self._placed:
+            self._placed = {key: value for key, value in self._placed.items() if key.split()[0] != name}
+            data = artifact.prepare(name, self.inputs[name]).reshape(-1)
+            self._placed[identity] = data, self._guarded(data)
+        return self._placed[identity]
+
+    def _guarded(self, data: Array) -> Buffer:
+        buffer = self.device.allocate(GUARD_BYTES + data.nbytes, fenced=True)
+        buffer.write(_poison(GUARD_BYTES))
+        buffer.write(data, GUARD_BYTES)
+        return buffer
+
+
+def _poison(nbytes: int) -> Array:
+    return np.full(nbytes, POISON, np.uint8)
+
+
+def _is_poison(data: Array) -> bool:
+    return bool((data == POISON).all())
