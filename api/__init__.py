@@ -1,1 +1,42 @@
-"""x"""
+"""Tilewright: an autotuning tensor compiler.
+
+    import tilewright as tw
+
+    tw.tune("matmul:128x768x768", db="tuning.db")
+    kernel = tw.compile("matmul:128x768x768", db="tuning.db")
+    c = kernel(a, b)
+
+Names load on first use, so that deploying never imports what only tuning needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._compile import compile
+    from ._database import Database
+    from ._tune import tune
+    from .compiler.kernel import Kernel
+    from .ir.errors import Error
+
+__version__ = "0.1.0"
+__all__ = ["Database", "Error", "Kernel", "compile", "tune"]
+
+_HOMES = {
+    "Database": "._database",
+    "Error": ".ir.errors",
+    "Kernel": ".compiler.kernel",
+    "compile": "._compile",
+    "tune": "._tune",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(_HOMES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -54,12 +54,17 @@ class Module:
                 set.add(raw.attributes, f'"{key}"="{value}"')  # llvmlite's `add` knows no string attributes.
         return Function(self, raw)
 
+    def external(self, name: str, type_: Type) -> Any:
+        """The address of data that another module defines."""
+        variable = ir.GlobalVariable(self.raw, type_, name)
+        variable.type = PTR
+        return variable
+
     def variable(self, name: str, type_: Type, count: int, alignment: int) -> Any:
-        """A private array of zeros."""
-        variable = ir.GlobalVariable(self.raw, ir.ArrayType(type_, count), name)
+        """The address of a private array of zeros."""
+        variable = self.external(name, ir.ArrayType(type_, count))
         variable.linkage, variable.align = "internal", alignment
         variable.initializer = ir.Constant(variable.value_type, None)
-        variable.type = PTR
         return variable
 
 

@@ -101,3 +101,4 @@ def _matmul(sizes: str, options: _Options) -> Workload:
 
 
 _OPERATORS: dict[str, Callable[[str, _Options], Workload]] = {"matmul": _matmul}
+OPERATORS = tuple(_OPERATORS)

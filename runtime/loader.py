@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
@@ -15,6 +15,8 @@ from ..codegen.builder import Module
 from ..codegen.machine import emit_object, initialise_llvm
 from ..codegen.pool import PARALLEL, generate_pool
 from ..targets.host import host_target
+
+T = TypeVar("T")
 
 _names = itertools.count()
 _lock = threading.RLock()
@@ -45,7 +47,7 @@ def load_module(module: Module, symbol: str, imports: Mapping[str, int] | None =
     return load(emit_object([str(module)], module.target), symbol, imports)
 
 
-def _immortal(value: Any) -> Any:
+def immortal(value: T) -> T:
     """Keep `value` even while Python shuts down, since other threads may still be running its code."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
@@ -54,11 +56,9 @@ def _immortal(value: Any) -> Any:
 @cache
 def _jit() -> Any:
     initialise_llvm()
-    return _immortal(llvm.create_lljit_compiler(use_jit_link=True))
+    return immortal(llvm.create_lljit_compiler(use_jit_link=True))
 
 
 @cache
 def _pool() -> Loaded:
-    pool = load_module(generate_pool(host_target()), PARALLEL)
-    _immortal(pool)
-    return pool
+    return immortal(load_module(generate_pool(host_target()), PARALLEL))

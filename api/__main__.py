@@ -1,0 +1,5 @@
+"""`python -m tilewright`."""
+
+from .cli.main import main
+
+main()

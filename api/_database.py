@@ -1,0 +1,99 @@
+"""`tilewright.Database`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from datetime import date
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .database import queries
+from .database.exports import export_lines
+from .database.files import PathLike, database_path, kind_of
+from .database.records import Record
+from .database.store import Store
+from .frontends.sources import Source, read_sources
+from .ir.errors import DatabaseError
+from .ir.text import write_file
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Database:
+    """A tuning database, or an export of one. It holds no connection, so it always shows what is stored now."""
+
+    def __init__(self, path: PathLike | None = None) -> None:
+        self.path = database_path(path)
+        kind_of(self.path)
+
+    def best(
+        self,
+        sources: Source | Iterable[Source] | None = None,
+        *,
+        operator: str | None = None,
+        target: str | None = None,
+        threads: int | None = None,
+        cache: str | None = None,
+        since: str | date | None = None,
+        until: str | date | None = None,
+    ) -> pd.DataFrame:
+        """The winners. Each argument narrows them only if it is given."""
+        where = make_filter(
+            sources, operator=operator, target=target, threads=threads, cache=cache, since=since, until=until
+        )
+        with Store.for_reading(self.path) as store:
+            return _frame(queries.best(store, where), queries.BEST_COLUMNS)
+
+    def trials(
+        self,
+        sources: Source | Iterable[Source] | None = None,
+        *,
+        status: str | None = None,
+        **filters: Any,
+    ) -> pd.DataFrame:
+        """Every trial, oldest first. It takes the filters of `best`, and a `status`."""
+        where = make_filter(sources, status=status, **filters)
+        with Store.for_reading(self.path) as store:
+            return _frame(queries.log(store, where), queries.LOG_COLUMNS)
+
+    def export(self, path: PathLike, sources: Source | Iterable[Source] | None = None, **filters: Any) -> int:
+        """Write the winners as sorted JSON Lines, and count them. It takes the filters of `best`."""
+        with Store.for_reading(self.path) as store:
+            lines = export_lines(queries.winners(store, make_filter(sources, **filters)), queries.machines(store))
+        refuse_database(Path(path))
+        write_file(Path(path), "".join(lines).encode())
+        return len(lines)
+
+    def merge(self, *others: PathLike) -> dict[str, int]:
+        """Add all that other databases or exports hold, or nothing if one is unreadable. Counts the new records."""
+        with ExitStack() as stack:
+            stores = [stack.enter_context(Store.for_reading(Path(other))) for other in others]
+            return stack.enter_context(Store.for_writing(self.path)).merge(stores)
+
+    def __repr__(self) -> str:
+        return f"tilewright.Database({str(self.path)!r})"
+
+
+def make_filter(sources: Source | Iterable[Source] | None, **filters: Any) -> queries.Filter:
+    workloads = None if sources is None else [str(workload) for workload in read_sources(sources).counts]
+    return queries.Filter(workloads=workloads, **filters)
+
+
+def refuse_database(output: Path) -> None:
+    """A slip of the hand must not replace a night's trials with something made from them."""
+    try:
+        is_database = kind_of(output) == "sqlite"
+    except DatabaseError:
+        is_database = False
+    if is_database:
+        raise DatabaseError(f"{output} is a database, and would be overwritten; write to another file")
+
+
+def _frame(rows: Iterable[Record], columns: Sequence[str]) -> pd.DataFrame:
+    import pandas as pd
+
+    frame = pd.DataFrame.from_records((tuple(row.values()) for row in rows), columns=list(columns))
+    frame["created"] = pd.to_datetime(frame["created"], utc=True, format="ISO8601", errors="coerce")
+    return frame.astype({"seconds": float, "ratio": float})

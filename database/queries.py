@@ -1,0 +1,103 @@
+"""The questions that users ask of a database: which schedules won, and what was tried."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta
+from typing import Any
+
+from ..backends.cpu import CpuBackend
+from ..ir.arguments import one_of, whole_number
+from ..ir.errors import Error, quote
+from ..ir.spec import OPERATORS
+from ..measure.results import STATUSES
+from ..schedules.key import CACHE_MODES
+from ..targets.host import resolve_target
+from ..targets.limits import MAX_THREADS
+from .records import Record, timestamp, to_json
+from .store import Store
+
+BEST_COLUMNS = (
+    *("workload", "target", "threads", "cache", "schedule", "seconds", "gain", "trials", "stale"),
+    *("ratio", "workspace_bytes", "code_hash", "machine", "created", "id"),
+)
+LOG_COLUMNS = (
+    *("workload", "target", "threads", "cache", "schedule", "status", "seconds", "detail", "strategy"),
+    *("ratio", "workspace_bytes", "code_hash", "machine", "created", "id"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter:
+    """Each field narrows a query only if it is given."""
+
+    workloads: Sequence[str] | None = None
+    operator: str | None = None
+    target: str | None = None
+    threads: int | None = None
+    cache: str | None = None
+    status: str | None = None
+    since: str | date | None = None
+    until: str | date | None = None
+
+    def sql(self) -> tuple[str, Record]:
+        tests: dict[str, tuple[str, Callable[[Any], object]]] = {
+            "workloads": ("workload IN (SELECT value FROM json_each(:workloads))", to_json),
+            "operator": ("workload GLOB :operator || ':*'", lambda name: one_of("operator", name, OPERATORS)),
+            "target": ("target = :target", lambda name: resolve_target(name).name),
+            "threads": ("threads = :threads", lambda count: whole_number("threads", count, 1, MAX_THREADS)),
+            "cache": ("cache = :cache", lambda mode: one_of("cache", mode, CACHE_MODES)),
+            "status": ("status = :status", lambda status: one_of("status", status, STATUSES)),
+            "since": ("created >= :since", lambda moment: _moment(moment, whole_day=False)),
+            "until": ("created < :until", lambda moment: _moment(moment, whole_day=True)),
+        }
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        condition = " AND ".join(tests[name][0] for name in given) or "1"
+        return condition, {name: tests[name][1](value) for name, value in given.items()}
+
+
+def winners(store: Store, where: Filter) -> list[Record]:
+    """The winning promotions as stored, with their keys' present trial counts."""
+    condition, parameters = where.sql()
+    rows = store.select(
+        f"""SELECT *, (SELECT count(*) FROM trials WHERE trials.key = winners.key) AS logged
+            FROM winners WHERE {condition} ORDER BY workload, target, threads, cache""",
+        parameters,
+    )
+    return [row | {"trials": max(row["trials"], row["logged"])} for row in rows]
+
+
+def best(store: Store, where: Filter) -> list[Record]:
+    rows = []
+    for winner in winners(store, where):
+        gain = winner["default_ratio"] / winner["ratio"] if winner["default_ratio"] and winner["ratio"] else None
+        derived = {"gain": gain, "stale": winner["generator_version"] != CpuBackend.version}
+        rows.append(_shown(winner | derived, BEST_COLUMNS))
+    return rows
+
+
+def log(store: Store, where: Filter) -> Iterator[Record]:
+    condition, parameters = where.sql()
+    return (_shown(trial, LOG_COLUMNS) for trial in store.scan("trials", condition, parameters))
+
+
+def machines(store: Store) -> dict[str, str]:
+    return {row["machine"]: row["description"] for row in store.select("SELECT * FROM machines")}
+
+
+def _shown(record: Record, columns: Sequence[str]) -> Record:
+    row = {column: record[column] for column in columns}
+    with contextlib.suppress(ValueError, RecursionError):  # What someone edited by hand is shown as it is.
+        row["schedule"] = json.loads(row["schedule"])
+    return row
+
+
+def _moment(given: str | date, whole_day: bool) -> str:
+    """A time without a zone is local. As an upper bound, a bare date includes that day."""
+    text = given.isoformat() if isinstance(given, date) else str(given).strip()
+    try:
+        moment = datetime.fromisoformat(text)
+        return timestamp(moment + timedelta(days=whole_day and len(text) <= len("2000-01-01")))
+    except (ValueError, OverflowError):
+        raise Error(f"cannot read the date {quote(given)}; write 2026-03-31 or 2026-03-31T22:00") from None

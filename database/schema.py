@@ -1,0 +1,65 @@
+"""The tables of a tuning database. docs/database.md describes them for users of plain SQL."""
+
+APPLICATION_ID = 0x54575254
+"""The bytes `TWRT`, which tell our files from other SQLite databases."""
+
+FORMAT = 1
+
+_MEASUREMENT = """
+    id TEXT NOT NULL UNIQUE,
+    key INTEGER NOT NULL REFERENCES keys,
+    schedule TEXT NOT NULL,
+    seconds REAL,
+    ratio REAL,
+    samples TEXT NOT NULL DEFAULT '[]',
+    anchor_samples TEXT NOT NULL DEFAULT '[]',
+    anchor_version INTEGER NOT NULL,
+    generator_version INTEGER NOT NULL,
+    code_hash TEXT,
+    workspace_bytes INTEGER,
+    machine TEXT NOT NULL,
+    created TEXT NOT NULL
+"""
+
+STATEMENTS = (
+    """CREATE TABLE keys (
+        key INTEGER PRIMARY KEY,
+        workload TEXT NOT NULL,
+        target TEXT NOT NULL,
+        threads INTEGER NOT NULL,
+        cache TEXT NOT NULL,
+        UNIQUE (workload, target, threads, cache)
+    )""",
+    "CREATE TABLE machines (machine TEXT PRIMARY KEY, description TEXT NOT NULL)",
+    f"CREATE TABLE trials ({_MEASUREMENT}, status TEXT NOT NULL, detail TEXT NOT NULL, strategy TEXT NOT NULL)",
+    f"CREATE TABLE retimings ({_MEASUREMENT}, status TEXT NOT NULL, detail TEXT NOT NULL)",
+    f"""CREATE TABLE promotions ({_MEASUREMENT},
+        objective TEXT NOT NULL,
+        max_workspace INTEGER,
+        default_ratio REAL,
+        trials INTEGER NOT NULL,
+        replaces TEXT NOT NULL
+    )""",
+    "CREATE INDEX trials_by_key ON trials (key)",
+    "CREATE INDEX retimings_by_key ON retimings (key)",
+    "CREATE INDEX promotions_by_key ON promotions (key)",
+    "CREATE VIEW log AS SELECT * FROM keys JOIN trials USING (key)",
+    # Of the promotions that no other replaces, the best by a ranking that no order of merging can change.
+    """CREATE VIEW contenders AS
+        SELECT * FROM promotions AS own WHERE NOT EXISTS (
+            SELECT 1 FROM promotions AS later, json_each(later.replaces)
+            WHERE later.key = own.key AND json_each.value = own.id
+        )""",
+    """CREATE VIEW winners AS
+        SELECT * FROM keys JOIN promotions AS own USING (key) WHERE own.id = (
+            SELECT id FROM contenders AS rival
+            WHERE rival.key = own.key AND rival.objective = own.objective
+                AND rival.max_workspace IS own.max_workspace
+            ORDER BY rival.ratio IS NULL, rival.anchor_version DESC, rival.ratio, rival.id LIMIT 1
+        )""",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+RECORD_TABLES = ("trials", "retimings", "promotions")
+KEY_COLUMNS = ("workload", "target", "threads", "cache")

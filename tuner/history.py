@@ -1,0 +1,94 @@
+"""What the database knows of one key. A campaign keeps no other memory, so it can stop and go on anywhere."""
+
+import json
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ..backends.registry import backend_for
+from ..codegen.probes import ANCHOR_VERSION
+from ..database.records import Record, key_columns, read_schedule, write_schedule
+from ..database.store import KEY_OF, Store
+from ..ir.errors import ScheduleError
+from ..schedules.key import Key
+from ..schedules.schedule import Schedule
+from ..schedules.space import Space
+
+LESSONS = 300
+"""The search learns from this many of the fastest trials, and as many of the latest."""
+
+
+@dataclass(frozen=True)
+class Incumbent:
+    schedule: Schedule
+    record: Record
+    is_stale: bool
+
+
+class History:
+    def __init__(self, store: Store, key: Key, space: Space) -> None:
+        self._store, self._space = store, space
+        self._columns = key_columns(key)
+        self._version = backend_for(key.setting.target).version
+        self._tried: set[int] = set()
+        self._position = 0
+        self.trials = 0
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Take note of the trials stored since the last look, by this campaign or another."""
+        sql = f"SELECT rowid, schedule, generator_version FROM trials WHERE key = {KEY_OF} AND rowid > :position"
+        for row in self._store.select(sql, self._columns | {"position": self._position}):
+            text = row["schedule"]
+            if row["generator_version"] != self._version and (schedule := self._legal(text)):
+                text = write_schedule(schedule)  # With the knobs that were added since.
+            self._tried.add(hash(text))
+            self._position = max(self._position, row["rowid"])
+            self.trials += 1
+
+    def was_tried(self, schedule: Schedule) -> bool:
+        return hash(write_schedule(schedule)) in self._tried
+
+    def times(self) -> dict[Schedule, float]:
+        """Ratios to the anchor, infinite for a failure. A re-timing is more exact than a trial, and overrides it."""
+        trials = f"SELECT schedule, ratio, anchor_version FROM trials WHERE key = {KEY_OF}"
+        rows = self._select(f"{trials} ORDER BY rowid DESC LIMIT {LESSONS}")[::-1]
+        rows += self._select(f"{trials} AND status = 'ok' ORDER BY ratio LIMIT {LESSONS}")
+        texts = {row["schedule"]: row["ratio"] or math.inf for row in rows if row["anchor_version"] == ANCHOR_VERSION}
+        times = {schedule: time for text, time in texts.items() if (schedule := self._legal(text))}
+        return times | self.retimed()
+
+    def retimed(self) -> dict[Schedule, float]:
+        ratios = defaultdict(list)
+        for row in self._select(f"SELECT schedule, ratio, generator_version FROM retimings WHERE key = {KEY_OF}"):
+            if row["generator_version"] == self._version:
+                ratios[row["schedule"]].append(row["ratio"] or math.inf)
+        return {
+            schedule: math.inf if math.inf in values else statistics.median(values)
+            for text, values in ratios.items()
+            if (schedule := self._legal(text))
+        }
+
+    def incumbents(self) -> list[Incumbent]:
+        """The winner, then its rivals from merged databases. Those that are no longer legal are left out."""
+        rows = self._select(f"SELECT * FROM contenders WHERE key = {KEY_OF} AND ratio IS NOT NULL ORDER BY ratio, id")
+        return [
+            Incumbent(schedule, row, (row["generator_version"], row["anchor_version"]) != (self._version, ANCHOR_VERSION))
+            for row in rows
+            if (schedule := self._legal(row["schedule"]))
+        ]
+
+    def promotion_ids(self) -> list[str]:
+        """Every promotion that a new one replaces, including those known only by having been replaced."""
+        rows = self._select(f"SELECT id, replaces FROM promotions WHERE key = {KEY_OF}")
+        return sorted({str(each) for row in rows for each in (row["id"], *json.loads(row["replaces"]))})
+
+    def _select(self, sql: str) -> list[Record]:
+        return self._store.select(sql, self._columns)
+
+    def _legal(self, text: str) -> Schedule | None:
+        try:
+            return self._space.plan(read_schedule(text)).schedule
+        except ScheduleError:
+            return None
