@@ -97,3 +97,8 @@ def _frame(rows: Iterable[Record], columns: Sequence[str]) -> pd.DataFrame:
     frame = pd.DataFrame.from_records((tuple(row.values()) for row in rows), columns=list(columns))
     frame["created"] = pd.to_datetime(frame["created"], utc=True, format="ISO8601", errors="coerce")
     return frame.astype({"seconds": float, "ratio": float})
+
+
+def read_store(db: PathLike | None) -> Store:
+    """A named database must exist, since its absence is most likely a slip. The default one need not."""
+    return Store.for_reading(database_path(db), missing_ok=db is None)

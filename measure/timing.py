@@ -34,9 +34,9 @@ class Stopwatch:
     def sample(self) -> float:
         return self._run(self._calls) / self._calls
 
-    def warm_up(self) -> None:
+    def warm_up(self, always: bool = False) -> None:
         """Win the caches back from another kernel. A long call does that in its first moments."""
-        if self._is_brief:
+        if self._is_brief or always:
             self._run(max(1, self._calls // 4))
 
 

@@ -1,0 +1,73 @@
+"""The `tilewright` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import signal
+import sys
+from types import FrameType
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..ir.errors import Error
+from . import deploying, querying, tuning
+
+app = typer.Typer(
+    help="Tune tensor kernels for your exact shapes, store the winners, and compile from them.",
+    epilog="Start with: tilewright tune matmul:128x768x768, then: tilewright bench matmul:128x768x768",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (tuning.tasks, tuning.tune, querying.best, querying.log, tuning.bench):
+    app.command()(command)
+app.command("compile")(deploying.compile_kernel)
+app.command()(deploying.targets)
+
+db = typer.Typer(help="Export and merge tuning databases.", no_args_is_help=True, rich_markup_mode=None)
+db.command()(querying.export)
+db.command()(querying.merge)
+app.add_typer(db, name="db")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tilewright {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
+) -> None:
+    pass
+
+
+class _Stopped(BaseException):
+    """A signal asked the command to end. It unwinds like any exception, so workers and files are closed."""
+
+
+def _stop(number: int, _: FrameType | None) -> None:
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, signal.SIG_IGN)
+    raise _Stopped(number)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    try:
+        app(prog_name="tilewright")
+    except Error as error:
+        from .output import note
+
+        note(f"error: {error}")
+        sys.exit(2)
+    except MemoryError:
+        print("error: out of memory; split the workload into smaller ones", file=sys.stderr)
+        sys.exit(2)
+    except _Stopped as stopped:
+        resumes = "; finished trials are stored, and the same command resumes" if "tune" in sys.argv[1:2] else ""
+        print(f"stopped{resumes}", file=sys.stderr)
+        sys.exit(128 + stopped.args[0])

@@ -1,0 +1,38 @@
+"""The arguments and flags that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+
+
+_SOURCE = "A spec (matmul:128x768x768), a suite (suite:paper), a shape list or a BLAS log."
+
+Sources = Annotated[list[str], Argument(metavar="SOURCE...", help=_SOURCE, show_default=False)]
+AnySources = Annotated[list[str] | None, Argument(metavar="[SOURCE...]", help="Only these sources' workloads.")]
+
+Db = Annotated[
+    Path | None,
+    Option("--db", metavar="FILE", help="The tuning database. [default: TILEWRIGHT_DB, or one in your data folder]"),
+]
+Target = Annotated[str, Option("--target", metavar="NAME", help="The processor; see `tilewright targets`.")]
+Threads = Annotated[int | None, Option("--threads", metavar="N", help="[default: the cores this process may use]")]
+Cache = Annotated[
+    str | None,
+    Option("--cache", metavar="hot|cold", help="cold if weights come from memory on every call. [default: hot]"),
+]
+Output = Annotated[Format, Option("--format", help="How to print the result.")]
+
+OnlyOperator = Annotated[str | None, Option("--operator", metavar="NAME", help="Only this operator.")]
+OnlyTarget = Annotated[str | None, Option("--target", metavar="NAME", help="Only this target.")]
+OnlyThreads = Annotated[int | None, Option("--threads", metavar="N", help="Only this thread count.")]
+OnlyCache = Annotated[str | None, Option("--cache", metavar="hot|cold", help="Only this cache mode.")]
+Since = Annotated[str | None, Option("--since", metavar="DATE", help="Only from this ISO date or time on.")]
+Until = Annotated[str | None, Option("--until", metavar="DATE", help="Only up to this ISO date or time.")]

@@ -1,0 +1,73 @@
+"""The columns of each command's table."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from ..ir.errors import SpecError
+from ..ir.spec import parse_spec
+from ..ir.units import gflops, show_seconds
+from .output import Columns, Row, show_factor, show_schedule
+
+
+@lru_cache(maxsize=1024)
+def _flops(spec: str) -> int:
+    try:
+        return parse_spec(spec).flops
+    except SpecError:
+        return 0
+
+
+def _rate(row: Row, seconds: float | None) -> str:
+    return f"{gflops(_flops(row['workload']), seconds):.1f}" if seconds and _flops(row["workload"]) else "-"
+
+
+TASKS: Columns = {"workload": lambda row: row["workload"], ">count": lambda row: row["count"]}
+
+_MEASURED: Columns = {
+    "workload": lambda row: row["workload"],
+    "target": lambda row: row["target"],
+    ">threads": lambda row: row["threads"],
+    "cache": lambda row: row["cache"],
+    ">time": lambda row: show_seconds(row["seconds"]),
+    ">GFLOP/s": lambda row: _rate(row, row["seconds"]),
+}
+
+BEST: Columns = {
+    **_MEASURED,
+    ">gain": lambda row: show_factor(row["gain"]),
+    ">trials": lambda row: row["trials"],
+    "schedule": lambda row: show_schedule(row["schedule"]) + " (stale)" * row["stale"],
+}
+
+LOG: Columns = {
+    "created (UTC)": lambda row: row["created"][:19],
+    **_MEASURED,
+    "status": lambda row: row["status"],
+    "schedule": lambda row: show_schedule(row["schedule"]) + (f" ({row['detail']})" if row["detail"] else ""),
+}
+
+
+def bench_columns(peers: Sequence[str]) -> Columns:
+    def peer(name: str) -> Columns:
+        return {f">{name}": lambda row: _rate(row, row["peers"][name])}
+
+    return {
+        "workload": lambda row: row["workload"],
+        "schedule": lambda row: row["origin"],
+        ">time": lambda row: show_seconds(row["seconds"]),
+        ">GFLOP/s": lambda row: _rate(row, row["seconds"]),
+        ">default": lambda row: _rate(row, row["default_seconds"]),
+        **{heading: cell for name in peers for heading, cell in peer(name).items()},
+        ">peak": lambda row: f"{row['peak_gflops']:.1f}",
+        ">speedup": lambda row: show_factor(row["speedup"]),
+    }
+
+
+TARGETS: Columns = {
+    "target": lambda row: row["target"],
+    "vectors": lambda row: f"{row['vector_unit']}, {row['registers']} x {row['vector_bits']} bits",
+    ">L1 KiB": lambda row: row["l1_bytes"] // 1024,
+    ">L2 KiB": lambda row: row["l2_bytes"] // 1024,
+    ">L3 KiB": lambda row: row["l3_bytes"] // 1024,
+    "runs here": lambda row: "host" if row["host"] else "yes" if row["runs_here"] else "no",
+}

@@ -1,0 +1,97 @@
+"""The commands that list, tune and time workloads."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from .options import Cache, Db, Format, Output, Sources, Target, Threads
+
+
+def tasks(sources: Sources, form: Output = Format.table) -> None:
+    """List the workloads in some sources, and how often each occurs."""
+    from ..frontends.sources import read_sources
+    from . import tables
+    from .output import note, print_rows
+
+    tally = read_sources(sources)
+    rows = [{"workload": str(workload), "count": count} for workload, count in tally.counts.items()]
+    print_rows(rows, form, ("workload", "count"), tables.TASKS)
+    for message in tally.notes():
+        note(message)
+
+
+def tune(
+    sources: Sources,
+    trials: Annotated[
+        int | None,
+        Option(metavar="N", help="The total for each workload, stored ones included. [default: 128 without --time]"),
+    ] = None,
+    time: Annotated[str | None, Option(metavar="8h", help="This run's wall time, as in 90s, 20m or 8h.")] = None,
+    strategy: Annotated[str, Option(metavar="guided|tpe|random", help="How to search.")] = "guided",
+    seed: Annotated[int, Option(metavar="N", help="The search's random seed.")] = 0,
+    db: Db = None,
+    target: Target = "host",
+    threads: Threads = None,
+    cache: Cache = None,
+    quiet: Annotated[bool, Option("--quiet", help="Show warnings, but no progress.")] = False,
+    form: Output = Format.table,
+) -> None:
+    """Run a tuning campaign, or resume one, and list its winners."""
+    from .._tune import tune as run
+    from ..database.queries import BEST_COLUMNS
+    from . import tables
+    from .output import print_rows
+
+    winners = run(
+        sources,
+        db=db,
+        trials=trials,
+        time=time,
+        strategy=strategy,
+        seed=seed,
+        target=target,
+        threads=threads,
+        cache=cache,
+        quiet=quiet,
+    )
+    print_rows(winners, form, BEST_COLUMNS, tables.BEST)
+
+
+def bench(
+    sources: Sources,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Also plot the result, as .png, .svg or .pdf.")] = None,
+    rounds: Annotated[int, Option(metavar="N", min=1, max=1000, help="How often each contestant is timed.")] = 21,
+    db: Db = None,
+    target: Target = "host",
+    threads: Threads = None,
+    cache: Cache = None,
+    form: Output = Format.table,
+) -> None:
+    """Time the stored schedules against the installed BLAS libraries."""
+    from .._bench import run_bench
+    from ..experiments.bench import mean_speedup
+    from ..schedules.key import Setting
+    from . import tables
+    from .output import note, print_rows
+
+    if plot:
+        from ..experiments.style import plot_format
+
+        plot_format(plot)
+    comparisons = run_bench(sources, Setting.resolve(target, threads, cache), db, rounds, note)
+    rows, peers = [each.row() for each in comparisons], list(comparisons[0].peers)
+    if form is Format.csv:
+        rows = [row | {f"{name}_seconds": row["peers"][name] for name in peers} for row in rows]
+    print_rows(rows, form, list(rows[0]), tables.bench_columns(peers))
+    if mean := mean_speedup(comparisons):
+        summary = f"geometric mean: {mean:.3f}x the fastest BLAS on {comparisons[0].key.setting}"
+        (print if form is Format.table else note)(summary)
+    else:
+        note("no BLAS was found to compare with; install MKL from PyPI, or BLIS")
+    if plot:
+        from ..experiments.speed_plot import speed_plot
+        from ..experiments.style import save
+
+        save(speed_plot(comparisons), plot)
+        note(f"wrote {plot}")

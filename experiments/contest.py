@@ -1,0 +1,111 @@
+"""One workload's side-by-side timing: our kernels, every BLAS and the arithmetic peak, in one process.
+
+All get the same aligned buffers and the same number of threads, and are called from a native loop in rounds
+of turning order. Each is checked against the reference first.
+"""
+
+import contextlib
+import statistics
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..backends.cpu import CpuDevice
+from ..backends.protocols import Artifact
+from ..codegen.probes import generate_peak, peak_flops
+from ..ir.errors import Error
+from ..ir.reference import reference, sample_inputs, tolerance
+from ..measure.stage import Stage
+from ..measure.timing import Stopwatch, turning_order
+from ..measure.verify import Verifier
+from ..runtime.buffers import address_of, aligned_copy
+from ..runtime.timer import Timer
+from ..schedules.key import Key
+from ..targets.host import host_target
+from .blas import installed
+from .peers import peer_kernels
+
+PEAK = "peak"
+SAMPLE_SECONDS = 4e-3
+
+# Thread pools keep spinning after a call, some for 0.2 s, and would steal a core from the next contestant.
+# These settings shorten that to a few milliseconds, which still spans the gaps within a library's own loop.
+BRIEF_SPINNING = {"KMP_BLOCKTIME": "3", "OPENBLAS_THREAD_TIMEOUT": "23", "GOMP_SPINCOUNT": "100000"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    samples: Mapping[str, list[float]]
+    """Seconds a call in each round, for each of our kernels and each library's faster routine."""
+    peak_gflops: float
+    versions: Mapping[str, str]
+
+
+def contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
+    workload, threads = key.workload, key.setting.threads
+    device = CpuDevice(host_target())
+    stage = Stage(key, device)
+    runs = _peers(key, stage)
+    verifier = Verifier(workload, device)
+    for name, artifact in ours.items():
+        if failure := verifier.check(artifact):
+            raise Error(f"the {name} kernel is wrong: {failure.detail}")
+        runs.append((name, device.load(artifact, stage.arguments(artifact, offsets=(0,)))))
+    runs.append((PEAK, device.probe(generate_peak(device.target, workload.dtype, threads), threads)))
+
+    def stopwatch(run: Callable[[int], float]) -> Stopwatch:
+        _wait_until_quiet(threads)
+        run(2)  # A library's first calls start its threads and allocate its buffers.
+        return Stopwatch(run, SAMPLE_SECONDS)
+
+    watches = [stopwatch(run) for _, run in runs]
+    samples: list[list[float]] = [[] for _ in runs]
+    for turn in range(rounds):
+        for index in turning_order(len(runs), turn):
+            _wait_until_quiet(threads)
+            watches[index].warm_up(always=threads > 1)
+            samples[index].append(watches[index].sample())
+
+    fastest: dict[str, list[float]] = {}
+    for (name, _), times in zip(runs, samples, strict=True):
+        fastest[name] = min(fastest.get(name, times), times, key=statistics.median)
+    peak = peak_flops(device.target, workload.dtype, threads) / min(fastest.pop(PEAK)) / 1e9
+    return Outcome(fastest, peak, {blas.name: blas.version for blas in installed()})
+
+
+def _peers(key: Key, stage: Stage) -> list[tuple[str, Callable[[int], float]]]:
+    workload = key.workload
+    inputs = {name: aligned_copy(array) for name, array in sample_inputs(workload).items()}
+    expected, allowed = reference(workload, inputs), tolerance(workload, inputs)
+    out = aligned_copy(expected.astype(workload.dtype.numpy))
+    runs: list[tuple[str, Callable[[int], float]]] = []
+    for blas in installed():
+        blas.set_threads(key.setting.threads)
+        for kernel in peer_kernels(blas, workload):
+            out[...] = np.nan
+            Timer(kernel, [[address_of(array) for array in (*inputs.values(), out)]])(1)
+            if not (np.abs(out - expected) <= allowed).all():
+                raise Error(f"{blas.name} {blas.version} gives a wrong result")
+            runs.append((blas.name, Timer(kernel, stage.arguments(None, offsets=(0,)))))
+    return runs
+
+
+def _wait_until_quiet(threads: int) -> None:
+    """Wait until no other thread of this process is using a core."""
+    if threads == 1:
+        return
+    deadline, own = time.perf_counter() + 0.5, str(threading.get_native_id())
+    tasks = Path("/proc/self/task")
+    if not tasks.exists():
+        time.sleep(0.01)
+        return
+    # This polls rather than sleeps, so that the core stays at its working frequency.
+    while time.perf_counter() < deadline:
+        with contextlib.suppress(OSError):  # A thread may end while the list is read.
+            states = [(task / "stat").read_text().rpartition(")")[2].split()[0] for task in tasks.iterdir() if task.name != own]
+            if "R" not in states:
+                return

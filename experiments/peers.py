@@ -1,0 +1,59 @@
+"""A BLAS as a kernel: native code with our kernels' signature, so that the same native loop times both."""
+
+from collections.abc import Iterator
+
+from llvmlite import ir
+
+from ..codegen.builder import Module
+from ..codegen.contraction import ENTRY, operand_views
+from ..codegen.epilogue import epilogue_pass
+from ..codegen.values import I32, PTR, VOID, Pointer, Value, float_type
+from ..codegen.vectors import Vectors
+from ..ir.dtypes import F32
+from ..ir.expr import SUM
+from ..ir.workload import Matmul
+from ..runtime.loader import Loaded, load_module
+from ..targets.host import host_target
+from .blas import Blas
+
+_ROW_MAJOR, _NO_TRANS, _TRANS = 101, 111, 112
+
+
+def peer_kernels(blas: Blas, workload: Matmul) -> Iterator[Loaded]:
+    """Each way in which this library can compute the workload: gemm, and gemv if one operand is a vector."""
+    prefix = "s" if workload.dtype == F32 else "d"
+    for routine in ("gemm", "gemv") if 1 in (workload.m, workload.n) else ("gemm",):
+        yield load_module(_generate(blas, workload, routine), ENTRY, {routine: blas.address(prefix + routine)})
+
+
+def _generate(blas: Blas, workload: Matmul, routine: str) -> Module:
+    """The library's call for each batch, then one vectorised pass for the whole epilogue."""
+    target, contraction, element = host_target(), workload.contraction(), float_type(workload.dtype)
+    module = Module(target)
+    fn = module.function(ENTRY, [PTR], exported=True)
+    views = operand_views(fn, contraction)
+
+    def sizes(*values: int) -> list[Value]:
+        return [fn.value(ir.IntType(blas.integer_bits)(value)) for value in values]
+
+    def transposed(flag: bool) -> Value:
+        return fn.value(I32(_TRANS if flag else _NO_TRANS))
+
+    one, zero = fn.value(element(1.0)), fn.value(element(0.0))
+    a_shape, b_shape = (operand.shape[-2:] for operand in workload.inputs[:2])
+    for batch in fn.loop(0, workload.batch):
+        a, b, out = (views[name].at(batch=batch).origin for name in ("a", "b", "out"))
+        arguments: list[Value | Pointer]
+        if routine == "gemm":
+            arguments = [transposed(workload.ta), transposed(workload.tb), *sizes(workload.m, workload.n, workload.k)]
+            arguments += [one, a, *sizes(a_shape[1]), b, *sizes(b_shape[1]), zero, out, *sizes(workload.n)]
+        else:
+            matrix, shape, flag, vector = (a, a_shape, workload.ta, b) if workload.n == 1 else (b, b_shape, not workload.tb, a)
+            arguments = [transposed(flag), *sizes(*shape), one, matrix, *sizes(shape[1])]
+            arguments += [vector, *sizes(1), zero, out, *sizes(1)]
+        fn.call(routine, VOID, fn.value(I32(_ROW_MAJOR)), *arguments)
+    if contraction.epilogue != SUM:
+        vectors = Vectors(fn, element, target.vector_bits // workload.dtype.bits)
+        epilogue_pass(vectors, contraction, views, [views["out"]])
+    fn.ret()
+    return module

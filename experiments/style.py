@@ -1,0 +1,58 @@
+"""The look that all plots share, and saving them."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from ..ir.errors import Error, quote
+from ..ir.text import write_file
+
+FORMATS = ("png", "svg", "pdf")
+
+TUNED, DEFAULT, INK, FAINT = "#0b5cad", "#9dc3e6", "#22272e", "#e3e6ea"
+PEERS = {"OpenBLAS": "#e69f00", "MKL": "#8a5a44", "BLIS": "#9aa0a6"}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Our style, without disturbing that of the user's own plots."""
+    with matplotlib.rc_context(
+        {
+            "font.size": 9,
+            "text.color": INK,
+            "text.parse_math": False,
+            "axes.titlesize": 10,
+            "axes.titlelocation": "left",
+            "axes.edgecolor": "#9aa0a6",
+            "axes.spines.top": False,
+            "axes.spines.right": False,
+            "axes.axisbelow": True,
+            "grid.color": FAINT,
+            "legend.frameon": False,
+            "figure.constrained_layout.use": True,
+            "svg.hashsalt": "tilewright",
+        }
+    ):
+        yield
+
+
+def plot_format(path: Path) -> str:
+    form = path.suffix.lower().lstrip(".")
+    if form not in FORMATS:
+        raise Error(f"cannot write the plot {quote(path.name)}; end its name in .png, .svg or .pdf")
+    return form
+
+
+def render(figure: Figure, form: str) -> bytes:
+    content = io.BytesIO()
+    with styled():
+        figure.savefig(content, format=form, dpi=min(140, 60000 / figure.get_figheight()))
+    return content.getvalue()
+
+
+def save(figure: Figure, path: Path) -> None:
+    write_file(path, render(figure, plot_format(path)))
