@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from .backends.registry import backend_for
 from .compiler.kernel import Kernel
 from .compiler.lookup import Choice, look_up, record_miss, refuse_miss
 from .compiler.operands import checked_constants
@@ -47,8 +48,9 @@ def choose(source: Source, setting: Setting, db: PathLike | None, strict: bool, 
     workloads = list(read_sources(source).counts)
     if len(workloads) != 1:
         raise SpecError(f"compile takes one workload, but {quote(source)} has {len(workloads)}; give one spec")
+    key = Key(backend_for(setting.target).accept(workloads[0]), setting)
     with Store.for_reading(database_path(db), missing_ok=True) as store:
-        choice = look_up(store, Key(workloads[0], setting))
+        choice = look_up(store, key)
     if misses := misses or os.environ.get("TILEWRIGHT_RECORD_MISSES"):
         record_miss(choice, Path(misses))
     if strict:

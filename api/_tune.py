@@ -81,12 +81,12 @@ def measurable(tally: Tally, setting: Setting) -> list[Key]:
     keys, errors = [], []
     for workload, count in tally.counts.items():
         try:
-            backend_for(setting.target).space(workload, setting.target, setting.threads)
-            check_memory(Key(workload, setting))
-            keys.append(Key(workload, setting))
+            key = Key(backend_for(setting.target).accept(workload), setting)
+            check_memory(key)
+            keys.append(key)
         except Error as error:
             errors.append(error)
-            tally.skipped[f"a workload: {error}"] += count
+            tally.skipped[str(error)] += count
     if not keys:
         raise errors[0] if errors else Error("; ".join(["the sources name no workloads", *tally.notes()]))
     return keys

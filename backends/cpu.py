@@ -11,7 +11,7 @@ from ..codegen.builder import Module
 from ..codegen.machine import emit_object
 from ..ir.dtypes import F32, F64, Array
 from ..ir.errors import UnsupportedError
-from ..ir.workload import Matmul, Workload
+from ..ir.workload import AnyWorkload, Matmul, Workload
 from ..runtime.buffers import address_of, allocate, allocate_fenced
 from ..runtime.loader import load, load_module
 from ..runtime.timer import Timer
@@ -25,9 +25,12 @@ from .protocols import Artifact
 class CpuBackend:
     version = contraction.VERSION
 
-    def space(self, workload: Workload, target: Target, threads: int) -> Space:
+    def accept(self, workload: AnyWorkload) -> Workload:
         if not isinstance(workload, Matmul) or workload.dtype not in (F32, F64):
-            raise UnsupportedError(f"cannot compile {workload}: only matmul in f32 and f64 is supported")
+            raise UnsupportedError(f"{workload} is not supported: only matmul in f32 and f64 is")
+        return workload
+
+    def space(self, workload: Workload, target: Target, threads: int) -> Space:
         return Space(workload.contraction(), target, threads)
 
     def source(self, workload: Workload, schedule: Schedule, target: Target) -> str:

@@ -8,7 +8,7 @@ from typing import Protocol
 from numpy.typing import ArrayLike
 
 from ..ir.dtypes import Array
-from ..ir.workload import Workload
+from ..ir.workload import AnyWorkload, Workload
 from ..schedules.layout import Packing
 from ..schedules.schedule import Schedule
 from ..schedules.space import Space
@@ -39,8 +39,10 @@ class Backend(Protocol):
     version: int
     """Of its generator. Records made under another version are stale."""
 
-    def space(self, workload: Workload, target: Target, threads: int) -> Space:
-        """Raises `UnsupportedError` for a workload that it cannot compile."""
+    def accept(self, workload: AnyWorkload) -> Workload:
+        """The workload itself, or an `UnsupportedError` if this backend cannot compile it."""
+
+    def space(self, workload: Workload, target: Target, threads: int) -> Space: ...
 
     def source(self, workload: Workload, schedule: Schedule, target: Target) -> str:
         """The kernel's LLVM IR, for linking into an export."""

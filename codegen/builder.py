@@ -49,7 +49,8 @@ class Module:
         raw.linkage = "" if exported else "internal"
         raw.attributes.add("nounwind")
         if not baseline:
-            features = ",".join(f"+{feature}" for feature in sorted(self.target.features))
+            names = sorted({*self.target.features, *self.target.unit.llvm_options})
+            features = ",".join(f"+{feature}" for feature in names)
             for key, value in {"target-features": features, "tune-cpu": self.target.cpu}.items():
                 set.add(raw.attributes, f'"{key}"="{value}"')  # llvmlite's `add` knows no string attributes.
         return Function(self, raw)

@@ -6,7 +6,7 @@ compiler with upstream MLIR" (arXiv:2404.15204).
 
 from ..ir.errors import SpecError, quote
 from ..ir.spec import parse_spec
-from ..ir.workload import Workload
+from ..ir.workload import AnyWorkload
 
 _PAPER = """
     1024x1024x512 1024x2560x1024 1024x352x512 1024x512x256 128x1024x1024 128x1024x4096 128x3072x768
@@ -31,7 +31,7 @@ SUITES = {
 }
 
 
-def suite(name: str) -> list[Workload]:
+def suite(name: str) -> list[AnyWorkload]:
     if name not in SUITES:
         raise SpecError(f"unknown suite {quote(name)}; the suites are {', '.join(SUITES)}")
     sizes, options = SUITES[name]

@@ -1,17 +1,44 @@
-"""The workloads that a set of sources names, and how often."""
+"""The workloads that some sources name, and how often."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..ir.workload import Workload
+from ..ir.errors import Error
+from ..ir.workload import AnyWorkload
+
+MAX_WORKLOADS = 100_000
+MAX_REASONS = 50
+"""With these limits, a log of any length is read in bounded memory."""
+
+
+class SkippedError(Exception):
+    """A well-formed call that is no workload of ours. The message says what it is."""
+
+
+class TooManyError(Error):
+    pass
 
 
 @dataclass
 class Tally:
-    counts: Counter[Workload] = field(default_factory=Counter)
+    counts: Counter[AnyWorkload] = field(default_factory=Counter)
     """In the order of first mention."""
     skipped: Counter[str] = field(default_factory=Counter)
-    """Calls that are no workload of ours, by reason."""
+    """What was left out, by reason."""
+
+    def add(self, workload: AnyWorkload, count: int = 1) -> None:
+        self.counts[workload] += count
+        if len(self.counts) > MAX_WORKLOADS:
+            raise TooManyError(f"the sources name over {MAX_WORKLOADS:,} distinct workloads; split them")
+
+    def skip(self, reason: str, count: int = 1) -> None:
+        is_listed = reason in self.skipped or len(self.skipped) < MAX_REASONS
+        self.skipped[reason if is_listed else "for other reasons"] += count
+
+    def include(self, other: "Tally") -> None:
+        for workload, count in other.counts.items():
+            self.add(workload, count)
+        self.skipped.update(other.skipped)
 
     def notes(self) -> list[str]:
-        return [f"skipped {reason} ({count} call{'s' * (count > 1)})" for reason, count in self.skipped.items()]
+        return [f"skipped ({count}x): {reason}" for reason, count in self.skipped.items()]

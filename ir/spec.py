@@ -7,21 +7,21 @@ from typing import Any
 from .dtypes import DTYPES
 from .errors import SpecError, quote
 from .expr import ACTIVATIONS
-from .workload import Matmul, Workload
+from .workload import AnyWorkload, Conv2d, Matmul, Pair
 
 MAX_LENGTH = 1000
 MAX_SIZE = 2**31 - 1
 MAX_BYTES = 2**46
 
 
-def parse_spec(spec: str) -> Workload:
+def parse_spec(spec: str) -> AnyWorkload:
     try:
         return _parse(spec)
     except SpecError as error:
         raise SpecError(f"bad spec {quote(spec)}: {error}") from None
 
 
-def _parse(spec: str) -> Workload:
+def _parse(spec: str) -> AnyWorkload:
     if len(spec) > MAX_LENGTH:
         raise SpecError(f"it is longer than {MAX_LENGTH} characters")
     operator, *fields = (field.strip() for field in spec.lower().split(":"))
@@ -94,11 +94,32 @@ def _sizes(text: str, form: str) -> list[int]:
     return [_size(part, f"size {name}") for part, name in zip(parts, names, strict=True)]
 
 
-def _matmul(sizes: str, options: _Options) -> Workload:
+def _matmul(sizes: str, options: _Options) -> AnyWorkload:
     m, n, k = _sizes(sizes, "MxNxK")
     batch = _size(options.value("batch", "1"), "batch")
     return Matmul(m, n, k, batch, options.flag("ta"), options.flag("tb"), **options.shared())
 
 
-_OPERATORS: dict[str, Callable[[str, _Options], Workload]] = {"matmul": _matmul}
+def _conv2d(sizes: str, options: _Options) -> AnyWorkload:
+    def pair(name: str, default: str | None = None, least: int = 1) -> Pair:
+        height, cross, width = options.value(name, default).partition("x")
+        return _size(height, name, least), _size(width if cross else height, name, least)
+
+    images, channels, height, width = _sizes(sizes, "NxCxHxW")
+    return Conv2d(
+        images,
+        channels,
+        (height, width),
+        _size(options.value("filters"), "filters"),
+        pair("kernel"),
+        pair("stride", "1"),
+        pair("pad", "0", least=0),
+        pair("dilation", "1"),
+        _size(options.value("groups", "1"), "groups"),
+        options.flag("nhwc"),
+        **options.shared(),
+    )
+
+
+_OPERATORS: dict[str, Callable[[str, _Options], AnyWorkload]] = {"matmul": _matmul, "conv2d": _conv2d}
 OPERATORS = tuple(_OPERATORS)

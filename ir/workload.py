@@ -1,12 +1,15 @@
 """Workloads: an operator with all its sizes, types and fused steps. `str()` gives the canonical spec."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self, TypeAlias
+from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
 
 from .contraction import Access, Contraction
 from .dtypes import F32, DType
+from .errors import SpecError
 from .expr import ACTIVATIONS, SUM, Expr, Input, apply
+
+Pair: TypeAlias = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,6 @@ class Options:
     def epilogue(self) -> Expr:
         value = apply("add", SUM, Input("bias")) if self.bias else SUM
         return ACTIVATIONS[self.activation](value) if self.activation else value
-
-    def without_epilogue(self) -> Self:
-        return replace(self, bias=False, activation=None)
 
     def _spell(self, head: list[str], layouts: dict[str, bool]) -> str:
         flags = {
@@ -108,4 +108,61 @@ class Matmul(Options):
         return Operand(name, (self.batch, *shape) if self.batch > 1 else shape, self.dtype, constant)
 
 
+@dataclass(frozen=True)
+class Conv2d(Options):
+    """Shape lists name convolutions, so they have specs. No backend compiles one."""
+
+    operator: ClassVar[str] = "conv2d"
+
+    images: int
+    channels: int
+    size: Pair
+    filters: int
+    kernel: Pair
+    stride: Pair = (1, 1)
+    pad: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+    nhwc: bool = False
+
+    def __post_init__(self) -> None:
+        if self.channels % self.groups or self.filters % self.groups:
+            raise SpecError(f"groups={self.groups} must divide both the channels and the filters")
+        if min(self.output_size) < 1:
+            raise SpecError("the kernel is larger than the padded image")
+
+    def __str__(self) -> str:
+        head = [self.operator, "x".join(map(str, (self.images, self.channels, *self.size)))]
+        head += [f"filters={self.filters}", f"kernel={self.kernel[0]}x{self.kernel[1]}"]
+        for name, default in (("stride", 1), ("pad", 0), ("dilation", 1)):
+            height, width = getattr(self, name)
+            if (height, width) != (default, default):
+                head.append(f"{name}={height}" if height == width else f"{name}={height}x{width}")
+        if self.groups > 1:
+            head.append(f"groups={self.groups}")
+        return self._spell(head, {"nhwc": self.nhwc})
+
+    @property
+    def output_size(self) -> tuple[int, ...]:
+        axes = zip(self.size, self.kernel, self.stride, self.pad, self.dilation, strict=True)
+        return tuple((size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap in axes)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.images * self._weights * math.prod(self.output_size)
+
+    @property
+    def nbytes(self) -> int:
+        pixels = self.channels * math.prod(self.size) + self.filters * math.prod(self.output_size)
+        return (self.images * pixels + self._weights) * self.dtype.size
+
+    @property
+    def _weights(self) -> int:
+        return self.filters * self.channels // self.groups * math.prod(self.kernel)
+
+
 Workload: TypeAlias = Matmul
+"""What can be compiled."""
+
+AnyWorkload: TypeAlias = Matmul | Conv2d
+"""What can be spelled."""

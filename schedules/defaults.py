@@ -11,12 +11,14 @@ from ..ir.contraction import Access
 from .estimate import core_cycles
 from .layout import ceil_div
 from .menu import Chosen, Menu
-from .plan import must_pack
+from .plan import must_pack, registers_needed
 
 Wish: TypeAlias = Mapping[str, Any]
 """For each knob, a value, or a function from the knobs before it and its choices to a value."""
 
 _WHOLE = 2**40
+_SPILLING = 1.15
+"""The cost of a tile that is likely to spill registers."""
 _ALIASING_STRIDE = 8192
 """Rows that lie a multiple of this many bytes apart crowd into a few sets of the second-level cache."""
 
@@ -37,7 +39,10 @@ def _ranked_tiles(menu: Menu) -> list[dict[str, Any]]:
         tiles = extents["batch"] * math.prod(ceil_div(extents[axis], menu.tile(tile, axis)) for axis in "mn")
         threads = max(map(math.prod, knobs["grid"](tile)))
         busy = threads if tiles < threads else tiles / ceil_div(tiles, threads)
-        return core_cycles(menu.contraction, **tile) / busy
+        instruction = menu.target.instructions[tile["lanes"] * menu.contraction.dtype.bits]
+        free = menu.target.unit.registers - registers_needed(tile["rows"], tile["vectors"], instruction)
+        spilling = _SPILLING if free < menu.target.unit.spare_registers else 1
+        return core_cycles(menu.contraction, **tile) * spilling / busy
 
     heads: list[dict[str, Any]] = [{}]
     for name in ("microkernel", "lanes", "vectors"):

@@ -1,7 +1,7 @@
 """A first-principles estimate of what a choice of microkernel costs, before memory is considered.
 
-The core is taken to do two vector multiply-accumulates, two loads and one shuffle a cycle, with a latency
-of four. That is near enough on every target to rank tiles; measurement settles the rest.
+The core is taken to do two vector multiply-accumulates, two loads of up to 32 bytes and one shuffle a cycle,
+with a latency of four. That is near enough on every target to rank tiles; measurement settles the rest.
 """
 
 from ..ir.contraction import Contraction
@@ -21,13 +21,14 @@ def core_cycles(contraction: Contraction, microkernel: str, lanes: int, rows: in
     steps = ceil_div(extents["k"], lanes) if is_dot else extents["k"]
     columns = extents[column_axis] if is_dot else ceil_div(extents[column_axis], lanes)
     stages = lanes.bit_length() - 1
+    load_cycles = max(0.5, lanes * contraction.dtype.size / 64)
     transposes = not is_dot and not contraction.is_dense(contraction.out, column_axis)
 
     cycles = 0.0
     for tile_rows, row_tiles in _tiles(extents[row_axis], rows):
         for width, column_tiles in _tiles(columns, vectors):
             sums, loads = tile_rows * width, tile_rows + width
-            step = max(sums / 2, loads / 2, _LATENCY) + _CYCLES_PER_LOAD * (loads + width)
+            step = max(sums / 2, loads * load_cycles, _LATENCY) + _CYCLES_PER_LOAD * (loads + width)
             if is_dot:
                 finish = tile_rows * 2 * (width + stages)
             else:

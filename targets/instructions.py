@@ -22,6 +22,10 @@ class VectorUnit:
     masked_loads: bool = False
     masked_stores: bool = False
     """Whether a masked store is fast. AVX has one, but AMD's processors run it from microcode."""
+    spare_registers: int = 0
+    """How many a tile should leave free, because LLVM moves loads early and then spills."""
+    llvm_options: tuple[str, ...] = ()
+    """LLVM features that steer its code generator, and ask nothing of the hardware."""
 
 
 def _needs(features: str) -> frozenset[str]:
@@ -33,8 +37,8 @@ VECTOR_UNITS = (
     VectorUnit("AVX-512", _needs("avx512f avx512vl"), 32, masked_loads=True, masked_stores=True),
     VectorUnit("AVX2", _needs("avx2"), 16, masked_loads=True),
     VectorUnit("AVX", _needs("avx"), 16, masked_loads=True),
-    VectorUnit("SSE", _needs("sse2"), 16),
-    VectorUnit("NEON", _needs("neon"), 32),
+    VectorUnit("SSE", _needs("sse2"), 16, spare_registers=4),
+    VectorUnit("NEON", _needs("neon"), 32, spare_registers=3, llvm_options=("disable-latency-sched-heuristic",)),
 )
 
 INSTRUCTIONS = (
