@@ -65,7 +65,7 @@ def tune(
         from .tuner.progress import Progress
         from .tuner.standing import Standing
 
-        standings = [Standing(key, tally.counts[key.workload]) for key in keys]
+        standings = [Standing(key, min(tally.counts[key.workload], 2**62), tally.name(key.workload)) for key in keys]
         with Progress(standings, limit, deadline, quiet) as progress:
             for note in tally.notes():
                 progress.say(note)
@@ -86,7 +86,7 @@ def measurable(tally: Tally, setting: Setting) -> list[Key]:
             keys.append(key)
         except Error as error:
             errors.append(error)
-            tally.skipped[str(error)] += count
+            tally.skip(str(error), count)
     if not keys:
         raise errors[0] if errors else Error("; ".join(["the sources name no workloads", *tally.notes()]))
     return keys

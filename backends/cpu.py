@@ -70,6 +70,7 @@ class CpuDevice:
     def anchor(self, threads: int) -> Callable[[int], float]:
         return self.probe(probes.generate_anchor(self.target, threads), threads)
 
-    def probe(self, module: Module, threads: int) -> Callable[[int], float]:
-        zeros = allocate(probes.PROBE_BYTES * threads)
+    def probe(self, module: Module, threads: int, nbytes: int = probes.PROBE_BYTES) -> Callable[[int], float]:
+        zeros = allocate(nbytes * threads)
+        zeros[:] = 0  # Pages that were never written all share one page of memory.
         return Timer(load_module(module, contraction.ENTRY), [[address_of(zeros)]], keep=zeros)

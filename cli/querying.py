@@ -57,6 +57,29 @@ def log(
         print_rows(queries.log(store, where), form, queries.LOG_COLUMNS, tables.LOG)
 
 
+def report(
+    output: Annotated[Path, Option("-o", "--output", metavar="FILE.html", help="The page to write.")],
+    sources: AnySources = None,
+    db: Db = None,
+    target: OnlyTarget = None,
+    threads: OnlyThreads = None,
+    cache: OnlyCache = None,
+    bench: Annotated[bool, Option(help="Time this machine's winners against the installed BLAS.")] = True,
+) -> None:
+    """Write one self-contained page about a database."""
+    from .._database import make_filter, read_store, refuse_database
+    from ..experiments.report import render_report
+    from ..ir.text import write_file
+    from .output import note
+
+    refuse_database(output)
+    where = make_filter(sources, target=target, threads=threads, cache=cache)
+    with read_store(db) as store:
+        page = render_report(store, where, bench, note)
+    write_file(output, page.encode())
+    print(output)
+
+
 def export(
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")],
     sources: AnySources = None,

@@ -15,8 +15,8 @@ def tasks(sources: Sources, form: Output = Format.table) -> None:
     from .output import note, print_rows
 
     tally = read_sources(sources)
-    rows = [{"workload": str(workload), "count": count} for workload, count in tally.counts.items()]
-    print_rows(rows, form, ("workload", "count"), tables.TASKS)
+    rows = [{"workload": str(each), "count": count, "name": tally.name(each)} for each, count in tally.counts.items()]
+    print_rows(rows, form, ("workload", "count", "name"), tables.TASKS)
     for message in tally.notes():
         note(message)
 

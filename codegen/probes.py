@@ -68,6 +68,18 @@ def generate_peak(target: Target, dtype: DType, threads: int) -> Module:
     return _probe(target, dtype, threads, work)
 
 
+def generate_stream(target: Target, threads: int, nbytes: int) -> Module:
+    """Each thread reads its own `nbytes` of the argument once, as several sequential streams."""
+
+    def work(vectors: Vectors, data: Pointer, sums: list[Value]) -> None:
+        streams, length = 4, nbytes // F32.size // 4
+        for start in vectors.fn.loop(0, length, vectors.lanes, carry=sums):
+            for index in range(streams):
+                sums[index] += (data + start + index * length).load(vectors.lanes)
+
+    return _probe(target, F32, threads, work, nbytes)
+
+
 def peak_flops(target: Target, dtype: DType, threads: int) -> int:
     """The operations in one call of the peak kernel."""
     return 2 * (target.vector_bits // dtype.bits) * math.prod(_tile(target)) * _STEPS * 16 * threads
@@ -78,13 +90,13 @@ def _tile(target: Target) -> tuple[int, int]:
 
 
 def _probe(
-    target: Target, dtype: DType, threads: int, work: Callable[[Vectors, Pointer, list[Value]], None]
+    target: Target, dtype: DType, threads: int, work: Callable[[Vectors, Pointer, list[Value]], None], nbytes: int = PROBE_BYTES
 ) -> Module:
     module = Module(target)
     task = module.function("tilewright_probe", [PTR, I64])
     arguments, thread = task.arguments
     vectors = Vectors(task, float_type(dtype), target.vector_bits // dtype.bits)
-    data = Pointer(arguments, PTR).follow(vectors.element) + thread * (PROBE_BYTES // dtype.size)
+    data = Pointer(arguments, PTR).follow(vectors.element) + thread * (nbytes // dtype.size)
     # Each sum starts from its own address, or LLVM would see that they are equal and keep one.
     places = [data + index * vectors.lanes for index in range(math.prod(_tile(target)))]
     sums = [place.load(vectors.lanes) for place in places]

@@ -9,6 +9,7 @@ import numpy as np
 from ..backends.registry import backend_for, device_for
 from ..codegen.contraction import ENTRY
 from ..database.files import PathLike
+from ..database.queries import is_stale
 from ..ir.dtypes import Array
 from ..ir.units import gflops, show_seconds
 from ..runtime.buffers import aligned_copy, allocate
@@ -70,7 +71,7 @@ class Kernel:
         """The workload, its schedule, and where that came from."""
         choice = self._choice
         lines = {"for": str(choice.key.setting), "schedule": str(choice.schedule), "source": self._source()}
-        if (record := choice.record) and record["generator_version"] != backend_for(self._target).version:
+        if (record := choice.record) and is_stale(record):
             lines["stale"] = "it was measured under another generator; the next campaign re-times it"
         elif record and not choice.is_miss and record["code_hash"] != self.code_hash:
             lines["stale"] = "this LLVM compiles it to other code than was measured"

@@ -8,6 +8,7 @@ from datetime import date, datetime, timedelta
 from typing import Any
 
 from ..backends.cpu import CpuBackend
+from ..codegen.probes import ANCHOR_VERSION
 from ..ir.arguments import one_of, whole_number
 from ..ir.errors import Error, quote
 from ..ir.spec import OPERATORS
@@ -69,17 +70,43 @@ def winners(store: Store, where: Filter) -> list[Record]:
 
 
 def best(store: Store, where: Filter) -> list[Record]:
-    rows = []
-    for winner in winners(store, where):
-        gain = winner["default_ratio"] / winner["ratio"] if winner["default_ratio"] and winner["ratio"] else None
-        derived = {"gain": gain, "stale": winner["generator_version"] != CpuBackend.version}
-        rows.append(_shown(winner | derived, BEST_COLUMNS))
-    return rows
+    return [_shown(row | {"gain": gain(row), "stale": is_stale(row)}, BEST_COLUMNS) for row in winners(store, where)]
+
+
+def gain(winner: Record) -> float | None:
+    """The default schedule's time over the winner's, from the race in which it was promoted."""
+    return winner["default_ratio"] / winner["ratio"] if winner["default_ratio"] and winner["ratio"] else None
+
+
+def is_stale(record: Record) -> bool:
+    return (record["generator_version"], record["anchor_version"]) != (CpuBackend.version, ANCHOR_VERSION)
+
+
+def statuses(store: Store, where: Filter) -> list[Record]:
+    """How many trials ended in each way, and when."""
+    condition, parameters = where.sql()
+    columns = "status, count(*) AS count, min(created) AS first, max(created) AS last"
+    return store.select(f"SELECT {columns} FROM log WHERE {condition} GROUP BY status ORDER BY count DESC", parameters)
+
+
+def failures(store: Store, where: Filter) -> list[Record]:
+    """Failed trials by status and workload, the commonest first, with one example of each."""
+    condition, parameters = where.sql()
+    return store.select(
+        f"""SELECT status, workload, count(*) AS count, max(detail) AS detail FROM log
+            WHERE status != 'ok' AND {condition} GROUP BY status, workload ORDER BY count DESC LIMIT 100""",
+        parameters,
+    )
 
 
 def log(store: Store, where: Filter) -> Iterator[Record]:
     condition, parameters = where.sql()
     return (_shown(trial, LOG_COLUMNS) for trial in store.scan("trials", condition, parameters))
+
+
+def uses(store: Store) -> dict[int, Record]:
+    """For each key's number, the count and the name that the latest campaign's sources gave it."""
+    return {row["key"]: row for row in store.select("SELECT * FROM uses ORDER BY created, id")}
 
 
 def machines(store: Store) -> dict[str, str]:

@@ -39,8 +39,7 @@ class Measurement:
         """The columns that trials, re-timings and promotions share, under a new id."""
         timing = self.outcome if isinstance(self.outcome, Timing) else None
         return {
-            **key_columns(self.key),
-            "id": secrets.token_hex(10),
+            **new_record(self.key),
             "schedule": write_schedule(self.schedule),
             "seconds": timing and timing.seconds,
             "ratio": timing and timing.ratio,
@@ -51,13 +50,16 @@ class Measurement:
             "code_hash": self.artifact and self.artifact.code_hash,
             "workspace_bytes": self.artifact and self.artifact.workspace_bytes,
             "machine": machine_id(this_machine()),
-            "created": timestamp(datetime.now(UTC)),
             **more,
         }
 
     @property
     def verdict(self) -> dict[str, str]:
         return asdict(self.outcome) if isinstance(self.outcome, Failure) else {"status": "ok", "detail": ""}
+
+
+def new_record(key: Key) -> Record:
+    return {**key_columns(key), "id": secrets.token_hex(10), "created": timestamp(datetime.now(UTC))}
 
 
 def key_columns(key: Key) -> Record:

@@ -40,6 +40,13 @@ STATEMENTS = (
         trials INTEGER NOT NULL,
         replaces TEXT NOT NULL
     )""",
+    """CREATE TABLE uses (
+        id TEXT NOT NULL UNIQUE,
+        key INTEGER NOT NULL REFERENCES keys,
+        count INTEGER NOT NULL,
+        name TEXT NOT NULL,
+        created TEXT NOT NULL
+    )""",
     "CREATE INDEX trials_by_key ON trials (key)",
     "CREATE INDEX retimings_by_key ON retimings (key)",
     "CREATE INDEX promotions_by_key ON promotions (key)",
@@ -61,5 +68,5 @@ STATEMENTS = (
     f"PRAGMA user_version = {FORMAT}",
 )
 
-RECORD_TABLES = ("trials", "retimings", "promotions")
+RECORD_TABLES = ("trials", "retimings", "promotions", "uses")
 KEY_COLUMNS = ("workload", "target", "threads", "cache")

@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 from ..ir.errors import SpecError, quote
 from ..ir.spec import parse_spec
 from ..ir.workload import AnyWorkload, Conv2d
-from .tally import SkippedError
+from .tally import SkippedError, Tally
 
 _TYPES = {"f32": "f32", "f64": "f64", "bf16": "bf16", "s8": "int8", "u8": "int8"}
 _POST_OPS = {"relu": "relu", "gelu_erf": "gelu"}
@@ -70,21 +70,22 @@ def is_benchdnn_line(line: str) -> bool:
     return bool(re.match(r"--[a-z]", line) or _PROBLEM.fullmatch(line.split()[0]))
 
 
-def benchdnn_problems(line: str, context: Context) -> Iterator[tuple[AnyWorkload | SkippedError, int]]:
-    """Each problem on a line, with its count. Flags change `context`, for this line and later ones."""
+def read_benchdnn_line(line: str, context: Context, tally: Tally) -> None:
+    """Count each problem on a line. Flags change `context`, for this line and later ones."""
     for word in re.findall(r'(?:[^\s"]|"[^"]*")+', line):
         match = _PROBLEM.fullmatch(word)
         if not match and not word.startswith("--"):
             raise SpecError(f"{quote(word)} is not a benchdnn problem")
-        repeats = re.search(r'\*(\d{1,9})"?$', word) if match else None
-        count = int(repeats[1]) if repeats else 1
+        name = (match["name"] or "").strip('"') if match else ""
+        repeats = re.search(r"\*(\d{1,9})$", name)
+        name, count = (name[: repeats.start()], int(repeats[1])) if repeats else (name, 1)
         try:
             if match:
-                yield _workload(match["problem"].lower(), context), count
+                tally.add(_workload(match["problem"].lower(), context), count, name)
             else:
                 _apply_flag(word, context)
         except SkippedError as skipped:
-            yield skipped, count
+            tally.skip(str(skipped), count)
 
 
 def _apply_flag(word: str, context: Context) -> None:

@@ -78,8 +78,7 @@ class _Reader:
             elif blas_logs.is_tunable_row(line):
                 _count(tally, blas_logs.tunable_call, line)
             elif onednn.is_benchdnn_line(line):
-                for found, count in onednn.benchdnn_problems(line, context):
-                    tally.skip(str(found), count) if isinstance(found, SkippedError) else tally.add(found, count)
+                onednn.read_benchdnn_line(line, context, tally)
             elif header := tables.find_header(raw):
                 self._read_table(header, lines, tally)
             elif not is_opening:
@@ -93,7 +92,7 @@ class _Reader:
             if workload is None:
                 tally.skip(f"rows in {row['dtype']}", count)
             elif count:
-                tally.add(workload, count)
+                tally.add(workload, count, row.get("name", ""))
         for name in header.unknown:
             tally.skip(f"the unknown column {quote(name)} of {self._path}")
 

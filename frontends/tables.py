@@ -94,7 +94,7 @@ def read_row(row: Mapping[str, str], delimiter: str) -> tuple[AnyWorkload | None
 
 def _whole_number(text: str, column: str, delimiter: str) -> int:
     """A number with any usual grouping of thousands, and no fraction but zeros."""
-    plain = text.removeprefix("'").removeprefix("+")
+    plain = unicodedata.normalize("NFKC", text).removeprefix("'").removeprefix("+")
     if len(plain) <= 30:
         # One mark before three digits may be a decimal point. A comma is not, in `1,024` or where commas group.
         lone = re.fullmatch(r"[1-9][0-9]{0,2}([.,])([0-9]{3})", plain)
@@ -135,7 +135,7 @@ def _is_decoration(line: str) -> bool:
 
 
 def _clean(cell: str) -> str:
-    cell = unicodedata.normalize("NFKC", cell).replace("\u200b", "").strip()
+    cell = cell.replace("\u200b", "").strip()
     return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
 
 

@@ -7,6 +7,7 @@ from ..ir.errors import Error
 from ..ir.workload import AnyWorkload
 
 MAX_WORKLOADS = 100_000
+MAX_NAMES, MAX_NAME = 4, 200
 MAX_REASONS = 50
 """With these limits, a log of any length is read in bounded memory."""
 
@@ -26,8 +27,15 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     """What was left out, by reason."""
 
-    def add(self, workload: AnyWorkload, count: int = 1) -> None:
+    names: dict[AnyWorkload, list[str]] = field(default_factory=dict)
+    """The first few names that users gave each workload."""
+
+    def add(self, workload: AnyWorkload, count: int = 1, *names: str) -> None:
         self.counts[workload] += count
+        for name in filter(None, names):
+            known = self.names.setdefault(workload, [])
+            if name[:MAX_NAME] not in known and len(known) < MAX_NAMES:
+                known.append(name[:MAX_NAME])
         if len(self.counts) > MAX_WORKLOADS:
             raise TooManyError(f"the sources name over {MAX_WORKLOADS:,} distinct workloads; split them")
 
@@ -37,8 +45,11 @@ class Tally:
 
     def include(self, other: "Tally") -> None:
         for workload, count in other.counts.items():
-            self.add(workload, count)
+            self.add(workload, count, *other.names.get(workload, ()))
         self.skipped.update(other.skipped)
+
+    def name(self, workload: AnyWorkload) -> str:
+        return ", ".join(self.names.get(workload, ()))
 
     def notes(self) -> list[str]:
         return [f"skipped ({count}x): {reason}" for reason, count in self.skipped.items()]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..database.records import this_machine
+from ..database.records import new_record, this_machine
 from ..database.store import Store
 from ..measure.runner import OutOfTimeError, Runner
 from .progress import Progress
@@ -36,7 +36,9 @@ class Campaign:
     seed: int = 0
 
     def run(self) -> None:
-        self.store.add_machine(this_machine())
+        with self.store.writing():
+            self.store.add_machine(this_machine())
+            self.store.add("uses", (new_record(s.key) | {"count": s.count, "name": s.name} for s in self.standings))
         try:
             self._begin()
             candidates = list(self.standings)

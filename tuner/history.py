@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..backends.registry import backend_for
 from ..codegen.probes import ANCHOR_VERSION
+from ..database.queries import is_stale
 from ..database.records import Record, key_columns, read_schedule, write_schedule
 from ..database.store import KEY_OF, Store
 from ..ir.errors import ScheduleError
@@ -74,7 +75,7 @@ class History:
         """The winner, then its rivals from merged databases. Those that are no longer legal are left out."""
         rows = self._select(f"SELECT * FROM contenders WHERE key = {KEY_OF} AND ratio IS NOT NULL ORDER BY ratio, id")
         return [
-            Incumbent(schedule, row, (row["generator_version"], row["anchor_version"]) != (self._version, ANCHOR_VERSION))
+            Incumbent(schedule, row, is_stale(row))
             for row in rows
             if (schedule := self._legal(row["schedule"]))
         ]

@@ -10,6 +10,7 @@ from ..schedules.key import Key
 class Standing:
     key: Key
     count: int
+    name: str = ""
     trials: int = 0
     winner_seconds: float = math.inf
     best_seconds: float = math.inf

@@ -1,0 +1,184 @@
+"""The report: one offline page that says what a database's tuning bought."""
+
+import base64
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from ..backends.registry import backend_for
+from ..compiler.lookup import look_up
+from ..costmodel.importance import knob_importance
+from ..database import queries
+from ..database.records import Record, read_schedule
+from ..database.store import Store
+from ..ir.errors import Error, ScheduleError
+from ..ir.spec import parse_spec
+from ..ir.units import gflops, show_seconds
+from ..ir.workload import Workload
+from ..measure.runner import check_memory
+from ..schedules.key import Key, Setting
+from ..targets.host import host_target
+from ..targets.limits import usable_cores
+from .bench import Comparison, compare, mean_speedup
+from .roofline import Point, measure_roofs, roofline_plot
+from .search_plots import convergence_plot, knobs_plot
+from .speed_plot import speed_plot
+from .style import render
+
+MAX_TIMED, MAX_CURVES, MAX_CURVE_TRIALS = 40, 12, 5000
+"""The heaviest workloads of each section are timed and drawn. Its table lists them all."""
+ROUNDS = 9
+
+
+@dataclass
+class Entry:
+    winner: Record
+    count: int
+    name: str
+    workload: Workload | None
+    """None if a later version stored it, with a spec that this one cannot read."""
+    comparison: Comparison | None = None
+
+    @property
+    def seconds(self) -> float:
+        return float(self.winner["seconds"] or 0)
+
+    @property
+    def gain(self) -> float:
+        return queries.gain(self.winner) or 1.0
+
+    @property
+    def gflops(self) -> float:
+        return gflops(self.workload.flops, self.seconds) if self.workload and self.seconds else 0.0
+
+    @property
+    def schedule(self) -> str:
+        try:
+            return str(read_schedule(self.winner["schedule"]))
+        except ScheduleError:
+            return str(self.winner["schedule"])
+
+
+@dataclass
+class Section:
+    """The workloads of one target, thread count and cache mode, heaviest first."""
+
+    target: str
+    threads: int
+    cache: str
+    entries: list[Entry] = field(default_factory=list)
+    plots: dict[str, str] = field(default_factory=dict)
+    not_timed: str = ""
+    """Why there is no comparison with BLAS."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(entry.count * entry.seconds for entry in self.entries)
+
+    @property
+    def default_seconds(self) -> float:
+        return sum(entry.count * entry.seconds * entry.gain for entry in self.entries)
+
+    @property
+    def comparisons(self) -> list[Comparison]:
+        return [entry.comparison for entry in self.entries if entry.comparison]
+
+
+def render_report(store: Store, where: queries.Filter, bench: bool, say: Callable[[str], None]) -> str:
+    sections = _sections(store, where)
+    for section in sections:
+        setting = _time_against_blas(store, section, say) if bench else None
+        section.not_timed = section.not_timed if bench else "the report was made with --no-bench"
+        section.plots = {name: _embedded(figure) for name, figure in _plots(store, section, setting).items()}
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters.update(seconds=show_seconds, mean_speedup=mean_speedup, is_stale=queries.is_stale)
+    template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
+    return template.render(
+        database=store.path.name,
+        sections=sections,
+        statuses=queries.statuses(store, where),
+        failures=queries.failures(store, where),
+        machines=[_description(text) for text in queries.machines(store).values()],
+    )
+
+
+def _sections(store: Store, where: queries.Filter) -> list[Section]:
+    sections: dict[tuple[str, int, str], Section] = {}
+    uses = queries.uses(store)
+    for winner in queries.winners(store, where):
+        setting = (winner["target"], winner["threads"], winner["cache"])
+        use = uses.get(winner["key"], {"count": 1, "name": ""})
+        try:
+            workload = backend_for(host_target()).accept(parse_spec(winner["workload"]))
+        except Error:
+            workload = None
+        sections.setdefault(setting, Section(*setting)).entries.append(Entry(winner, use["count"], use["name"], workload))
+    for section in sections.values():
+        section.entries.sort(key=lambda entry: -entry.count * entry.seconds)
+    return [sections[setting] for setting in sorted(sections)]
+
+
+def _time_against_blas(store: Store, section: Section, say: Callable[[str], None]) -> Setting | None:
+    """Gives the section's setting, if this machine can stand in for the one that it was tuned on."""
+    try:
+        setting = Setting.resolve(section.target, section.threads, section.cache)
+        if setting.target.cpu not in ("generic", host_target().cpu) or not host_target().can_run(setting.target):
+            raise Error(f"the report was made on {host_target()}")
+        if setting.threads > usable_cores():
+            raise Error(f"the report was made with {usable_cores()} cores")
+        timed = [(entry, Key(entry.workload, setting)) for entry in section.entries if entry.workload][:MAX_TIMED]
+        for _, key in timed:
+            check_memory(key)
+        say(f"timing {len(timed)} workloads against BLAS on {setting}")
+        for (entry, _), comparison in zip(timed, compare([look_up(store, key) for _, key in timed], ROUNDS), strict=True):
+            entry.comparison = comparison
+    except Error as error:
+        section.not_timed = str(error)
+        return None
+    return setting
+
+
+def _plots(store: Store, section: Section, setting: Setting | None) -> dict[str, Figure]:
+    plots, points, curves, importances = {}, [], {}, []
+    for number, entry in enumerate(section.entries[:MAX_TIMED], 1):
+        if timed := entry.comparison:
+            points.append(Point(str(number), timed.key.workload, timed.gflops(timed.seconds), timed.gflops(timed.default_seconds)))
+        elif entry.workload and entry.gflops:
+            points.append(Point(str(number), entry.workload, entry.gflops, entry.gflops / entry.gain))
+        sql = f"SELECT schedule, ratio FROM trials WHERE key = ? ORDER BY created, id LIMIT {MAX_CURVE_TRIALS}"
+        trials = store.select(sql, [entry.winner["key"]])
+        ratios = [trial["ratio"] for trial in trials if trial["ratio"]]
+        if len(ratios) > 1 and len(curves) < MAX_CURVES:
+            default = entry.winner["default_ratio"] or ratios[0]
+            label = f"{number}. {entry.winner['workload'].removeprefix('matmul:')[:44]}"
+            curves[label] = [default / (trial["ratio"] or math.nan) for trial in trials], entry.gain
+        schedules = [_description(trial["schedule"]) for trial in trials if trial["ratio"]]
+        if any((importance := knob_importance(schedules, ratios)).values()):
+            importances.append(importance)
+    if section.comparisons:
+        plots["speed"] = speed_plot(section.comparisons)
+    if points:
+        plots["roofline"] = roofline_plot(points, setting and measure_roofs(setting))
+    if curves:
+        plots["convergence"] = convergence_plot(curves)
+    if importances:
+        plots["knobs"] = knobs_plot(importances)
+    return plots
+
+
+def _description(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    return value if isinstance(value, dict) else {"description": text}
+
+
+def _embedded(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(render(figure, "svg")).decode()

@@ -1,0 +1,81 @@
+import math
+import random
+import re
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from helpers import random_matmul, with_tiny_caches
+from tilewright.backends.cpu import CpuBackend, CpuDevice
+from tilewright.codegen.machine import emit_assembly
+from tilewright.ir.reference import reference, sample_inputs
+from tilewright.ir.spec import parse_spec
+from tilewright.measure.verify import Verifier
+from tilewright.schedules.schedule import Schedule
+from tilewright.targets.catalog import parse_target
+from tilewright.targets.host import host_target
+
+BACKEND = CpuBackend()
+OLDER = [parse_target(f"x86_64-{name}") for name in ("generic", "sandybridge", "v3")]
+TARGETS = [host_target(), *filter(host_target().can_run, OLDER)]
+
+
+def check(workload, target, schedules):
+    verifier = Verifier(workload, CpuDevice(target))
+    for schedule in schedules:
+        assert verifier.check(BACKEND.compile(workload, schedule, target)) is None, f"{workload} {target} {schedule!r}"
+
+
+@pytest.mark.parametrize("seed", range(90))
+def test_random_schedules_of_random_shapes_match_the_reference(seed):
+    rng = random.Random(seed)
+    workload, target = random_matmul(rng), TARGETS[seed % len(TARGETS)]
+    space = BACKEND.space(workload, with_tiny_caches(target) if seed % 5 else target, rng.choice([1, 1, 2, 3, 4]))
+    check(workload, target, [space.default, *(space.sample(rng) for _ in range(3))])
+
+
+@pytest.mark.parametrize("order", ["mkn", "nkm", "mnk", "nmk"])
+@pytest.mark.parametrize("grid", [{}, {"threads_n": 2, "threads_batch": 2}, {"threads_k": 3, "threads_m": 2}])
+def test_packing_ahead_survives_short_blocks_batches_and_threads(order, grid):
+    schedule = Schedule("outer-n", 4, 3, 8, 9, 16, 24, 2, order, "m", "block", "ahead", prefetch_a=True, **grid)
+    check(parse_spec("matmul:38x75x161:batch=3:bias:relu"), host_target(), [schedule])
+
+
+@pytest.mark.parametrize("spec", ["matmul:7x19x21:bias:relu", "matmul:7x19x21:f64:tb:gelu", "matmul:19x1x21", "matmul:7x19x21:const"])
+def test_nan_and_infinity_propagate_as_in_numpy(spec):
+    workload = parse_spec(spec)
+    inputs = sample_inputs(workload)
+    inputs["a"][1, 20], inputs["a"][3, 0], inputs["a"][6, 5], inputs["b"][0, 0] = np.nan, np.inf, -np.inf, 0
+    expected = reference(workload, inputs)
+    constants = {"b": inputs.pop("b")} if workload.const else {}
+    assert np.isnan(expected).any() and np.isinf(expected).any() and np.isfinite(expected).any()
+    np.testing.assert_allclose(tw.compile(spec, constants=constants)(**inputs), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["f32", "f64"])
+def test_gelu_is_within_two_epsilons_of_its_argument(name):
+    dtype = parse_spec(f"matmul:1x1x1:{name}").dtype.numpy
+    far = np.geomspace(1e-30, 1e30, 1000)
+    x = np.concatenate([np.linspace(-10, 10, 40001), far, -far]).astype(dtype)
+    result = tw.compile(f"matmul:1x{len(x)}x1:{name}:gelu")(np.ones((1, 1), dtype), x[None])[0]
+    exact = np.array([value / 2 * math.erfc(-value / math.sqrt(2)) for value in x.tolist()])
+    assert (np.abs(result - exact) <= 2 * np.finfo(dtype).eps * np.abs(x)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("x86_64-generic", r"mulps\s.*%xmm"),
+        ("x86_64-znver3", r"vfmadd\d+ps\s.*%ymm"),
+        ("x86_64-icelake-server", r"vfmadd\d+ps\s.*%zmm"),
+        ("aarch64-neoverse-v1", r"fmla\s+v\d+\.4s"),
+    ],
+)
+def test_the_default_inner_loop_uses_full_vectors_and_spills_nothing(name, instruction):
+    workload, target = parse_spec("matmul:240x960x960"), parse_target(name)
+    assembly = emit_assembly([BACKEND.source(workload, BACKEND.space(workload, target, 1).default, target)], target)
+    loops = [body for _, body in re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t\S+\t\1\n", assembly, re.MULTILINE)]
+    inner = max(loops, key=lambda body: len(re.findall(instruction, body)))
+    assert len(re.findall(instruction, inner)) >= 32
+    assert not re.search(r"%rsp|\[sp", inner)

@@ -1,0 +1,38 @@
+import os
+import shutil
+
+import pytest
+
+import tilewright as tw
+from helpers import TUNED
+
+
+@pytest.fixture(autouse=True)
+def private_default_database(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_DB", str(tmp_path / "default.db"))
+    monkeypatch.delenv("TILEWRIGHT_RECORD_MISSES", raising=False)
+
+
+@pytest.fixture(scope="session")
+def _campaign(tmp_path_factory):
+    path = tmp_path_factory.mktemp("campaign") / "tuned.db"
+    tw.tune(TUNED, db=path, trials=12, threads=1, quiet=True)
+    return path
+
+
+@pytest.fixture
+def tuned_db(_campaign, tmp_path):
+    """A database of its own in which the workloads of `TUNED` have 12 real trials each, on one thread."""
+    return shutil.copy(_campaign, tmp_path / "tuned.db")
+
+
+@pytest.fixture
+def tool():
+    """Finds a program. Without it a user's test is skipped, but CI fails."""
+
+    def find(name):
+        if path := shutil.which(name):
+            return path
+        return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+
+    return find

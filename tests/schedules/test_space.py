@@ -1,0 +1,98 @@
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+
+import tilewright as tw
+from helpers import random_matmul, with_tiny_caches
+from tilewright.ir.spec import parse_spec
+from tilewright.schedules.schedule import Schedule
+from tilewright.schedules.space import Space
+from tilewright.targets.catalog import TARGET_NAMES, parse_target
+from tilewright.targets.target import Caches
+
+ZEN3 = parse_target("x86_64-znver3")
+
+
+def space(spec, target=ZEN3, threads=1):
+    return Space(parse_spec(spec).contraction(), target, threads)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_every_point_is_legal_and_has_coordinates(seed):
+    rng = random.Random(seed)
+    for _ in range(25):
+        target = parse_target(rng.choice(TARGET_NAMES))
+        threads = rng.choice([1, 2, 3, 7, 64])
+        points = Space(random_matmul(rng).contraction(), rng.choice([target, with_tiny_caches(target)]), threads)
+        sampled = [points.sample(rng) for _ in range(10)]
+        for schedule in [*sampled, *points.starting_points(), *points.neighbours(sampled[0])[::3]]:
+            assert points.plan(schedule).schedule.threads <= threads
+            assert points.decode(points.encode(schedule)) == schedule
+
+
+def test_walking_a_space_gives_each_point_once():
+    points = space("matmul:5x9x7")
+    walked = list(points)
+    rng = random.Random(0)
+    assert len(walked) == len(set(walked))
+    assert {points.sample(rng) for _ in range(500)} <= set(walked)
+
+
+def test_the_space_offers_every_kind_of_choice():
+    rng = random.Random(0)
+    spaces = [space(spec, threads=2) for spec in ("matmul:200x300x2048", "matmul:8x999x999:tb:batch=2", "matmul:30x30x9000")]
+    sampled = [each.sample(rng) for each in spaces for _ in range(300)]
+    seen = {knob: {getattr(schedule, knob) for schedule in sampled} for knob in sampled[0].knobs()}
+    assert all(len(values) > 1 for values in seen.values()), seen
+    assert seen["microkernel"] == {"outer-n", "outer-m", "dot"}
+    assert seen["pack_b"] == {"none", "block", "ahead", "once"}
+
+
+def test_the_default_follows_the_caches():
+    small, large = (replace(ZEN3, caches=Caches(32 << 10, l2 << 10, 32 << 20)) for l2 in (256, 2048))
+    blocks = [space("matmul:4096x4096x4096", target).default for target in (small, large)]
+    assert blocks[0].block_m < blocks[1].block_m
+    assert all(b.block_m * b.block_k * 4 <= t.caches.l2 for b, t in zip(blocks, (small, large), strict=True))
+
+
+def test_defaults_suit_extreme_shapes():
+    assert space("matmul:2048x1x512").default.microkernel == "dot"
+    assert space("matmul:4x8x903168", threads=2).default.threads_k == 2
+    assert space("matmul:8x8x8", threads=2).default.threads == 1
+    assert space("matmul:128x768x768:const").default.pack_b == "once"
+
+
+def test_a_huge_shape_has_a_space_at_once():
+    assert len(list(itertools.islice(space("matmul:2000000x2000000x2000000", threads=192), 5))) == 5
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        ({"tile_m": 30, "block_m": 30}, "registers"),
+        ({"lanes": 16}, "width"),
+        ({"tile_n": 12, "block_n": 12}, "whole vectors"),
+        ({"block_k": 7}, "whole tiles"),
+        ({"pack_b": "none"}, "must be packed"),
+        ({"pack_b": "ahead"}, "side by side"),
+        ({"threads_batch": 2}, "no work"),
+        ({"tile_m": 0}, "positive"),
+        ({"order": "x"}, "loop order"),
+    ],
+)
+def test_an_illegal_schedule_names_the_rule(change, rule):
+    legal = Schedule("outer-n", 8, 6, 16, 60, 16, 128, pack_b="block")
+    points = space("matmul:200x200x200:tb")
+    points.plan(legal)
+    with pytest.raises(tw.Error, match=rule):
+        points.plan(replace(legal, **change))
+
+
+def test_knobs_that_a_stored_schedule_lacks_take_their_defaults():
+    knobs = {"microkernel": "dot", "lanes": 4, "tile_m": 1, "tile_n": 1, "block_m": 1, "block_n": 1, "block_k": 4}
+    assert Schedule.from_knobs(knobs).unroll == 1
+    for bad in (knobs | {"lanes": "4"}, knobs | {"from_the_future": 1}, {"lanes": 4}):
+        with pytest.raises(tw.Error):
+            Schedule.from_knobs(bad)
