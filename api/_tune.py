@@ -71,7 +71,9 @@ def tune(
                 progress.say(note)
             Campaign(standings, store, runner, progress, Budget(limit, deadline), strategy, seed).run()
         specs = [str(key.workload) for key in keys]
-        where = queries.Filter(workloads=specs, target=setting.target.name, threads=setting.threads, cache=setting.cache)
+        where = queries.Filter(
+            workloads=specs, target=setting.target.name, threads=setting.threads, cache=setting.cache
+        )
         return queries.best(store, where)
 
 

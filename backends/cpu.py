@@ -1,6 +1,6 @@
 """The backend for x86 and ARM processors, and the device that is this machine's own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,7 @@
 """The two protocols. They are apart so that code compiles for hardware that is not at hand."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 

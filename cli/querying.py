@@ -25,7 +25,9 @@ def best(
     from . import tables
     from .output import print_rows
 
-    where = make_filter(sources, operator=operator, target=target, threads=threads, cache=cache, since=since, until=until)
+    where = make_filter(
+        sources, operator=operator, target=target, threads=threads, cache=cache, since=since, until=until
+    )
     with read_store(db) as store:
         print_rows(queries.best(store, where), form, queries.BEST_COLUMNS, tables.BEST)
 

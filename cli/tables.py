@@ -21,7 +21,11 @@ def _rate(row: Row, seconds: float | None) -> str:
     return f"{gflops(_flops(row['workload']), seconds):.1f}" if seconds and _flops(row["workload"]) else "-"
 
 
-TASKS: Columns = {"workload": lambda row: row["workload"], ">count": lambda row: row["count"], "name": lambda row: row["name"]}
+TASKS: Columns = {
+    "workload": lambda row: row["workload"],
+    ">count": lambda row: row["count"],
+    "name": lambda row: row["name"],
+}
 
 _MEASURED: Columns = {
     "workload": lambda row: row["workload"],

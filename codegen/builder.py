@@ -117,9 +117,7 @@ class Function:
         else:
             self.builder.ret(self.raw.ftype.return_type(result) if isinstance(result, int) else result.raw)
 
-    def loop(
-        self, start: Index, stop: Index, step: int = 1, carry: list[Value] | None = None
-    ) -> Iterator[Index]:
+    def loop(self, start: Index, stop: Index, step: int = 1, carry: list[Value] | None = None) -> Iterator[Index]:
         """`for index in range(start, stop, step)`. With one trip or none, no loop is emitted."""
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
             yield from range(start, stop, step)

@@ -51,9 +51,7 @@ def apply_epilogue(
     return sums.like(evaluate(contraction.epilogue, read, FUNCTIONS))
 
 
-def epilogue_pass(
-    vectors: Vectors, contraction: Contraction, views: Mapping[str, View], parts: Sequence[View]
-) -> None:
+def epilogue_pass(vectors: Vectors, contraction: Contraction, views: Mapping[str, View], parts: Sequence[View]) -> None:
     """Add up partial sums in a fixed order, apply the epilogue and write the result, which may be a part."""
     fn, extents = vectors.fn, contraction.extents
     outer, inner = ("n", "m") if extents["n"] == 1 else ("m", "n")

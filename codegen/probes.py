@@ -90,7 +90,11 @@ def _tile(target: Target) -> tuple[int, int]:
 
 
 def _probe(
-    target: Target, dtype: DType, threads: int, work: Callable[[Vectors, Pointer, list[Value]], None], nbytes: int = PROBE_BYTES
+    target: Target,
+    dtype: DType,
+    threads: int,
+    work: Callable[[Vectors, Pointer, list[Value]], None],
+    nbytes: int = PROBE_BYTES,
 ) -> Module:
     module = Module(target)
     task = module.function("tilewright_probe", [PTR, I64])

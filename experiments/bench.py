@@ -59,7 +59,10 @@ def compare(choices: Sequence[Choice], rounds: int = ROUNDS) -> Iterator[Compari
         for choice in choices:
             key, target = choice.key, choice.key.setting.target
             backend = backend_for(target)
-            schedules = {_OURS: choice.schedule, _DEFAULT: backend.space(key.workload, target, key.setting.threads).default}
+            schedules = {
+                _OURS: choice.schedule,
+                _DEFAULT: backend.space(key.workload, target, key.setting.threads).default,
+            }
             if schedules[_DEFAULT] == choice.schedule:
                 del schedules[_DEFAULT]
             artifacts = {name: backend.compile(key.workload, schedule, target) for name, schedule in schedules.items()}

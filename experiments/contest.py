@@ -106,6 +106,10 @@ def _wait_until_quiet(threads: int) -> None:
     # This polls rather than sleeps, so that the core stays at its working frequency.
     while time.perf_counter() < deadline:
         with contextlib.suppress(OSError):  # A thread may end while the list is read.
-            states = [(task / "stat").read_text().rpartition(")")[2].split()[0] for task in tasks.iterdir() if task.name != own]
+            states = [
+                (task / "stat").read_text().rpartition(")")[2].split()[0]
+                for task in tasks.iterdir()
+                if task.name != own
+            ]
             if "R" not in states:
                 return

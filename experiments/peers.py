@@ -48,7 +48,9 @@ def _generate(blas: Blas, workload: Matmul, routine: str) -> Module:
             arguments = [transposed(workload.ta), transposed(workload.tb), *sizes(workload.m, workload.n, workload.k)]
             arguments += [one, a, *sizes(a_shape[1]), b, *sizes(b_shape[1]), zero, out, *sizes(workload.n)]
         else:
-            matrix, shape, flag, vector = (a, a_shape, workload.ta, b) if workload.n == 1 else (b, b_shape, not workload.tb, a)
+            matrix, shape, flag, vector = (
+                (a, a_shape, workload.ta, b) if workload.n == 1 else (b, b_shape, not workload.tb, a)
+            )
             arguments = [transposed(flag), *sizes(*shape), one, matrix, *sizes(shape[1])]
             arguments += [vector, *sizes(1), zero, out, *sizes(1)]
         fn.call(routine, VOID, fn.value(I32(_ROW_MAJOR)), *arguments)

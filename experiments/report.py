@@ -118,7 +118,9 @@ def _sections(store: Store, where: queries.Filter) -> list[Section]:
             workload = backend_for(host_target()).accept(parse_spec(winner["workload"]))
         except Error:
             workload = None
-        sections.setdefault(setting, Section(*setting)).entries.append(Entry(winner, use["count"], use["name"], workload))
+        sections.setdefault(setting, Section(*setting)).entries.append(
+            Entry(winner, use["count"], use["name"], workload)
+        )
     for section in sections.values():
         section.entries.sort(key=lambda entry: -entry.count * entry.seconds)
     return [sections[setting] for setting in sorted(sections)]
@@ -136,7 +138,9 @@ def _time_against_blas(store: Store, section: Section, say: Callable[[str], None
         for _, key in timed:
             check_memory(key)
         say(f"timing {len(timed)} workloads against BLAS on {setting}")
-        for (entry, _), comparison in zip(timed, compare([look_up(store, key) for _, key in timed], ROUNDS), strict=True):
+        for (entry, _), comparison in zip(
+            timed, compare([look_up(store, key) for _, key in timed], ROUNDS), strict=True
+        ):
             entry.comparison = comparison
     except Error as error:
         section.not_timed = str(error)
@@ -148,7 +152,9 @@ def _plots(store: Store, section: Section, setting: Setting | None) -> dict[str,
     plots, points, curves, importances = {}, [], {}, []
     for number, entry in enumerate(section.entries[:MAX_TIMED], 1):
         if timed := entry.comparison:
-            points.append(Point(str(number), timed.key.workload, timed.gflops(timed.seconds), timed.gflops(timed.default_seconds)))
+            points.append(
+                Point(str(number), timed.key.workload, timed.gflops(timed.seconds), timed.gflops(timed.default_seconds))
+            )
         elif entry.workload and entry.gflops:
             points.append(Point(str(number), entry.workload, entry.gflops, entry.gflops / entry.gain))
         sql = f"SELECT schedule, ratio FROM trials WHERE key = ? ORDER BY created, id LIMIT {MAX_CURVE_TRIALS}"

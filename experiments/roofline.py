@@ -41,7 +41,11 @@ def measure_roofs(setting: Setting) -> Roofs:
     def fastest(watch: Stopwatch) -> float:
         return min(watch.sample() for _ in range(15))
 
-    sizes = {"L2": caches.l2 // 2, "L3": max(3 * caches.l2, caches.l3 // 8 // threads), "memory": 4 * caches.l3 // threads}
+    sizes = {
+        "L2": caches.l2 // 2,
+        "L3": max(3 * caches.l2, caches.l3 // 8 // threads),
+        "memory": 4 * caches.l3 // threads,
+    }
     gigabytes = {}
     for level, size in sizes.items():
         nbytes = round_up(size, 4096)

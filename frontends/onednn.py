@@ -140,7 +140,8 @@ def _matmul(problem: str, tags: Mapping[str, str], options: str) -> AnyWorkload:
         raise SkippedError("products with a size of 0")
     # A plain layout has only small letters. It is transposed if the last dimension is not the innermost.
     ta, tb = (
-        bool(re.fullmatch("[a-l]{2,}", tag)) and tag[-1] != max(tag) for tag in (tags.get(x, "") for x in ("src", "wei"))
+        bool(re.fullmatch("[a-l]{2,}", tag)) and tag[-1] != max(tag)
+        for tag in (tags.get(x, "") for x in ("src", "wei"))
     )
     batch = math.prod(batches)
     if batches != weight_batches:

@@ -13,7 +13,14 @@ from ..ir.workload import AnyWorkload
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _FLAGS = ("ta", "tb", "const", "bias", "relu", "gelu")
 _COLUMNS = ("m", "n", "k", "batch", "dtype", "count", "name", "workload", *_FLAGS)
-_HEADINGS = {"spec": "workload", "batchsize": "batch", "datatype": "dtype", "calls": "count", "transa": "ta", "transb": "tb"}
+_HEADINGS = {
+    "spec": "workload",
+    "batchsize": "batch",
+    "datatype": "dtype",
+    "calls": "count",
+    "transa": "ta",
+    "transb": "tb",
+}
 _DTYPES = {
     **dict.fromkeys(("", "f32", "fp32", "float32", "float", "single"), "f32"),
     **dict.fromkeys(("f64", "fp64", "float64", "double"), "f64"),

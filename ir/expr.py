@@ -43,9 +43,7 @@ def gelu(x: Expr) -> Expr:
 ACTIVATIONS: Mapping[str, Callable[[Expr], Expr]] = {"relu": relu, "gelu": gelu}
 
 
-def evaluate(
-    expr: Expr, read: Callable[[str], T], functions: Mapping[str, Callable[..., T]]
-) -> T | float:
+def evaluate(expr: Expr, read: Callable[[str], T], functions: Mapping[str, Callable[..., T]]) -> T | float:
     """Interpret `expr` over any kind of value, visiting each shared subexpression once."""
     known: dict[Expr, T] = {}
 

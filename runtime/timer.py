@@ -2,7 +2,6 @@
 
 import ctypes
 import time
-from collections.abc import Sequence
 from functools import cache
 
 import numpy as np

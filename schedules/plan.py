@@ -195,9 +195,7 @@ class Plan:
     def packings(self) -> dict[str, Packing]:
         """The constants that the kernel expects to be given already packed."""
         return {
-            source.name: Packing(
-                (self.batch.extent, source.axis.extent, self.k.extent), source.stored, source.layout
-            )
+            source.name: Packing((self.batch.extent, source.axis.extent, self.k.extent), source.stored, source.layout)
             for source in self.sources
             if source.prepacked
         }

@@ -42,9 +42,7 @@ class Space:
 
     def encode(self, schedule: Schedule) -> dict[str, float]:
         """A point that decodes to `schedule`, or to the nearest schedule on the menu."""
-        return {
-            name: (choices.index(value) + 0.5) / len(choices) for name, choices, value in self._path(schedule)
-        }
+        return {name: (choices.index(value) + 0.5) / len(choices) for name, choices, value in self._path(schedule)}
 
     def sample(self, rng: random.Random) -> Schedule:
         return self._build(lambda _, choices, __: rng.choice(choices))

@@ -34,7 +34,7 @@ def _needs(features: str) -> frozenset[str]:
 
 # In both tables, the first row that a target has the features for is the one to use.
 VECTOR_UNITS = (
-    VectorUnit("AVX-512", _needs("avx512f avx512vl"), 32, masked_loads=True, masked_stores=True),
+    VectorUnit("AVX-512", _needs("avx512f avx512vl"), 32, masked_loads=True, masked_stores=True, spare_registers=2),
     VectorUnit("AVX2", _needs("avx2"), 16, masked_loads=True),
     VectorUnit("AVX", _needs("avx"), 16, masked_loads=True),
     VectorUnit("SSE", _needs("sse2"), 16, spare_registers=4),

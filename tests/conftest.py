@@ -2,9 +2,9 @@ import os
 import shutil
 
 import pytest
+from helpers import TUNED
 
 import tilewright as tw
-from helpers import TUNED
 
 
 @pytest.fixture(autouse=True)

@@ -2,9 +2,9 @@ import ast
 import tomllib
 
 import pytest
+from helpers import ROOT, python
 
 import tilewright as tw
-from helpers import ROOT, python
 
 LAYERS = [
     *("ir", "targets", "schedules", "codegen", "runtime", "backends", "measure", "costmodel", "database"),

@@ -71,7 +71,9 @@ class Campaign:
         trials = max(TURN_TRIALS, min(standing.trials, 4 * TURN_TRIALS))
         if spare - seconds < SHORTEST_TURN + task.race_seconds() and spare < 4 * task.race_seconds():
             seconds, trials = spare, 1 << 30  # No other turn would fit after this one.
-        task.explore(int(min(self.budget.trials, (standing.trials + trials) // TURN_TRIALS * TURN_TRIALS)), start + seconds)
+        task.explore(
+            int(min(self.budget.trials, (standing.trials + trials) // TURN_TRIALS * TURN_TRIALS)), start + seconds
+        )
         if task.has_challenger():
             task.confirm()
         standing.seconds_spent += time.monotonic() - start

@@ -27,7 +27,9 @@ class Guide:
         self._described: dict[Schedule, Array] = {}
         self._neighbours: dict[Schedule, list[Schedule]] = {}
 
-    def suggest(self, times: Mapping[Schedule, float], is_new: Callable[[Schedule], bool], count: int) -> list[Schedule]:
+    def suggest(
+        self, times: Mapping[Schedule, float], is_new: Callable[[Schedule], bool], count: int
+    ) -> list[Schedule]:
         """Up to `count` schedules. `times` holds what was measured, with infinity for a failure."""
         ranked = sorted((s for s in times if math.isfinite(times[s])), key=times.__getitem__)
         if len(times) < OPENING or not ranked:

@@ -74,11 +74,7 @@ class History:
     def incumbents(self) -> list[Incumbent]:
         """The winner, then its rivals from merged databases. Those that are no longer legal are left out."""
         rows = self._select(f"SELECT * FROM contenders WHERE key = {KEY_OF} AND ratio IS NOT NULL ORDER BY ratio, id")
-        return [
-            Incumbent(schedule, row, is_stale(row))
-            for row in rows
-            if (schedule := self._legal(row["schedule"]))
-        ]
+        return [Incumbent(schedule, row, is_stale(row)) for row in rows if (schedule := self._legal(row["schedule"]))]
 
     def promotion_ids(self) -> list[str]:
         """Every promotion that a new one replaces, including those known only by having been replaced."""

@@ -51,7 +51,9 @@ class Progress:
 
     def measured(self, standing: Standing, trial: Measurement) -> None:
         if isinstance(trial.outcome, Failure):
-            self.say(f"warning: {trial.key.workload}: {trial.outcome.status}: {trial.outcome.detail} [{trial.schedule}]")
+            self.say(
+                f"warning: {trial.key.workload}: {trial.outcome.status}: {trial.outcome.detail} [{trial.schedule}]"
+            )
         else:
             self._preempted.append(trial.outcome.preempted)
             self._warn_if_busy()
@@ -107,4 +109,7 @@ class Progress:
         for standing in self._standings[first : first + room]:
             cells = (str(standing.key.workload), str(standing.count), *self._cells(standing))
             table.add_row(*cells, style="bold cyan" if standing is current else "")
-        return Group(table, f"{len(self._standings)} workload{'s' * (len(self._standings) > 1)} on {current.key.setting}; {self._clock()}")
+        return Group(
+            table,
+            f"{len(self._standings)} workload{'s' * (len(self._standings) > 1)} on {current.key.setting}; {self._clock()}",
+        )

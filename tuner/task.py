@@ -114,7 +114,9 @@ class Task:
                 trial = Measurement(self.key, schedule, None, artifact)
             else:
                 self._compiled[schedule] = artifact
-                trial = Measurement(self.key, schedule, artifact, self.runner.measure(self.key, artifact, self._best_ratio))
+                trial = Measurement(
+                    self.key, schedule, artifact, self.runner.measure(self.key, artifact, self._best_ratio)
+                )
             self._store_trial(trial, trials)
             done.append(trial)
         return done

@@ -6,7 +6,6 @@ import pty
 import subprocess
 
 import pytest
-
 from helpers import COMMAND, TUNED, cli, cli_json
 
 
@@ -48,7 +47,9 @@ def test_targets_begin_with_this_machine():
 def test_a_terminal_gets_a_live_table():
     terminal, child = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "LINES": "30"}
-    with subprocess.Popen([*COMMAND, "tune", "matmul:20x20x20", "--trials", "6"], stdout=child, stderr=child, env=environment):
+    with subprocess.Popen(
+        [*COMMAND, "tune", "matmul:20x20x20", "--trials", "6"], stdout=child, stderr=child, env=environment
+    ):
         os.close(child)
         shown = b""
         with contextlib.suppress(OSError):

@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 import pytest
+from helpers import random_matmul, with_tiny_caches
 
 import tilewright as tw
-from helpers import random_matmul, with_tiny_caches
 from tilewright.backends.cpu import CpuBackend, CpuDevice
 from tilewright.codegen.machine import emit_assembly
 from tilewright.ir.reference import reference, sample_inputs
@@ -42,7 +42,9 @@ def test_packing_ahead_survives_short_blocks_batches_and_threads(order, grid):
     check(parse_spec("matmul:38x75x161:batch=3:bias:relu"), host_target(), [schedule])
 
 
-@pytest.mark.parametrize("spec", ["matmul:7x19x21:bias:relu", "matmul:7x19x21:f64:tb:gelu", "matmul:19x1x21", "matmul:7x19x21:const"])
+@pytest.mark.parametrize(
+    "spec", ["matmul:7x19x21:bias:relu", "matmul:7x19x21:f64:tb:gelu", "matmul:19x1x21", "matmul:7x19x21:const"]
+)
 def test_nan_and_infinity_propagate_as_in_numpy(spec):
     workload = parse_spec(spec)
     inputs = sample_inputs(workload)

@@ -90,7 +90,9 @@ def test_out_may_touch_an_input_but_not_overlap_it(kernel):
     a = memory[42:102].reshape(6, 10)
     a[...] = A
     for start in (0, 102):
-        np.testing.assert_allclose(kernel(a, B, BIAS, out=memory[start : start + 42].reshape(6, 7)), EXPECTED, atol=1e-5)
+        np.testing.assert_allclose(
+            kernel(a, B, BIAS, out=memory[start : start + 42].reshape(6, 7)), EXPECTED, atol=1e-5
+        )
     for start in (1, 101):
         with pytest.raises(tw.Error, match="overlaps the input a"):
             kernel(a, B, BIAS, out=memory[start : start + 42].reshape(6, 7))

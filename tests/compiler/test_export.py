@@ -4,9 +4,9 @@ import subprocess
 
 import numpy as np
 import pytest
+from helpers import cli, random_matmul, with_tiny_caches
 
 import tilewright as tw
-from helpers import cli, random_matmul, with_tiny_caches
 from tilewright.backends.cpu import CpuBackend
 from tilewright.compiler.kernel import Kernel
 from tilewright.compiler.lookup import Choice
@@ -21,7 +21,9 @@ HOST = platform.machine().replace("arm64", "aarch64")
 def run_c(tool, folder, body, names, architecture=HOST, cpu=None):
     """Link a C program with some exports, and run it, under qemu if it is for another processor."""
     includes = "".join(f'#include "{name}.h"\n' for name in names)
-    (folder / "main.c").write_text(f"#include <stdio.h>\n#include <stdlib.h>\n{includes}int main(void) {{\n{body}\n}}\n")
+    (folder / "main.c").write_text(
+        f"#include <stdio.h>\n#include <stdlib.h>\n{includes}int main(void) {{\n{body}\n}}\n"
+    )
     compiler = tool("cc" if architecture == HOST else f"{architecture}-linux-gnu-gcc")
     emulator = [tool(f"qemu-{architecture}"), "-cpu", cpu] if cpu else []
     flags = ["-std=c99", "-Wall", "-Werror", "-pthread", *(["-static"] if cpu else [])]
@@ -56,7 +58,10 @@ def check_results(printed, workloads):
 
 
 def test_two_threaded_exports_from_the_command_line_link_into_one_program(tool, tmp_path):
-    workloads = {"first": parse_spec("matmul:100x200x300:const:bias:gelu"), "second": parse_spec("matmul:90x310x200:f64:ta")}
+    workloads = {
+        "first": parse_spec("matmul:100x200x300:const:bias:gelu"),
+        "second": parse_spec("matmul:90x310x200:f64:ta"),
+    }
     constants = []
     for name in ("b", "bias"):
         np.save(tmp_path / f"{name}.npy", sample_inputs(workloads["first"])[name])
@@ -77,7 +82,9 @@ def test_random_schedules_for_cross_targets_run_under_emulation(tool, tmp_path, 
         setting = Setting(target, rng.choice([1, 2, 3]))
         schedule = CpuBackend().space(workload, target, setting.threads).sample(rng)
         constants = {x.name: sample_inputs(workload)[x.name] for x in workload.inputs if x.constant}
-        Kernel(Choice(Key(workload, setting), schedule, "default", tmp_path), constants).export(tmp_path / f"kernel{index}")
+        Kernel(Choice(Key(workload, setting), schedule, "default", tmp_path), constants).export(
+            tmp_path / f"kernel{index}"
+        )
     body = "".join(call_from_c(tmp_path, name, workload) for name, workload in workloads.items())
     check_results(run_c(tool, tmp_path, body, workloads, target.architecture.name, cpu), workloads.values())
 

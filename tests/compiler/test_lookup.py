@@ -1,14 +1,16 @@
 import pytest
+from helpers import TUNED, cli_json, python, sql
 
 import tilewright as tw
-from helpers import TUNED, cli_json, python, sql
 
 SPEC = TUNED[0]
 
 
 def test_the_code_compiled_in_a_new_process_is_the_code_that_was_measured(tuned_db):
     ((measured, schedule),) = sql(tuned_db, "SELECT code_hash, schedule FROM winners WHERE workload = ?", SPEC)
-    assert sql(tuned_db, "SELECT code_hash FROM log WHERE workload = ? AND schedule = ?", SPEC, schedule) == [(measured,)]
+    assert sql(tuned_db, "SELECT code_hash FROM log WHERE workload = ? AND schedule = ?", SPEC, schedule) == [
+        (measured,)
+    ]
     script = f"import tilewright as tw; print(tw.compile({SPEC!r}, db={str(tuned_db)!r}, threads=1).code_hash)"
     assert python(script).strip() == measured
 
@@ -54,4 +56,6 @@ def test_a_stored_schedule_that_is_not_legal_is_never_compiled(tuned_db, edit):
 def test_recorded_misses_are_a_source_to_tune(tuned_db, tmp_path):
     for spec in ("matmul:3x4x5", SPEC, "matmul:3x4x5"):
         tw.compile(spec, db=tuned_db, threads=1, record_misses=tmp_path / "misses.txt")
-    assert [(row["workload"], row["count"]) for row in cli_json("tasks", tmp_path / "misses.txt")] == [("matmul:3x4x5", 2)]
+    assert [(row["workload"], row["count"]) for row in cli_json("tasks", tmp_path / "misses.txt")] == [
+        ("matmul:3x4x5", 2)
+    ]

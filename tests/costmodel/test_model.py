@@ -2,8 +2,8 @@ import math
 import random
 
 import numpy as np
-
 from helpers import key_of, space_of
+
 from tilewright.costmodel.importance import knob_importance
 from tilewright.costmodel.model import CostModel, describe
 

@@ -6,9 +6,9 @@ import sqlite3
 from pathlib import Path
 
 import pytest
+from helpers import TUNED, cli, sql
 
 import tilewright as tw
-from helpers import TUNED, cli, sql
 from tilewright.database.store import Store
 
 HERE = Path(__file__).parent
@@ -57,7 +57,9 @@ def test_a_full_disk_ends_a_campaign_with_all_earlier_trials_kept(tuned_db):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (tuned_db.stat().st_size,) * 2)
 
-    result = cli("tune", TUNED[0], "--threads", 1, "--trials", 500, "--db", tuned_db, status=2, preexec_fn=limit_file_size)
+    result = cli(
+        "tune", TUNED[0], "--threads", 1, "--trials", 500, "--db", tuned_db, status=2, preexec_fn=limit_file_size
+    )
     assert "full" in result.stderr.splitlines()[-1]
     assert sql(tuned_db, "SELECT * FROM trials")[: len(before)] == before
     assert sql(tuned_db, "PRAGMA integrity_check") == [("ok",)]

@@ -3,9 +3,9 @@ import json
 from datetime import date, timedelta
 
 import pytest
+from helpers import TUNED, sql
 
 import tilewright as tw
-from helpers import TUNED, sql
 
 
 def exported(db, path):

@@ -2,9 +2,9 @@ import json
 from html.parser import HTMLParser
 
 import pytest
+from helpers import TUNED, cli, key_of, sql
 
 import tilewright as tw
-from helpers import TUNED, cli, key_of, sql
 from tilewright.compiler.lookup import Choice
 from tilewright.experiments.bench import Comparison, _summarise
 from tilewright.experiments.contest import Outcome
@@ -15,8 +15,28 @@ HOSTILE = "<script>alert(1)</script>"
 
 
 def test_bench_checks_and_times_every_peer_on_every_layout(tuned_db, tmp_path):
-    specs = [*TUNED, "matmul:1x9x7", "matmul:1x9x7:tb:f64", "matmul:9x1x7:ta:bias", "matmul:9x1x7", "matmul:5x6x7:batch=2:ta:tb:gelu"]
-    result = cli("bench", *specs, "--db", tuned_db, "--threads", 1, "--rounds", 3, "--format", "json", "--plot", tmp_path / "p.png")
+    specs = [
+        *TUNED,
+        "matmul:1x9x7",
+        "matmul:1x9x7:tb:f64",
+        "matmul:9x1x7:ta:bias",
+        "matmul:9x1x7",
+        "matmul:5x6x7:batch=2:ta:tb:gelu",
+    ]
+    result = cli(
+        "bench",
+        *specs,
+        "--db",
+        tuned_db,
+        "--threads",
+        1,
+        "--rounds",
+        3,
+        "--format",
+        "json",
+        "--plot",
+        tmp_path / "p.png",
+    )
     rows = json.loads(result.stdout)
     assert [row["origin"] for row in rows] == ["tuned"] * 2 + ["default"] * 5
     for row in rows:

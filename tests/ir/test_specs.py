@@ -3,11 +3,11 @@ import random
 
 import numpy as np
 import pytest
+from helpers import random_matmul
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
-from helpers import random_matmul
 from tilewright.ir.reference import reference
 from tilewright.ir.spec import parse_spec
 from tilewright.ir.units import parse_duration, show_seconds
@@ -19,7 +19,10 @@ from tilewright.ir.units import parse_duration, show_seconds
         ("matmul:128x3072x768:gelu:bias:const", "matmul:128x3072x768:const:bias:gelu"),
         (" MatMul:08X4x2:F32:batch=1 ", "matmul:8x4x2"),
         ("matmul:5x6x7:tb:ta:f64:batch=3", "matmul:5x6x7:batch=3:f64:ta:tb"),
-        ("conv2d:1x8x9x9:bias:pad=1x1:kernel=3:filters=4:stride=1x2", "conv2d:1x8x9x9:filters=4:kernel=3x3:stride=1x2:pad=1:bias"),
+        (
+            "conv2d:1x8x9x9:bias:pad=1x1:kernel=3:filters=4:stride=1x2",
+            "conv2d:1x8x9x9:filters=4:kernel=3x3:stride=1x2:pad=1:bias",
+        ),
     ],
 )
 def test_a_workload_has_one_spelling(written, canonical):

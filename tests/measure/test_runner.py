@@ -1,10 +1,10 @@
 import time
 
 import numpy as np
-import pytest
-
 import planted
+import pytest
 from helpers import key_of, space_of
+
 from tilewright.backends.cpu import CpuDevice
 from tilewright.measure import runner as runner_module
 from tilewright.measure.results import Failure, Timing

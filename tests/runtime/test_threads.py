@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from helpers import python
 
 import tilewright as tw
-from helpers import python
 
 SETUP = """
 import os, signal, threading, time, numpy as np, tilewright as tw

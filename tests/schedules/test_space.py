@@ -3,9 +3,9 @@ import random
 from dataclasses import replace
 
 import pytest
+from helpers import random_matmul, with_tiny_caches
 
 import tilewright as tw
-from helpers import random_matmul, with_tiny_caches
 from tilewright.ir.spec import parse_spec
 from tilewright.schedules.schedule import Schedule
 from tilewright.schedules.space import Space
@@ -42,7 +42,9 @@ def test_walking_a_space_gives_each_point_once():
 
 def test_the_space_offers_every_kind_of_choice():
     rng = random.Random(0)
-    spaces = [space(spec, threads=2) for spec in ("matmul:200x300x2048", "matmul:8x999x999:tb:batch=2", "matmul:30x30x9000")]
+    spaces = [
+        space(spec, threads=2) for spec in ("matmul:200x300x2048", "matmul:8x999x999:tb:batch=2", "matmul:30x30x9000")
+    ]
     sampled = [each.sample(rng) for each in spaces for _ in range(300)]
     seen = {knob: {getattr(schedule, knob) for schedule in sampled} for knob in sampled[0].knobs()}
     assert all(len(values) > 1 for values in seen.values()), seen

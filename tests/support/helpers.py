@@ -34,7 +34,9 @@ def cli_json(*arguments):
 
 
 def python(script, **options):
-    result = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, timeout=200, **options)
+    result = subprocess.run(
+        [sys.executable, "-P", "-c", script], capture_output=True, text=True, timeout=200, **options
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
 

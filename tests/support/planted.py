@@ -63,7 +63,9 @@ def plant(key, schedule, fault):
     backend = backend_for(target)
     module = Module(target)
     fn = module.function(ENTRY, [PTR], exported=True)
-    fault(fn, operand_views(fn, key.workload.contraction()), lambda: fn.call("real", VOID, Pointer(fn.arguments[0], PTR)))
+    fault(
+        fn, operand_views(fn, key.workload.contraction()), lambda: fn.call("real", VOID, Pointer(fn.arguments[0], PTR))
+    )
     fn.ret()
     real = backend.source(key.workload, schedule, target).replace(ENTRY, "real")
     return replace(backend.compile(key.workload, schedule, target), code=emit_object([str(module), real], target))

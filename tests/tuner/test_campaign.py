@@ -10,11 +10,11 @@ import uuid
 from collections import Counter
 from pathlib import Path
 
-import pytest
-
 import planted
-import tilewright as tw
+import pytest
 from helpers import COMMAND, TUNED, cli, cli_json, key_of, python, space_of, sql, wait_for
+
+import tilewright as tw
 from tilewright.backends.protocols import Artifact
 from tilewright.database.records import Measurement, read_schedule
 from tilewright.measure import runner as runner_module
@@ -33,7 +33,9 @@ def stored_trials(db):
 
 
 def test_planted_faults_are_recorded_never_win_and_never_stop_the_run(tmp_path, monkeypatch, capsys):
-    faults = iter([None, planted.skips_a_tile, planted.writes_past_the_end, planted.crashes, planted.hangs, planted.does_nothing])
+    faults = iter(
+        [None, planted.skips_a_tile, planted.writes_past_the_end, planted.crashes, planted.hangs, planted.does_nothing]
+    )
     compile_, harmed = Runner.compile, {}
 
     def compile_with_faults(self, key, schedules):
@@ -73,7 +75,9 @@ SPEC = "matmul:60x70x80"
 DEFAULT = space_of(key_of(SPEC)).default
 
 
-@pytest.mark.parametrize(("raced", "is_replaced"), [(1.05, False), (0.999, False), (Failure("wrong", ""), False), (0.9, True)])
+@pytest.mark.parametrize(
+    ("raced", "is_replaced"), [(1.05, False), (0.999, False), (Failure("wrong", ""), False), (0.9, True)]
+)
 def test_a_lucky_trial_wins_only_if_the_race_confirms_it(tmp_path, monkeypatch, raced, is_replaced):
     script_times(monkeypatch, lambda s: 1.0 if s == DEFAULT else 0.5, lambda s: 1.0 if s == DEFAULT else raced)
     (winner,) = tw.tune(SPEC, db=tmp_path / "t.db", trials=9, threads=1, quiet=True)

@@ -2,8 +2,8 @@ import math
 import statistics
 
 import pytest
-
 from helpers import key_of, space_of
+
 from tilewright.tuner.campaign import expected_saving
 from tilewright.tuner.search import Search
 from tilewright.tuner.standing import Standing
