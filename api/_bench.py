@@ -24,7 +24,6 @@ def run_bench(
     for choice, comparison in zip(choices, compare(choices, rounds), strict=True):
         comparisons.append(comparison)
         miss = f" (not tuned: {choice.reason})" if choice.is_miss else ""
-        say(
-            f"[{len(comparisons)}/{len(keys)}] {choice.key.workload}: {comparison.gflops(comparison.seconds):.1f} GFLOP/s{miss}"
-        )
+        rate = comparison.gflops(comparison.seconds)
+        say(f"[{len(comparisons)}/{len(keys)}] {choice.key.workload}: {rate:.1f} GFLOP/s{miss}")
     return comparisons

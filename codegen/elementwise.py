@@ -69,11 +69,11 @@ def _exp2(x: Value, form: _Format) -> Value:
     """2**x, for results in the normal range."""
     # Adding this rounds x to an integer, and leaves that integer, biased as an exponent, in the low bits.
     shift = 1.5 * 2**form.fraction_bits + 2 ** (form.bits - form.fraction_bits - 2) - 1
-    shifted = x + shift
+    shifted: Value = x + shift
     fraction = x - (shifted - shift)
     bits = shifted.convert("bitcast", ir.VectorType(ir.IntType(form.bits), x.lanes))
     power = (bits << form.fraction_bits).convert("bitcast", x.type)
-    return power * _polynomial(fraction, (1.0, *form.exp2))
+    return _polynomial(fraction, (1.0, *form.exp2)) * power
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -61,21 +61,32 @@ def _accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
     sums = [vectors.zero()] * (tile.rows * width)
 
     def load(pointer: Pointer, layout: Layout, count: int) -> Value:
-        vector = vectors.load(pointer, vectors.lanes if layout.padded else min(count, vectors.lanes))
-        if ahead := plan.schedule.prefetch_steps * plan.step:
-            if pointer.offset % plan.line_elements < vectors.lanes:
-                (pointer + ahead * layout.depth_stride).prefetch(level=1)
+        is_padded = layout.padded and (plan.vector_axis == "k" or layout.width % vectors.lanes == 0)
+        vector = vectors.load(pointer, vectors.lanes if is_padded else min(count, vectors.lanes))
+        ahead = plan.schedule.prefetch_steps * plan.step
+        if ahead and pointer.offset % plan.line_elements < vectors.lanes:
+            (pointer + ahead * layout.depth_stride).prefetch(level=1)
         return vector
 
     def multiply(rows: Pointer, columns: Pointer, steps: int) -> None:
+        """One round of multiply-accumulates, with `steps` left along k."""
+
         def row(i: int) -> Value:
             pointer = rows + i * row_layout.line_stride
-            return load(pointer, row_layout, steps) if plan.vector_axis == "k" else vectors.broadcast(pointer)
+            if plan.vector_axis == "k":
+                return load(pointer, row_layout, steps)
+            return vectors.broadcast(pointer) if plan.step == 1 else vectors.broadcast_pair(pointer, steps)
+
+        @cache
+        def across(index: int, step: int) -> Value:
+            line = index * vectors.lanes
+            pointer = columns + line + step * column_layout.depth_stride
+            return load(pointer, column_layout, tile.columns - line) if step < steps else vectors.zero()
 
         def column(j: int) -> Value:
-            line = j * plan.column_lanes
-            count = steps if plan.vector_axis == "k" else tile.columns - line
-            return load(columns + line * column_layout.line_stride, column_layout, count)
+            if plan.vector_axis == "k":
+                return load(columns + j * column_layout.line_stride, column_layout, steps)
+            return across(j, 0) if plan.step == 1 else vectors.interleave(across(j // 2, 0), across(j // 2, 1), j % 2)
 
         _outer_product(sums, tile.rows, width, row, column)
 
@@ -122,6 +133,8 @@ def _arrange(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]]) 
     """The sums as one vector for each strip."""
     if plan.vector_axis == "k":
         return [vectors.sum_each(row[j : j + n]) for row in sums for j, n in vectors.split(tile.columns)]
+    if plan.step == 2:
+        sums = [[vectors.sum_pairs(*row[j : j + 2]) for j in range(0, len(row), 2)] for row in sums]
     if _stores_along_columns(plan):
         return [vector for row in sums for vector in row]
     results = []

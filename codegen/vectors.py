@@ -56,6 +56,20 @@ class Vectors:
             for start, size in _pieces(count):
                 (pointer + start).store(vector.shuffle(vector, range(start, start + size)))
 
+    def broadcast_pair(self, pointer: Pointer, count: int) -> Value:
+        """Two neighbouring elements in every pair of lanes. With a `count` of 1, the second is zero."""
+        pair = pointer.load(2) if count > 1 else Vectors(self.fn, self.element, 2).load(pointer, 1)
+        return pair.shuffle(pair, [lane % 2 for lane in range(self.lanes)])
+
+    def interleave(self, x: Value, y: Value, half: int) -> Value:
+        """The lanes of the low (0) or high (1) half of `x`, each followed by the same lane of `y`."""
+        return x.shuffle(y, [(half * self.lanes + lane) // 2 + lane % 2 * self.lanes for lane in range(self.lanes)])
+
+    def sum_pairs(self, low: Value, high: Value | None = None) -> Value:
+        """The sums of neighbouring lanes: first those of `low`, then those of `high`."""
+        even, odd = (low.shuffle(high or low, range(first, 2 * self.lanes, 2)) for first in (0, 1))
+        return even + odd
+
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
         """The columns of a square whose missing rows are zero."""
         square: dict[int, Value] = dict(enumerate(rows))

@@ -70,8 +70,9 @@ def checked_constants(workload: Workload, constants: Mapping[str, object]) -> di
     if constants and not operands:
         raise OperandError(f"{workload} has no constants; add :const to the spec to fix its weights")
     if set(constants) != set(operands):
+        given = ", ".join(map(quote, constants)) or "none"
         raise OperandError(
-            f"{workload} needs the constants {', '.join(operands)}, but got {', '.join(map(quote, constants)) or 'none'}; "
+            f"{workload} needs the constants {', '.join(operands)}, but got {given}; "
             "pass constants={'b': ...} in Python, or --constant b=FILE.npy"
         )
     return {name: dense(operand, checked(workload, operand, constants[name])) for name, operand in operands.items()}

@@ -19,6 +19,7 @@ def features(plan: Plan) -> dict[str, float]:
     return {
         "dot product": plan.vector_axis == "k",
         "vectors along m": plan.vector_axis == "m",
+        "paired steps": schedule.microkernel == "pairs-n",
         "vector width": schedule.lanes * plan.contraction.dtype.bits / plan.target.vector_bits,
         "tile rows": plan.rows,
         "tile vectors": plan.vectors,

@@ -149,7 +149,8 @@ def _time_against_blas(store: Store, section: Section, say: Callable[[str], None
 
 
 def _plots(store: Store, section: Section, setting: Setting | None) -> dict[str, Figure]:
-    plots, points, curves, importances = {}, [], {}, []
+    plots, points, importances = {}, [], []
+    curves: dict[str, tuple[list[float], float]] = {}
     for number, entry in enumerate(section.entries[:MAX_TIMED], 1):
         if timed := entry.comparison:
             points.append(
@@ -170,7 +171,7 @@ def _plots(store: Store, section: Section, setting: Setting | None) -> dict[str,
     if section.comparisons:
         plots["speed"] = speed_plot(section.comparisons)
     if points:
-        plots["roofline"] = roofline_plot(points, setting and measure_roofs(setting))
+        plots["roofline"] = roofline_plot(points, measure_roofs(setting) if setting else None)
     if curves:
         plots["convergence"] = convergence_plot(curves)
     if importances:

@@ -44,7 +44,8 @@ def knobs_plot(importances: Sequence[Mapping[str, float]]) -> Figure:
         axes = figure.subplots()
         axes.barh(knobs, [np.mean(shares[knob]) for knob in knobs], color=DEFAULT, label="mean")
         dots = [(share, row) for row, knob in enumerate(knobs) for share in shares[knob]]
-        axes.scatter(*np.transpose(dots), s=7, color=TUNED, alpha=0.6, linewidth=0, label="one workload", zorder=3)
+        xs, ys = np.transpose(dots)
+        axes.scatter(xs, ys, s=7, color=TUNED, alpha=0.6, linewidth=0, label="one workload", zorder=3)
         axes.set(ylim=(len(knobs) - 0.5, -0.5), xlabel="share of the variation in speed")
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.tick_params(axis="y", length=0)

@@ -90,7 +90,7 @@ class Matmul(Options):
         extents = {"batch": self.batch, "m": self.m, "n": self.n, "k": self.k}
 
         def row_major(name: str, axes: str, constant: bool = False) -> Access:
-            row, column = axes
+            row, column = axes[0], axes[1]
             strides = {"batch": extents[row] * extents[column], row: extents[column], column: 1}
             return Access(name, strides, constant)
 

@@ -94,7 +94,7 @@ class Runner:
         attempts = 0
         while True:
             worker = self._worker(0)
-            result = None if self._prepared == (worker, key) else self._prepare(worker, key)
+            result: Any = None if self._prepared == (worker, key) else self._prepare(worker, key)
             if result is None:
                 worker.submit(seconds, job, key, *arguments)
                 self._first_to_finish([0])

@@ -49,7 +49,8 @@ class Clock:
 
     def trial(self, candidate: Stopwatch, best_ratio: float) -> Timing:
         start, cpu_start = time.perf_counter(), time.thread_time()
-        samples, anchors, calm = [], [self._read_anchor()], 0
+        samples: list[float] = []
+        anchors, calm = [self._read_anchor()], 0
         while calm < ROUNDS and (len(samples) < 2 or time.perf_counter() - start < TRIAL_SECONDS):
             samples.append(candidate.sample())
             anchors.append(self._read_anchor())

@@ -6,7 +6,7 @@ with a latency of four. That is near enough on every target to rank tiles; measu
 
 from ..ir.contraction import Contraction
 from .layout import ceil_div
-from .plan import must_pack, tile_sides
+from .plan import must_pack, step_of, tile_sides
 
 _LATENCY = 4
 _TILE_OVERHEAD = 10
@@ -18,8 +18,9 @@ def core_cycles(contraction: Contraction, microkernel: str, lanes: int, rows: in
     """The cycles of one batch on one core, if every operand were in the first-level cache."""
     extents, is_dot = contraction.extents, microkernel == "dot"
     row_axis, column_axis = tile_sides(contraction, microkernel)
-    steps = ceil_div(extents["k"], lanes) if is_dot else extents["k"]
-    columns = extents[column_axis] if is_dot else ceil_div(extents[column_axis], lanes)
+    depth = step_of(microkernel, lanes)
+    steps, columns = ceil_div(extents["k"], depth), ceil_div(extents[column_axis], lanes // depth)
+    interleaves = microkernel == "pairs-n"
     stages = lanes.bit_length() - 1
     load_cycles = max(0.5, lanes * contraction.dtype.size / 64)
     transposes = not is_dot and not contraction.is_dense(contraction.out, column_axis)
@@ -28,9 +29,13 @@ def core_cycles(contraction: Contraction, microkernel: str, lanes: int, rows: in
     for tile_rows, row_tiles in _tiles(extents[row_axis], rows):
         for width, column_tiles in _tiles(columns, vectors):
             sums, loads = tile_rows * width, tile_rows + width
-            step = max(sums / 2, loads * load_cycles, _LATENCY) + _CYCLES_PER_LOAD * (loads + width)
+            step = max((sums + width * interleaves) / 2, loads * load_cycles, _LATENCY) + _CYCLES_PER_LOAD * (
+                loads + width
+            )
             if is_dot:
                 finish = tile_rows * 2 * (width + stages)
+            elif interleaves:
+                finish = 2 * sums
             else:
                 finish = width * lanes * (stages + 1) * ceil_div(tile_rows, lanes) if transposes else sums
             cycles += row_tiles * column_tiles * (steps * step + finish + _TILE_OVERHEAD)

@@ -34,6 +34,8 @@ def legal_plan(contraction: Contraction, schedule: Schedule, target: Target) -> 
         registers_needed(plan.rows, plan.vectors, plan.instruction) <= target.unit.registers,
         "the tile does not fit the registers",
     )
+    if schedule.microkernel == "pairs-n":
+        require(plan.row_source.layout.depth_stride == 1, "the two steps of a pair must lie side by side in a")
     for axis in plan.axes.values():
         require(axis.block % axis.tile == 0, f"a block along {axis.name} is not whole tiles")
         require(axis.threads <= axis.tiles, f"a thread along {axis.name} has no work")

@@ -14,7 +14,7 @@ from ..ir.contraction import Access, Contraction
 from ..targets.target import Target
 from .layout import ceil_div, round_up
 from .legality import UNROLLS
-from .plan import Axis, depth_tile, must_pack, registers_needed, tile_sides
+from .plan import Axis, depth_tile, must_pack, registers_needed, step_of, tile_sides
 from .schedule import ORDERS, VECTOR_AXES, Schedule
 
 Chosen: TypeAlias = Mapping[str, Any]
@@ -102,19 +102,27 @@ class Menu:
     def _microkernels(self, _: Chosen) -> list[str]:
         m, n, k = (self.contraction.extents[axis] for axis in "mnk")
         dense = not any(must_pack(self.contraction, x, "dot") for x in (self.contraction.a, self.contraction.b))
-        offered = {"outer-n": n > 1 or m == 1, "outer-m": m > 1, "dot": k >= 4 and (dense or min(m, n) <= 16)}
+        lanes = self.target.vector_bits // self.contraction.dtype.bits
+        offered = {
+            "outer-n": n > 1 or m == 1,
+            "outer-m": m > 1,
+            "pairs-n": lanes >= 8 and 1 < n < 3 * lanes and min(m, k) >= 4 and self.contraction.a.stride("k") == 1,
+            "dot": k >= 4 and (dense or min(m, n) <= 16),
+        }
         return [name for name, is_offered in offered.items() if is_offered]
 
     def _lanes(self, chosen: Chosen) -> list[int]:
         """Narrow vectors only serve short axes, and wide ones only axes that half of them cannot hold."""
         extent = self.contraction.extents[VECTOR_AXES[chosen["microkernel"]]]
+        extent *= 2 if chosen["microkernel"] == "pairs-n" else 1
         widths = sorted(bits // self.contraction.dtype.bits for bits in self.target.instructions)
         useful = [lanes for lanes in widths if lanes == widths[0] or extent > lanes // 2]
         return [lanes for lanes in useful if lanes == useful[-1] or extent <= 8 * lanes]
 
     def _most_rows(self, chosen: Chosen, vectors: int) -> int:
         instruction = self.target.instructions[chosen["lanes"] * self.contraction.dtype.bits]
-        registers = self.target.unit.registers
+        # Interleaving takes registers too: for the two vectors as loaded, and for the shuffles' patterns.
+        registers = self.target.unit.registers - (3 if chosen["microkernel"] == "pairs-n" else 0)
         rows = registers // vectors
         while rows and registers_needed(rows, vectors, instruction) > registers:
             rows -= 1
@@ -151,7 +159,7 @@ class Menu:
         return grids
 
     def _unrolls(self, chosen: Chosen) -> list[int]:
-        steps = ceil_div(self.contraction.extents["k"], chosen["lanes"] // _column_lanes(chosen))
+        steps = ceil_div(self.contraction.extents["k"], step_of(chosen["microkernel"], chosen["lanes"]))
         most = min(2 * steps - 1, _MAX_UNROLLED // (chosen["rows"] * chosen["vectors"]))
         return [unroll for unroll in UNROLLS if unroll <= most]
 
@@ -162,7 +170,8 @@ class Menu:
         rows = self.contraction.extents[self.sides(chosen["microkernel"])[0]]
         in_place = not any(must_pack(self.contraction, x, chosen["microkernel"]) for x in (a, b))
         if chosen["microkernel"] != "dot" and rows <= _SKINNY and in_place and (self.spills(a) or self.spills(b)):
-            depths |= {d for d in _SHALLOW_DEPTHS if d % chosen["unroll"] == 0 and 2 * d <= k.share - k.tile}
+            iteration = depth_tile(chosen["microkernel"], chosen["lanes"], chosen["unroll"], packs=False)
+            depths |= {d for d in _SHALLOW_DEPTHS if d % iteration == 0 and 2 * d <= k.share - k.tile}
         return sorted(depths)
 
     def _blocks(self, chosen: Chosen, name: str) -> list[int]:
@@ -217,7 +226,7 @@ class Menu:
 
 
 def _column_lanes(chosen: Chosen) -> int:
-    return 1 if chosen["microkernel"] == "dot" else int(chosen["lanes"])
+    return int(chosen["lanes"]) // step_of(chosen["microkernel"], chosen["lanes"])
 
 
 def _balanced(axis: Axis, tiles: int) -> int:

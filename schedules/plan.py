@@ -97,9 +97,14 @@ class Workspace:
     nbytes: int
 
 
+def step_of(microkernel: str, lanes: int) -> int:
+    """How far along k one round of multiply-accumulates goes. So many lanes hold parts of the same sum."""
+    return {"dot": lanes, "pairs-n": 2}.get(microkernel, 1)
+
+
 def depth_tile(microkernel: str, lanes: int, unroll: int, packs: bool) -> int:
     """What blocks along k are multiples of: an unrolled iteration, and a vector if the kernel packs."""
-    return max(unroll * (lanes if microkernel == "dot" else 1), lanes if packs else 1)
+    return max(unroll * step_of(microkernel, lanes), lanes if packs else 1)
 
 
 def tile_sides(contraction: Contraction, microkernel: str) -> tuple[str, str]:
@@ -127,8 +132,7 @@ class Plan:
         self.vector_axis = VECTOR_AXES[schedule.microkernel]
         self.instruction = target.instructions[schedule.lanes * contraction.dtype.bits]
         self.line_elements = CACHE_LINE // contraction.dtype.size
-        self.step = schedule.lanes if self.vector_axis == "k" else 1
-        """How far along k one round of multiply-accumulates goes."""
+        self.step = step_of(schedule.microkernel, schedule.lanes)
 
         extents = contraction.extents
         packs = schedule.pack_a != "none" or schedule.pack_b != "none"
@@ -144,7 +148,7 @@ class Plan:
         self.sources = (self.a, self.b)
         swapped = tile_sides(contraction, schedule.microkernel)[0] == "n"
         self.row_source, self.column_source = (self.b, self.a) if swapped else (self.a, self.b)
-        self.column_lanes = 1 if self.vector_axis == "k" else schedule.lanes
+        self.column_lanes = schedule.lanes // self.step
         """How many columns one register of sums covers."""
         self.rows = self.row_source.axis.tile
         self.vectors = self.column_source.axis.tile // self.column_lanes

@@ -6,8 +6,12 @@ from typing import Any, Self
 
 from ..ir.errors import ScheduleError, quote
 
-VECTOR_AXES = {"outer-n": "n", "outer-m": "m", "dot": "k"}
-"""The microkernel families, and the axis that each one's vectors run along."""
+VECTOR_AXES = {"outer-n": "n", "outer-m": "m", "pairs-n": "n", "dot": "k"}
+"""The microkernel families, and the axis that each one's vectors run along.
+
+`pairs-n` is an outer product that takes two steps along k at once, in neighbouring lanes. It halves the
+broadcasts, which limit a tile that is only one or two vectors wide.
+"""
 
 ORDERS = ("mkn", "nkm", "mnk", "nmk")
 PACKINGS = ("none", "block", "ahead", "once")

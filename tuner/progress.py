@@ -109,7 +109,8 @@ class Progress:
         for standing in self._standings[first : first + room]:
             cells = (str(standing.key.workload), str(standing.count), *self._cells(standing))
             table.add_row(*cells, style="bold cyan" if standing is current else "")
+        count = len(self._standings)
         return Group(
             table,
-            f"{len(self._standings)} workload{'s' * (len(self._standings) > 1)} on {current.key.setting}; {self._clock()}",
+            f"{count} workload{'s' * (count > 1)} on {current.key.setting}; {self._clock()}",
         )

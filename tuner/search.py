@@ -55,12 +55,13 @@ class Search:
         self._guide = Guide(space, self._rng)
         self._asked: dict[Schedule, optuna.Trial] = {}
         self._cube: dict[str, BaseDistribution] = dict.fromkeys(space.dimensions, FloatDistribution(0, 1))
+        samplers: dict[str, Callable[[], optuna.samplers.BaseSampler]] = {
+            "guided": lambda: _GuidedSampler(space, self._cube, seed),
+            "tpe": lambda: optuna.samplers.TPESampler(seed=seed),
+            "random": lambda: optuna.samplers.RandomSampler(seed),
+        }
         with _quietly():
-            self._sampler: optuna.samplers.BaseSampler = {
-                "guided": lambda: _GuidedSampler(space, self._cube, seed),
-                "tpe": lambda: optuna.samplers.TPESampler(seed=seed),
-                "random": lambda: optuna.samplers.RandomSampler(seed),
-            }[strategy]()
+            self._sampler = samplers[strategy]()
             self._study = optuna.create_study(sampler=self._sampler)
         for schedule, time in times.items() if strategy == "tpe" else ():
             point = space.encode(schedule)

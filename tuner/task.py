@@ -46,10 +46,11 @@ class Task:
     def begin(self) -> None:
         """Make sure that there is a winner to deploy: the verified default, unless something is stored."""
         if not self.history.trials and not self.history.incumbents():
-            (default,) = self._try([self.space.default])
-            if isinstance(default.outcome, Timing):
-                self._promote(default, default.outcome.ratio, default.outcome.ratio)
-        elif self._is_unsettled():
+            for default in self._try([self.space.default]):  # None, if another campaign has just tried it.
+                with self.store.writing():
+                    if isinstance(default.outcome, Timing) and not self.history.incumbents():
+                        self._promote(default, default.outcome.ratio, default.outcome.ratio)
+        if self._is_unsettled():
             self.confirm()
 
     def explore(self, trials: int, until: float) -> None:

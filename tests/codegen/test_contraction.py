@@ -35,6 +35,17 @@ def test_random_schedules_of_random_shapes_match_the_reference(seed):
     check(workload, target, [space.default, *(space.sample(rng) for _ in range(3))])
 
 
+@pytest.mark.parametrize("spec", ["13x23x37:bias:gelu", "9x5x7:const", "21x19x531:tb:relu", "8x11x40:f64:batch=2"])
+def test_paired_steps_handle_odd_depths_and_half_vectors(spec):
+    workload, rng = parse_spec(f"matmul:{spec}"), random.Random(0)
+    for packing, tile_n in (("block", 6), ("once" if workload.batch == 1 else "block", 4), ("block", 2)):
+        lanes = 128 // workload.dtype.bits
+        check(workload, host_target(), [Schedule("pairs-n", lanes, 4, tile_n, 8, 12, 16, 2, pack_b=packing)])
+    space = BACKEND.space(workload, with_tiny_caches(host_target()), 2)
+    offered = (each for each in (space.sample(rng) for _ in range(40)) if each.microkernel == "pairs-n")
+    check(workload, host_target(), offered)
+
+
 @pytest.mark.parametrize("order", ["mkn", "nkm", "mnk", "nmk"])
 @pytest.mark.parametrize("grid", [{}, {"threads_n": 2, "threads_batch": 2}, {"threads_k": 3, "threads_m": 2}])
 def test_packing_ahead_survives_short_blocks_batches_and_threads(order, grid):

@@ -122,7 +122,8 @@ def test_onednn_logs_old_and_new(read):
         f"{new},matmul,brg,undef,{plain},,,4x5x6:4x6x7,0.1",
         f"{new},matmul,brg,undef,{plain},,,4x5x6:1x6x7,0.1",
         f"onednn_verbose,v1,primitive,create:cache_miss,cpu,matmul,brg,undef,{plain},,,4x5x6:4x6x7,0.1",
-        f"{old},matmul,gemm,undef,src_bf16::blocked:ba:f0 wei_bf16::blocked:ab:f0 bia_f32::blocked:ab:f0_mask2,attr-post-ops:eltwise_relu ,,5x6:6x7:5x7,0.1",
+        f"{old},matmul,gemm,undef,src_bf16::blocked:ba:f0 wei_bf16::blocked:ab:f0 "
+        "bia_f32::blocked:ab:f0_mask2,attr-post-ops:eltwise_relu ,,5x6:6x7:5x7,0.1",
         f"{old},inner_product,gemm,forward_inference,src_f32::blocked:ab:f0 wei_f32::blocked:ab:f0,,,mb3ic8oc9,0.1",
         f"{new},convolution,jit,forward_inference,{image},,alg:direct,g2mb1_ic4oc6_ih9oh5kh3sh2dh1ph2_iw7ow7kw1sw1dw0pw0,0.1",
         f"{new},convolution,jit,backward_data,{image},,alg:direct,mb1_ic4oc6_ih9oh9kh1sh1dh0ph0,0.1",

@@ -43,12 +43,12 @@ def test_walking_a_space_gives_each_point_once():
 def test_the_space_offers_every_kind_of_choice():
     rng = random.Random(0)
     spaces = [
-        space(spec, threads=2) for spec in ("matmul:200x300x2048", "matmul:8x999x999:tb:batch=2", "matmul:30x30x9000")
+        space(spec, threads=2) for spec in ("matmul:200x300x2048", "matmul:8x999x999:tb:batch=2", "matmul:30x20x9000")
     ]
     sampled = [each.sample(rng) for each in spaces for _ in range(300)]
     seen = {knob: {getattr(schedule, knob) for schedule in sampled} for knob in sampled[0].knobs()}
     assert all(len(values) > 1 for values in seen.values()), seen
-    assert seen["microkernel"] == {"outer-n", "outer-m", "dot"}
+    assert seen["microkernel"] == {"outer-n", "outer-m", "pairs-n", "dot"}
     assert seen["pack_b"] == {"none", "block", "ahead", "once"}
 
 
