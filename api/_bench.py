@@ -15,7 +15,7 @@ def run_bench(
     sources: Iterable[Source], setting: Setting, db: PathLike | None, rounds: int, say: Callable[[str], None]
 ) -> list[Comparison]:
     tally = read_sources(sources)
-    keys = measurable(tally, setting)
+    keys = measurable(tally, lambda _: [setting])
     for message in tally.notes():
         say(message)
     with Store.for_reading(database_path(db), missing_ok=True) as store:

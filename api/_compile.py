@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from .backends.registry import backend_for
 from .compiler.kernel import Kernel
 from .compiler.lookup import Choice, look_up, record_miss, refuse_miss
 from .compiler.operands import checked_constants
-from .database.files import PathLike, database_path
+from .database.files import PathLike, database_path, output_path
 from .database.store import Store
 from .frontends.sources import Source, read_sources
 from .ir.errors import SpecError, quote
@@ -22,7 +21,7 @@ def compile(
     *,
     constants: Mapping[str, object] | None = None,
     db: PathLike | None = None,
-    target: str = "host",
+    target: str | None = None,
     threads: int | None = None,
     cache: str | None = None,
     strict: bool = False,
@@ -34,14 +33,14 @@ def compile(
         source: A spec, such as `matmul:128x768x768:const:bias:relu`.
         constants: For a `const` workload, its weights `b` and its `bias`. They are copied.
         db: A database or an export. By default `TILEWRIGHT_DB`, or a file in the user's data folder.
-        target: The processor. A kernel for another machine can be exported but not called.
+        target: The processor, by default `host`. A kernel for another machine can be exported but not called.
         threads: By default, the cores that this process may use.
         cache: `hot` (the default) or `cold`, as it was tuned.
         strict: Raise an error unless the database has the exact winner.
         record_misses: A shape list to append the workload to if it misses. By default `TILEWRIGHT_RECORD_MISSES`.
     """
     choice = choose(source, Setting.resolve(target, threads, cache), db, strict, record_misses)
-    return build(choice, constants or {})
+    return build(choice, {} if constants is None else constants)
 
 
 def choose(source: Source, setting: Setting, db: PathLike | None, strict: bool, misses: PathLike | None) -> Choice:
@@ -52,7 +51,7 @@ def choose(source: Source, setting: Setting, db: PathLike | None, strict: bool, 
     with Store.for_reading(database_path(db), missing_ok=True) as store:
         choice = look_up(store, key)
     if misses := misses or os.environ.get("TILEWRIGHT_RECORD_MISSES"):
-        record_miss(choice, Path(misses))
+        record_miss(choice, output_path(misses))
     if strict:
         refuse_miss(choice)
     return choice

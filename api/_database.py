@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from datetime import date
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .database import queries
 from .database.exports import export_lines
-from .database.files import PathLike, database_path, kind_of
+from .database.files import PathLike, database_path, kind_of, output_path
 from .database.records import Record
 from .database.store import Store
 from .frontends.sources import Source, read_sources
-from .ir.errors import DatabaseError
 from .ir.text import write_file
 
 if TYPE_CHECKING:
@@ -62,15 +60,17 @@ class Database:
         """Write the winners as sorted JSON Lines, and count them. It takes the filters of `best`."""
         with Store.for_reading(self.path) as store:
             lines = export_lines(queries.winners(store, make_filter(sources, **filters)), queries.machines(store))
-        refuse_database(Path(path))
-        write_file(Path(path), "".join(lines).encode())
+        write_file(output_path(path, may_be_export=True), "".join(lines).encode())
         return len(lines)
 
     def merge(self, *others: PathLike) -> dict[str, int]:
         """Add all that other databases or exports hold, or nothing if one is unreadable. Counts the new records."""
         with ExitStack() as stack:
-            stores = [stack.enter_context(Store.for_reading(Path(other))) for other in others]
+            stores = [stack.enter_context(Store.for_reading(database_path(other))) for other in others]
             return stack.enter_context(Store.for_writing(self.path)).merge(stores)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def __repr__(self) -> str:
         return f"tilewright.Database({str(self.path)!r})"
@@ -79,16 +79,6 @@ class Database:
 def make_filter(sources: Source | Iterable[Source] | None, **filters: Any) -> queries.Filter:
     workloads = None if sources is None else [str(workload) for workload in read_sources(sources).counts]
     return queries.Filter(workloads=workloads, **filters)
-
-
-def refuse_database(output: Path) -> None:
-    """A slip of the hand must not replace a night's trials with something made from them."""
-    try:
-        is_database = kind_of(output) == "sqlite"
-    except DatabaseError:
-        is_database = False
-    if is_database:
-        raise DatabaseError(f"{output} is a database, and would be overwritten; write to another file")
 
 
 def _frame(rows: Iterable[Record], columns: Sequence[str]) -> pd.DataFrame:

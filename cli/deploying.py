@@ -28,15 +28,16 @@ def compile_kernel(
         Path | None, Option(metavar="FILE", help="Append a missed workload to this shape list, which tune takes.")
     ] = None,
     db: Db = None,
-    target: Target = "host",
+    target: Target = None,
     threads: Threads = None,
     cache: Cache = None,
+    form: Output = Format.table,
 ) -> None:
     """Compile one kernel from the database into an object and a header."""
     from .._compile import build, choose
     from ..compiler.export import export_text, function_name
     from ..schedules.key import Setting
-    from .output import note
+    from .output import note, print_rows
 
     if emit is Emit.obj:
         function_name(output)
@@ -49,7 +50,11 @@ def compile_kernel(
     else:
         written = export_text(choice, emit.value, output)
         note(f"{choice.key.workload} ({choice.origin}): {choice.schedule}")
-    print(*written, sep="\n")
+    if form is Format.table:
+        print(*written, sep="\n")
+    else:
+        row = {"workload": str(choice.key.workload), "origin": choice.origin, "schedule": choice.schedule.knobs()}
+        print_rows([row | {"files": list(map(str, written))}], form, [*row, "files"], {})
 
 
 def targets(form: Output = Format.table) -> None:

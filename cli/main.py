@@ -1,5 +1,7 @@
 """The `tilewright` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import io
+import os
 import signal
 import sys
 from types import FrameType
@@ -57,8 +59,17 @@ def _stop(number: int, _: FrameType | None) -> None:
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For users' names, in a locale that cannot spell them.
     try:
-        app(prog_name="tilewright")
+        try:
+            app(prog_name="tilewright")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        os._exit(2)  # A normal exit would try to flush standard output again.
     except Error as error:
         from .output import note
 

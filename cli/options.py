@@ -22,7 +22,7 @@ Db = Annotated[
     Path | None,
     Option("--db", metavar="FILE", help="The tuning database. [default: TILEWRIGHT_DB, or one in your data folder]"),
 ]
-Target = Annotated[str, Option("--target", metavar="NAME", help="The processor; see `tilewright targets`.")]
+Target = Annotated[str | None, Option("--target", metavar="NAME", help="See `tilewright targets`. [default: host]")]
 Threads = Annotated[int | None, Option("--threads", metavar="N", help="[default: the cores this process may use]")]
 Cache = Annotated[
     str | None,

@@ -69,12 +69,13 @@ def report(
     bench: Annotated[bool, Option(help="Time this machine's winners against the installed BLAS.")] = True,
 ) -> None:
     """Write one self-contained page about a database."""
-    from .._database import make_filter, read_store, refuse_database
+    from .._database import make_filter, read_store
+    from ..database.files import output_path
     from ..experiments.report import render_report
     from ..ir.text import write_file
     from .output import note
 
-    refuse_database(output)
+    output = output_path(output)
     where = make_filter(sources, target=target, threads=threads, cache=cache)
     with read_store(db) as store:
         page = render_report(store, where, bench, note)

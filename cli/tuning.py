@@ -8,8 +8,18 @@ from typer import Option
 from .options import Cache, Db, Format, Output, Sources, Target, Threads
 
 
-def tasks(sources: Sources, form: Output = Format.table) -> None:
-    """List the workloads in some sources, and how often each occurs."""
+def tasks(
+    sources: Sources,
+    db: Db = None,
+    target: Target = None,
+    threads: Threads = None,
+    cache: Cache = None,
+    form: Output = Format.table,
+) -> None:
+    """List the workloads in some sources, and how often each occurs.
+
+    It takes the flags that it shares with tune, so that a script can pass both the same. They change nothing here.
+    """
     from ..frontends.sources import read_sources
     from . import tables
     from .output import note, print_rows
@@ -31,7 +41,7 @@ def tune(
     strategy: Annotated[str, Option(metavar="guided|tpe|random", help="How to search.")] = "guided",
     seed: Annotated[int, Option(metavar="N", help="The search's random seed.")] = 0,
     db: Db = None,
-    target: Target = "host",
+    target: Target = None,
     threads: Threads = None,
     cache: Cache = None,
     quiet: Annotated[bool, Option("--quiet", help="Show warnings, but no progress.")] = False,
@@ -63,7 +73,7 @@ def bench(
     plot: Annotated[Path | None, Option(metavar="FILE", help="Also plot the result, as .png, .svg or .pdf.")] = None,
     rounds: Annotated[int, Option(metavar="N", min=1, max=1000, help="How often each contestant is timed.")] = 21,
     db: Db = None,
-    target: Target = "host",
+    target: Target = None,
     threads: Threads = None,
     cache: Cache = None,
     form: Output = Format.table,

@@ -80,7 +80,7 @@ class Kernel:
 
     def export(self, path: PathLike) -> list[Path]:
         """Write `PATH.o` and `PATH.h`, for a C program. The last part of the path names the function."""
-        return export_object(self._choice, self._constants, self.workspace_bytes, Path(path))
+        return export_object(self._choice, self._constants, self.workspace_bytes, Path(path).expanduser())
 
     def __repr__(self) -> str:
         return f"<tilewright.Kernel {self.workload} ({self.origin})>"

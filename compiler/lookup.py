@@ -1,5 +1,6 @@
 """Choosing a workload's schedule from the tuning database."""
 
+import os
 import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,11 +31,7 @@ class Choice:
 
     @property
     def tune_command(self) -> str:
-        setting = self.key.setting
-        return (
-            f"tilewright tune {self.key.workload} --target {setting.target} --threads {setting.threads} "
-            f"--cache {setting.cache} --db {shlex.quote(str(self.database))}"
-        )
+        return f"tilewright tune {self.key.workload} {self.key.setting.flags} --db {shlex.quote(str(self.database))}"
 
 
 def look_up(store: Store, key: Key) -> Choice:
@@ -79,8 +76,10 @@ def record_miss(choice: Choice, path: Path) -> None:
     if choice.is_miss:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab", buffering=0) as file:
-                file.write(f"{choice.key.workload}  # {choice.key.setting}\n".encode())
+            with path.open("a+b", buffering=0) as file:
+                is_open_line = (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                line = f"{choice.key.workload}  # missed with {choice.key.setting.flags}\n"
+                file.write((f"\n{line}" if is_open_line else line).encode())
         except OSError as error:
             raise Error(f"cannot record a miss in {path}: {error.strerror}") from None
 

@@ -67,6 +67,8 @@ def match_arguments(
 
 def checked_constants(workload: Workload, constants: Mapping[str, object]) -> dict[str, Array]:
     operands = {operand.name: operand for operand in workload.inputs if operand.constant}
+    if not isinstance(constants, Mapping):
+        raise OperandError(f"constants must map names to arrays, as in {{'b': w}}, not be {type(constants).__name__}")
     if constants and not operands:
         raise OperandError(f"{workload} has no constants; add :const to the spec to fix its weights")
     if set(constants) != set(operands):

@@ -32,6 +32,8 @@ _REMEDIES = {
 
 def database_path(given: PathLike | None) -> Path:
     chosen = given or os.environ.get("TILEWRIGHT_DB") or platformdirs.user_data_path("tilewright") / "tuning.db"
+    if not isinstance(chosen, str | os.PathLike):
+        raise DatabaseError(f"a database is given by its path, not as {type(chosen).__name__}")
     return Path(chosen).expanduser()
 
 
@@ -105,8 +107,38 @@ def transaction(connection: sqlite3.Connection, writes: bool = True) -> Iterator
         yield
         return
     with connection:
-        connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+        if writes:
+            _begin_writing(connection)
+        else:
+            connection.execute("BEGIN")
         yield
+
+
+def _begin_writing(connection: sqlite3.Connection) -> None:
+    """Wait for the lock in short spells, between which Python can handle Ctrl-C."""
+    spells = BUSY_SECONDS * 5
+    connection.execute("PRAGMA busy_timeout = 200")
+    try:
+        while not connection.in_transaction:
+            try:
+                connection.execute("BEGIN IMMEDIATE")
+            except sqlite3.OperationalError as error:
+                spells -= 1
+                if error.sqlite_errorname != "SQLITE_BUSY" or not spells:
+                    raise
+    finally:
+        connection.execute(f"PRAGMA busy_timeout = {1000 * BUSY_SECONDS}")
+
+
+def output_path(given: PathLike, may_be_export: bool = False) -> Path:
+    """Where to write something. A slip of the hand must not replace a night's trials, even damaged ones."""
+    path = Path(given).expanduser()
+    if os.access(path, os.R_OK) and path.is_file():
+        with path.open("rb") as file:
+            head = file.read(len(_SQLITE_MAGIC))
+        if head == _SQLITE_MAGIC or (head.startswith(b'{"format"') and not may_be_export):
+            raise DatabaseError(f"{path} holds tuning results, and would be overwritten; write to another file")
+    return path
 
 
 def refuse_newer(path: Path, version: int) -> None:

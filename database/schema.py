@@ -48,6 +48,7 @@ STATEMENTS = (
         created TEXT NOT NULL
     )""",
     "CREATE INDEX trials_by_key ON trials (key)",
+    "CREATE INDEX trials_by_time ON trials (created, id)",
     "CREATE INDEX retimings_by_key ON retimings (key)",
     "CREATE INDEX promotions_by_key ON promotions (key)",
     "CREATE VIEW log AS SELECT * FROM keys JOIN trials USING (key)",

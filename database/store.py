@@ -68,13 +68,15 @@ class Store:
             return [dict(row) for row in self._connection.execute(sql, parameters)]
 
     def scan(self, table: str, condition: str = "1", parameters: Record | None = None) -> Iterator[Record]:
-        """A table's records in the order stored. It reads a page at a time, and lets writers in between."""
-        sql = f"""SELECT {table}.rowid AS position, * FROM {table} CROSS JOIN keys USING (key)
-            WHERE {table}.rowid > :position AND ({condition}) ORDER BY {table}.rowid LIMIT {_PAGE_ROWS}"""
-        position = 0
-        while page := self.select(sql, {**(parameters or {}), "position": position}):
-            position = page[-1]["position"]
+        """A table's records, oldest first. It reads a page at a time, and lets writers in between."""
+        sql = f"""SELECT * FROM {table} CROSS JOIN keys USING (key)
+            WHERE (created, id) > (:last_created, :last_id) AND ({condition}) ORDER BY created, id LIMIT {_PAGE_ROWS}"""
+        last = {"created": "", "id": ""}
+        while page := self.select(sql, {**(parameters or {}), "last_created": last["created"], "last_id": last["id"]}):
+            last = page[-1]
             yield from page
+            if len(page) < _PAGE_ROWS:
+                return
 
     def add(self, table: str, records: Iterable[Record]) -> int:
         """Store the records whose ids are new, and count them."""

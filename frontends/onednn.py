@@ -33,6 +33,8 @@ class Context:
     """The layout of `src` and of `wei`: letters for the dimensions, outermost first."""
     bias: bool = False
     post_ops: str = ""
+    weights_dtype: str = ""
+    backward: bool = False
     images: int = 0
     """benchdnn's `--mb`, which overrides the problem's own."""
 
@@ -62,6 +64,7 @@ def _execution(text: str) -> AnyWorkload | None:
         {name: tag for name, (_, tag) in described.items()},
         bias=described.get("bia", ("undef",))[0] != "undef",
         post_ops=post_ops[1] if post_ops else "",
+        weights_dtype=described.get("wei", ("",))[0],
     )
     return _workload(problem.lower(), context)
 
@@ -96,7 +99,9 @@ def _apply_flag(word: str, context: Context) -> None:
         case "--reset":
             vars(context).update(vars(Context()))
         case "--dt":
-            context.dtype = value.partition(":")[0]
+            context.dtype, context.weights_dtype, *_ = f"{value}:".split(":")
+        case "--dir":
+            context.backward, context.bias = value.upper().startswith("BWD"), value.upper() == "FWD_B"
         case "--stag" | "--wtag":
             context.tags["src" if flag == "--stag" else "wei"] = value
         case "--bia-dt" | "--bia_dt":
@@ -114,6 +119,10 @@ def _apply_flag(word: str, context: Context) -> None:
 def _workload(problem: str, context: Context) -> AnyWorkload:
     if context.dtype not in _TYPES:
         raise SkippedError(f"oneDNN calls in {context.dtype[:20]}")
+    if _TYPES.get(context.weights_dtype or context.dtype) != _TYPES[context.dtype]:
+        raise SkippedError(f"oneDNN calls in {context.dtype} with weights in {context.weights_dtype[:20]}")
+    if context.backward:
+        raise SkippedError("backward problems")
     post_op = context.post_ops.strip(";").removeprefix("eltwise_")
     if post_op and post_op not in _POST_OPS:
         raise SkippedError(f"oneDNN calls with the post-op {post_op[:60]}")

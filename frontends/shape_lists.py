@@ -16,7 +16,13 @@ from . import blas_logs, onednn, tables
 from .tally import SkippedError, Tally
 
 _EXPECTED = "specs, a table with the columns m, n and k, an MKL or oneDNN log, or a TunableOp or benchdnn file"
-_LOOKS_LIKE_A_SHAPE = re.compile(r"\w+\s*:\s*\d+\s*[x\u00d7*]|\d+\s*[x,;\t]\s*\d+\s*[x,;\t:]\s*\d|ic\d")
+_LOG_LINE = re.compile(r"(mkl_verbose\s+(?:\w+\(|onemkl |intel\(r\)))|dnnl?_verbose,\w+[,.:]")
+_LOOKS_LIKE_A_SHAPE = re.compile(
+    r"(?:\w+[\s:=]+)?\d+\s*[x\u00d7*]\s*\d+\s*[x\u00d7*:]\s*\d|\w+:\d+x\d|\d+(?:[\s,;]+\d+){2}|ic\d|.*tunableop_",
+    re.IGNORECASE,
+)
+_OTHER_OPERATORS = ("softmax", "layernorm", "attention")
+_MISSED_WITH = re.compile(r"# missed with --target (\S+) --threads ([0-9]{1,3}) --cache (\w+)")
 
 
 def read_shape_list(path: Path) -> Tally:
@@ -43,6 +49,8 @@ class _Reader:
         for _ in lines:  # The file may yet turn out to be a log.
             pass
         if self._log is not None:
+            if not self._log.counts and not self._log.skipped:
+                self._log.skip(f"{self._path}, a log with no calls in it")
             return self._log
         if problem:
             raise problem
@@ -53,12 +61,11 @@ class _Reader:
     def _other_lines(self) -> Iterator[str]:
         """Count the log's lines, and pass on the others until there has been one."""
         for self._number, line in enumerate(read_lines(self._path), 1):  # noqa: B020
-            lowered = line.lower()
-            is_mkl = "mkl_verbose " in lowered
-            if (is_mkl or "dnn_verbose," in lowered or "dnnl_verbose," in lowered) and not self._is_comment(line):
+            match = _LOG_LINE.search(lowered) if "_verbose" in (lowered := line.lower()) else None
+            if match and not self._is_comment(line):
                 self._log = self._log or Tally()
                 try:
-                    _count(self._log, blas_logs.mkl_call if is_mkl else onednn.verbose_call, line)
+                    _count(self._log, blas_logs.mkl_call if match[1] else onednn.verbose_call, line)
                 except SpecError as error:
                     self._log.skip(f"{self._path}, line {self._number}: {error}")
             elif self._number == 1 and "\0" in line:
@@ -70,11 +77,17 @@ class _Reader:
         context = onednn.Context()
         for raw in lines:
             line = re.sub(r'\s#[^"]*$', "", raw).strip().rstrip(",;")
-            if not line or self._is_comment(line):
+            is_index_column = raw.startswith(("#,", "#;", "#\t")) and tables.find_header(raw)
+            if not line or line.startswith("```") or (self._is_comment(line) and not is_index_column):
                 continue
             is_opening = not tally.counts and not tally.skipped
-            if line.strip('"').lower().partition(":")[0].strip() in OPERATORS and ":" in line:
-                tally.add(parse_spec(line.partition("#")[0].strip('"')))
+            operator = line.strip('"').lower().partition(":")[0].strip() if ":" in line else ""
+            if operator in OPERATORS:
+                tally.add(workload := parse_spec(line.partition("#")[0].strip('"')))
+                if missed := _MISSED_WITH.search(raw):
+                    tally.missed_with.setdefault(workload, set()).add((missed[1], int(missed[2]), missed[3]))
+            elif operator in _OTHER_OPERATORS:
+                tally.skip(f"{operator} workloads")
             elif blas_logs.is_tunable_row(line):
                 _count(tally, blas_logs.tunable_call, line)
             elif onednn.is_benchdnn_line(line):
@@ -88,11 +101,12 @@ class _Reader:
 
     def _read_table(self, header: tables.Header, lines: Iterator[str], tally: Tally) -> None:
         for row in header.rows(lines):
-            workload, count = tables.read_row(row, header.delimiter)
-            if workload is None:
-                tally.skip(f"rows in {row['dtype']}", count)
-            elif count:
-                tally.add(workload, count, row.get("name", ""))
+            try:
+                workload, count, name = tables.read_row(row, header.delimiter)
+                if count:
+                    tally.add(workload, count, name)
+            except SkippedError as skipped:
+                tally.skip(f"{self._path}, line {self._number}: {skipped}")
         for name in header.unknown:
             tally.skip(f"the unknown column {quote(name)} of {self._path}")
 

@@ -2,13 +2,13 @@
 
 import csv
 import re
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..ir.errors import SpecError, quote
 from ..ir.spec import parse_spec
 from ..ir.workload import AnyWorkload
+from .tally import SkippedError
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _FLAGS = ("ta", "tb", "const", "bias", "relu", "gelu")
@@ -27,6 +27,7 @@ _DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
     **dict.fromkeys(("int8", "i8", "s8"), "int8"),
 }
+_TOTALS = ("total", "totals", "sum", "grand total", "summe", "gesamt")
 _HALF = ("f16", "fp16", "float16", "half")
 _TRUTH = {
     **dict.fromkeys(("1", "1.0", "true", "yes", "y", "t", "x"), True),
@@ -48,13 +49,17 @@ class Header:
         try:
             for cells in _reader((line for line in lines if not _is_decoration(line)), self.delimiter):
                 cells = [_clean(cell) for cell in cells]
-                if any(cells[len(self.names) :]):
+                # A number past the last heading is what an unquoted `1,024` leaves behind.
+                named = max(index for index, name in enumerate(self.names, 1) if name)
+                if any(cells[len(self.names) :]) or any(cell.isdigit() for cell in cells[named:]):
                     raise SpecError(
-                        f"the row has {len(cells)} cells and the header {len(self.names)}; "
+                        f"the row has {len(cells)} cells and the header {named}; "
                         f"put quotes around a cell that holds {self.delimiter!r}"
                     )
-                if any(cells) and list(map(_heading, cells)) != self.names:
-                    yield dict(zip(self.names, cells, strict=False))
+                row = {name: cell for name, cell in zip(self.names, cells, strict=False) if name in _COLUMNS}
+                if any(row.values()) and list(map(_heading, cells)) != self.names:
+                    is_total = any(cell.lower().rstrip(":") in _TOTALS for cell in cells[:1])
+                    yield row | {"name": cells[0]} if is_total else row
         except csv.Error as error:
             raise SpecError(f"the row cannot be split into cells ({error}); check its quotes") from None
 
@@ -73,35 +78,41 @@ def find_header(line: str) -> Header | None:
     return None
 
 
-def read_row(row: Mapping[str, str], delimiter: str) -> tuple[AnyWorkload | None, int]:
-    """A row's workload and count. The workload is None if its type is one that has no spec."""
+def read_row(row: Mapping[str, str], delimiter: str) -> tuple[AnyWorkload, int, str]:
+    """A row's workload, count and name."""
 
-    def number(name: str, default: int | None = None) -> int:
-        if not row.get(name):
-            if default is None:
-                raise SpecError(f"the column {name} is empty")
-            return default
-        return _whole_number(row[name], name, delimiter)
+    def cell(column: str) -> str:
+        return re.sub(r"\s+#.*", "", row.get(column, ""))
 
-    count = number("count", 1)
-    if row.get("workload") or "m" not in row:
-        return parse_spec(row.get("workload", "")), count
-    dtype = row.get("dtype", "").lower().rpartition(".")[2]
+    def number(column: str, default: int | None = None) -> int:
+        if cell(column):
+            return _whole_number(cell(column), column, delimiter)
+        if default is None:
+            raise SpecError(f"the column {column} is empty")
+        return default
+
+    name, spec, dtype = row.get("name", ""), cell("workload"), cell("dtype").lower().rpartition(".")[2]
+    if name.lower().rstrip(":") in _TOTALS:
+        raise SkippedError("a row of totals")
     if dtype in _HALF:
-        return None, count
+        raise SkippedError(f"a row in {dtype}")
     if dtype not in _DTYPES:
         raise SpecError(f"unknown dtype {quote(row['dtype'])}; use f32, f64, bf16 or int8")
     for flag in _FLAGS:
-        if row.get(flag, "").lower() not in _TRUTH:
+        if cell(flag).lower() not in _TRUTH:
             raise SpecError(f"{flag} must be yes or no, not {quote(row[flag])}")
-    flags = "".join(f":{flag}" for flag in _FLAGS if _TRUTH[row.get(flag, "").lower()])
-    sizes = "x".join(str(number(name)) for name in "mnk")
-    return parse_spec(f"matmul:{sizes}:batch={number('batch', 1)}:{_DTYPES[dtype]}{flags}"), count
+    if not spec or (":" not in spec and cell("m")):
+        name, spec = name or spec, "matmul:" + "x".join(str(number(column)) for column in "mnk")
+    # The other columns add to the spec. One that contradicts it gives an option twice, which is an error.
+    options = [_DTYPES[dtype] if dtype else "", f"batch={number('batch')}" if cell("batch") else ""]
+    options += [flag for flag in _FLAGS if _TRUTH[cell(flag).lower()]]
+    added = [option for option in options if option and option not in spec.lower().split(":")]
+    return parse_spec(":".join([spec, *added])), number("count", 1), name
 
 
 def _whole_number(text: str, column: str, delimiter: str) -> int:
     """A number with any usual grouping of thousands, and no fraction but zeros."""
-    plain = unicodedata.normalize("NFKC", text).removeprefix("'").removeprefix("+")
+    plain = re.sub(r"\s", " ", text).removeprefix("'").removeprefix("+")
     if len(plain) <= 30:
         # One mark before three digits may be a decimal point. A comma is not, in `1,024` or where commas group.
         lone = re.fullmatch(r"[1-9][0-9]{0,2}([.,])([0-9]{3})", plain)
@@ -137,8 +148,8 @@ def _closed(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _is_decoration(line: str) -> bool:
-    """A comment, or the rule under a Markdown header."""
-    return bool(re.match(r'\s*"?#(?:\s|#|$)|[-|:= ]+$', line))
+    """A comment (but not a name such as `#1`), or Markdown's rule or fence."""
+    return bool(re.match(r"\s*#(?![0-9])|[-|:= ]+$|```", line))
 
 
 def _clean(cell: str) -> str:

@@ -30,6 +30,9 @@ class Tally:
     names: dict[AnyWorkload, list[str]] = field(default_factory=dict)
     """The first few names that users gave each workload."""
 
+    missed_with: dict[AnyWorkload, set[tuple[str, int, str]]] = field(default_factory=dict)
+    """The target, threads and cache mode of each recorded miss."""
+
     def add(self, workload: AnyWorkload, count: int = 1, *names: str) -> None:
         self.counts[workload] += count
         for name in filter(None, names):
@@ -46,6 +49,8 @@ class Tally:
     def include(self, other: "Tally") -> None:
         for workload, count in other.counts.items():
             self.add(workload, count, *other.names.get(workload, ()))
+        for workload, settings in other.missed_with.items():
+            self.missed_with.setdefault(workload, set()).update(settings)
         self.skipped.update(other.skipped)
 
     def name(self, workload: AnyWorkload) -> str:

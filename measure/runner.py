@@ -36,7 +36,9 @@ class OutOfTimeError(Exception):
 
 def check_memory(key: Key) -> None:
     """Measuring holds the operands several times over: as given, packed, fenced, and in float64."""
-    require_memory(8 * key.workload.nbytes + cold_bytes(key), f"measuring {key.workload}")
+    workload = key.workload
+    epilogue = 12 * workload.output.nbytes if workload.activation else 0
+    require_memory(8 * workload.nbytes + epilogue + cold_bytes(key), f"measuring {workload}")
 
 
 class Runner:
@@ -83,11 +85,22 @@ class Runner:
         """Verify kernels again and time them side by side, in a fresh process with fresh buffers."""
         self._discard_timer()
         failures = [self._run(key, _run_seconds(key), jobs.verify, artifact) for artifact in artifacts]
-        sound = [artifact for artifact, failure in zip(artifacts, failures, strict=True) if not failure]
-        limit = seconds + _run_seconds(key) * len(sound) * MIN_RACE_ROUNDS / 3
-        outcome = self._run(key, limit, jobs.race, sound, seconds) if sound else []
-        timings = iter([outcome] * len(sound) if isinstance(outcome, Failure) else outcome)
-        return [failure or next(timings) for failure in failures]
+
+        def together(entrants: Sequence[Artifact], duration: float) -> Any:
+            limit = duration + _run_seconds(key) * len(entrants) * MIN_RACE_ROUNDS / 3
+            return self._run(key, limit, jobs.race, entrants, duration)
+
+        for _ in range(ATTEMPTS):
+            sound = {index: artifact for index, artifact in enumerate(artifacts) if not failures[index]}
+            outcome: Any = together(list(sound.values()), seconds) if sound else []
+            if not isinstance(outcome, Failure):
+                timings = iter(outcome)
+                return [failure or next(timings) for failure in failures]
+            # Only an entrant that also fails on its own is to blame.
+            for index, artifact in sound.items():
+                alone = together([artifact], 0)
+                failures[index] = alone if isinstance(alone, Failure) else None
+        raise Error(f"cannot time the finalists of {key.workload} side by side: {outcome.detail}")
 
     def _run(self, key: Key, seconds: float, job: Callable[..., Any], *arguments: Any) -> Any:
         """Run a job in the worker that times, which is made ready for `key` first."""

@@ -9,6 +9,9 @@ from .results import CALM, Timing
 SAMPLE_SECONDS = 1e-3
 ANCHOR_SECONDS = 3e-4
 
+LONG_CALL = 0.03
+"""A call of more seconds than this is a sample by itself."""
+
 ROUNDS = 8
 TRIAL_SECONDS = 0.08
 """A trial ends after `ROUNDS` calm rounds, or after two rounds and this long."""
@@ -28,6 +31,7 @@ class Stopwatch:
             calls *= 4
         if elapsed < 4 * seconds:
             elapsed = run(calls)  # The first calls also paid for loading caches and waking threads.
+        period = 1 if elapsed / calls > LONG_CALL else period
         self._calls = period * max(1, round(calls * seconds / elapsed / period))
         self._is_brief = elapsed / calls < 4 * seconds
 

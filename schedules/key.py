@@ -26,6 +26,10 @@ class Setting:
         threads = usable_cores() if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
         return Setting(resolve_target(target or "host"), threads, one_of("cache", cache or "hot", CACHE_MODES))
 
+    @property
+    def flags(self) -> str:
+        return f"--target {self.target} --threads {self.threads} --cache {self.cache}"
+
     def __str__(self) -> str:
         return f"{self.target}, {self.threads} thread{'s' * (self.threads > 1)}, {self.cache} cache"
 

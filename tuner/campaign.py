@@ -13,6 +13,8 @@ from .standing import Standing
 from .task import Task
 
 TURN_TRIALS = 32
+GRACE_SECONDS = 1.2
+"""How long after the deadline a job may still finish. Abandoning a race would waste its whole turn."""
 SHORTEST_TURN = 0.5
 """Seconds of search that are worth starting a turn for."""
 
@@ -36,6 +38,7 @@ class Campaign:
     seed: int = 0
 
     def run(self) -> None:
+        self.runner.deadline = self.budget.deadline + GRACE_SECONDS
         with self.store.writing():
             self.store.add_machine(this_machine())
             self.store.add("uses", (new_record(s.key) | {"count": s.count, "name": s.name} for s in self.standings))
@@ -46,8 +49,11 @@ class Campaign:
                 standing = max(candidates, key=expected_saving)
                 if not self._take_turn(standing, rivals=len(candidates)):
                     candidates.remove(standing)
+            self._use_the_rest()
         except OutOfTimeError:
             pass
+        if missing := sum(not math.isfinite(standing.winner_seconds) for standing in self.standings):
+            self.progress.say(f"warning: {missing} of {len(self.standings)} workloads have no winner yet")
 
     def _begin(self) -> None:
         """Give every workload a winner, the heaviest first. Then finish the races that a stop cut off."""
@@ -68,17 +74,30 @@ class Campaign:
             return False
         # Under a tight budget turns are short, so that others get theirs, but not so short that races take it all.
         seconds = min(spare, max(2 * task.race_seconds(), spare / rivals))
-        trials = max(TURN_TRIALS, min(standing.trials, 4 * TURN_TRIALS))
-        if spare - seconds < SHORTEST_TURN + task.race_seconds() and spare < 4 * task.race_seconds():
-            seconds, trials = spare, 1 << 30  # No other turn would fit after this one.
-        task.explore(
-            int(min(self.budget.trials, (standing.trials + trials) // TURN_TRIALS * TURN_TRIALS)), start + seconds
+        # Turns grow with the trials made, since gains, and so the need for races, become rare.
+        trials = (
+            (standing.trials + min(max(standing.trials, TURN_TRIALS), 4 * TURN_TRIALS)) // TURN_TRIALS * TURN_TRIALS
         )
+        if spare < 3 * task.race_seconds():  # No other turn would fit after this one.
+            task.explore(self.budget.trials, start + spare)
+        else:
+            task.explore(min(self.budget.trials, trials), start + seconds)
         if task.has_challenger():
             task.confirm()
         standing.seconds_spent += time.monotonic() - start
         self.progress.update(standing)
         return True
+
+    def _use_the_rest(self) -> None:
+        """With long kernels, seconds may be left in which trials fit and a race does not. The next run races them."""
+        standing = max(filter(self._is_open, self.standings), key=expected_saving, default=None)
+        if standing and self.budget.deadline - time.monotonic() > 2 * GRACE_SECONDS:
+            task = self._task(standing)
+            task.explore(self.budget.trials, self.budget.deadline - GRACE_SECONDS)
+            if task.has_challenger():
+                self.progress.say(
+                    f"{standing.key.workload}: no time was left to race the last trials; the next run will"
+                )
 
     def _task(self, standing: Standing) -> Task:
         if time.monotonic() > self.budget.deadline:

@@ -12,7 +12,7 @@ from ..database.records import Measurement, to_json
 from ..database.store import Store
 from ..measure.results import Failure, Timing
 from ..measure.runner import Runner
-from ..measure.timing import MIN_RACE_ROUNDS
+from ..measure.timing import LONG_CALL, MIN_RACE_ROUNDS
 from ..measure.verdict import beats, relative_time
 from ..schedules.schedule import Schedule
 from .history import History
@@ -49,17 +49,19 @@ class Task:
             for default in self._try([self.space.default]):  # None, if another campaign has just tried it.
                 with self.store.writing():
                     if isinstance(default.outcome, Timing) and not self.history.incumbents():
-                        self._promote(default, default.outcome.ratio, default.outcome.ratio)
+                        self._promote(
+                            default, default.outcome.ratio, default.outcome.ratio, self.history.promotion_ids()
+                        )
         if self._is_unsettled():
             self.confirm()
 
-    def explore(self, trials: int, until: float) -> None:
+    def explore(self, trials: float, until: float) -> None:
         """Search until this key has `trials` in all, or the clock of `time.monotonic` passes `until`."""
         history = self.history
         seed = zlib.crc32(f"{self.seed} {self.key.workload} {history.trials}".encode())
         search = Search(self.space, self.strategy, seed, history.times(), history.was_tried)
         while history.trials < trials and time.monotonic() < until:
-            batch = search.propose(min(BATCH, trials - history.trials))
+            batch = search.propose(int(min(BATCH, trials - history.trials)))
             if not batch:
                 self.standing.is_exhausted = True
                 return
@@ -71,18 +73,27 @@ class Task:
         times, retimed = self.history.times(), self.history.retimed()
         incumbents = [incumbent.schedule for incumbent in self.history.incumbents()]
         bar = WITHIN_NOISE * times.get(incumbents[0], math.inf) if incumbents else math.inf
-        return any(times[s] <= bar and s not in retimed and s not in incumbents for s in _fastest(times))
+        return any(times[s] <= bar and s not in retimed and s not in incumbents for s in self._fastest(times))
 
     def race_seconds(self) -> float:
         """About how long `confirm` takes."""
         call = self.standing.winner_seconds if math.isfinite(self.standing.winner_seconds) else 0.0
-        return 1.2 + max(RACE_SECONDS, 2 * MIN_RACE_ROUNDS * (FINALISTS + 2) * call) + 40 * call
+        calls = MIN_RACE_ROUNDS * (1 if call > LONG_CALL else 2) + 2
+        return 1.0 + 10 * call + max(RACE_SECONDS, calls * (self._finalists + 2) * call)
+
+    @property
+    def _finalists(self) -> int:
+        return FINALISTS // 2 if LONG_CALL < self.standing.winner_seconds < math.inf else FINALISTS
+
+    def _fastest(self, times: dict[Schedule, float]) -> list[Schedule]:
+        return sorted((each for each in times if math.isfinite(times[each])), key=times.__getitem__)[: self._finalists]
 
     def confirm(self) -> None:
         """Race the incumbent, the default and the finalists. Only a win beyond the noise changes the winner."""
-        times = self.history.times()
+        # A winner that another campaign promotes meanwhile is not in this race, so it must not be replaced.
+        times, replaced = self.history.times(), self.history.promotion_ids()
         incumbents = [incumbent.schedule for incumbent in self.history.incumbents()]
-        schedules = list(dict.fromkeys([*incumbents, self.space.default, *_fastest(times)]))
+        schedules = list(dict.fromkeys([*incumbents, self.space.default, *self._fastest(times)]))
         entrants = self._race(schedules)
         timings = {entry.schedule: entry.outcome for entry in entrants if isinstance(entry.outcome, Timing)}
         # The first to finish is the incumbent, or the default if there is none. Pairing with it gives each ratio.
@@ -95,7 +106,9 @@ class Task:
                 faster = [schedule for schedule in timings if beats(timings[schedule], timings[holder])]
                 winner = min(faster, key=ratios.__getitem__, default=holder)
                 if [winner] != incumbents or self._is_unsettled():
-                    self._promote(entrants[schedules.index(winner)], ratios[winner], ratios.get(self.space.default))
+                    self._promote(
+                        entrants[schedules.index(winner)], ratios[winner], ratios.get(self.space.default), replaced
+                    )
         self._read_winner()
 
     def _is_unsettled(self) -> bool:
@@ -147,14 +160,14 @@ class Task:
                 self.on_measurement(self.standing, entrant)
         return entrants
 
-    def _promote(self, winner: Measurement, ratio: float, default_ratio: float | None) -> None:
+    def _promote(self, winner: Measurement, ratio: float, default_ratio: float | None, replaced: list[str]) -> None:
         record = winner.record(
             ratio=ratio,
             default_ratio=default_ratio,
             objective="latency",
             max_workspace=None,
             trials=self.history.trials,
-            replaces=to_json(self.history.promotion_ids()),
+            replaces=to_json(replaced),
         )
         self.store.add("promotions", [record])
         self._read_winner()
@@ -166,9 +179,5 @@ class Task:
             record = incumbent.record
             standing.winner_seconds = standing.best_seconds = record["seconds"]
             standing.gain = (record["default_ratio"] or record["ratio"]) / record["ratio"]
-            standing.last_gain_at = record["trials"]
+            standing.last_gain_at = min(record["trials"], standing.trials)  # An export brings no trials.
             self._best_ratio = math.inf if incumbent.is_stale else record["ratio"]
-
-
-def _fastest(times: dict[Schedule, float]) -> list[Schedule]:
-    return sorted((schedule for schedule in times if math.isfinite(times[schedule])), key=times.__getitem__)[:FINALISTS]

@@ -59,3 +59,12 @@ def test_recorded_misses_are_a_source_to_tune(tuned_db, tmp_path):
     assert [(row["workload"], row["count"]) for row in cli_json("tasks", tmp_path / "misses.txt")] == [
         ("matmul:3x4x5", 2)
     ]
+
+
+def test_tuning_recorded_misses_turns_them_into_hits(tmp_path):
+    misses = tmp_path / "misses.txt"
+    misses.write_text("matmul:2x2x2")
+    for threads in (1, 3):
+        tw.compile("matmul:3x4x5", threads=threads, record_misses=misses)
+    assert len(tw.tune(misses, trials=1, quiet=True)) == 3
+    assert [tw.compile("matmul:3x4x5", threads=threads).origin for threads in (1, 3)] == ["tuned"] * 2

@@ -108,3 +108,28 @@ def test_filters_narrow_only_when_given(tuned_db):
     for bad in ({"status": "ok' OR 1 --"}, {"since": "yesterday"}, {"operator": "*"}):
         with pytest.raises(tw.Error):
             trials(**bad)
+
+
+def test_a_campaign_goes_on_from_a_merged_export(tuned_db, tmp_path):
+    line = exported(tuned_db, tmp_path / "own.jsonl").splitlines()[0]
+    database = tw.Database(tmp_path / "new.db")
+    database.merge(rival(line, tmp_path / "w.jsonl", trials=32))
+    tw.tune(TUNED[0], db=database, trials=3, threads=1, quiet=True)
+    assert len(database.trials()) == 3
+
+
+def test_the_log_is_oldest_first_whatever_the_order_of_merging(tuned_db, tmp_path, monkeypatch):
+    monkeypatch.setattr("tilewright.database.store._PAGE_ROWS", 5)
+    later = tw.Database(tmp_path / "later.db")
+    tw.tune("matmul:2x2x2", db=later, trials=1, quiet=True)
+    later.merge(tuned_db)
+    assert len(later.trials()) == 25 and later.trials().created.is_monotonic_increasing
+
+
+def test_damaged_databases_and_exports_are_not_written_over_either(tuned_db, tmp_path):
+    (tmp_path / "cut.db").write_bytes(tuned_db.read_bytes()[:5000])
+    exported(tuned_db, tmp_path / "w.jsonl")
+    with pytest.raises(tw.Error, match="would be overwritten"):
+        tw.Database(tuned_db).export(tmp_path / "cut.db")
+    with pytest.raises(tw.Error, match="would be overwritten"):
+        tw.compile("matmul:2x2x2", record_misses=tmp_path / "w.jsonl")

@@ -51,6 +51,21 @@ def test_tables_as_people_save_them(read, text, encoding):
     assert list(tally.names.values()) == [["ü"]]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Shapes from the MKL_VERBOSE run\nm,n,k,dtype\n8,8,8,f64 # note\n#old,1,2\n",
+        "matmul:8x8x8:f64  # seen in MKL_VERBOSE output\nsoftmax:8x8\n",
+        "#,m,n,k,dtype,notes\n1,8,8,8,f64\n,,,,,see above\nTotal,8,8,8\n",
+        "```\nworkload,dtype\nmatmul:8x8x8,double\n```\n",
+        "workload,m,n,k,dtype\nbert,8,8,8,f64\n",
+        "--dt=f32:s8 8x8:8x8\n--dt=f64 8x8:8x8\n--dir=BWD_W mb8ic8oc8\n",
+    ],
+)
+def test_what_surrounds_the_shapes_is_not_counted(read, text):
+    assert counts(read(text)) == {"matmul:8x8x8:f64": 1}
+
+
 def test_optional_columns(read):
     tally = read("m,n,k,batch,dtype,tb,owner\n2,3,4,5,Float64,yes,x\n2,3,4,1,fp16,,y\n")
     assert counts(tally) == {"matmul:2x3x4:batch=5:f64:tb": 1}
@@ -75,6 +90,10 @@ def test_optional_columns(read):
         ("matmul:1x2x3\nmatmul:1x2\n", "line 2.*3 sizes"),
         ("matmull:1x2x3\nmatmul:1x2x3\n", "line 1"),
         ("matmul:1x2x3\noops\n", "line 2.*not a shape"),
+        ("matmul 128x768x768\nmatmul:1x2x3\n", "line 1"),
+        ("m,n,k,\n1,536,512,512,\n", "line 2.*cells"),
+        ("workload,dtype\nmatmul:1x2x3:f64,f32\n", "line 2.*exclude"),
+        ("m,n,k\n2\u00b9\u2070,2,3\n", "line 2.*whole number"),
         ("4x5:6x7\n", "line 1.*do not match"),
         ("# nothing\n", "no workloads"),
         ("\x89PNG\0\0\1" * 9, "not a text file"),

@@ -6,6 +6,7 @@ import pytest
 from helpers import key_of, space_of
 
 from tilewright.backends.cpu import CpuDevice
+from tilewright.measure import jobs
 from tilewright.measure import runner as runner_module
 from tilewright.measure.results import Failure, Timing
 from tilewright.measure.runner import OutOfTimeError, Runner
@@ -52,6 +53,17 @@ def test_a_race_drops_a_faulty_entrant_and_pairs_the_rest():
         first, faulty, last = runner.race(KEY, [sound, planted.plant(KEY, DEFAULT, planted.crashes), sound], 0.01)
     assert isinstance(faulty, Failure)
     assert len(first.samples) == len(last.samples) == len(first.anchors) - 1
+
+
+def test_a_race_that_fails_by_chance_blames_nobody(monkeypatch):
+    with Runner() as runner:
+        (sound,) = runner.compile(KEY, [DEFAULT])
+        run, mishaps = runner._run, [Failure("timeout", "the machine stalled")]
+        monkeypatch.setattr(
+            runner, "_run", lambda *call: mishaps.pop() if mishaps and call[2] is jobs.race else run(*call)
+        )
+        assert all(isinstance(each, Timing) for each in runner.race(KEY, [sound, sound], 0.01))
+    assert not mishaps
 
 
 def test_a_job_killed_from_outside_is_tried_again(monkeypatch):

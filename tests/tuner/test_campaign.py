@@ -101,6 +101,27 @@ def test_gains_are_promoted_during_a_campaign_and_a_cut_off_race_is_run_on_resum
     assert (winner["trials"], winner["seconds"]) == (40, pytest.approx(0.99**39))
 
 
+def test_a_winner_promoted_during_a_race_survives_as_a_rival(tmp_path, monkeypatch):
+    db = tmp_path / "t.db"
+
+    def in_race(schedule):
+        if not sql(db, "SELECT 1 FROM promotions WHERE id = 'theirs'"):
+            names = ", ".join(row[1] for row in sql(db, "PRAGMA table_info(promotions)")[1:])
+            sql(db, f"INSERT INTO promotions SELECT 'theirs', {names} FROM promotions")
+            sql(db, "UPDATE promotions SET ratio = 0.1 WHERE id = 'theirs'")
+        return 1.0 if schedule == DEFAULT else 0.9
+
+    script_times(monkeypatch, lambda s: 1.0 if s == DEFAULT else 0.9, in_race)
+    (winner,) = tw.tune(SPEC, db=db, trials=3, threads=1, quiet=True)
+    assert winner["id"] == "theirs"
+    assert len(sql(db, "SELECT 1 FROM contenders")) == 2
+
+
+def test_a_budget_too_short_for_any_winner_says_so(capsys):
+    assert tw.tune(SPEC, time=1e-3, quiet=True) == []
+    assert "no winner yet" in capsys.readouterr().err
+
+
 def test_every_workload_has_a_default_before_any_is_searched(tmp_path, monkeypatch):
     script_times(monkeypatch, lambda _: 1e-3, lambda _: 1e-3)
     shapes = tmp_path / "shapes.csv"
