@@ -103,7 +103,7 @@ def _styles(menu: Menu, tile: Chosen) -> list[Wish]:
         "order": f"{column_axis}k{row_axis}",
         "sweep": column_axis,
         f"pack_{rows.name}": packing(rows, "block", False),
-        f"pack_{columns.name}": packing(columns, "block", not is_dot),
+        f"pack_{columns.name}": packing(columns, "block", menu.spills(columns) and not is_dot),
         f"prefetch_{rows.name}": beyond_l2(rows),
         f"prefetch_{columns.name}": False,
     }

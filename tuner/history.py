@@ -60,6 +60,13 @@ class History:
         times = {schedule: time for text, time in texts.items() if (schedule := self._legal(text))}
         return times | self.retimed()
 
+    def quickest(self) -> list[Schedule]:
+        """The trials that took the fewest seconds, whatever the anchor did meanwhile."""
+        rows = self._select(
+            f"SELECT schedule FROM trials WHERE key = {KEY_OF} AND status = 'ok' ORDER BY seconds LIMIT 4"
+        )
+        return [schedule for row in rows if (schedule := self._legal(row["schedule"]))]
+
     def retimed(self) -> dict[Schedule, float]:
         ratios = defaultdict(list)
         for row in self._select(f"SELECT schedule, ratio, generator_version FROM retimings WHERE key = {KEY_OF}"):

@@ -1,5 +1,6 @@
 """The tuning of one workload: its trials, and the races that decide its winner."""
 
+import itertools
 import math
 import time
 import zlib
@@ -86,7 +87,11 @@ class Task:
         return FINALISTS // 2 if LONG_CALL < self.standing.winner_seconds < math.inf else FINALISTS
 
     def _fastest(self, times: dict[Schedule, float]) -> list[Schedule]:
-        return sorted((each for each in times if math.isfinite(times[each])), key=times.__getitem__)[: self._finalists]
+        """The finalists. One is picked by seconds: a busy core flatters the ratio of a kernel that waits on memory."""
+        ranked = sorted((each for each in times if math.isfinite(times[each])), key=times.__getitem__)
+        leaders = ranked[: self._finalists - 1]
+        others = (each for each in (*self.history.quickest(), *ranked) if each in ranked and each not in leaders)
+        return [*leaders, *itertools.islice(others, 1)]
 
     def confirm(self) -> None:
         """Race the incumbent, the default and the finalists. Only a win beyond the noise changes the winner."""
