@@ -101,7 +101,7 @@ def failures(store: Store, where: Filter) -> list[Record]:
 
 def log(store: Store, where: Filter) -> Iterator[Record]:
     condition, parameters = where.sql()
-    if where.workloads is not None:  # Spelled so that SQLite starts from the few keys, not from every trial.
+    if where.workloads is not None:  # Said again so that SQLite starts from these few keys, not from every trial.
         condition += f" AND trials.key IN (SELECT key FROM keys WHERE {Filter(workloads=where.workloads).sql()[0]})"
     return (_shown(trial, LOG_COLUMNS) for trial in store.scan("trials", condition, parameters))
 

@@ -60,8 +60,8 @@ class Campaign:
         for standing in sorted(self.standings, key=lambda each: -each.count * each.key.workload.flops):
             self._task(standing).begin()
         for standing in self.standings:
-            if standing.trials > 1 and not self._is_open(standing) and (task := self._task(standing)).has_challenger():
-                task.confirm()
+            if standing.trials > 1 and not self._is_open(standing):
+                self._task(standing).confirm()
 
     def _is_open(self, standing: Standing) -> bool:
         return standing.trials < self.budget.trials and not standing.is_exhausted
@@ -69,21 +69,18 @@ class Campaign:
     def _take_turn(self, standing: Standing, rivals: int) -> bool:
         """Search for a while, and race what was found. False if there is no time left for both."""
         start, task = time.monotonic(), self._task(standing)
-        spare = self.budget.deadline - start - task.race_seconds()
+        race = task.referee.race_seconds()
+        spare = self.budget.deadline - start - race
         if spare < SHORTEST_TURN:
             return False
-        # Under a tight budget turns are short, so that others get theirs, but not so short that races take it all.
-        seconds = min(spare, max(2 * task.race_seconds(), spare / rivals))
-        # Turns grow with the trials made, since gains, and so the need for races, become rare.
-        trials = (
-            (standing.trials + min(max(standing.trials, TURN_TRIALS), 4 * TURN_TRIALS)) // TURN_TRIALS * TURN_TRIALS
-        )
-        if spare < 3 * task.race_seconds():  # No other turn would fit after this one.
+        if spare < 3 * race:  # No other turn would fit after this one.
             task.explore(self.budget.trials, start + spare)
         else:
-            task.explore(min(self.budget.trials, trials), start + seconds)
-        if task.has_challenger():
-            task.confirm()
+            # Turns grow with the trials made, since gains, and so the need for races, become rare.
+            goal = standing.trials + min(max(standing.trials, TURN_TRIALS), 4 * TURN_TRIALS)
+            # Under a tight budget they are short, so that others get theirs, but races must not take it all.
+            task.explore(min(self.budget.trials, goal - goal % TURN_TRIALS), start + max(2 * race, spare / rivals))
+        task.confirm()
         standing.seconds_spent += time.monotonic() - start
         self.progress.update(standing)
         return True
@@ -94,10 +91,8 @@ class Campaign:
         if standing and self.budget.deadline - time.monotonic() > 2 * GRACE_SECONDS:
             task = self._task(standing)
             task.explore(self.budget.trials, self.budget.deadline - GRACE_SECONDS)
-            if task.has_challenger():
-                self.progress.say(
-                    f"{standing.key.workload}: no time was left to race the last trials; the next run will"
-                )
+            if task.referee.has_challenger():
+                self.progress.say(f"{standing.key.workload}: its last trials will be raced by the next run")
 
     def _task(self, standing: Standing) -> Task:
         if time.monotonic() > self.budget.deadline:

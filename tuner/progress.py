@@ -85,7 +85,8 @@ class Progress:
 
     def _line(self, standing: Standing) -> str:
         trials, best, rate, gain = self._cells(standing)
-        head = f"{standing.key.workload}: {trials} trial{'s' * (trials != '1')}{' (all there are)' if standing.is_exhausted else ''}"
+        head = f"{standing.key.workload}: {trials} {'trial' if trials == '1' else 'trials'}"
+        head += " (all there are)" * standing.is_exhausted
         if not math.isfinite(standing.best_seconds):
             return f"{head}, no winner yet"
         return f"{head}, best {best} ({rate} GFLOP/s), {gain} the default"

@@ -2,12 +2,12 @@ import math
 import random
 
 import numpy as np
-from helpers import key_of, space_of
+from helpers import fixed_space
 
 from tilewright.costmodel.importance import knob_importance
 from tilewright.costmodel.model import CostModel, describe
 
-SPACE = space_of(key_of("matmul:200x500x700"))
+SPACE = fixed_space("matmul:200x500x700")
 
 
 def sample(count, seed):

@@ -15,6 +15,8 @@ from tilewright.ir.dtypes import F32, F64
 from tilewright.ir.spec import parse_spec
 from tilewright.ir.workload import Matmul
 from tilewright.schedules.key import Key, Setting
+from tilewright.schedules.space import Space
+from tilewright.targets.catalog import parse_target
 from tilewright.targets.target import Caches
 
 ROOT = Path(__file__).parents[2]
@@ -52,6 +54,11 @@ def key_of(spec, threads=1, cache="hot"):
 
 def space_of(key):
     return backend_for(key.setting.target).space(key.workload, key.setting.target, key.setting.threads)
+
+
+def fixed_space(spec):
+    """A space that is the same on every host."""
+    return Space(parse_spec(spec).contraction(), parse_target("x86_64-znver3"), 1)
 
 
 def random_matmul(rng: random.Random):

@@ -2,7 +2,7 @@ import math
 import statistics
 
 import pytest
-from helpers import key_of, space_of
+from helpers import fixed_space, key_of
 
 from tilewright.tuner.campaign import expected_saving
 from tilewright.tuner.search import Search
@@ -21,7 +21,7 @@ def search(space, strategy, trials, time_of, seed=0, before=None):
 
 @pytest.mark.parametrize("strategy", ["guided", "tpe", "random"])
 def test_a_small_space_is_tried_once_over_and_ends(strategy):
-    space = space_of(key_of("matmul:2x3x2"))
+    space = fixed_space("matmul:2x3x2")
     everything = list(space)
     before = {everything[0]: 1.0, everything[1]: math.inf}
     tried = search(space, strategy, 10_000, lambda schedule: 1.0 + schedule.unroll, before=before)
@@ -30,11 +30,11 @@ def test_a_small_space_is_tried_once_over_and_ends(strategy):
 
 @pytest.mark.parametrize("strategy", ["guided", "tpe", "random"])
 def test_the_search_goes_on_when_everything_fails(strategy):
-    assert len(set(search(space_of(key_of("matmul:60x70x80")), strategy, 24, lambda _: math.inf))) >= 24
+    assert len(set(search(fixed_space("matmul:60x70x80"), strategy, 24, lambda _: math.inf))) >= 24
 
 
 def test_guided_search_learns_what_random_search_does_not():
-    space = space_of(key_of("matmul:200x500x700"))
+    space = fixed_space("matmul:200x500x700")
 
     def time_of(s):
         misses = [s.pack_a != "block", s.pack_b != "block", s.unroll != 2, not s.prefetch_b, s.prefetch_out]

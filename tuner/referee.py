@@ -1,0 +1,107 @@
+"""Deciding one key's winner. It is the incumbent until another beats it in a race, beyond the noise."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..backends.protocols import Artifact
+from ..database.records import Measurement, to_json
+from ..database.store import Store
+from ..measure.results import Failure, Timing
+from ..measure.runner import Runner
+from ..measure.timing import LONG_CALL, MIN_RACE_ROUNDS
+from ..measure.verdict import beats, relative_time
+from ..schedules.key import Key
+from ..schedules.schedule import Schedule
+from .history import History
+
+FINALISTS = 4
+RACE_SECONDS = 0.8
+WITHIN_NOISE = 1.02
+"""A trial within this factor of the winner's time may really be the faster one."""
+
+
+@dataclass(frozen=True)
+class Referee:
+    key: Key
+    default: Schedule
+    history: History
+    store: Store
+    runner: Runner
+
+    def is_unsettled(self) -> bool:
+        """Whether there is no winner, or it is stale, or a merge gave it rivals."""
+        incumbents = self.history.incumbents()
+        return len(incumbents) != 1 or incumbents[0].is_stale
+
+    def has_challenger(self) -> bool:
+        """Whether a race could change the winner."""
+        times, retimed = self.history.times(), self.history.retimed()
+        incumbents = [incumbent.schedule for incumbent in self.history.incumbents()]
+        bar = WITHIN_NOISE * times.get(incumbents[0], math.inf) if incumbents else math.inf
+        return any(times[s] <= bar and s not in retimed and s not in incumbents for s in self._finalists(times))
+
+    def race_seconds(self) -> float:
+        """About how long a race takes: starting a process, the reference, and every entrant's rounds."""
+        call = self._call_seconds()
+        calls = MIN_RACE_ROUNDS * (1 if call > LONG_CALL else 2) + 2
+        return 1.0 + 10 * call + max(RACE_SECONDS, calls * (self._places() + 2) * call)
+
+    def promote_unopposed(self, trial: Measurement) -> None:
+        """Make a verified trial the winner if there is none."""
+        with self.store.writing():
+            if isinstance(trial.outcome, Timing) and not self.history.incumbents():
+                self._promote(trial, trial.outcome.ratio, trial.outcome.ratio, self.history.promotion_ids())
+
+    def race(self, compiled: Mapping[Schedule, Artifact]) -> list[Measurement]:
+        """Re-time the incumbents, the default and the finalists, store the outcome, and give the entrants."""
+        # A winner that another campaign promotes meanwhile is not in this race, so it must not be replaced.
+        replaced = self.history.promotion_ids()
+        incumbents = [incumbent.schedule for incumbent in self.history.incumbents()]
+        schedules = list(dict.fromkeys([*incumbents, self.default, *self._finalists(self.history.times())]))
+        entrants = self._run(schedules, compiled)
+        timings = {s: entrant.outcome for s, entrant in entrants.items() if isinstance(entrant.outcome, Timing)}
+        # The first sound entrant holds the title: the incumbent, or else the default.
+        holder = next(iter(timings), None)
+        ratios = {s: timings[holder].ratio * relative_time(timings[s], timings[holder]) for s in timings if holder}
+        with self.store.writing():
+            self.store.add("retimings", [x.record(**x.verdict, ratio=ratios.get(s)) for s, x in entrants.items()])
+            if holder:
+                faster = [schedule for schedule in timings if beats(timings[schedule], timings[holder])]
+                winner = min(faster, key=ratios.__getitem__, default=holder)
+                if [winner] != incumbents or self.is_unsettled():
+                    self._promote(entrants[winner], ratios[winner], ratios.get(self.default), replaced)
+        return list(entrants.values())
+
+    def _call_seconds(self) -> float:
+        return next((float(incumbent.record["seconds"]) for incumbent in self.history.incumbents()), 0.0)
+
+    def _places(self) -> int:
+        return FINALISTS // 2 if self._call_seconds() > LONG_CALL else FINALISTS
+
+    def _finalists(self, times: Mapping[Schedule, float]) -> list[Schedule]:
+        """The last is picked by seconds: a busy core flatters the ratio of a kernel that waits on memory."""
+        ranked = sorted((each for each in times if math.isfinite(times[each])), key=times.__getitem__)
+        leaders = ranked[: self._places() - 1]
+        others = (each for each in (*self.history.quickest(), *ranked) if each in ranked and each not in leaders)
+        return [*leaders, *itertools.islice(others, 1)]
+
+    def _run(self, schedules: Sequence[Schedule], compiled: Mapping[Schedule, Artifact]) -> dict[Schedule, Measurement]:
+        missing = [schedule for schedule in schedules if schedule not in compiled]
+        built = {**compiled, **dict(zip(missing, self.runner.compile(self.key, missing), strict=True))}
+        artifacts = {s: artifact for s in schedules if isinstance(artifact := built[s], Artifact)}
+        outcomes: dict[Schedule, Timing | Failure] = {s: x for s in schedules if isinstance(x := built[s], Failure)}
+        outcomes.update(zip(artifacts, self.runner.race(self.key, list(artifacts.values()), RACE_SECONDS), strict=True))
+        return {s: Measurement(self.key, s, artifacts.get(s), outcomes[s]) for s in schedules}
+
+    def _promote(self, winner: Measurement, ratio: float, default_ratio: float | None, replaced: list[str]) -> None:
+        record = winner.record(
+            ratio=ratio,
+            default_ratio=default_ratio,
+            objective="latency",
+            max_workspace=None,
+            trials=self.history.trials,
+            replaces=to_json(replaced),
+        )
+        self.store.add("promotions", [record])
