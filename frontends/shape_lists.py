@@ -76,7 +76,7 @@ class _Reader:
     def _read_list(self, lines: Iterator[str], tally: Tally) -> None:
         context = onednn.Context()
         for raw in lines:
-            line = re.sub(r'\s#[^"]*$', "", raw).strip().rstrip(",;")
+            line = _without_comment(raw).strip().rstrip(",;")
             is_index_column = raw.startswith(("#,", "#;", "#\t")) and tables.find_header(raw)
             if not line or line.startswith("```") or (self._is_comment(line) and not is_index_column):
                 continue
@@ -113,6 +113,12 @@ class _Reader:
     @staticmethod
     def _is_comment(line: str) -> bool:
         return line.lstrip().startswith("#")
+
+
+def _without_comment(line: str) -> str:
+    """A `#` inside quotes, as in a benchdnn name, begins none."""
+    quoted, quote_mark, rest = line.rpartition('"')
+    return quoted + quote_mark + re.split(r"\s#", rest, maxsplit=1)[0]
 
 
 def _count(tally: Tally, read: Callable[[str], AnyWorkload | None], line: str) -> None:

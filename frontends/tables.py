@@ -82,7 +82,7 @@ def read_row(row: Mapping[str, str], delimiter: str) -> tuple[AnyWorkload, int, 
     """A row's workload, count and name."""
 
     def cell(column: str) -> str:
-        return re.sub(r"\s+#.*", "", row.get(column, ""))
+        return re.split(r"\s#", row.get(column, ""), maxsplit=1)[0].strip()
 
     def number(column: str, default: int | None = None) -> int:
         if cell(column):

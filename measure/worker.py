@@ -38,11 +38,13 @@ class Worker:
     def __init__(self, environment: dict[str, str] = _ONE_BLAS_THREAD) -> None:
         ours, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        # -P keeps the user's own modules off the path. The package may have been found outside the usual one.
-        start = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve(int(sys.argv[2]))"
+        # -P keeps the user's own modules off the path, so a package that was found there is named again.
+        package = Path(__file__).parents[1]
+        homes = [str(package.parent)] if (package / "__init__.py").exists() else []
+        start = f"import sys; sys.path += sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", start, str(Path(__file__).parents[2]), str(theirs.fileno())],
+                [sys.executable, "-P", "-c", start, str(theirs.fileno()), *homes],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
