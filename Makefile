@@ -26,6 +26,7 @@ lint: .venv/.dev
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p tilewright
 
 benchmarks: .venv/.installed
+	$(BIN)/pip install --quiet --editable '.[mkl]'
 	$(FAIR) sh benchmarks/against_blas.sh $(TW) out/benchmarks
 
 .venv/.installed: pyproject.toml

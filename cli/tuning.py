@@ -95,7 +95,7 @@ def bench(
         rows = [row | {f"{name}_seconds": row["peers"][name] for name in peers} for row in rows]
     print_rows(rows, form, list(rows[0]), tables.bench_columns(peers))
     if mean := mean_speedup(comparisons):
-        summary = f"geometric mean: {mean:.3f}x the fastest BLAS on {comparisons[0].key.setting}"
+        summary = f"geometric mean: {mean:.3f}x the fastest installed BLAS on {comparisons[0].key.setting}"
         (print if form is Format.table else note)(summary)
     else:
         note("no BLAS was found to compare with; install MKL from PyPI, or BLIS")

@@ -39,7 +39,7 @@ def speed_plot(comparisons: Sequence[Comparison]) -> Figure:
 
         title = f"matmul on {comparisons[0].key.setting}"
         if mean := mean_speedup(comparisons):
-            title += f"\n{mean:.2f}x the fastest BLAS (geometric mean)"
+            title += f"\n{mean:.2f}x the fastest installed BLAS (geometric mean)"
             margin = axes.secondary_yaxis("right")
             margin.set_yticks(rows, [f"{each.speedup:.2f}x" for each in comparisons], fontweight="bold")
             margin.tick_params(length=0)

@@ -85,7 +85,7 @@ def test_the_report_is_whole_offline_and_keeps_names_as_text(tuned_db, tmp_path)
     page = Page(tmp_path / "r.html")
     assert page.tags.count("img") == 4 and "script" not in page.tags
     assert all(link.startswith("data:") for link in page.links)
-    for text in (*TUNED, HOSTILE, "777", "<b>boom</b>", "1 crash", "the fastest BLAS", "Processor"):
+    for text in (*TUNED, HOSTILE, "777", "<b>boom</b>", "1 crash", "the fastest installed BLAS", "Processor"):
         assert text in page.text
 
 
