@@ -47,7 +47,7 @@ def seeds(folder: Path) -> None:
     with Runner() as runner:
         artifacts = [each for each in runner.compile(key, winners) if not isinstance(each, Failure)]
         timings = [each for each in runner.race(key, artifacts, seconds=3) if isinstance(each, Timing)]
-    times = [relative_time(timing, timings[0]) for timing in timings]
+    times = [relative_time(timing.samples, timings[0].samples) for timing in timings]
     print(f"of {len(times)} winners, the slowest takes {max(times) / min(times) - 1:.1%} longer than the fastest")
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 from ..backends.registry import backend_for
 from ..compiler.lookup import Choice
+from ..database.records import key_columns
 from ..ir.errors import Error
 from ..ir.units import gflops
+from ..measure.verdict import relative_time
 from ..measure.worker import Lost, Worker
 from ..schedules.key import Key
 from .contest import BRIEF_SPINNING, Outcome, contest
@@ -35,12 +37,8 @@ class Comparison:
         return gflops(self.key.workload.flops, seconds)
 
     def row(self) -> dict[str, Any]:
-        setting = self.key.setting
         return {
-            "workload": str(self.key.workload),
-            "target": setting.target.name,
-            "threads": setting.threads,
-            "cache": setting.cache,
+            **key_columns(self.key),
             "origin": self.origin,
             "seconds": self.seconds,
             "default_seconds": self.default_seconds,
@@ -86,8 +84,7 @@ def _summarise(choice: Choice, outcome: Outcome) -> Comparison:
 
     def paired(name: str) -> float:
         """Another contestant's time, at the speed that the machine had when ours took `seconds`."""
-        theirs = outcome.samples.get(name, ours)
-        return seconds * statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
+        return seconds * relative_time(outcome.samples.get(name, ours), ours)
 
     peers = {name: paired(name) for name in outcome.versions}
     speedup = min(peers.values()) / seconds if peers else None

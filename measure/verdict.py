@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 
 from .results import Timing
 
@@ -10,9 +11,9 @@ MIN_GAIN = 0.003
 """Two copies of one kernel can differ by this much, through where their code happens to lie."""
 
 
-def relative_time(entrant: Timing, other: Timing) -> float:
-    """The median, over the rounds of one race, of the entrant's time over the other's."""
-    return statistics.median(a / b for a, b in zip(entrant.samples, other.samples, strict=True))
+def relative_time(samples: Sequence[float], others: Sequence[float]) -> float:
+    """The median, over rounds in which both were timed, of one's time over the other's."""
+    return statistics.median(a / b for a, b in zip(samples, others, strict=True))
 
 
 def beats(challenger: Timing, incumbent: Timing) -> bool:

@@ -16,7 +16,8 @@ from .plan import must_pack, registers_needed
 Wish: TypeAlias = Mapping[str, Any]
 """For each knob, a value, or a function from the knobs before it and its choices to a value."""
 
-_WHOLE = 2**40
+WHOLE = 2**40
+"""A wish for a block that is a thread's whole share."""
 _SPILLING = 1.15
 """The cost of a tile that is likely to spill registers."""
 _ALIASING_STRIDE = 8192
@@ -113,7 +114,7 @@ def _styles(menu: Menu, tile: Chosen) -> list[Wish]:
     streamed: Wish = {
         **resident_rows,
         "block_k": 8 if row_tiles == 1 else 32,
-        f"block_{column_axis}": _WHOLE,
+        f"block_{column_axis}": WHOLE,
         f"pack_{columns.name}": "none",
         f"prefetch_{columns.name}": contraction.extents[row_axis] > 4,
         "prefetch_out": False,

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..ir.contraction import Contraction
 from ..targets.target import Target
-from .defaults import Wish, starting_points
+from .defaults import WHOLE, Wish, starting_points
 from .legality import legal_plan
 from .menu import Chosen, Menu
 from .plan import Plan
@@ -47,10 +47,6 @@ class Space:
     def sample(self, rng: random.Random) -> Schedule:
         return self._build(lambda _, choices, __: rng.choice(choices))
 
-    def nearest(self, schedule: Schedule) -> Schedule:
-        """The schedule on the menu that is most like one from anywhere."""
-        return self._grant(self.menu.chosen(schedule))
-
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
         """Each other choice for each knob. The knobs after it keep as close to their values as they can."""
         path = self._path(schedule)
@@ -59,7 +55,7 @@ class Space:
         wish = dict(chosen)
         for name, choices, value in path:
             if name.startswith("block_") and value in (choices[0], choices[-1]):
-                wish[name] = 2**40 if value == choices[-1] else value if name == "block_k" else 1
+                wish[name] = WHOLE if value == choices[-1] else value if name == "block_k" else 1
         found = []
         for index, (name, choices, value) in enumerate(path):
             before = dict(list(chosen.items())[:index])

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from ..backends.registry import backend_for
 from ..codegen.probes import ANCHOR_VERSION
-from ..database.queries import is_stale
 from ..database.records import Record, key_columns, read_schedule, write_schedule
 from ..database.store import KEY_OF, Store
 from ..ir.errors import ScheduleError
@@ -24,7 +23,6 @@ LESSONS = 300
 class Incumbent:
     schedule: Schedule
     record: Record
-    is_stale: bool
 
 
 class History:
@@ -81,7 +79,7 @@ class History:
     def incumbents(self) -> list[Incumbent]:
         """The winner, then its rivals from merged databases. Those that are no longer legal are left out."""
         rows = self._select(f"SELECT * FROM contenders WHERE key = {KEY_OF} AND ratio IS NOT NULL ORDER BY ratio, id")
-        return [Incumbent(schedule, row, is_stale(row)) for row in rows if (schedule := self._legal(row["schedule"]))]
+        return [Incumbent(schedule, row) for row in rows if (schedule := self._legal(row["schedule"]))]
 
     def promotion_ids(self) -> list[str]:
         """Every promotion that a new one replaces, including those known only by having been replaced."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..backends.protocols import Artifact
+from ..database.queries import is_stale
 from ..database.records import Measurement, to_json
 from ..database.store import Store
 from ..measure.results import Failure, Timing
@@ -33,7 +34,7 @@ class Referee:
     def is_unsettled(self) -> bool:
         """Whether there is no winner, or it is stale, or a merge gave it rivals."""
         incumbents = self.history.incumbents()
-        return len(incumbents) != 1 or incumbents[0].is_stale
+        return len(incumbents) != 1 or is_stale(incumbents[0].record)
 
     def has_challenger(self) -> bool:
         """Whether a race could change the winner."""
@@ -64,7 +65,7 @@ class Referee:
         timings = {s: entrant.outcome for s, entrant in entrants.items() if isinstance(entrant.outcome, Timing)}
         # The first sound entrant holds the title: the incumbent, or else the default.
         holder = next(iter(timings), None)
-        ratios = {s: timings[holder].ratio * relative_time(timings[s], timings[holder]) for s in timings if holder}
+        ratios = _paired_ratios(timings, timings[holder]) if holder else {}
         with self.store.writing():
             self.store.add("retimings", [x.record(**x.verdict, ratio=ratios.get(s)) for s, x in entrants.items()])
             if holder:
@@ -105,3 +106,8 @@ class Referee:
             replaces=to_json(replaced),
         )
         self.store.add("promotions", [record])
+
+
+def _paired_ratios(timings: Mapping[Schedule, Timing], holder: Timing) -> dict[Schedule, float]:
+    """Ratios to the anchor by way of the holder, whose rounds pair with everyone's."""
+    return {s: holder.ratio * relative_time(timing.samples, holder.samples) for s, timing in timings.items()}

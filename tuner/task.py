@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ..backends.protocols import Artifact
 from ..backends.registry import backend_for
+from ..database.queries import gain, is_stale
 from ..database.records import Measurement
 from ..database.store import Store
 from ..measure.results import Failure, Timing
@@ -109,6 +110,6 @@ class Task:
         for incumbent in self.history.incumbents()[:1]:
             record = incumbent.record
             standing.winner_seconds = standing.best_seconds = record["seconds"]
-            standing.gain = (record["default_ratio"] or record["ratio"]) / record["ratio"]
+            standing.gain = gain(record) or 1.0
             standing.last_gain_at = min(record["trials"], standing.trials)  # An export brings no trials.
-            self._best_ratio = math.inf if incumbent.is_stale else record["ratio"]
+            self._best_ratio = math.inf if is_stale(record) else record["ratio"]
