@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from ._tune import measurable
+from ._tune import usable_keys
 from .compiler.lookup import look_up
 from .database.files import PathLike, database_path
 from .database.store import Store
@@ -15,7 +15,7 @@ def run_bench(
     sources: Iterable[Source], setting: Setting, db: PathLike | None, rounds: int, say: Callable[[str], None]
 ) -> list[Comparison]:
     tally = read_sources(sources)
-    keys = measurable(tally, lambda _: [setting])
+    keys = usable_keys(tally, lambda _: [setting])
     for message in tally.notes():
         say(message)
     with Store.for_reading(database_path(db), missing_ok=True) as store:

@@ -24,6 +24,8 @@ def compile(
     target: str | None = None,
     threads: int | None = None,
     cache: str | None = None,
+    objective: str | None = None,
+    max_workspace: int | str | None = None,
     strict: bool = False,
     record_misses: PathLike | None = None,
 ) -> Kernel:
@@ -36,10 +38,14 @@ def compile(
         target: The processor, by default `host`. A kernel for another machine can be exported but not called.
         threads: By default, the cores that this process may use.
         cache: `hot` (the default) or `cold`, as it was tuned.
+        objective: `latency` (the default), or `memory` for the least workspace.
+        max_workspace: A cap on the workspace, in bytes or as in `"64K"`. No schedule over it is used.
         strict: Raise an error unless the database has the exact winner.
         record_misses: A shape list to append the workload to if it misses. By default `TILEWRIGHT_RECORD_MISSES`.
     """
-    choice = choose(source, Setting.resolve(target, threads, cache), db, strict, record_misses)
+    choice = choose(
+        source, Setting.resolve(target, threads, cache, objective, max_workspace), db, strict, record_misses
+    )
     return build(choice, {} if constants is None else constants)
 
 

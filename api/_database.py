@@ -34,12 +34,22 @@ class Database:
         target: str | None = None,
         threads: int | None = None,
         cache: str | None = None,
+        objective: str | None = None,
+        max_workspace: int | str | None = None,
         since: str | date | None = None,
         until: str | date | None = None,
     ) -> pd.DataFrame:
         """The winners. Each argument narrows them only if it is given."""
         where = make_filter(
-            sources, operator=operator, target=target, threads=threads, cache=cache, since=since, until=until
+            sources,
+            operator=operator,
+            target=target,
+            threads=threads,
+            cache=cache,
+            objective=objective,
+            max_workspace=max_workspace,
+            since=since,
+            until=until,
         )
         with Store.for_reading(self.path) as store:
             return _frame(queries.best(store, where), queries.BEST_COLUMNS)

@@ -6,11 +6,10 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any
 
-from .backends.registry import backend_for, device_for
+from .backends.registry import backend_for, device_for, space_for
 from .database import queries
 from .database.files import PathLike, database_path
-from .database.records import key_columns
-from .database.schema import KEY_COLUMNS
+from .database.records import goal_columns, key_columns
 from .database.store import Store
 from .frontends.sources import Source, read_sources
 from .frontends.tally import Tally
@@ -36,6 +35,8 @@ def tune(
     target: str | None = None,
     threads: int | None = None,
     cache: str | None = None,
+    objective: str | None = None,
+    max_workspace: int | str | None = None,
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Run a campaign, or resume one, and return the winners as `tilewright best` lists them.
@@ -46,53 +47,75 @@ def tune(
         sources: Specs, suites (`suite:paper`), shape lists or logs: one, or a list of them.
         db: By default `TILEWRIGHT_DB`, or a file in the user's data folder.
         trials: The total for each workload, stored ones included. 128 if there is no `time` either.
+            With 0, the cost model's pick is stored as a prediction, for any target.
         time: This run's wall time, in seconds or as in `"8h"`.
         strategy: `guided` by the cost model, or optuna's `tpe` or `random`.
         seed: For the search. Measurements vary, so two runs still differ.
         target: `host` (the default), or another processor whose code this machine can run.
         threads: By default, the cores that this process may use.
         cache: `hot` (the default), or `cold` if the weights will come from memory on every call.
+        objective: `latency` (the default), or `memory` for the fastest schedule with the least workspace.
+        max_workspace: A cap on the workspace, in bytes or as in `"64K"`.
         quiet: Show warnings only, and no progress.
     """
     deadline = math.inf if time is None else monotonic() + parse_duration(time)
     limit = DEFAULT_TRIALS if time is None else math.inf
-    limit = limit if trials is None else whole_number("trials", trials, 1, 10**9)
+    limit = limit if trials is None else whole_number("trials", trials, 0, 10**9)
     strategy, seed = one_of("strategy", strategy, STRATEGIES), whole_number("seed", seed, 0, 2**63 - 1)
-    setting = Setting.resolve(target, threads, cache)
+    setting = Setting.resolve(target, threads, cache, objective, max_workspace)
     tally = read_sources(sources)
 
     def settings_of(workload: AnyWorkload) -> list[Setting]:
         """A recorded miss is tuned as it was missed, except where the caller says otherwise."""
-        missed = sorted(tally.missed_with.get(workload, ()))
-        return [Setting.resolve(target or t, threads or n, cache or c) for t, n, c in missed] or [setting]
+        given = {
+            "target": target,
+            "threads": threads,
+            "cache": cache,
+            "objective": objective,
+            "max_workspace": max_workspace,
+        }
+        overrides = {name: value for name, value in given.items() if value is not None}
+        missed = sorted(tally.missed_with.get(workload, ()), key=str)
+        return [Setting.resolve(**(each._asdict() | overrides)) for each in missed] or [setting]
 
-    keys = measurable(tally, settings_of)
+    keys = usable_keys(tally, settings_of, measures=limit > 0)
 
     with Store.for_writing(database_path(db)) as store, Runner() as runner:
-        # optuna and scikit-learn take seconds to import, so mistakes are reported first.
+        # optuna takes a second to import, so mistakes are reported first.
+        from .costmodel.prior import shipped_prior
         from .tuner.campaign import Budget, Campaign
+        from .tuner.experience import Experience
+        from .tuner.predict import predict
         from .tuner.progress import Progress
         from .tuner.standing import Standing
 
         standings = [Standing(key, min(tally.counts[key.workload], 2**62), tally.name(key.workload)) for key in keys]
-        with Progress(standings, limit, deadline, quiet) as progress:
+        with Progress(standings if limit else [], limit, deadline, quiet) as progress:
             for note in tally.notes():
                 progress.say(note)
-            Campaign(standings, store, runner, progress, Budget(limit, deadline), strategy, seed).run()
+            if limit:
+                experience = Experience(store, shipped_prior())
+                Campaign(standings, store, runner, experience, progress, Budget(limit, deadline), strategy, seed).run()
+            else:
+                for standing, pick in predict(standings, store, seed):
+                    progress.predicted(standing, pick)
         winners = queries.best(store, queries.Filter(workloads=[str(key.workload) for key in keys]))
-    wanted = {tuple(key_columns(key).values()) for key in keys}
-    return [winner for winner in winners if tuple(winner[column] for column in KEY_COLUMNS) in wanted]
+    wanted = [key_columns(key) | goal_columns(key) for key in keys]
+    identities = {tuple(columns.values()) for columns in wanted}
+    return [winner for winner in winners if tuple(winner[column] for column in wanted[0]) in identities]
 
 
-def measurable(tally: Tally, settings_of: Callable[[AnyWorkload], list[Setting]]) -> list[Key]:
-    """The keys that this machine can measure. The other workloads join the tally's skipped calls."""
+def usable_keys(tally: Tally, settings_of: Callable[[AnyWorkload], list[Setting]], measures: bool = True) -> list[Key]:
+    """The keys that can be compiled, and if need be measured here. The others join the tally's skipped calls."""
     keys, errors = [], []
     for workload, count in tally.counts.items():
         for setting in dict.fromkeys(settings_of(workload)):
             try:
-                device_for(setting.target)
                 key = Key(backend_for(setting.target).accept(workload), setting)
-                check_memory(key)
+                space_for(key)
+                if measures:
+                    device_for(setting.target)
+                    check_memory(key)
                 keys.append(key)
             except Error as error:
                 errors.append(error)

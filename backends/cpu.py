@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,8 +16,8 @@ from ..ir.workload import AnyWorkload, Matmul, Workload
 from ..runtime.buffers import address_of, allocate, allocate_fenced
 from ..runtime.loader import load, load_module
 from ..runtime.timer import Timer
+from ..schedules.contraction_menu import ContractionMenu
 from ..schedules.legality import legal_plan
-from ..schedules.schedule import Schedule
 from ..schedules.space import Space
 from ..targets.target import Target
 from .protocols import Artifact
@@ -31,12 +32,12 @@ class CpuBackend:
         return workload
 
     def space(self, workload: Workload, target: Target, threads: int) -> Space:
-        return Space(workload.contraction(), target, threads)
+        return Space(ContractionMenu(workload.contraction(), target, threads))
 
-    def source(self, workload: Workload, schedule: Schedule, target: Target) -> str:
+    def source(self, workload: Workload, schedule: Any, target: Target) -> str:
         return str(contraction.generate(legal_plan(workload.contraction(), schedule, target)))
 
-    def compile(self, workload: Workload, schedule: Schedule, target: Target) -> Artifact:
+    def compile(self, workload: Workload, schedule: Any, target: Target) -> Artifact:
         plan = legal_plan(workload.contraction(), schedule, target)
         code = emit_object([str(contraction.generate(plan))], target)
         return Artifact(code, plan.workspace.nbytes, plan.packings)

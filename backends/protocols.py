@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from ..ir.dtypes import Array
 from ..ir.workload import AnyWorkload, Workload
+from ..schedules.knobs import Knobs
 from ..schedules.layout import Packing
-from ..schedules.schedule import Schedule
 from ..schedules.space import Space
 from ..targets.target import Target
 
@@ -44,10 +44,10 @@ class Backend(Protocol):
 
     def space(self, workload: Workload, target: Target, threads: int) -> Space: ...
 
-    def source(self, workload: Workload, schedule: Schedule, target: Target) -> str:
+    def source(self, workload: Workload, schedule: Knobs, target: Target) -> str:
         """The kernel's LLVM IR, for linking into an export."""
 
-    def compile(self, workload: Workload, schedule: Schedule, target: Target) -> Artifact: ...
+    def compile(self, workload: Workload, schedule: Knobs, target: Target) -> Artifact: ...
 
 
 class Buffer(Protocol):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ..ir.errors import OperandError, quote
-from .options import Cache, Db, Format, Output, Target, Threads
+from .options import Cache, Db, Format, MaxWorkspace, Objective, Output, Target, Threads
 
 
 class Emit(StrEnum):
@@ -31,6 +31,8 @@ def compile_kernel(
     target: Target = None,
     threads: Threads = None,
     cache: Cache = None,
+    objective: Objective = None,
+    max_workspace: MaxWorkspace = None,
     form: Output = Format.table,
 ) -> None:
     """Compile one kernel from the database into an object and a header."""
@@ -41,7 +43,9 @@ def compile_kernel(
 
     if emit is Emit.obj:
         function_name(output)
-    choice = choose(source, Setting.resolve(target, threads, cache), db, strict, record_misses)
+    choice = choose(
+        source, Setting.resolve(target, threads, cache, objective, max_workspace), db, strict, record_misses
+    )
     if emit is Emit.obj:
         kernel = build(choice, _load_constants(constant or []))
         written = kernel.export(output)

@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (tuning.tasks, tuning.tune, querying.best, querying.log, tuning.bench, querying.report):
+for command in (tuning.tasks, tuning.tune, querying.best, querying.log, tuning.bench, querying.model, querying.report):
     app.command()(command)
 app.command("compile")(deploying.compile_kernel)
 app.command()(deploying.targets)

@@ -28,11 +28,23 @@ Cache = Annotated[
     str | None,
     Option("--cache", metavar="hot|cold", help="cold if weights come from memory on every call. [default: hot]"),
 ]
+Objective = Annotated[
+    str | None,
+    Option("--objective", metavar="latency|memory", help="memory asks for the least workspace. [default: latency]"),
+]
+MaxWorkspace = Annotated[
+    str | None, Option("--max-workspace", metavar="BYTES", help="A cap on scratch memory, such as 0, 64K or 2MiB.")
+]
+Plot = Annotated[Path | None, Option(metavar="FILE", help="Also plot the result, as .png, .svg or .pdf.")]
 Output = Annotated[Format, Option("--format", help="How to print the result.")]
 
 OnlyOperator = Annotated[str | None, Option("--operator", metavar="NAME", help="Only this operator.")]
 OnlyTarget = Annotated[str | None, Option("--target", metavar="NAME", help="Only this target.")]
 OnlyThreads = Annotated[int | None, Option("--threads", metavar="N", help="Only this thread count.")]
 OnlyCache = Annotated[str | None, Option("--cache", metavar="hot|cold", help="Only this cache mode.")]
+OnlyObjective = Annotated[str | None, Option("--objective", metavar="latency|memory", help="Only this objective.")]
+OnlyMaxWorkspace = Annotated[
+    str | None, Option("--max-workspace", metavar="BYTES", help="Only winners for this cap, or trials within it.")
+]
 Since = Annotated[str | None, Option("--since", metavar="DATE", help="Only from this ISO date or time on.")]
 Until = Annotated[str | None, Option("--until", metavar="DATE", help="Only up to this ISO date or time.")]

@@ -6,8 +6,6 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from ..ir.errors import ScheduleError
-from ..schedules.schedule import Schedule
 from .options import Format
 
 Row: TypeAlias = Mapping[str, Any]
@@ -49,13 +47,6 @@ def printable(value: object) -> str:
     """Text from a file must not be able to command the terminal."""
     text = str(value)
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def show_schedule(knobs: object) -> str:
-    try:
-        return str(Schedule.from_knobs(knobs)) if isinstance(knobs, dict) else str(knobs)
-    except ScheduleError:
-        return json.dumps(knobs)
 
 
 def show_factor(factor: float | None) -> str:

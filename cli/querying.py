@@ -1,11 +1,27 @@
 """The commands that read, export and merge databases."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from .options import AnySources, Db, Format, OnlyCache, OnlyOperator, OnlyTarget, OnlyThreads, Output, Since, Until
+from ..ir.errors import Error
+from .options import (
+    AnySources,
+    Db,
+    Format,
+    OnlyCache,
+    OnlyMaxWorkspace,
+    OnlyObjective,
+    OnlyOperator,
+    OnlyTarget,
+    OnlyThreads,
+    Output,
+    Plot,
+    Since,
+    Until,
+)
 
 
 def best(
@@ -15,6 +31,8 @@ def best(
     target: OnlyTarget = None,
     threads: OnlyThreads = None,
     cache: OnlyCache = None,
+    objective: OnlyObjective = None,
+    max_workspace: OnlyMaxWorkspace = None,
     since: Since = None,
     until: Until = None,
     form: Output = Format.table,
@@ -26,7 +44,15 @@ def best(
     from .output import print_rows
 
     where = make_filter(
-        sources, operator=operator, target=target, threads=threads, cache=cache, since=since, until=until
+        sources,
+        operator=operator,
+        target=target,
+        threads=threads,
+        cache=cache,
+        objective=objective,
+        max_workspace=max_workspace,
+        since=since,
+        until=until,
     )
     with read_store(db) as store:
         print_rows(queries.best(store, where), form, queries.BEST_COLUMNS, tables.BEST)
@@ -39,6 +65,8 @@ def log(
     target: OnlyTarget = None,
     threads: OnlyThreads = None,
     cache: OnlyCache = None,
+    objective: OnlyObjective = None,
+    max_workspace: OnlyMaxWorkspace = None,
     status: Annotated[
         str | None, Option(metavar="NAME", help="Only ok, wrong, crash, timeout or compile-error.")
     ] = None,
@@ -53,7 +81,16 @@ def log(
     from .output import print_rows
 
     where = make_filter(
-        sources, operator=operator, target=target, threads=threads, cache=cache, status=status, since=since, until=until
+        sources,
+        operator=operator,
+        target=target,
+        threads=threads,
+        cache=cache,
+        objective=objective,
+        max_workspace=max_workspace,
+        status=status,
+        since=since,
+        until=until,
     )
     with read_store(db) as store:
         print_rows(queries.log(store, where), form, queries.LOG_COLUMNS, tables.LOG)
@@ -66,6 +103,8 @@ def report(
     target: OnlyTarget = None,
     threads: OnlyThreads = None,
     cache: OnlyCache = None,
+    objective: OnlyObjective = None,
+    max_workspace: OnlyMaxWorkspace = None,
     bench: Annotated[bool, Option(help="Time this machine's winners against the installed BLAS.")] = True,
 ) -> None:
     """Write one self-contained page about a database."""
@@ -76,11 +115,56 @@ def report(
     from .output import note
 
     output = output_path(output)
-    where = make_filter(sources, target=target, threads=threads, cache=cache)
+    where = make_filter(
+        sources, target=target, threads=threads, cache=cache, objective=objective, max_workspace=max_workspace
+    )
     with read_store(db) as store:
         page = render_report(store, where, bench, note)
     write_file(output, page.encode())
     print(output)
+
+
+def model(
+    sources: AnySources = None,
+    plot: Plot = None,
+    db: Db = None,
+    operator: OnlyOperator = None,
+    target: OnlyTarget = None,
+    threads: OnlyThreads = None,
+    cache: OnlyCache = None,
+    form: Output = Format.table,
+) -> None:
+    """Show how well the cost model ranks a database's trials, with whole workloads held out."""
+    from .._database import make_filter, read_store
+    from ..costmodel.accuracy import MIN_TRIALS
+    from ..experiments.model_report import FIELDS, SHOWN_FEATURES, assess, model_plot, summary
+    from ..experiments.style import plot_format, save
+    from . import tables
+    from .output import note, print_rows, print_table
+
+    if plot:
+        plot_format(plot)
+    where = make_filter(sources, operator=operator, target=target, threads=threads, cache=cache)
+    with read_store(db) as store:
+        accuracy = assess(store, where)
+    if not accuracy.rankings:
+        raise Error(f"no workload asked for has {MIN_TRIALS} timed trials in {store.path}; run `tilewright tune` first")
+    found = summary(accuracy)
+    if form is Format.json:
+        print(json.dumps(found, indent=2))
+    else:
+        print_rows(found["workloads"], form, FIELDS, tables.MODEL)
+    if form is Format.table:
+        if accuracy.held_out:
+            print(
+                "held out, as geometric means: top-1 {top1:.3f}, top-5 {top5:.3f}, chance {chance:.3f}".format(**found)
+            )
+        print()
+        shares = list(accuracy.importance.items())[:SHOWN_FEATURES]
+        print_table([{"feature": name, "share": share} for name, share in shares], tables.IMPORTANCE)
+    if plot:
+        save(model_plot(accuracy), plot)
+        note(f"wrote {plot}")
 
 
 def export(
@@ -90,12 +174,16 @@ def export(
     target: OnlyTarget = None,
     threads: OnlyThreads = None,
     cache: OnlyCache = None,
+    objective: OnlyObjective = None,
+    max_workspace: OnlyMaxWorkspace = None,
 ) -> None:
     """Write the winners as sorted JSON Lines, which every reading command takes as --db."""
     from .._database import Database
     from .output import note
 
-    count = Database(db).export(output, sources, target=target, threads=threads, cache=cache)
+    count = Database(db).export(
+        output, sources, target=target, threads=threads, cache=cache, objective=objective, max_workspace=max_workspace
+    )
     note(f"wrote {count} winner{'s' * (count != 1)} to {output}")
 
 

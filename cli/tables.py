@@ -6,7 +6,9 @@ from functools import lru_cache
 from ..ir.errors import SpecError
 from ..ir.spec import parse_spec
 from ..ir.units import gflops, show_seconds
-from .output import Columns, Row, show_factor, show_schedule
+from ..schedules.families import show_schedule
+from ..schedules.goal import Goal
+from .output import Columns, Row, show_factor
 
 
 @lru_cache(maxsize=1024)
@@ -21,17 +23,38 @@ def _rate(row: Row, seconds: float | None) -> str:
     return f"{gflops(_flops(row['workload']), seconds):.1f}" if seconds and _flops(row["workload"]) else "-"
 
 
+def _remarks(winner: Row) -> str:
+    goal = Goal(winner["objective"], winner["max_workspace"])
+    remarks = {"predicted": winner["origin"] == "predicted", "stale": winner["stale"], f"for {goal}": goal.flags}
+    return "".join(f" ({remark})" for remark, applies in remarks.items() if applies)
+
+
 TASKS: Columns = {
     "workload": lambda row: row["workload"],
     ">count": lambda row: row["count"],
     "name": lambda row: row["name"],
 }
 
-_MEASURED: Columns = {
+_KEY: Columns = {
     "workload": lambda row: row["workload"],
     "target": lambda row: row["target"],
     ">threads": lambda row: row["threads"],
     "cache": lambda row: row["cache"],
+}
+
+MODEL: Columns = {
+    **_KEY,
+    ">trials": lambda row: row["trials"],
+    ">top-1": lambda row: f"{row['top1']:.3f}",
+    ">top-5": lambda row: f"{row['top5']:.3f}",
+    ">chance": lambda row: f"{row['chance']:.3f}",
+    "held out": lambda row: "no: in the prior" if row["in_prior"] else "yes",
+}
+
+IMPORTANCE: Columns = {"feature": lambda row: row["feature"], ">importance": lambda row: f"{row['share']:.1%}"}
+
+_MEASURED: Columns = {
+    **_KEY,
     ">time": lambda row: show_seconds(row["seconds"]),
     ">GFLOP/s": lambda row: _rate(row, row["seconds"]),
 }
@@ -40,7 +63,7 @@ BEST: Columns = {
     **_MEASURED,
     ">gain": lambda row: show_factor(row["gain"]),
     ">trials": lambda row: row["trials"],
-    "schedule": lambda row: show_schedule(row["schedule"]) + " (stale)" * row["stale"],
+    "schedule": lambda row: show_schedule(row["schedule"]) + _remarks(row),
 }
 
 LOG: Columns = {

@@ -1,11 +1,10 @@
 """The commands that list, tune and time workloads."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from .options import Cache, Db, Format, Output, Sources, Target, Threads
+from .options import Cache, Db, Format, MaxWorkspace, Objective, Output, Plot, Sources, Target, Threads
 
 
 def tasks(
@@ -14,6 +13,8 @@ def tasks(
     target: Target = None,
     threads: Threads = None,
     cache: Cache = None,
+    objective: Objective = None,
+    max_workspace: MaxWorkspace = None,
     form: Output = Format.table,
 ) -> None:
     """List the workloads in some sources, and how often each occurs.
@@ -35,7 +36,11 @@ def tune(
     sources: Sources,
     trials: Annotated[
         int | None,
-        Option(metavar="N", help="The total for each workload, stored ones included. [default: 128 without --time]"),
+        Option(
+            metavar="N",
+            help="The total for each workload, stored ones included. 0 stores the cost model's pick, "
+            "for any target. [default: 128 without --time]",
+        ),
     ] = None,
     time: Annotated[str | None, Option(metavar="8h", help="This run's wall time, as in 90s, 20m or 8h.")] = None,
     strategy: Annotated[str, Option(metavar="guided|tpe|random", help="How to search.")] = "guided",
@@ -44,6 +49,8 @@ def tune(
     target: Target = None,
     threads: Threads = None,
     cache: Cache = None,
+    objective: Objective = None,
+    max_workspace: MaxWorkspace = None,
     quiet: Annotated[bool, Option("--quiet", help="Show warnings, but no progress.")] = False,
     form: Output = Format.table,
 ) -> None:
@@ -63,6 +70,8 @@ def tune(
         target=target,
         threads=threads,
         cache=cache,
+        objective=objective,
+        max_workspace=max_workspace,
         quiet=quiet,
     )
     print_rows(winners, form, BEST_COLUMNS, tables.BEST)
@@ -70,12 +79,14 @@ def tune(
 
 def bench(
     sources: Sources,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Also plot the result, as .png, .svg or .pdf.")] = None,
+    plot: Plot = None,
     rounds: Annotated[int, Option(metavar="N", min=1, max=1000, help="How often each contestant is timed.")] = 21,
     db: Db = None,
     target: Target = None,
     threads: Threads = None,
     cache: Cache = None,
+    objective: Objective = None,
+    max_workspace: MaxWorkspace = None,
     form: Output = Format.table,
 ) -> None:
     """Time the stored schedules against the installed BLAS libraries."""
@@ -89,7 +100,9 @@ def bench(
         from ..experiments.style import plot_format
 
         plot_format(plot)
-    comparisons = run_bench(sources, Setting.resolve(target, threads, cache), db, rounds, note)
+    comparisons = run_bench(
+        sources, Setting.resolve(target, threads, cache, objective, max_workspace), db, rounds, note
+    )
     rows, peers = [each.row() for each in comparisons], list(comparisons[0].peers)
     if form is Format.csv:
         rows = [row | {f"{name}_seconds": row["peers"][name] for name in peers} for row in rows]

@@ -15,6 +15,9 @@ from .epilogue import Strip, View, apply_epilogue
 from .values import Index, Pointer, Value
 from .vectors import Vectors
 
+_SPARE_REGISTERS = 4
+"""With fewer left over, the order of loads and arithmetic is not left to LLVM."""
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -88,7 +91,7 @@ def _accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
                 return load(columns + j * column_layout.line_stride, column_layout, steps)
             return across(j, 0) if plan.step == 1 else vectors.interleave(across(j // 2, 0), across(j // 2, 1), j % 2)
 
-        _outer_product(sums, tile.rows, width, row, column)
+        _outer_product(vectors, sums, tile.rows, width, row, column)
 
     for stretch in tile.stretches(tile.depth, sums):
         for k, steps in vectors.fn.tiles(stretch, plan.schedule.unroll * plan.step, carry=sums):
@@ -104,13 +107,21 @@ def _accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
 
 
 def _outer_product(
-    sums: list[Value], rows: int, width: int, row: Callable[[int], Value], column: Callable[[int], Value]
+    vectors: Vectors,
+    sums: list[Value],
+    rows: int,
+    width: int,
+    row: Callable[[int], Value],
+    column: Callable[[int], Value],
 ) -> None:
     """Each operand is loaded at its first use. The shorter side stays in registers as the other streams by."""
     row, column = cache(row), cache(column)
-    cells = [(i, j) for i in range(rows) for j in range(width)]
-    for i, j in cells if width <= rows else sorted(cells, key=lambda cell: cell[1]):
-        sums[i * width + j] = column(j).multiply_add(row(i), sums[i * width + j])
+    lines = [[(i, j) for j in range(width)] for i in range(rows)]
+    for line in lines if width <= rows else zip(*lines, strict=True):
+        for i, j in line:
+            sums[i * width + j] = column(j).multiply_add(row(i), sums[i * width + j])
+        if len(sums) + min(rows, width) + _SPARE_REGISTERS > vectors.unit.registers:
+            vectors.settle([sums[i * width + j] for i, j in line])
 
 
 def _stores_along_columns(plan: Plan) -> bool:

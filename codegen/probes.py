@@ -53,6 +53,7 @@ def generate_anchor(target: Target, threads: int) -> Module:
                         row = vectors.broadcast(here + width * vectors.lanes + i)
                         for j, column in enumerate(columns):
                             sums[i * width + j] = column.multiply_add(row, sums[i * width + j])
+                        vectors.settle(sums[i * width : (i + 1) * width])
 
     return _probe(target, F32, threads, work)
 

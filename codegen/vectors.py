@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from llvmlite import ir
+
 from ..targets.instructions import VectorUnit
 from .builder import Function
 from .values import I1, VOID, Pointer, Type, Value, call, constant_vector, mangle
@@ -55,6 +57,12 @@ class Vectors:
         else:
             for start, size in _pieces(count):
                 (pointer + start).store(vector.shuffle(vector, range(start, start + size)))
+
+    def settle(self, values: Sequence[Value]) -> None:
+        """Compute these before any later load. It emits nothing, but stops LLVM from loading early and spilling."""
+        signature = ir.FunctionType(VOID, [value.type for value in values])
+        constraints = ",".join([self.unit.constraint] * len(values) + ["~{memory}"])
+        self.fn.builder.asm(signature, "", constraints, [value.raw for value in values], side_effect=True)
 
     def broadcast_pair(self, pointer: Pointer, count: int) -> Value:
         """Two neighbouring elements in every pair of lanes. With a `count` of 1, the second is zero."""

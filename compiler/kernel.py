@@ -55,7 +55,7 @@ class Kernel:
 
     @property
     def origin(self) -> str:
-        """Where the schedule came from: `tuned`, `borrowed` or `default`."""
+        """Where the schedule came from: `tuned`, `borrowed`, `predicted` or `default`."""
         return self._choice.origin
 
     @property
@@ -71,7 +71,7 @@ class Kernel:
         """The workload, its schedule, and where that came from."""
         choice = self._choice
         lines = {"for": str(choice.key.setting), "schedule": str(choice.schedule), "source": self._source()}
-        if (record := choice.record) and is_stale(record):
+        if (record := choice.record) and choice.origin != "predicted" and is_stale(record):
             lines["stale"] = "it was measured under another generator; the next campaign re-times it"
         elif record and not choice.is_miss and record["code_hash"] != self.code_hash:
             lines["stale"] = "this LLVM compiles it to other code than was measured"
@@ -89,6 +89,8 @@ class Kernel:
         choice, record = self._choice, self._choice.record
         if record is None:
             return f"miss, so the default schedule: {choice.reason}"
+        if choice.origin == "predicted":
+            return f"miss, so predicted by the cost model and never measured: {choice.reason}"
         if choice.is_miss:
             return f"miss, so borrowed from {record['workload']} ({record['cache']} cache): {choice.reason}"
         seconds = record["seconds"]

@@ -5,21 +5,22 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..backends.registry import backend_for
-from ..database.records import Record, key_columns, read_schedule, to_json
+from ..backends.registry import space_for
+from ..database.records import Record, goal_columns, key_columns, read_knobs, to_json
 from ..database.store import Store
 from ..ir.errors import Error, MissError, ScheduleError
 from ..ir.expr import ACTIVATIONS
+from ..schedules.goal import Goal
 from ..schedules.key import Key
-from ..schedules.schedule import Schedule
+from ..schedules.knobs import Knobs
 
 
 @dataclass(frozen=True)
 class Choice:
     key: Key
-    schedule: Schedule
+    schedule: Knobs
     origin: str
-    """`tuned` for the exact winner, `borrowed` for a close relative's, or `default`."""
+    """`tuned` for the exact winner, `borrowed` for a close relative's, `predicted` or `default`."""
     database: Path
     record: Record | None = None
     reason: str = ""
@@ -35,31 +36,35 @@ class Choice:
 
 
 def look_up(store: Store, key: Key) -> Choice:
-    """The exact winner; else one from the other cache mode or another epilogue; else the default."""
-    setting = key.setting
-    space = backend_for(setting.target).space(key.workload, setting.target, setting.threads)
+    """The exact winner; else one for another goal, cache mode or epilogue; else a prediction; else the default."""
+    setting, space, exact = key.setting, space_for(key), key_columns(key) | goal_columns(key)
     relatives = [
         str(replace(key.workload, bias=bias, activation=activation))
         for bias in (False, True)
         for activation in (None, *ACTIVATIONS)
     ]
     rows = store.select(
-        """SELECT * FROM winners WHERE workload IN (SELECT value FROM json_each(:relatives))
-            AND objective = 'latency' AND max_workspace IS NULL
-            ORDER BY workload != :workload, cache != :cache, workload""",
-        key_columns(key) | {"relatives": to_json(relatives)},
+        """SELECT * FROM keys CROSS JOIN contenders USING (key)
+            WHERE workload IN (SELECT value FROM json_each(:relatives))
+            ORDER BY ratio IS NULL, workload != :workload, cache != :cache,
+                objective != :objective OR max_workspace IS NOT :max_workspace,
+                workload, anchor_version DESC, ratio, id""",
+        exact | {"relatives": to_json(relatives)},
     )
     reason = _why_missing(store.path, key, rows)
     for row in rows:
-        if (row["target"], row["threads"]) != (setting.target.name, setting.threads):
+        is_exact, is_measured = exact.items() <= row.items(), row["ratio"] is not None
+        is_here = (row["target"], row["threads"]) == (setting.target.name, setting.threads)
+        if not is_here or not setting.goal.may_borrow_from(Goal(row["objective"], row["max_workspace"])):
             continue
-        is_exact = key_columns(key).items() <= row.items()
         try:
-            schedule = space.plan(read_schedule(row["schedule"])).schedule
+            schedule = space.read(read_knobs(row["schedule"]))
         except ScheduleError as error:
             reason = f"its stored winner cannot be used: {error}" if is_exact else reason
             continue
-        return Choice(key, schedule, "tuned" if is_exact else "borrowed", store.path, row, "" if is_exact else reason)
+        if is_exact and is_measured:
+            return Choice(key, schedule, "tuned", store.path, row)
+        return Choice(key, schedule, "borrowed" if is_measured else "predicted", store.path, row, reason)
     return Choice(key, space.default, "default", store.path, None, reason)
 
 
@@ -87,9 +92,13 @@ def record_miss(choice: Choice, path: Path) -> None:
 def _why_missing(path: Path, key: Key, rows: list[Record]) -> str:
     if not path.exists():
         return f"there is no database at {path}"
-    others = [
+    own = [row for row in rows if row["workload"] == str(key.workload)]
+    others = dict.fromkeys(
         f"{row['target']} with threads={row['threads']}, cache={row['cache']}"
-        for row in rows
-        if row["workload"] == str(key.workload)
-    ]
-    return f"{path} has it only for {'; '.join(others[:4])}" if others else f"it is not in {path}"
+        + (f", for {goal}" if (goal := Goal(row["objective"], row["max_workspace"])) != key.setting.goal else "")
+        for row in own
+        if row["ratio"] is not None
+    )
+    if others:
+        return f"{path} has it only for {'; '.join(list(others)[:4])}"
+    return f"{path} has only a prediction for it" if own else f"it is not in {path}"

@@ -1,41 +1,103 @@
-"""The learned model: an ensemble of trees, whose disagreement is its uncertainty."""
+"""The cost model: the shipped prior, corrected by what the user's own database holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
-from sklearn import config_context
-from sklearn.tree import ExtraTreeRegressor
+from threadpoolctl import ThreadpoolController
 
 from ..ir.dtypes import Array
-from ..schedules.plan import Plan
-from .features import features
+from ..schedules.key import Key
+from .lessons import Course, Lesson, Table
+from .prior import Prior
 
-_TREES = 32
-_FLOOR = 0.6
-"""Slower schedules all count as this slow. How badly one loses says nothing about which one wins."""
+MIN_ROWS = 32
+"""Fewer stored trials than this correct nothing."""
+_TREES = 20
+_OTHER_TARGET = 0.2
+"""The weight of a trial that was measured for another target."""
 
 
-def describe(plans: Sequence[Plan]) -> Array:
-    return np.array([list(features(plan).values()) for plan in plans], np.float32)
+@dataclass(frozen=True)
+class _Standing:
+    """How far the prior is believed."""
+
+    trials: float
+    """It weighs as much as this many of the user's trials."""
+    doubt: float
+    """The error to expect of it, beyond its members' disagreement."""
+
+
+_AT_HOME, _ABROAD, _ABSENT = _Standing(300, 0.025), _Standing(50, 0.05), _Standing(0, 0.12)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """For each row, the logarithm of its speed, up to one offset for the workload, and that one's deviation."""
+
+    scores: Array
+    doubts: Array
 
 
 class CostModel:
-    """Predicts speed as a share of the best measured on the same workload."""
+    """Ranks the schedules of one family on one target.
 
-    def __init__(self, described: Array, times: Sequence[float], seed: int) -> None:
-        """A failed trial's time is infinite."""
-        speeds = np.maximum(min(times) / np.array(times), _FLOOR)
-        rng = np.random.RandomState(seed)
-        # Trees are grown one by one: on so few rows, a forest's own bookkeeping costs ten times their fit.
-        with config_context(skip_parameter_validation=True):
-            self._trees = [
-                ExtraTreeRegressor(max_features=0.5, random_state=rng).fit(
-                    described, speeds, sample_weight=speeds**2 * rng.exponential(size=len(speeds)), check_input=False
-                )
-                for _ in range(_TREES)
-            ]
+    The user's trials first set how far the prior is trusted. Trees then learn what it gets wrong.
+    """
 
-    def predict(self, described: Array) -> tuple[Array, Array]:
-        """The expected speed of each row, and its standard deviation."""
-        votes = np.array([tree.predict(described, check_input=False) for tree in self._trees])
-        return votes.mean(axis=0), votes.std(axis=0)
+    def __init__(self, prior: Prior, family: str, key: Key, lessons: Sequence[Lesson] = ()) -> None:
+        """`key` stands for the target. `lessons` are of this family, from any workload and target."""
+        self._network = prior.networks.get(family)
+        self._standing = _ABSENT if not self._network else _AT_HOME if prior.has_measured(key) else _ABROAD
+        self._trust, self._share = 1.0, 0.0
+        self._trees: list[Any] = []
+        self.rows = sum(len(lesson.times) for lesson in lessons)
+        if self.rows >= MIN_ROWS:
+            target = key.setting.target.name
+            self._correct(lessons, [1 if x.key.setting.target.name == target else _OTHER_TARGET for x in lessons])
+
+    @property
+    def is_informed(self) -> bool:
+        return bool(self._network or self._trees)
+
+    def predict(self, table: Table) -> Forecast:
+        votes = self._votes(table)
+        prior = votes.mean(axis=0)
+        # Members differ by an offset that means nothing.
+        variance = self._trust**2 * (votes - votes.mean(axis=1, keepdims=True)).var(axis=0) + self._standing.doubt**2
+        scores = self._trust * prior
+        if self._trees:
+            corrections = np.array([tree.predict(table.rows, check_input=False) for tree in self._trees])
+            scores += self._share * corrections.mean(axis=0)
+            variance += self._share * corrections.var(axis=0) / 4
+        return Forecast(scores, np.sqrt(variance))
+
+    def _votes(self, table: Table) -> Array:
+        return self._network.votes(table) if self._network else np.zeros((1, len(table.rows)))
+
+    def _correct(self, lessons: Sequence[Lesson], importance: Sequence[float]) -> None:
+        from sklearn.ensemble import ExtraTreesRegressor
+
+        course = Course.of(lessons, importance)
+        expected, scores = course.centred(self._votes(course.table).mean(axis=0)), course.centred(course.scores)
+        evidence = float(np.take(importance, course.groups).sum())
+        self._share = evidence / (evidence + self._standing.trials)
+        slope = np.dot(course.weights * expected, scores) / (np.dot(course.weights * expected, expected) + 1e-9)
+        self._trust = 1 + self._share * (float(np.clip(slope, 0, 1.5)) - 1)
+        forest = ExtraTreesRegressor(_TREES, min_samples_leaf=3, max_features=0.3, max_leaf_nodes=8192, random_state=0)
+        self._trees = forest.fit(course.table.rows, scores - self._trust * expected, course.weights).estimators_
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """A BLAS keeps its threads spinning after a product, and they would take a core from the next timing."""
+    with _thread_pools().limit(limits=1):
+        yield
+
+
+@cache
+def _thread_pools() -> Any:
+    return ThreadpoolController()

@@ -12,7 +12,9 @@ from ..codegen.probes import ANCHOR_VERSION
 from ..ir.arguments import one_of, whole_number
 from ..ir.errors import Error, quote
 from ..ir.spec import OPERATORS
+from ..ir.units import parse_bytes
 from ..measure.results import STATUSES
+from ..schedules.goal import OBJECTIVES
 from ..schedules.key import CACHE_MODES
 from ..targets.host import resolve_target
 from ..targets.limits import MAX_THREADS
@@ -21,6 +23,7 @@ from .store import Store
 
 BEST_COLUMNS = (
     *("workload", "target", "threads", "cache", "schedule", "seconds", "gain", "trials", "stale"),
+    *("origin", "objective", "max_workspace"),
     *("ratio", "workspace_bytes", "code_hash", "machine", "created", "id"),
 )
 LOG_COLUMNS = (
@@ -38,17 +41,25 @@ class Filter:
     target: str | None = None
     threads: int | None = None
     cache: str | None = None
+    objective: str | None = None
+    max_workspace: int | str | None = None
     status: str | None = None
     since: str | date | None = None
     until: str | date | None = None
 
-    def sql(self) -> tuple[str, Record]:
+    def sql(self, of_winners: bool = False) -> tuple[str, Record]:
+        """Goals share their trials, so of those a goal only leaves out what exceeds its cap."""
+        for_goal, capped = "objective = :objective", "max_workspace = :max_workspace"
+        if not of_winners:
+            for_goal, capped = "1", "coalesce(workspace_bytes <= :max_workspace, 1)"
         tests: dict[str, tuple[str, Callable[[Any], object]]] = {
             "workloads": ("workload IN (SELECT value FROM json_each(:workloads))", to_json),
             "operator": ("workload GLOB :operator || ':*'", lambda name: one_of("operator", name, OPERATORS)),
             "target": ("target = :target", lambda name: resolve_target(name).name),
             "threads": ("threads = :threads", lambda count: whole_number("threads", count, 1, MAX_THREADS)),
             "cache": ("cache = :cache", lambda mode: one_of("cache", mode, CACHE_MODES)),
+            "objective": (for_goal, lambda name: one_of("objective", name, OBJECTIVES)),
+            "max_workspace": (capped, lambda cap: parse_bytes("max_workspace", cap)),
             "status": ("status = :status", lambda status: one_of("status", status, STATUSES)),
             "since": ("created >= :since", lambda moment: _moment(moment, whole_day=False)),
             "until": ("created < :until", lambda moment: _moment(moment, whole_day=True)),
@@ -59,18 +70,27 @@ class Filter:
 
 
 def winners(store: Store, where: Filter) -> list[Record]:
-    """The winning promotions as stored, with their keys' present trial counts."""
-    condition, parameters = where.sql()
+    """The winning promotions as stored, with the present counts of the trials that their goals allow."""
+    condition, parameters = where.sql(of_winners=True)
+    trials = "SELECT count(*) FROM trials WHERE trials.key = winners.key"
+    cap = "iif(objective = 'memory', winners.workspace_bytes, max_workspace)"
     rows = store.select(
-        f"""SELECT *, (SELECT count(*) FROM trials WHERE trials.key = winners.key) AS logged
-            FROM winners WHERE {condition} ORDER BY workload, target, threads, cache""",
+        f"""SELECT *, iif({cap} IS NULL, ({trials}), ({trials} AND coalesce(workspace_bytes <= {cap}, 1))) AS logged
+            FROM winners WHERE {condition} ORDER BY workload, target, threads, cache, objective, max_workspace""",
         parameters,
     )
     return [row | {"trials": max(row["trials"], row["logged"])} for row in rows]
 
 
 def best(store: Store, where: Filter) -> list[Record]:
-    return [_shown(row | {"gain": gain(row), "stale": is_stale(row)}, BEST_COLUMNS) for row in winners(store, where)]
+    return [
+        _shown(row | {"gain": gain(row), "stale": is_stale(row), "origin": origin(row)}, BEST_COLUMNS)
+        for row in winners(store, where)
+    ]
+
+
+def origin(winner: Record) -> str:
+    return "predicted" if winner["ratio"] is None else "tuned"
 
 
 def gain(winner: Record) -> float | None:
@@ -87,6 +107,13 @@ def statuses(store: Store, where: Filter) -> list[Record]:
     condition, parameters = where.sql()
     columns = "status, count(*) AS count, min(created) AS first, max(created) AS last"
     return store.select(f"SELECT {columns} FROM log WHERE {condition} GROUP BY status ORDER BY count DESC", parameters)
+
+
+def trial_counts(store: Store, where: Filter) -> dict[int, int]:
+    """By key number."""
+    condition, parameters = where.sql()
+    rows = store.select(f"SELECT key, count(*) AS count FROM log WHERE {condition} GROUP BY key", parameters)
+    return {row["key"]: row["count"] for row in rows}
 
 
 def failures(store: Store, where: Filter) -> list[Record]:

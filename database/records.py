@@ -18,7 +18,7 @@ from ..codegen.probes import ANCHOR_VERSION
 from ..ir.errors import ScheduleError
 from ..measure.results import Failure, Timing
 from ..schedules.key import Key
-from ..schedules.schedule import Schedule
+from ..schedules.knobs import Knobs
 from ..targets.host import host_target, processor_name
 from ..targets.limits import usable_memory
 
@@ -31,9 +31,10 @@ JSON_COLUMNS = ("schedule", "samples", "anchor_samples", "replaces")
 @dataclass(frozen=True)
 class Measurement:
     key: Key
-    schedule: Schedule
+    schedule: Knobs
     artifact: Artifact | None
-    outcome: Timing | Failure
+    outcome: Timing | Failure | None
+    """None for a schedule that was only predicted."""
 
     def record(self, **more: Any) -> Record:
         """The columns that trials, re-timings and promotions share, under a new id."""
@@ -58,6 +59,13 @@ class Measurement:
         return asdict(self.outcome) if isinstance(self.outcome, Failure) else {"status": "ok", "detail": ""}
 
 
+def prediction(key: Key, schedule: Knobs, workspace_bytes: int, replaced: list[str]) -> Record:
+    """A promotion with no time, which ranks below every measured one."""
+    return Measurement(key, schedule, None, None).record(
+        **goal_columns(key), workspace_bytes=workspace_bytes, default_ratio=None, trials=0, replaces=to_json(replaced)
+    )
+
+
 def new_record(key: Key) -> Record:
     return {**key_columns(key), "id": secrets.token_hex(10), "created": timestamp(datetime.now(UTC))}
 
@@ -72,23 +80,27 @@ def key_columns(key: Key) -> Record:
     }
 
 
+def goal_columns(key: Key) -> Record:
+    return asdict(key.setting.goal)
+
+
 def to_json(value: object) -> str:
     """One spelling for each value, so that equal values are equal text."""
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
-def write_schedule(schedule: Schedule) -> str:
+def write_schedule(schedule: Knobs) -> str:
     return to_json(schedule.knobs())
 
 
-def read_schedule(text: str) -> Schedule:
+def read_knobs(text: str) -> dict[str, Any]:
     try:
         knobs = json.loads(text)
     except (ValueError, TypeError, RecursionError):
         knobs = None
     if not isinstance(knobs, dict):
         raise ScheduleError("the stored schedule is not a JSON object")
-    return Schedule.from_knobs(knobs)
+    return knobs
 
 
 def timestamp(moment: datetime) -> str:

@@ -40,6 +40,10 @@ class Store:
         return store
 
     @classmethod
+    def in_memory(cls) -> Self:
+        return cls(Path(":memory:"), connect(None, writable=True))
+
+    @classmethod
     def for_writing(cls, path: Path) -> Self:
         if kind_of(path) == "export":
             raise DatabaseError(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..backends.registry import backend_for
+from ..backends.registry import backend_for, space_for
 from ..compiler.lookup import Choice
 from ..database.records import key_columns
 from ..ir.errors import Error
@@ -59,7 +59,7 @@ def compare(choices: Sequence[Choice], rounds: int = ROUNDS) -> Iterator[Compari
             backend = backend_for(target)
             schedules = {
                 _OURS: choice.schedule,
-                _DEFAULT: backend.space(key.workload, target, key.setting.threads).default,
+                _DEFAULT: space_for(key).default,
             }
             if schedules[_DEFAULT] == choice.schedule:
                 del schedules[_DEFAULT]

@@ -15,17 +15,20 @@ from ..backends.registry import backend_for
 from ..compiler.lookup import look_up
 from ..costmodel.importance import knob_importance
 from ..database import queries
-from ..database.records import Record, read_schedule
+from ..database.records import Record, read_knobs
 from ..database.store import Store
 from ..ir.errors import Error, ScheduleError
 from ..ir.spec import parse_spec
 from ..ir.units import gflops, show_seconds
 from ..ir.workload import Workload
 from ..measure.runner import check_memory
+from ..schedules.families import show_schedule
+from ..schedules.goal import Goal
 from ..schedules.key import Key, Setting
 from ..targets.host import host_target
 from ..targets.limits import usable_cores
 from .bench import Comparison, compare, mean_speedup
+from .model_report import assess, model_plot
 from .roofline import Point, measure_roofs, roofline_plot
 from .search_plots import convergence_plot, knobs_plot
 from .speed_plot import speed_plot
@@ -60,18 +63,19 @@ class Entry:
     @property
     def schedule(self) -> str:
         try:
-            return str(read_schedule(self.winner["schedule"]))
+            return show_schedule(read_knobs(self.winner["schedule"]))
         except ScheduleError:
             return str(self.winner["schedule"])
 
 
 @dataclass
 class Section:
-    """The workloads of one target, thread count and cache mode, heaviest first."""
+    """The workloads of one target, thread count, cache mode and goal, heaviest first."""
 
     target: str
     threads: int
     cache: str
+    goal: Goal
     entries: list[Entry] = field(default_factory=list)
     plots: dict[str, str] = field(default_factory=dict)
     not_timed: str = ""
@@ -96,12 +100,17 @@ def render_report(store: Store, where: queries.Filter, bench: bool, say: Callabl
         setting = _time_against_blas(store, section, say) if bench else None
         section.not_timed = section.not_timed if bench else "the report was made with --no-bench"
         section.plots = {name: _embedded(figure) for name, figure in _plots(store, section, setting).items()}
+    accuracy = assess(store, where)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters.update(seconds=show_seconds, mean_speedup=mean_speedup, is_stale=queries.is_stale)
+    environment.filters.update(
+        seconds=show_seconds, mean_speedup=mean_speedup, is_stale=queries.is_stale, origin=queries.origin
+    )
     template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
     return template.render(
         database=store.path.name,
         sections=sections,
+        accuracy=accuracy,
+        model_plot=accuracy.rankings and _embedded(model_plot(accuracy)),
         statuses=queries.statuses(store, where),
         failures=queries.failures(store, where),
         machines=[_description(text) for text in queries.machines(store).values()],
@@ -109,10 +118,15 @@ def render_report(store: Store, where: queries.Filter, bench: bool, say: Callabl
 
 
 def _sections(store: Store, where: queries.Filter) -> list[Section]:
-    sections: dict[tuple[str, int, str], Section] = {}
+    sections: dict[tuple[str, int, str, Goal], Section] = {}
     uses = queries.uses(store)
     for winner in queries.winners(store, where):
-        setting = (winner["target"], winner["threads"], winner["cache"])
+        setting = (
+            winner["target"],
+            winner["threads"],
+            winner["cache"],
+            Goal(winner["objective"], winner["max_workspace"]),
+        )
         use = uses.get(winner["key"], {"count": 1, "name": ""})
         try:
             workload = backend_for(host_target()).accept(parse_spec(winner["workload"]))
@@ -123,13 +137,13 @@ def _sections(store: Store, where: queries.Filter) -> list[Section]:
         )
     for section in sections.values():
         section.entries.sort(key=lambda entry: -entry.count * entry.seconds)
-    return [sections[setting] for setting in sorted(sections)]
+    return sorted(sections.values(), key=lambda each: (each.target, each.threads, each.cache, each.goal.flags))
 
 
 def _time_against_blas(store: Store, section: Section, say: Callable[[str], None]) -> Setting | None:
     """Gives the section's setting, if this machine can stand in for the one that it was tuned on."""
     try:
-        setting = Setting.resolve(section.target, section.threads, section.cache)
+        setting = Setting.resolve(section.target, section.threads, section.cache, **vars(section.goal))
         if setting.target.cpu not in ("generic", host_target().cpu) or not host_target().can_run(setting.target):
             raise Error(f"the report was made on {host_target()}")
         if setting.threads > usable_cores():

@@ -13,7 +13,7 @@ from ..ir.spec import OPERATORS, parse_spec
 from ..ir.text import read_lines
 from ..ir.workload import AnyWorkload
 from . import blas_logs, onednn, tables
-from .tally import SkippedError, Tally
+from .tally import Missed, SkippedError, Tally
 
 _EXPECTED = "specs, a table with the columns m, n and k, an MKL or oneDNN log, or a TunableOp or benchdnn file"
 _LOG_LINE = re.compile(r"(mkl_verbose\s+(?:\w+\(|onemkl |intel\(r\)))|dnnl?_verbose,\w+[,.:]")
@@ -22,7 +22,10 @@ _LOOKS_LIKE_A_SHAPE = re.compile(
     re.IGNORECASE,
 )
 _OTHER_OPERATORS = ("softmax", "layernorm", "attention")
-_MISSED_WITH = re.compile(r"# missed with --target (\S+) --threads ([0-9]{1,3}) --cache (\w+)")
+_MISSED_WITH = re.compile(
+    r"# missed with --target (\S+) --threads ([0-9]{1,3}) --cache (\w+)"
+    r"(?: --objective (\w+))?(?: --max-workspace (\w+))?"
+)
 
 
 def read_shape_list(path: Path) -> Tally:
@@ -85,7 +88,9 @@ class _Reader:
             if operator in OPERATORS:
                 tally.add(workload := parse_spec(line.partition("#")[0].strip('"')))
                 if missed := _MISSED_WITH.search(raw):
-                    tally.missed_with.setdefault(workload, set()).add((missed[1], int(missed[2]), missed[3]))
+                    tally.missed_with.setdefault(workload, set()).add(
+                        Missed(missed[1], int(missed[2]), *missed.groups()[2:])
+                    )
             elif operator in _OTHER_OPERATORS:
                 tally.skip(f"{operator} workloads")
             elif blas_logs.is_tunable_row(line):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..ir.errors import Error
 from ..ir.workload import AnyWorkload
@@ -10,6 +11,14 @@ MAX_WORKLOADS = 100_000
 MAX_NAMES, MAX_NAME = 4, 200
 MAX_REASONS = 50
 """With these limits, a log of any length is read in bounded memory."""
+
+
+class Missed(NamedTuple):
+    target: str
+    threads: int
+    cache: str
+    objective: str | None
+    max_workspace: str | None
 
 
 class SkippedError(Exception):
@@ -30,8 +39,8 @@ class Tally:
     names: dict[AnyWorkload, list[str]] = field(default_factory=dict)
     """The first few names that users gave each workload."""
 
-    missed_with: dict[AnyWorkload, set[tuple[str, int, str]]] = field(default_factory=dict)
-    """The target, threads and cache mode of each recorded miss."""
+    missed_with: dict[AnyWorkload, set[Missed]] = field(default_factory=dict)
+    """The setting of each recorded miss."""
 
     def add(self, workload: AnyWorkload, count: int = 1, *names: str) -> None:
         self.counts[workload] += count

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -58,3 +59,26 @@ def evaluate(expr: Expr, read: Callable[[str], T], functions: Mapping[str, Calla
         return known[node]
 
     return visit(expr)
+
+
+@lru_cache(maxsize=256)
+def operations(expr: Expr) -> int:
+    """Roughly how many arithmetic instructions one evaluation takes."""
+    return sum(_COSTS.get(node.function, 1) for node in nodes(expr) if isinstance(node, Apply))
+
+
+def nodes(expr: Expr) -> list[Expr]:
+    """Each distinct subexpression once, after its arguments."""
+    seen: dict[Expr, None] = {}
+
+    def visit(node: Expr) -> None:
+        if node not in seen:
+            for argument in node.arguments if isinstance(node, Apply) else ():
+                visit(argument)
+            seen[node] = None
+
+    visit(expr)
+    return list(seen)
+
+
+_COSTS = {"erf": 24}

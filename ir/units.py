@@ -1,4 +1,4 @@
-"""Durations and rates, as people write and read them."""
+"""Durations, sizes and rates, as people write and read them."""
 
 import math
 import re
@@ -20,6 +20,17 @@ def parse_duration(given: str | float | timedelta) -> float:
         if 0 < seconds <= 10 * 86400:
             return seconds
     raise Error(f"cannot read the time {quote(given)}; write 90s, 20m, 8h or 1h30m, up to 10d")
+
+
+def parse_bytes(name: str, given: int | str) -> int:
+    """A number of bytes, or text such as `64K` or `2MiB`. `KB`, `MB` and `GB` are powers of ten."""
+    match = re.fullmatch(r"([0-9]{1,18})\s*(?:([kmg])(i?)(b?)|b?)", str(given).strip().lower())
+    if match:
+        number, prefix, binary, suffix = match.groups()
+        nbytes: int = int(number) * (1000 if suffix and not binary else 1024) ** " kmg".index(prefix or " ")
+        if nbytes < 2**62:
+            return nbytes
+    raise Error(f"{name} must be a number of bytes, such as 0, 65536, 64K or 2MiB, not {quote(given)}")
 
 
 def show_seconds(seconds: float | None) -> str:

@@ -1,8 +1,8 @@
 """Workloads: an operator with all its sizes, types and fused steps. `str()` gives the canonical spec."""
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self, TypeAlias
 
 from .contraction import Access, Contraction
 from .dtypes import F32, DType
@@ -38,6 +38,11 @@ class Options:
     def epilogue(self) -> Expr:
         value = apply("add", SUM, Input("bias")) if self.bias else SUM
         return ACTIVATIONS[self.activation](value) if self.activation else value
+
+    @property
+    def bare(self) -> Self:
+        """The same arithmetic, with no epilogue and nothing constant."""
+        return replace(self, const=False, bias=False, activation=None, fast=False)
 
     def _spell(self, head: list[str], layouts: dict[str, bool]) -> str:
         flags = {

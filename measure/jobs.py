@@ -6,7 +6,7 @@ from functools import cache
 from ..backends.protocols import Artifact
 from ..backends.registry import backend_for, device_for
 from ..schedules.key import Key, Setting
-from ..schedules.schedule import Schedule
+from ..schedules.knobs import Knobs
 from .results import Failure, Timing
 from .stage import Stage
 from .timing import Clock, Stopwatch
@@ -31,7 +31,7 @@ def _clock(setting: Setting) -> Clock:
     return Clock(device_for(setting.target).anchor(setting.threads))
 
 
-def compile_candidate(key: Key, schedule: Schedule) -> Artifact:
+def compile_candidate(key: Key, schedule: Knobs) -> Artifact:
     target = key.setting.target
     return backend_for(target).compile(key.workload, schedule, target)
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 from ..backends.protocols import Artifact
 from ..ir.errors import Error
 from ..schedules.key import Key
-from ..schedules.schedule import Schedule
+from ..schedules.knobs import Knobs
 from ..targets.limits import require_memory, usable_cores
 from . import jobs
 from .results import Failure, Timing
@@ -55,7 +55,7 @@ class Runner:
         for worker in self._workers.values():
             worker.close()
 
-    def compile(self, key: Key, schedules: Sequence[Schedule]) -> list[Artifact | Failure]:
+    def compile(self, key: Key, schedules: Sequence[Knobs]) -> list[Artifact | Failure]:
         results: dict[int, Artifact | Failure] = {}
         waiting, attempts = deque(range(len(schedules))), Counter[int]()
         busy: dict[int, int] = {}

@@ -3,28 +3,28 @@
 Each is a wish for every knob, which the space grants as nearly as its menu allows.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ..ir.contraction import Access
 from .estimate import core_cycles
 from .layout import ceil_div
-from .menu import Chosen, Menu
-from .plan import must_pack, registers_needed
+from .menu import WHOLE, Chosen, Wish
+from .plan import must_pack
 
-Wish: TypeAlias = Mapping[str, Any]
-"""For each knob, a value, or a function from the knobs before it and its choices to a value."""
+if TYPE_CHECKING:
+    from .contraction_menu import ContractionMenu
 
-WHOLE = 2**40
-"""A wish for a block that is a thread's whole share."""
-_SPILLING = 1.15
-"""The cost of a tile that is likely to spill registers."""
+_TOO_MANY_STREAMS = 1.1
+"""The cost of reading more rows side by side than a cache has ways."""
 _ALIASING_STRIDE = 8192
 """Rows that lie a multiple of this many bytes apart crowd into a few sets of the second-level cache."""
 
 
-def starting_points(menu: Menu) -> Iterator[Wish]:
+def starting_points(menu: ContractionMenu) -> Iterator[Wish]:
     """The best tile in every style of blocking, then each further tile in the style that suits it."""
     best, *others = _ranked_tiles(menu)
     yield from _styles(menu, best)
@@ -32,7 +32,7 @@ def starting_points(menu: Menu) -> Iterator[Wish]:
         yield _styles(menu, tile)[0]
 
 
-def _ranked_tiles(menu: Menu) -> list[dict[str, Any]]:
+def _ranked_tiles(menu: ContractionMenu) -> list[dict[str, Any]]:
     """The best tile of each family, vector width and number of vectors, best first."""
     knobs, extents = menu.knobs, menu.contraction.extents
 
@@ -40,10 +40,8 @@ def _ranked_tiles(menu: Menu) -> list[dict[str, Any]]:
         tiles = extents["batch"] * math.prod(ceil_div(extents[axis], menu.tile(tile, axis)) for axis in "mn")
         threads = max(map(math.prod, knobs["grid"](tile)))
         busy = threads if tiles < threads else tiles / ceil_div(tiles, threads)
-        instruction = menu.target.instructions[tile["lanes"] * menu.contraction.dtype.bits]
-        free = menu.target.unit.registers - registers_needed(tile["rows"], tile["vectors"], instruction)
-        spilling = _SPILLING if free < menu.target.unit.spare_registers else 1
-        return core_cycles(menu.contraction, **tile) * spilling / busy
+        streams = _TOO_MANY_STREAMS if tile["rows"] > 8 and menu.spills(menu.contraction.a) else 1
+        return core_cycles(menu.contraction, **tile) * streams / busy
 
     heads: list[dict[str, Any]] = [{}]
     for name in ("microkernel", "lanes", "vectors"):
@@ -52,7 +50,7 @@ def _ranked_tiles(menu: Menu) -> list[dict[str, Any]]:
     return sorted(tiles, key=cycles)
 
 
-def _styles(menu: Menu, tile: Chosen) -> list[Wish]:
+def _styles(menu: ContractionMenu, tile: Chosen) -> list[Wish]:
     contraction, caches, size = menu.contraction, menu.target.caches, menu.contraction.dtype.size
     row_axis, column_axis = menu.sides(tile["microkernel"])
     rows, columns = (contraction.a if axis == "m" else contraction.b for axis in (row_axis, column_axis))
@@ -77,6 +75,7 @@ def _styles(menu: Menu, tile: Chosen) -> list[Wish]:
     crowded = max(rows.stride(row_axis), rows.stride("k")) * size % _ALIASING_STRIDE == 0 or (
         rows.stride("k") > 1 and menu.spills(rows)
     )
+    is_narrow = contraction.extents[column_axis] <= width
     reused = contraction.extents[column_axis] >= 8 * width
 
     # A block of rows stays in the second-level cache while one column panel after another streams past.
@@ -92,20 +91,20 @@ def _styles(menu: Menu, tile: Chosen) -> list[Wish]:
         f"pack_{rows.name}": packing(rows, "block", crowded and reused),
         f"pack_{columns.name}": packing(columns, "ahead", menu.spills(columns) and not is_dot),
         f"prefetch_{rows.name}": False,
-        f"prefetch_{columns.name}": beyond_l2(columns) and row_tiles > 1,
+        f"prefetch_{columns.name}": beyond_l2(columns) and row_tiles > 1 and not is_dot,
         "prefetch_out": True,
         "prefetch_steps": 0,
     }
     # The mirror image: a block of column panels stays, and the rows stream past.
     resident_columns: Wish = {
         **resident_rows,
-        f"block_{row_axis}": 1,
+        f"block_{row_axis}": WHOLE if is_narrow else 1,
         f"block_{column_axis}": fitting(caches.l2 // 2),
         "order": f"{column_axis}k{row_axis}",
         "sweep": column_axis,
         f"pack_{rows.name}": packing(rows, "block", False),
         f"pack_{columns.name}": packing(columns, "block", menu.spills(columns) and not is_dot),
-        f"prefetch_{rows.name}": beyond_l2(rows),
+        f"prefetch_{rows.name}": beyond_l2(rows) and not is_narrow,
         f"prefetch_{columns.name}": False,
     }
     # The column panel is short enough to stay in the first-level cache.
@@ -113,7 +112,7 @@ def _styles(menu: Menu, tile: Chosen) -> list[Wish]:
     # With few rows nothing is reused, so the columns are read once, in the order in which they are stored.
     streamed: Wish = {
         **resident_rows,
-        "block_k": 8 if row_tiles == 1 else 32,
+        "block_k": 16 if row_tiles == 1 else 32,
         f"block_{column_axis}": WHOLE,
         f"pack_{columns.name}": "none",
         f"prefetch_{columns.name}": contraction.extents[row_axis] > 4,
@@ -122,13 +121,13 @@ def _styles(menu: Menu, tile: Chosen) -> list[Wish]:
     styles = [resident_rows, resident_columns, short_panel]
     if contraction.extents[column_axis] <= 2 * width:
         styles.insert(0, styles.pop(1))
-    if row_tiles <= 4 and not is_dot and not columns.constant and menu.spills(columns):
+    if row_tiles <= 4 and not is_dot and not columns.constant and menu.spills(columns) and not is_narrow:
         in_place = not must_pack(contraction, columns, tile["microkernel"])
         styles.insert(0 if in_place and contraction.extents[row_axis] <= 12 else len(styles), streamed)
     return styles
 
 
-def _least_traffic(menu: Menu, tile: Chosen, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+def _least_traffic(menu: ContractionMenu, tile: Chosen, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     """The thread grid whose busiest thread finishes first, counting its arithmetic and what it reads."""
     extents = menu.contraction.extents
 

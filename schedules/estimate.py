@@ -23,6 +23,8 @@ def core_cycles(contraction: Contraction, microkernel: str, lanes: int, rows: in
     interleaves = microkernel == "pairs-n"
     stages = lanes.bit_length() - 1
     load_cycles = max(0.5, lanes * contraction.dtype.size / 64)
+    if is_dot:  # Both operands are loaded as vectors, which straddle cache lines in most callers' arrays.
+        load_cycles *= 1 + lanes * contraction.dtype.size / 128
     transposes = not is_dot and not contraction.is_dense(contraction.out, column_axis)
 
     cycles = 0.0

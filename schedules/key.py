@@ -1,37 +1,47 @@
 """The key under which the tuner stores a schedule and the compiler looks for one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..ir.arguments import one_of, whole_number
 from ..ir.workload import Workload
 from ..targets.host import resolve_target
 from ..targets.limits import MAX_THREADS, usable_cores
 from ..targets.target import Target
+from .goal import Goal
 
 CACHE_MODES = ("hot", "cold")
 
 
 @dataclass(frozen=True)
 class Setting:
-    """The conditions under which a workload runs."""
+    """The conditions under which a workload runs. Goals share their trials, and each has its own winner."""
 
     target: Target
     threads: int
     cache: str = "hot"
     """`cold` if the weights come from memory on every call."""
+    goal: Goal = field(default_factory=Goal)
 
     @staticmethod
-    def resolve(target: str | None = None, threads: int | None = None, cache: str | None = None) -> "Setting":
+    def resolve(
+        target: str | None = None,
+        threads: int | None = None,
+        cache: str | None = None,
+        objective: str | None = None,
+        max_workspace: int | str | None = None,
+    ) -> "Setting":
         """Check what a user asked for, and fill in the defaults."""
         threads = usable_cores() if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
-        return Setting(resolve_target(target or "host"), threads, one_of("cache", cache or "hot", CACHE_MODES))
+        cache = one_of("cache", cache or "hot", CACHE_MODES)
+        return Setting(resolve_target(target or "host"), threads, cache, Goal.resolve(objective, max_workspace))
 
     @property
     def flags(self) -> str:
-        return f"--target {self.target} --threads {self.threads} --cache {self.cache}"
+        return " ".join([f"--target {self.target} --threads {self.threads} --cache {self.cache}", *self.goal.flags])
 
     def __str__(self) -> str:
-        return f"{self.target}, {self.threads} thread{'s' * (self.threads > 1)}, {self.cache} cache"
+        goal = f", for {self.goal}" if self.goal.flags else ""
+        return f"{self.target}, {self.threads} thread{'s' * (self.threads > 1)}, {self.cache} cache{goal}"
 
 
 @dataclass(frozen=True)

@@ -11,38 +11,19 @@ from .layout import Layout, Packing, ceil_div, round_up
 from .schedule import VECTOR_AXES, Schedule
 
 
-@dataclass(frozen=True)
 class Axis:
     """An axis is shared among threads and cut into blocks, both in whole tiles. Only its last tile is short."""
 
-    name: str
-    extent: int
-    tile: int
-    block: int
-    threads: int
-
-    @property
-    def tiles(self) -> int:
-        return ceil_div(self.extent, self.tile)
-
-    @property
-    def share(self) -> int:
+    def __init__(self, name: str, extent: int, tile: int, block: int, threads: int) -> None:
+        self.name, self.extent, self.tile, self.block, self.threads = name, extent, tile, block, threads
+        self.tiles = ceil_div(extent, tile)
+        self.share = ceil_div(self.tiles, threads) * tile
         """The most that one thread takes, rounded up to whole tiles."""
-        return ceil_div(self.tiles, self.threads) * self.tile
-
-    @property
-    def blocks(self) -> int:
+        self.blocks = ceil_div(self.share, block)
         """The number of blocks in a share."""
-        return ceil_div(self.share, self.block)
-
-    @property
-    def block_tiles(self) -> int:
-        return min(self.block, self.share) // self.tile
-
-    @property
-    def block_size(self) -> int:
+        self.block_tiles = min(block, self.share) // tile
+        self.block_size = min(block, self.share, extent)
         """The most elements that a block really has."""
-        return min(self.block, self.share, self.extent)
 
 
 @dataclass(frozen=True)
@@ -190,6 +171,10 @@ class Plan:
                 reserve(source.name, source.workspace)
         total = (shared + (end - shared) * self.schedule.threads) * self.contraction.dtype.size
         return Workspace(offsets, end - shared, total + CACHE_LINE if total else 0)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.workspace.nbytes
 
     @property
     def result_elements(self) -> int:

@@ -1,10 +1,8 @@
 """A schedule: every choice about how a contraction is computed that leaves its meaning alone."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
 
-from ..ir.errors import ScheduleError, quote
+from .knobs import Knobs
 
 VECTOR_AXES = {"outer-n": "n", "outer-m": "m", "pairs-n": "n", "dot": "k"}
 """The microkernel families, and the axis that each one's vectors run along.
@@ -19,8 +17,8 @@ PACKINGS = ("none", "block", "ahead", "once")
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """Sizes count elements. A knob's default must keep the meaning of schedules stored before it existed."""
+class Schedule(Knobs):
+    """Sizes count elements."""
 
     microkernel: str
     lanes: int
@@ -52,20 +50,6 @@ class Schedule:
     def threads(self) -> int:
         return self.threads_batch * self.threads_m * self.threads_n * self.threads_k
 
-    def knobs(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    @classmethod
-    def from_knobs(cls, knobs: Mapping[str, Any]) -> Self:
-        """Read stored knobs, which are data from outside and may be anything."""
-        for name, value in knobs.items():
-            if type(value) is not _TYPES.get(name):
-                raise ScheduleError(f"knob {quote(name)} is unknown, or cannot be {quote(value)}")
-        try:
-            return cls(**knobs)
-        except TypeError as error:
-            raise ScheduleError(f"the schedule is incomplete: {error}") from None
-
     def __str__(self) -> str:
         prefetched = [name for name in ("a", "b", "out") if getattr(self, f"prefetch_{name}")]
         prefetched += [f"+{self.prefetch_steps}"] if self.prefetch_steps else []
@@ -78,6 +62,3 @@ class Schedule:
             *(f"threads_{axis}={count}" for axis, count in grid.items() if count > 1),
         ]
         return " ".join(filter(None, words))
-
-
-_TYPES = {field.name: field.type for field in fields(Schedule)}

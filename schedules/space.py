@@ -1,54 +1,81 @@
-"""A workload's schedule space: the menu, with ways to sample it, walk it and move within it."""
+"""A workload's schedule space: a menu, with ways to sample it, walk it and move within it."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from ..ir.contraction import Contraction
-from ..targets.target import Target
-from .defaults import WHOLE, Wish, starting_points
-from .legality import legal_plan
-from .menu import Chosen, Menu
-from .plan import Plan
-from .schedule import Schedule
+from ..ir.errors import Error, ScheduleError
+from .goal import Goal
+from .knobs import Knobs
+from .menu import WHOLE, AnyPlan, Chosen, Menu, Wish
+
+REACH = 3
+"""A neighbour's size lies at most this many choices away, or at an end of the range."""
+_MAX_WALK = 100_000
+"""Under a cap, a walk looks at no more schedules than this, since nearly all of them may exceed it."""
 
 
 class Space:
-    def __init__(self, contraction: Contraction, target: Target, threads: int) -> None:
-        self.menu = Menu(contraction, target, threads)
-        self._knobs = self.menu.knobs
+    """Every schedule that it gives is legal, and needs no more than `max_workspace` bytes."""
+
+    def __init__(self, menu: Menu, max_workspace: int | None = None) -> None:
+        self.menu, self.max_workspace = menu, max_workspace
+        self._knobs = menu.knobs
 
     @property
     def dimensions(self) -> tuple[str, ...]:
         return tuple(self._knobs)
 
-    def plan(self, schedule: Schedule) -> Plan:
-        """Raises `ScheduleError` if the schedule is illegal. A legal one need not be on the menu."""
-        return legal_plan(self.menu.contraction, schedule, self.menu.target)
+    def within(self, goal: Goal) -> "Space":
+        """The part that can meet a goal."""
+        if goal == Goal():
+            return self
+        least = self.menu.plan(self._most_frugal).workspace_bytes
+        if goal.max_workspace is not None and least > goal.max_workspace:
+            raise Error(f"no schedule fits in {goal.max_workspace:,} bytes of workspace; the least is {least:,}")
+        return Space(self.menu, least if goal.objective == "memory" else goal.max_workspace)
+
+    def plan(self, schedule: Knobs) -> AnyPlan:
+        """Raises `ScheduleError` if the schedule is illegal or over the cap. It need not be on the menu."""
+        plan = self.menu.plan(schedule)
+        if self.max_workspace is not None and plan.workspace_bytes > self.max_workspace:
+            raise ScheduleError(f"it needs {plan.workspace_bytes:,} bytes of workspace")
+        return plan
+
+    def read(self, knobs: Mapping[str, Any]) -> Knobs:
+        """The schedule with these stored knobs. Raises as `plan` does."""
+        schedule = self.menu.family.from_knobs(knobs)
+        self.plan(schedule)
+        return schedule
 
     @cached_property
-    def default(self) -> Schedule:
+    def default(self) -> Knobs:
         return next(self.starting_points())
 
-    def starting_points(self) -> Iterator[Schedule]:
+    def starting_points(self) -> Iterator[Knobs]:
         """Schedules that follow from the machine's description alone, the most promising first."""
-        return map(self._grant, starting_points(self.menu))
+        return (self.admit(self._grant(wish)) for wish in self.menu.starting_points())
 
-    def decode(self, point: Mapping[str, float]) -> Schedule:
+    def nearest(self, schedule: Knobs) -> Knobs:
+        """The schedule on this menu that is most like one of the same family, from any other."""
+        return self.admit(self._grant(self.menu.chosen(schedule)))
+
+    def decode(self, point: Mapping[str, float]) -> Knobs:
         """The schedule at a point of the unit cube. Each coordinate picks among its knob's choices."""
-        return self._build(lambda name, choices, _: choices[min(int(point[name] * len(choices)), len(choices) - 1)])
+        return self.admit(self._build(lambda name, each, _: each[min(int(point[name] * len(each)), len(each) - 1)]))
 
-    def encode(self, schedule: Schedule) -> dict[str, float]:
+    def encode(self, schedule: Knobs) -> dict[str, float]:
         """A point that decodes to `schedule`, or to the nearest schedule on the menu."""
         return {name: (choices.index(value) + 0.5) / len(choices) for name, choices, value in self._path(schedule)}
 
-    def sample(self, rng: random.Random) -> Schedule:
-        return self._build(lambda _, choices, __: rng.choice(choices))
+    def sample(self, rng: random.Random) -> Knobs:
+        return self.admit(self._build(lambda _, choices, __: rng.choice(choices)))
 
-    def neighbours(self, schedule: Schedule) -> list[Schedule]:
-        """Each other choice for each knob. The knobs after it keep as close to their values as they can."""
+    def neighbours(self, schedule: Knobs) -> list[Knobs]:
+        """Nearby choices for each knob. The knobs after it keep as close to their values as they can."""
         path = self._path(schedule)
         chosen = {name: value for name, _, value in path}
         # A block that is one tile, or the whole share, stays so when the tile or the share changes.
@@ -58,16 +85,23 @@ class Space:
                 wish[name] = WHOLE if value == choices[-1] else value if name == "block_k" else 1
         found = []
         for index, (name, choices, value) in enumerate(path):
-            before = dict(list(chosen.items())[:index])
-            for choice in choices:
-                if choice != value:
-                    found.append(self._grant(wish, before | {name: choice}))
+            before, here = dict(itertools.islice(chosen.items(), index)), choices.index(value)
+            for place, choice in enumerate(choices):
+                is_near = type(choice) is not int or abs(place - here) <= REACH or place in (0, len(choices) - 1)
+                if place != here and is_near:
+                    found.append(self.admit(self._grant(wish, before | {name: choice})))
         return found
 
-    def __iter__(self) -> Iterator[Schedule]:
+    def admit(self, schedule: Knobs) -> Knobs:
+        """A schedule from the menu, or the mildest economy that brings it under the cap."""
+        if self._fits(schedule):
+            return schedule
+        return next(filter(self._fits, self._economies(schedule)), None) or self._most_frugal
+
+    def __iter__(self) -> Iterator[Knobs]:
         knobs = list(self._knobs.items())
 
-        def walk(chosen: dict[str, Any]) -> Iterator[Schedule]:
+        def walk(chosen: dict[str, Any]) -> Iterator[Knobs]:
             if len(chosen) == len(knobs):
                 yield self.menu.schedule(chosen)
                 return
@@ -75,23 +109,23 @@ class Space:
             for choice in choices(chosen):
                 yield from walk(chosen | {name: choice})
 
-        return walk({})
+        return walk({}) if self.max_workspace is None else filter(self._fits, itertools.islice(walk({}), _MAX_WALK))
 
-    def _build(self, pick: Callable[[str, Sequence[Any], Chosen], Any], given: Chosen | None = None) -> Schedule:
+    def _build(self, pick: Callable[[str, Sequence[Any], Chosen], Any], given: Chosen | None = None) -> Knobs:
         chosen = dict(given or {})
         for name, choices in self._knobs.items():
             if name not in chosen:
                 chosen[name] = pick(name, choices(chosen), chosen)
         return self.menu.schedule(chosen)
 
-    def _grant(self, wish: Wish, given: Chosen | None = None) -> Schedule:
+    def _grant(self, wish: Wish, given: Chosen | None = None) -> Knobs:
         def pick(name: str, choices: Sequence[Any], chosen: Chosen) -> Any:
             wanted = wish[name]
             return _closest(choices, wanted(chosen, choices) if callable(wanted) else wanted)
 
         return self._build(pick, given)
 
-    def _path(self, schedule: Schedule) -> list[tuple[str, Sequence[Any], Any]]:
+    def _path(self, schedule: Knobs) -> list[tuple[str, Sequence[Any], Any]]:
         wish, path = self.menu.chosen(schedule), []
 
         def pick(name: str, choices: Sequence[Any], _: Chosen) -> Any:
@@ -100,6 +134,18 @@ class Space:
 
         self._build(pick)
         return path
+
+    def _fits(self, schedule: Knobs) -> bool:
+        return self.max_workspace is None or self.menu.plan(schedule).workspace_bytes <= self.max_workspace
+
+    def _economies(self, schedule: Knobs) -> Iterator[Knobs]:
+        return map(self._grant, self.menu.economies(self.menu.chosen(schedule)))
+
+    @cached_property
+    def _most_frugal(self) -> Knobs:
+        starts = map(self._grant, self.menu.starting_points())
+        candidates = (each for start in starts for each in (start, *self._economies(start)))
+        return min(candidates, key=lambda schedule: self.menu.plan(schedule).workspace_bytes)
 
 
 _STAND_INS = {"ahead": "block", "once": "block", "nmk": "nkm", "mnk": "mkn"}

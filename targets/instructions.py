@@ -22,8 +22,8 @@ class VectorUnit:
     masked_loads: bool = False
     masked_stores: bool = False
     """Whether a masked store is fast. AVX has one, but AMD's processors run it from microcode."""
-    spare_registers: int = 0
-    """How many a tile should leave free, because LLVM moves loads early and then spills."""
+    constraint: str = "x"
+    """What inline assembly calls its registers."""
     llvm_options: tuple[str, ...] = ()
     """LLVM features that steer its code generator, and ask nothing of the hardware."""
 
@@ -34,11 +34,11 @@ def _needs(features: str) -> frozenset[str]:
 
 # In both tables, the first row that a target has the features for is the one to use.
 VECTOR_UNITS = (
-    VectorUnit("AVX-512", _needs("avx512f avx512vl"), 32, masked_loads=True, masked_stores=True, spare_registers=2),
+    VectorUnit("AVX-512", _needs("avx512f avx512vl"), 32, masked_loads=True, masked_stores=True, constraint="v"),
     VectorUnit("AVX2", _needs("avx2"), 16, masked_loads=True),
     VectorUnit("AVX", _needs("avx"), 16, masked_loads=True),
-    VectorUnit("SSE", _needs("sse2"), 16, spare_registers=4),
-    VectorUnit("NEON", _needs("neon"), 32, spare_registers=3, llvm_options=("disable-latency-sched-heuristic",)),
+    VectorUnit("SSE", _needs("sse2"), 16),
+    VectorUnit("NEON", _needs("neon"), 32, constraint="w", llvm_options=("disable-latency-sched-heuristic",)),
 )
 
 INSTRUCTIONS = (

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..database.records import new_record, this_machine
 from ..database.store import Store
 from ..measure.runner import OutOfTimeError, Runner
+from .experience import Experience
 from .progress import Progress
 from .standing import Standing
 from .task import Task
@@ -32,6 +33,7 @@ class Campaign:
     standings: Sequence[Standing]
     store: Store
     runner: Runner
+    experience: Experience
     progress: Progress
     budget: Budget
     strategy: str = "guided"
@@ -97,7 +99,9 @@ class Campaign:
     def _task(self, standing: Standing) -> Task:
         if time.monotonic() > self.budget.deadline:
             raise OutOfTimeError
-        task = Task(standing, self.store, self.runner, self.strategy, self.seed, self.progress.measured)
+        task = Task(
+            standing, self.store, self.runner, self.experience, self.strategy, self.seed, self.progress.measured
+        )
         self.progress.update(standing)
         return task
 

@@ -2,99 +2,110 @@
 
 import itertools
 import math
-import operator
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..costmodel.model import CostModel, describe
+from ..costmodel.belief import Belief
+from ..costmodel.model import CostModel
 from ..ir.dtypes import Array
-from ..schedules.schedule import Schedule
+from ..schedules.key import Key
+from ..schedules.knobs import Knobs
 from ..schedules.space import Space
+from .candidates import Candidates
 
 OPENING = 10
-"""So many of the space's own starting points are measured before the model has a say."""
-PARENTS = 4
-"""Candidates are the neighbours of this many of the best schedules, and random ones."""
-OPTIMISM = 0.7
-"""How many standard deviations of the model's doubt count in a candidate's favour."""
+"""With no model to go by, so many of the space's own starting points are measured first."""
+SAMPLES = 96
+"""Random candidates at the start. Each batch adds as many as it measures."""
+SHORTLIST = 300
+"""Of all candidates, so many with the best scores are also weighed by their doubt."""
+OPTIMISM, DARING = 1.0, 3.0
+"""How many deviations of doubt count in a candidate's favour: usually, and when exploring."""
+EXPLORE_EVERY = 6
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What is known before a workload's first trial."""
+
+    model: CostModel
+    winners: Sequence[Knobs] = ()
+    """Of very similar workloads, on this target. They are measured first."""
+    hints: Sequence[Knobs] = ()
+    """Winners from further away, which are only candidates."""
 
 
 class Guide:
-    def __init__(self, space: Space, rng: random.Random) -> None:
+    def __init__(self, key: Key, space: Space, advice: Advice, rng: random.Random) -> None:
         self._space, self._rng = space, rng
-        self._described: dict[Schedule, Array] = {}
-        self._neighbours: dict[Schedule, list[Schedule]] = {}
+        starts = list(space.starting_points())
+        winners = [space.nearest(schedule) for schedule in advice.winners]
+        self._opening = [space.default, *winners, *(() if advice.model.is_informed else starts[:OPENING])]
+        sampled = [space.sample(rng) for _ in range(SAMPLES)]
+        first = [space.default, *sampled, *starts, *winners, *map(space.nearest, advice.hints)]
+        self._pool = Candidates(key, space, advice.model, first)
+        self._suggested = 0
+
+    def pick(self, rounds: int = 8) -> Knobs:
+        """The schedule to use unmeasured: the default, unless another is forecast to gain more than is in doubt."""
+        pool, belief = self._pool, self._believe({})
+        for _ in range(rounds):
+            self._climb(belief, 3)
+        cautious = pool.points.scores - pool.points.doubts / 2
+        cautious[0] = pool.points.scores[0]
+        return pool.schedules[int(cautious.argmax())]
 
     def suggest(
-        self, times: Mapping[Schedule, float], is_new: Callable[[Schedule], bool], count: int
-    ) -> list[Schedule]:
-        """Up to `count` schedules. `times` holds what was measured, with infinity for a failure."""
-        ranked = sorted((s for s in times if math.isfinite(times[s])), key=times.__getitem__)
-        if len(times) < OPENING or not ranked:
-            opening = dict.fromkeys(itertools.islice(self._space.starting_points(), OPENING))
-            if unopened := [schedule for schedule in opening if is_new(schedule)]:
-                return unopened[:count]
-        if not ranked:
-            return []
-        model = CostModel(self._describe(list(times)), list(times.values()), self._rng.getrandbits(31))
+        self, times: Mapping[Knobs, float], is_new: Callable[[Knobs], bool], count: int, descend: bool = False
+    ) -> list[Knobs]:
+        """Up to `count` schedules. `times` holds what was measured, with infinity for a failure.
 
-        def promising(candidates: list[Schedule]) -> list[Schedule]:
-            fresh = [schedule for schedule in dict.fromkeys(candidates) if is_new(schedule)]
-            self._rng.shuffle(fresh)
-            if not fresh:
-                return []
-            speed, doubt = model.predict(self._describe(fresh))
-            return [fresh[index] for index in np.argsort(-(speed + OPTIMISM * doubt), kind="stable")]
+        To `descend` is to try only the neighbours of the best.
+        """
+        pool = self._pool
+        batch = [schedule for schedule in dict.fromkeys(self._opening) if is_new(schedule)][:count]
+        ranked = sorted((each for each in times if math.isfinite(times[each])), key=times.__getitem__)
+        if len(batch) == count or not ranked:
+            return batch
+        belief = self._believe(times)
 
-        near = promising([each for parent in ranked[:PARENTS] for each in self._around(parent)])
-        further = promising([each for step in near[:2] for each in self._around(step)])
-        far = promising([*self._space.starting_points(), *(self._space.sample(self._rng) for _ in range(48))])
-        # Trees know nothing of a knob that never changed, so every batch also changes the least tested ones.
-        probes = self._least_tested(ranked[0], times, promising(self._around(ranked[0])))
-        steps, probing = _varied(near), iter(probes)
-        return _take_turns([steps, probing, _varied(further), steps, probing, iter(far)], count)
+        def take(numbers: Array, wanted: int, optimism: float) -> None:
+            listed = self._shortlist(belief, numbers, lambda each: is_new(each) and each not in batch)
+            batch.extend(
+                pool.schedules[listed[index]] for index in belief.choose(pool.points[listed], wanted, optimism)
+            )
 
-    def _least_tested(self, best: Schedule, times: Mapping[Schedule, float], moves: list[Schedule]) -> list[Schedule]:
-        """One move for each knob, beginning with the knobs least often varied among the good schedules."""
-        good = [self._space.menu.chosen(s) for s in times if times[s] < 1.15 * times[best]]
-        origin = self._space.menu.chosen(best)
-        by_knob: dict[str, tuple[int, Schedule]] = {}
-        for move in moves:
-            chosen = self._space.menu.chosen(move)
-            knob = next((name for name in self._space.dimensions if chosen[name] != origin[name]), "")
-            if knob and knob not in by_knob:
-                by_knob[knob] = sum(other[knob] != origin[knob] for other in good), move
-        return [move for _, move in sorted(by_knob.values(), key=lambda entry: entry[0])]
+        near = pool.around(ranked[0])
+        if descend:
+            take(near, count - len(batch), OPTIMISM)
+        if len(batch) < count:
+            for _ in range(1 if self._suggested else 3):
+                self._climb(belief, max(1, count // 2))
+            pool.add(self._space.sample(self._rng) for _ in range(count))
+            everything = np.arange(len(pool.schedules))
+            explorers = (self._suggested + count) // EXPLORE_EVERY - self._suggested // EXPLORE_EVERY
+            take(everything, max(0, count - len(batch) - explorers), OPTIMISM)
+            take(np.setdiff1d(everything, near), count - len(batch), DARING)
+        self._suggested += len(batch)
+        return batch
 
-    def _around(self, schedule: Schedule) -> list[Schedule]:
-        if schedule not in self._neighbours:
-            self._neighbours[schedule] = self._space.neighbours(schedule)
-        return self._neighbours[schedule]
+    def _believe(self, times: Mapping[Knobs, float]) -> Belief:
+        numbers = self._pool.add(times)
+        return Belief(self._pool.points[numbers], np.array(list(times.values())))
 
-    def _describe(self, schedules: list[Schedule]) -> Array:
-        if new := [schedule for schedule in schedules if schedule not in self._described]:
-            self._described.update(zip(new, describe([self._space.plan(each) for each in new]), strict=True))
-        return np.array([self._described[schedule] for schedule in schedules])
+    def _climb(self, belief: Belief, count: int) -> None:
+        """Bring into view the neighbours of some promising, and different, candidates."""
+        pool = self._pool
+        listed = self._shortlist(belief, np.arange(len(pool.schedules)), lambda each: not pool.is_explored(each))
+        for index in belief.choose(pool.points[listed], count, OPTIMISM):
+            pool.around(pool.schedules[listed[index]])
 
-
-def _varied(ranked: list[Schedule]) -> Iterator[Schedule]:
-    """The ranking, without schedules that differ in one knob only from one given before."""
-    given: list[Schedule] = []
-    for schedule in ranked:
-        knobs = vars(schedule).values()
-        if all(sum(map(operator.ne, knobs, vars(other).values())) > 1 for other in given):
-            given.append(schedule)
-            yield schedule
-
-
-def _take_turns(lanes: list[Iterator[Schedule]], count: int) -> list[Schedule]:
-    """Each lane in turn gives its next schedule that no other has given."""
-    taken: list[Schedule] = []
-    while lanes and len(taken) < count:
-        lane = lanes.pop(0)
-        if (schedule := next((each for each in lane if each not in taken), None)) is not None:
-            taken.append(schedule)
-            lanes.append(lane)
-    return taken
+    def _shortlist(self, belief: Belief, numbers: Array, is_eligible: Callable[[Knobs], bool]) -> Array:
+        numbers = np.unique(numbers)
+        points = self._pool.points[numbers]
+        ranked = numbers[np.argsort(-(belief.scores(points) + points.doubts))]
+        eligible = (number for number in ranked if is_eligible(self._pool.schedules[number]))
+        return np.fromiter(itertools.islice(eligible, SHORTLIST), int)

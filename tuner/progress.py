@@ -14,6 +14,7 @@ from rich.table import Table
 from ..database.records import Measurement
 from ..ir.units import gflops, show_duration, show_seconds
 from ..measure.results import Failure
+from ..schedules.knobs import Knobs
 from .standing import Standing
 
 REDRAW_SECONDS = 0.25
@@ -54,10 +55,14 @@ class Progress:
             self.say(
                 f"warning: {trial.key.workload}: {trial.outcome.status}: {trial.outcome.detail} [{trial.schedule}]"
             )
-        else:
+        elif trial.outcome:
             self._preempted.append(trial.outcome.preempted)
             self._warn_if_busy()
         self.update(standing)
+
+    def predicted(self, standing: Standing, pick: Knobs | None) -> None:
+        if not self._quiet:
+            self.say(f"{standing.key.workload}: {'predicted, not measured' if pick else 'keeps its measured winner'}")
 
     def update(self, current: Standing) -> None:
         now = time.monotonic()

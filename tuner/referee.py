@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from ..backends.protocols import Artifact
 from ..database.queries import is_stale
-from ..database.records import Measurement, to_json
+from ..database.records import Measurement, goal_columns, to_json
 from ..database.store import Store
 from ..measure.results import Failure, Timing
 from ..measure.runner import Runner
 from ..measure.timing import LONG_CALL, MIN_RACE_ROUNDS
 from ..measure.verdict import beats, relative_time
 from ..schedules.key import Key
-from ..schedules.schedule import Schedule
+from ..schedules.knobs import Knobs
 from .history import History
 
 FINALISTS = 4
@@ -26,10 +26,11 @@ WITHIN_NOISE = 1.02
 @dataclass(frozen=True)
 class Referee:
     key: Key
-    default: Schedule
+    default: Knobs
     history: History
     store: Store
     runner: Runner
+    finalists: int = FINALISTS
 
     def is_unsettled(self) -> bool:
         """Whether there is no winner, or it is stale, or a merge gave it rivals."""
@@ -55,7 +56,7 @@ class Referee:
             if isinstance(trial.outcome, Timing) and not self.history.incumbents():
                 self._promote(trial, trial.outcome.ratio, trial.outcome.ratio, self.history.promotion_ids())
 
-    def race(self, compiled: Mapping[Schedule, Artifact]) -> list[Measurement]:
+    def race(self, compiled: Mapping[Knobs, Artifact]) -> list[Measurement]:
         """Re-time the incumbents, the default and the finalists, store the outcome, and give the entrants."""
         # A winner that another campaign promotes meanwhile is not in this race, so it must not be replaced.
         replaced = self.history.promotion_ids()
@@ -79,20 +80,20 @@ class Referee:
         return next((float(incumbent.record["seconds"]) for incumbent in self.history.incumbents()), 0.0)
 
     def _places(self) -> int:
-        return FINALISTS // 2 if self._call_seconds() > LONG_CALL else FINALISTS
+        return self.finalists // 2 if self._call_seconds() > LONG_CALL else self.finalists
 
-    def _finalists(self, times: Mapping[Schedule, float]) -> list[Schedule]:
+    def _finalists(self, times: Mapping[Knobs, float]) -> list[Knobs]:
         """The last is picked by seconds: a busy core flatters the ratio of a kernel that waits on memory."""
         ranked = sorted((each for each in times if math.isfinite(times[each])), key=times.__getitem__)
         leaders = ranked[: self._places() - 1]
         others = (each for each in (*self.history.quickest(), *ranked) if each in ranked and each not in leaders)
         return [*leaders, *itertools.islice(others, 1)]
 
-    def _run(self, schedules: Sequence[Schedule], compiled: Mapping[Schedule, Artifact]) -> dict[Schedule, Measurement]:
+    def _run(self, schedules: Sequence[Knobs], compiled: Mapping[Knobs, Artifact]) -> dict[Knobs, Measurement]:
         missing = [schedule for schedule in schedules if schedule not in compiled]
         built = {**compiled, **dict(zip(missing, self.runner.compile(self.key, missing), strict=True))}
         artifacts = {s: artifact for s in schedules if isinstance(artifact := built[s], Artifact)}
-        outcomes: dict[Schedule, Timing | Failure] = {s: x for s in schedules if isinstance(x := built[s], Failure)}
+        outcomes: dict[Knobs, Timing | Failure] = {s: x for s in schedules if isinstance(x := built[s], Failure)}
         outcomes.update(zip(artifacts, self.runner.race(self.key, list(artifacts.values()), RACE_SECONDS), strict=True))
         return {s: Measurement(self.key, s, artifacts.get(s), outcomes[s]) for s in schedules}
 
@@ -100,14 +101,13 @@ class Referee:
         record = winner.record(
             ratio=ratio,
             default_ratio=default_ratio,
-            objective="latency",
-            max_workspace=None,
+            **goal_columns(self.key),
             trials=self.history.trials,
             replaces=to_json(replaced),
         )
         self.store.add("promotions", [record])
 
 
-def _paired_ratios(timings: Mapping[Schedule, Timing], holder: Timing) -> dict[Schedule, float]:
+def _paired_ratios(timings: Mapping[Knobs, Timing], holder: Timing) -> dict[Knobs, float]:
     """Ratios to the anchor by way of the holder, whose rounds pair with everyone's."""
     return {s: holder.ratio * relative_time(timing.samples, holder.samples) for s, timing in timings.items()}

@@ -14,12 +14,18 @@ import optuna
 from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from ..schedules.schedule import Schedule
+from ..costmodel.model import on_one_thread
+from ..schedules.knobs import Knobs
 from ..schedules.space import Space
 from .guide import Guide
 
 _REPEATS = 12
 """After a sampler repeats itself this often, an untried schedule is found without it."""
+
+
+def next_batch(made: int, trials: float) -> int:
+    """How many schedules to propose at once. Early trials teach the most, so early batches are small."""
+    return int(min(max(4, made // 8), 8, trials - made))
 
 
 class _GuidedSampler(optuna.samplers.RandomSampler):
@@ -28,7 +34,7 @@ class _GuidedSampler(optuna.samplers.RandomSampler):
     def __init__(self, space: Space, cube: dict[str, BaseDistribution], seed: int) -> None:
         super().__init__(seed)
         self._space, self._cube = space, cube
-        self.suggestions: list[Schedule] = []
+        self.suggestions: list[Knobs] = []
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return self._cube
@@ -43,17 +49,20 @@ class Search:
     def __init__(
         self,
         space: Space,
-        strategy: str,
+        strategy: str | Guide,
         seed: int,
-        times: Mapping[Schedule, float],
-        was_tried: Callable[[Schedule], bool],
+        times: Mapping[Knobs, float],
+        was_tried: Callable[[Knobs], bool],
     ) -> None:
-        """`times` is what to learn from, with infinity for a failure. `was_tried` may know of more."""
+        """`strategy` is a guide, `tpe` or `random`.
+
+        `times` is what to learn from, with infinity for a failure. `was_tried` may know of more.
+        """
         self._space, self._was_tried = space, was_tried
         self._times = dict(times)
         self._rng = random.Random(seed)
-        self._guide = Guide(space, self._rng)
-        self._asked: dict[Schedule, optuna.Trial] = {}
+        self._guide = strategy if isinstance(strategy, Guide) else None
+        self._asked: dict[Knobs, optuna.Trial] = {}
         self._cube: dict[str, BaseDistribution] = dict.fromkeys(space.dimensions, FloatDistribution(0, 1))
         samplers: dict[str, Callable[[], optuna.samplers.BaseSampler]] = {
             "guided": lambda: _GuidedSampler(space, self._cube, seed),
@@ -61,29 +70,30 @@ class Search:
             "random": lambda: optuna.samplers.RandomSampler(seed),
         }
         with _quietly():
-            self._sampler = samplers[strategy]()
+            self._sampler = samplers[strategy if isinstance(strategy, str) else "guided"]()
             self._study = optuna.create_study(sampler=self._sampler)
         for schedule, time in times.items() if strategy == "tpe" else ():
             point = space.encode(schedule)
             self._study.add_trial(optuna.trial.create_trial(params=point, distributions=self._cube, value=time))
 
-    def propose(self, count: int) -> list[Schedule]:
+    def propose(self, count: int, is_ending: bool = False) -> list[Knobs]:
         """Up to `count` untried schedules. None at all means that the space is exhausted."""
-        if isinstance(self._sampler, _GuidedSampler):
-            self._sampler.suggestions = self._guide.suggest(self._times, self._is_new, count)
+        if self._guide and isinstance(self._sampler, _GuidedSampler):
+            with on_one_thread():
+                self._sampler.suggestions = self._guide.suggest(self._times, self._is_new, count, is_ending)
             count = len(self._sampler.suggestions) or count
-        batch: list[Schedule] = []
+        batch: list[Knobs] = []
         with _quietly():
             while len(batch) < count and (schedule := self._ask()):
                 batch.append(schedule)
         return batch
 
-    def observe(self, schedule: Schedule, time: float) -> None:
+    def observe(self, schedule: Knobs, time: float) -> None:
         self._times[schedule] = time
         with _quietly():
             self._study.tell(self._asked.pop(schedule), time)
 
-    def _ask(self) -> Schedule | None:
+    def _ask(self) -> Knobs | None:
         for repeat in range(_REPEATS + 1):
             if repeat == _REPEATS:
                 if (untried := self._any_untried()) is None:
@@ -97,11 +107,11 @@ class Search:
             self._study.tell(trial, state=TrialState.FAIL)
         return None
 
-    def _any_untried(self) -> Schedule | None:
+    def _any_untried(self) -> Knobs | None:
         sampled = (self._space.sample(self._rng) for _ in range(32))
         return next(filter(self._is_new, itertools.chain(sampled, self._space)), None)
 
-    def _is_new(self, schedule: Schedule) -> bool:
+    def _is_new(self, schedule: Knobs) -> bool:
         return schedule not in self._times and schedule not in self._asked and not self._was_tried(schedule)
 
 

@@ -1,25 +1,30 @@
 """The tuning of one workload: its trials, from the search to the database."""
 
 import math
+import random
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..backends.protocols import Artifact
-from ..backends.registry import backend_for
+from ..backends.registry import space_for
+from ..costmodel.model import on_one_thread
 from ..database.queries import gain, is_stale
 from ..database.records import Measurement
 from ..database.store import Store
 from ..measure.results import Failure, Timing
 from ..measure.runner import Runner
-from ..schedules.schedule import Schedule
+from ..schedules.knobs import Knobs
+from .experience import Experience
+from .guide import Guide
 from .history import History
 from .referee import Referee
-from .search import Search
+from .search import Search, next_batch
 from .standing import Standing
 
-BATCH = 8
+DESCENT = 0.25
+"""The last part of each stretch of search, in which a guide only refines the best schedule."""
 
 
 @dataclass
@@ -27,14 +32,15 @@ class Task:
     standing: Standing
     store: Store
     runner: Runner
+    experience: Experience
     strategy: str
     seed: int
-    on_measurement: Callable[[Standing, Measurement], None]
-    _compiled: dict[Schedule, Artifact] = field(default_factory=dict)
+    on_measurement: Callable[[Standing, Measurement], None] = lambda *_: None
+    _compiled: dict[Knobs, Artifact] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.key = key = self.standing.key
-        self.space = backend_for(key.setting.target).space(key.workload, key.setting.target, key.setting.threads)
+        self.space = space_for(key)
         self.history = History(self.store, key, self.space)
         self.referee = Referee(key, self.space.default, self.history, self.store, self.runner)
         self._best_ratio = math.inf
@@ -51,11 +57,12 @@ class Task:
 
     def explore(self, trials: float, until: float) -> None:
         """Search until this key has `trials` in all, or the clock of `time.monotonic` passes `until`."""
-        history = self.history
-        seed = zlib.crc32(f"{self.seed} {self.key.workload} {history.trials}".encode())
-        search = Search(self.space, self.strategy, seed, history.times(), history.was_tried)
-        while history.trials < trials and time.monotonic() < until:
-            batch = search.propose(int(min(BATCH, trials - history.trials)))
+        history, search = self.history, self._search()
+        first, start = history.trials, time.monotonic()
+        while history.trials < trials and (now := time.monotonic()) < until:
+            count = next_batch(history.trials, trials)
+            done = max((history.trials + count / 2 - first) / (trials - first), (now - start) / (until - start))
+            batch = search.propose(count, is_ending=done > 1 - DESCENT)
             if not batch:
                 self.standing.is_exhausted = True
                 return
@@ -67,13 +74,27 @@ class Task:
         if self.referee.has_challenger():
             self._race()
 
+    def retime(self, finalists: int) -> None:
+        """Race so many of the fastest trials, which makes their times more exact."""
+        replace(self.referee, finalists=finalists).race(self._compiled)
+
+    def _search(self) -> Search:
+        seed = zlib.crc32(f"{self.seed} {self.key.workload} {self.history.trials}".encode())
+        strategy: str | Guide = self.strategy
+        if strategy == "guided":
+            with on_one_thread():
+                strategy = Guide(
+                    self.key, self.space, self.experience.advise(self.key, self.space), random.Random(seed)
+                )
+        return Search(self.space, strategy, seed, self.history.times(), self.history.was_tried)
+
     def _race(self) -> None:
         for entrant in self.referee.race(self._compiled):
             if isinstance(entrant.outcome, Failure):
                 self.on_measurement(self.standing, entrant)
         self._read_winner()
 
-    def _try(self, batch: Sequence[Schedule], trials: float = math.inf, until: float = math.inf) -> list[Measurement]:
+    def _try(self, batch: Sequence[Knobs], trials: float = math.inf, until: float = math.inf) -> list[Measurement]:
         done: list[Measurement] = []
         for schedule, artifact in zip(batch, self.runner.compile(self.key, batch), strict=True):
             self.history.catch_up()
@@ -99,6 +120,7 @@ class Task:
                 self.history.catch_up()
         self.standing.trials = self.history.trials
         self.standing.trials_made += 1
+        self.experience.earn()
         if isinstance(trial.outcome, Timing) and trial.outcome.ratio < self._best_ratio:
             self._best_ratio = trial.outcome.ratio
             self.standing.best_seconds = min(self.standing.best_seconds, trial.outcome.seconds)

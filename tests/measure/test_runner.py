@@ -3,9 +3,10 @@ import time
 import numpy as np
 import planted
 import pytest
-from helpers import key_of, space_of
+from helpers import key_of
 
 from tilewright.backends.cpu import CpuDevice
+from tilewright.backends.registry import space_for
 from tilewright.measure import jobs
 from tilewright.measure import runner as runner_module
 from tilewright.measure.results import Failure, Timing
@@ -16,7 +17,7 @@ from tilewright.measure.verdict import beats
 from tilewright.schedules.schedule import Schedule
 
 KEY = key_of(planted.SPEC)
-DEFAULT = space_of(KEY).default
+DEFAULT = space_for(KEY).default
 
 
 @pytest.mark.parametrize(

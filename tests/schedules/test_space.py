@@ -7,6 +7,8 @@ from helpers import random_matmul, with_tiny_caches
 
 import tilewright as tw
 from tilewright.ir.spec import parse_spec
+from tilewright.schedules.contraction_menu import ContractionMenu
+from tilewright.schedules.goal import Goal
 from tilewright.schedules.schedule import Schedule
 from tilewright.schedules.space import Space
 from tilewright.targets.catalog import TARGET_NAMES, parse_target
@@ -16,7 +18,7 @@ ZEN3 = parse_target("x86_64-znver3")
 
 
 def space(spec, target=ZEN3, threads=1):
-    return Space(parse_spec(spec).contraction(), target, threads)
+    return Space(ContractionMenu(parse_spec(spec).contraction(), target, threads))
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -25,7 +27,7 @@ def test_every_point_is_legal_and_has_coordinates(seed):
     for _ in range(25):
         target = parse_target(rng.choice(TARGET_NAMES))
         threads = rng.choice([1, 2, 3, 7, 64])
-        points = Space(random_matmul(rng).contraction(), rng.choice([target, with_tiny_caches(target)]), threads)
+        points = space(str(random_matmul(rng)), rng.choice([target, with_tiny_caches(target)]), threads)
         sampled = [points.sample(rng) for _ in range(10)]
         for schedule in [*sampled, *points.starting_points(), *points.neighbours(sampled[0])[::3]]:
             assert points.plan(schedule).schedule.threads <= threads
@@ -98,3 +100,36 @@ def test_knobs_that_a_stored_schedule_lacks_take_their_defaults():
     for bad in (knobs | {"lanes": "4"}, knobs | {"from_the_future": 1}, {"lanes": 4}):
         with pytest.raises(tw.Error):
             Schedule.from_knobs(bad)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nothing_that_a_capped_space_gives_exceeds_its_cap(seed):
+    rng = random.Random(seed)
+    for _ in range(12):
+        whole = space(str(random_matmul(rng)), with_tiny_caches(ZEN3), rng.choice([1, 2, 6]))
+        cap = rng.choice([0, 3000, 50_000])
+        capped = whole.within(Goal("latency", cap))
+        sampled = [capped.sample(rng) for _ in range(8)]
+        others = [capped.default, capped.nearest(whole.sample(rng)), *itertools.islice(capped, 3)]
+        for schedule in [*sampled, *others, *capped.neighbours(sampled[0])[::4]]:
+            assert whole.plan(schedule).workspace_bytes <= cap
+            assert capped.decode(capped.encode(schedule)) == schedule
+
+
+def test_a_cap_keeps_as_much_of_a_schedule_as_fits():
+    whole = space("matmul:512x2048x2048")
+    needed = whole.plan(whole.default).workspace_bytes
+    assert whole.within(Goal("latency", needed)).default == whole.default
+    assert 0 < whole.plan(whole.within(Goal("latency", needed - 1)).default).workspace_bytes < needed
+    assert whole.plan(whole.within(Goal("memory")).default).workspace_bytes == 0
+    with pytest.raises(tw.Error, match="bytes of workspace"):
+        whole.within(Goal("memory")).plan(whole.default)
+
+
+def test_a_schedule_carries_over_to_another_shape_and_machine():
+    rng, here = random.Random(0), space("matmul:100x300x500")
+    for _ in range(30):
+        foreign = space(str(random_matmul(rng)), parse_target(rng.choice(TARGET_NAMES)), 4).sample(rng)
+        nearest = here.nearest(foreign)
+        assert here.nearest(nearest) == nearest
+        here.plan(nearest)

@@ -10,12 +10,11 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from tilewright.backends.registry import backend_for
+from tilewright.backends.registry import space_for
 from tilewright.ir.dtypes import F32, F64
 from tilewright.ir.spec import parse_spec
 from tilewright.ir.workload import Matmul
 from tilewright.schedules.key import Key, Setting
-from tilewright.schedules.space import Space
 from tilewright.targets.catalog import parse_target
 from tilewright.targets.target import Caches
 
@@ -48,17 +47,17 @@ def sql(path, statement, *parameters):
         return connection.execute(statement, parameters).fetchall()
 
 
-def key_of(spec, threads=1, cache="hot"):
-    return Key(parse_spec(spec), Setting.resolve("host", threads, cache))
+def key_of(spec, threads=1, cache="hot", target="host", **goal):
+    return Key(parse_spec(spec), Setting.resolve(target, threads, cache, **goal))
 
 
-def space_of(key):
-    return backend_for(key.setting.target).space(key.workload, key.setting.target, key.setting.threads)
+def fixed_key(spec, threads=1, target="x86_64-znver3"):
+    """A key that is the same on every host."""
+    return Key(parse_spec(spec), Setting(parse_target(target), threads))
 
 
 def fixed_space(spec):
-    """A space that is the same on every host."""
-    return Space(parse_spec(spec).contraction(), parse_target("x86_64-znver3"), 1)
+    return space_for(fixed_key(spec))
 
 
 def random_matmul(rng: random.Random):

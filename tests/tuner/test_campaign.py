@@ -12,14 +12,16 @@ from pathlib import Path
 
 import planted
 import pytest
-from helpers import COMMAND, TUNED, cli, cli_json, key_of, python, space_of, sql, wait_for
+from helpers import COMMAND, TUNED, cli, cli_json, key_of, python, sql, wait_for
 
 import tilewright as tw
 from tilewright.backends.protocols import Artifact
-from tilewright.database.records import Measurement, read_schedule
+from tilewright.backends.registry import space_for
+from tilewright.database.records import Measurement
 from tilewright.measure import runner as runner_module
 from tilewright.measure.results import Failure, Timing
 from tilewright.measure.runner import OutOfTimeError, Runner
+from tilewright.schedules.schedule import Schedule
 from tilewright.tuner.progress import Progress
 from tilewright.tuner.standing import Standing
 
@@ -48,7 +50,7 @@ def test_planted_faults_are_recorded_never_win_and_never_stop_the_run(tmp_path, 
     db = tmp_path / "t.db"
     (winner,) = tw.tune(planted.SPEC, db=db, trials=10, threads=1, quiet=True)
     assert list(tw.Database(db).trials().status) == ["ok", "wrong", "wrong", "crash", "timeout", "wrong", *["ok"] * 4]
-    assert harmed[read_schedule(json.dumps(winner["schedule"]))] is None
+    assert harmed[Schedule(**winner["schedule"])] is None
     assert capsys.readouterr().err.count("warning: matmul") == 5
 
 
@@ -72,7 +74,7 @@ def script_times(monkeypatch, in_trial, in_race):
 
 
 SPEC = "matmul:60x70x80"
-DEFAULT = space_of(key_of(SPEC)).default
+DEFAULT = space_for(key_of(SPEC)).default
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,7 @@ def test_trials_is_a_total_that_the_same_command_resumes(tuned_db):
 
 def test_an_exhausted_space_ends_a_campaign_that_has_hours_left(tmp_path):
     result = cli("tune", "matmul:1x1x1", "--time", "8h", "--db", tmp_path / "t.db", "--format", "json")
-    assert json.loads(result.stdout)[0]["trials"] == len(list(space_of(key_of("matmul:1x1x1"))))
+    assert json.loads(result.stdout)[0]["trials"] == len(list(space_for(key_of("matmul:1x1x1"))))
     assert "all there are" in result.stderr and "GFLOP/s" in result.stderr
 
 
@@ -156,7 +158,7 @@ def test_a_stale_winner_is_used_reported_and_retimed_first(tuned_db):
     (winner,) = tw.tune(TUNED[0], db=tuned_db, trials=14, threads=1, quiet=True)
     assert not winner["stale"]
     assert sql(tuned_db, "SELECT min(trials) FROM promotions WHERE generator_version = 1") == [(12,)]
-    assert len({read_schedule(json.dumps(s)) for s in tw.Database(tuned_db).trials(TUNED[0]).schedule}) == 14
+    assert len({Schedule(**s) for s in tw.Database(tuned_db).trials(TUNED[0]).schedule}) == 14
 
 
 def test_cold_is_a_mode_of_its_own(tuned_db):

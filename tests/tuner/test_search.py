@@ -1,18 +1,25 @@
 import math
+import random
 import statistics
 
 import pytest
-from helpers import fixed_space, key_of
+from helpers import fixed_key, fixed_space, key_of
 
+from tilewright.costmodel.model import CostModel
+from tilewright.costmodel.prior import NO_PRIOR, shipped_prior
 from tilewright.tuner.campaign import expected_saving
+from tilewright.tuner.guide import Advice, Guide
 from tilewright.tuner.search import Search
 from tilewright.tuner.standing import Standing
 
 
-def search(space, strategy, trials, time_of, seed=0, before=None):
-    before = before or {}
+def search(spec, strategy, trials, time_of, seed=0, before=None, prior=None, winners=()):
+    before, key, space = before or {}, fixed_key(spec), fixed_space(spec)
+    if strategy == "guided":
+        model = CostModel(prior or shipped_prior(), "Schedule", key)
+        strategy = Guide(key, space, Advice(model, winners), random.Random(seed))
     study, tried = Search(space, strategy, seed, before, before.__contains__), []
-    while len(tried) < trials and (batch := study.propose(8)):
+    while len(tried) < trials and (batch := study.propose(4, is_ending=len(tried) >= 0.75 * trials)):
         for schedule in batch:
             study.observe(schedule, time_of(schedule))
         tried += batch
@@ -24,26 +31,38 @@ def test_a_small_space_is_tried_once_over_and_ends(strategy):
     space = fixed_space("matmul:2x3x2")
     everything = list(space)
     before = {everything[0]: 1.0, everything[1]: math.inf}
-    tried = search(space, strategy, 10_000, lambda schedule: 1.0 + schedule.unroll, before=before)
+    tried = search("matmul:2x3x2", strategy, 10_000, lambda schedule: 1.0 + schedule.unroll, before=before)
     assert sorted(map(repr, tried)) == sorted(map(repr, everything[2:]))
 
 
 @pytest.mark.parametrize("strategy", ["guided", "tpe", "random"])
 def test_the_search_goes_on_when_everything_fails(strategy):
-    assert len(set(search(fixed_space("matmul:60x70x80"), strategy, 24, lambda _: math.inf))) >= 24
+    assert len(set(search("matmul:60x70x80", strategy, 24, lambda _: math.inf))) >= 24
 
 
-def test_guided_search_learns_what_random_search_does_not():
-    space = fixed_space("matmul:200x500x700")
+@pytest.mark.parametrize("prior", [None, NO_PRIOR])
+def test_guided_search_learns_a_machine_that_is_nothing_like_the_prior(prior):
+    spec = "matmul:200x500x700"
 
     def time_of(s):
         misses = [s.pack_a != "block", s.pack_b != "block", s.unroll != 2, not s.prefetch_b, s.prefetch_out]
         return 1 + 0.06 * (sum(misses) + (s.prefetch_steps != 4) + abs(math.log2(s.block_k / 192)))
 
     def best(strategy):
-        return statistics.mean(min(map(time_of, search(space, strategy, 80, time_of, seed))) for seed in range(3))
+        return statistics.mean(
+            min(map(time_of, search(spec, strategy, 80, time_of, seed, prior=prior))) for seed in range(3)
+        )
 
-    assert best("guided") < min(best("random"), time_of(space.default)) - 0.03
+    assert best("guided") < min(best("random"), time_of(fixed_space(spec).default)) - 0.03
+
+
+def test_guided_search_opens_with_the_default_and_similar_winners_and_ends_by_descending():
+    spec, rng = "matmul:200x500x700", random.Random(5)
+    space, similar = fixed_space(spec), fixed_space("matmul:192x512x700").sample(rng)
+    times = {}
+    tried = search(spec, "guided", 32, lambda schedule: times.setdefault(schedule, 1 + rng.random()), winners=[similar])
+    assert tried[:2] == [space.default, space.nearest(similar)]
+    assert set(tried[28:]) <= set(space.neighbours(min(tried[:28], key=times.get)))
 
 
 def test_time_goes_to_heavy_workloads_until_they_stop_gaining():

@@ -1,0 +1,109 @@
+"""What the model learns from: one key's measured schedules, and how alike two keys are."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from ..backends.registry import space_for
+from ..ir.dtypes import Array
+from ..schedules.key import Key
+from ..schedules.knobs import Knobs
+from ..schedules.space import Space
+from .features import features, traits
+
+FLOOR = math.log(0.4)
+"""Slower schedules all count as this slow. How badly one loses says nothing about which one wins."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """The features of some schedules of one family, a row for each."""
+
+    family: str
+    names: tuple[str, ...]
+    rows: Array
+
+
+def describe(key: Key, space: Space, schedules: Sequence[Knobs]) -> Table:
+    described = [features(space.plan(schedule), key.setting.cache == "cold") for schedule in schedules]
+    rows = np.array([list(each.values()) for each in described], np.float32)
+    return Table(space.menu.family.__name__, tuple(described[0]), rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Lesson:
+    key: Key
+    table: Table
+    times: Array
+    """In any one unit. All are finite, and there is at least one."""
+
+    @staticmethod
+    def of(key: Key, times: Mapping[Knobs, float]) -> "Lesson":
+        return Lesson(key, describe(key, space_for(key), list(times)), np.array(list(times.values())))
+
+    def __add__(self, more: "Lesson") -> "Lesson":
+        table = replace(self.table, rows=np.vstack([self.table.rows, more.table.rows]))
+        return Lesson(self.key, table, np.concatenate([self.times, more.times]))
+
+    @property
+    def scores(self) -> Array:
+        return scores_of(self.times)
+
+
+@dataclass(frozen=True)
+class Course:
+    """The lessons of one family, stacked for fitting."""
+
+    table: Table
+    scores: Array
+    weights: Array
+    groups: Array
+    """Each row's lesson."""
+
+    @staticmethod
+    def of(lessons: Sequence[Lesson], importance: Sequence[float] | None = None) -> "Course":
+        table = replace(lessons[0].table, rows=np.vstack([lesson.table.rows for lesson in lessons]))
+        scores = np.concatenate([lesson.scores for lesson in lessons])
+        groups = np.repeat(np.arange(len(lessons)), [len(lesson.times) for lesson in lessons])
+        return Course(table, scores, weights_of(scores) * (np.take(importance, groups) if importance else 1), groups)
+
+    def centred(self, values: Array) -> Array:
+        """Less each lesson's mean. Only differences within a workload are known: its best may not have been found."""
+        means = np.bincount(self.groups, self.weights * values) / np.bincount(self.groups, self.weights)
+        return np.asarray(values - means[self.groups])
+
+
+def by_family(lessons: Sequence[Lesson]) -> dict[str, list[Lesson]]:
+    families: dict[str, list[Lesson]] = {}
+    for lesson in lessons:
+        families.setdefault(lesson.table.family, []).append(lesson)
+    return families
+
+
+def scores_of(times: Array) -> Array:
+    """The model's label: the logarithm of a schedule's speed over the best on its workload."""
+    return np.asarray(np.maximum(np.log(times.min()) - np.log(times), FLOOR))
+
+
+def weights_of(scores: Array) -> Array:
+    """Fast schedules count most, since the order among them is what a search needs."""
+    return np.asarray(np.exp(3 * scores))
+
+
+def distance(a: Key, b: Key) -> float:
+    """About how many doublings of one size lie between two keys. Infinite if their schedules do not carry over."""
+    ours, theirs = _traits(a), _traits(b)
+    if ours.keys() != theirs.keys():
+        return math.inf
+    x, y = a.setting.target, b.setting.target
+    machines = 0 if x.name == y.name else 2 if x.unit == y.unit else 6
+    return machines + sum(abs(value - theirs[name]) for name, value in ours.items())
+
+
+@lru_cache(maxsize=1 << 14)
+def _traits(key: Key) -> dict[str, float]:
+    setting = key.setting
+    return traits(key.workload) | {"threads": 2 * math.log2(setting.threads), "cold": 2 * (setting.cache == "cold")}

@@ -1,0 +1,113 @@
+"""Search strategies on the real machine. Each run starts from an empty database, and every result is re-timed."""
+
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..backends.protocols import Artifact
+from ..backends.registry import space_for
+from ..compiler.lookup import look_up
+from ..costmodel.prior import NO_PRIOR, shipped_prior
+from ..database.records import Measurement
+from ..database.store import Store
+from ..ir.errors import Error
+from ..measure.results import Timing
+from ..measure.runner import Runner
+from ..measure.verdict import relative_time
+from ..schedules.key import Key
+from ..schedules.knobs import Knobs
+from ..tuner.campaign import Budget, Campaign
+from ..tuner.experience import Experience
+from ..tuner.predict import predict
+from ..tuner.progress import Progress
+from ..tuner.standing import Standing
+from ..tuner.task import Task
+from .curves import CHECKPOINTS, UNAIDED, Step
+
+TRIALS = {"guided": 128, UNAIDED: 128, "tpe": 256, "random": 512}
+SHORT_TRIALS, SHORT_SEEDS = 24, 3
+TURN = 32
+LEADERS = 5
+"""So many of each strategy's fastest trials compete to be the reference."""
+RACES = 3
+
+
+def study(key: Key, folder: Path) -> dict[str, Any]:
+    """Shares of the reference, as JSON. Each strategy's trials are added to a database of its own in `folder`."""
+    runs = {name: _search(key, name, folder / f"{name.replace(', ', '-').replace(' ', '-')}.db") for name in TRIALS}
+    results = {
+        "default": [space_for(key).default],
+        "pick": [_campaign(key, 0, 0)],
+        "short": [_campaign(key, SHORT_TRIALS, seed) for seed in range(SHORT_SEEDS)],
+    }
+    best_by = {
+        name: {count: _fastest(run[:count])[0] for count in CHECKPOINTS if count <= len(run)}
+        for name, run in runs.items()
+    }
+    judged = [each for group in (*results.values(), *(x.values() for x in best_by.values())) for each in group]
+    leaders = [each for run in runs.values() for each in _fastest(run)[:LEADERS]]
+    with Runner() as runner:
+        # The reference is chosen in races of its own: the luckiest of the races that judge would be too fast.
+        times = _race(runner, key, [*judged, *leaders], 1)
+        times = _race(runner, key, sorted(times, key=times.__getitem__)[:8], 2)
+        reference = min(times, key=times.__getitem__)
+        times = _race(runner, key, [reference, *judged], RACES)
+    curves = {
+        name: [vars(Step(count, runs[name][count - 1][2], 1 / times[each])) for count, each in best.items()]
+        for name, best in best_by.items()
+    }
+    shares = {name: statistics.geometric_mean(1 / times[each] for each in group) for name, group in results.items()}
+    return shares | {"reference": str(reference), "trials": sum(map(len, runs.values())), "curves": curves}
+
+
+def _search(key: Key, name: str, kept: Path) -> list[tuple[Knobs, float, float]]:
+    """Each trial's schedule and ratio, and the seconds until it ended."""
+    run: list[tuple[Knobs, float, float]] = []
+
+    def note(_: Standing, trial: Measurement) -> None:
+        ratio = trial.outcome.ratio if isinstance(trial.outcome, Timing) else math.inf
+        run.append((trial.schedule, ratio, time.monotonic() - start))
+
+    with tempfile.TemporaryDirectory() as scratch, Store.for_writing(Path(scratch, "db")) as store, Runner() as runner:
+        experience, start = Experience(store, NO_PRIOR if name == UNAIDED else shipped_prior()), time.monotonic()
+        task = Task(Standing(key, 1), store, runner, experience, name.partition(",")[0], 0, note)
+        task.begin()
+        # The guide descends at the end of each turn. The samplers lose nothing by having only one.
+        for goal in (SHORT_TRIALS, 2 * TURN, TRIALS[name]) if name.startswith("guided") else (TRIALS[name],):
+            task.explore(min(goal, TRIALS[name]), math.inf)
+        with Store.for_writing(kept) as keeper:
+            keeper.merge([store])
+    return run
+
+
+def _campaign(key: Key, trials: int, seed: int) -> Knobs:
+    """What `tilewright tune --trials N` would deploy."""
+    standings = [Standing(key, 1)]
+    with tempfile.TemporaryDirectory() as scratch, Store.for_writing(Path(scratch, "db")) as store, Runner() as runner:
+        if trials:
+            progress, experience = Progress(standings, trials, math.inf, quiet=True), Experience(store, shipped_prior())
+            Campaign(standings, store, runner, experience, progress, Budget(trials, math.inf), seed=seed).run()
+        else:
+            list(predict(standings, store, seed))
+        return look_up(store, key).schedule
+
+
+def _fastest(run: Sequence[tuple[Knobs, float, float]]) -> list[Knobs]:
+    return [schedule for schedule, _, _ in sorted(run, key=lambda trial: trial[1])]
+
+
+def _race(runner: Runner, key: Key, entrants: Sequence[Knobs], races: int) -> Mapping[Knobs, float]:
+    """Each one's time over the first's: the median of some races, each in a fresh process."""
+    schedules = list(dict.fromkeys(entrants))
+    artifacts = [each for each in runner.compile(key, schedules) if isinstance(each, Artifact)]
+    outcomes = []
+    for _ in range(races):
+        timings = [each for each in runner.race(key, artifacts, seconds=1.2) if isinstance(each, Timing)]
+        if len(timings) < len(schedules):
+            raise Error(f"a schedule of {key.workload} failed when it was re-timed")
+        outcomes.append([relative_time(timing.samples, timings[0].samples) for timing in timings])
+    return dict(zip(schedules, map(statistics.median, zip(*outcomes, strict=True)), strict=True))

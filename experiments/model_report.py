@@ -1,0 +1,77 @@
+"""The cost model's accuracy on a database, as numbers and as plots."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from ..costmodel.accuracy import Accuracy, cross_validate
+from ..costmodel.lessons import Lesson
+from ..costmodel.prior import shipped_prior
+from ..database import queries
+from ..database.lessons import Library
+from ..database.records import key_columns
+from ..database.store import Store
+from .style import DEFAULT, INK, TUNED, styled
+
+MAX_TRIALS = 40_000
+"""Of a larger database, an equal part of each key's trials is read."""
+MAX_KEYS = 1000
+SHOWN_FEATURES = 15
+
+FIELDS = ("workload", "target", "threads", "cache", "trials", "top1", "top5", "chance", "in_prior")
+
+
+def assess(store: Store, where: queries.Filter) -> Accuracy:
+    counts = queries.trial_counts(store, where)
+    fullest = sorted(counts, key=counts.__getitem__, reverse=True)[:MAX_KEYS]
+    most = MAX_TRIALS
+    while sum(min(counts[key], most) for key in fullest) > MAX_TRIALS:
+        most = most * 7 // 8
+    shelves = [shelf for shelf in Library(store).shelves() if shelf.number in fullest]
+    lessons = [Lesson.of(shelf.key, times) for shelf in shelves if len(times := shelf.take(store, most)) > 1]
+    return cross_validate(shipped_prior(), lessons)
+
+
+def summary(accuracy: Accuracy) -> dict[str, Any]:
+    rows = [
+        key_columns(each.key)
+        | {"trials": len(each.measured), "top1": each.top(1), "top5": each.top(5)}
+        | {"chance": each.chance, "in_prior": each.in_prior}
+        for each in accuracy.rankings
+    ]
+    means = {"top1": accuracy.top(1), "top5": accuracy.top(5), "chance": accuracy.chance}
+    return means | {"workloads": rows, "importance": dict(accuracy.importance)}
+
+
+def model_plot(accuracy: Accuracy) -> Figure:
+    with styled():
+        figure = Figure(figsize=(9, 4.2))
+        left, right = figure.subplots(1, 2)
+        _predicted_against_measured(left, accuracy)
+        names = list(accuracy.importance)[:SHOWN_FEATURES]
+        right.barh(names, [accuracy.importance[name] for name in names], color=TUNED)
+        right.set(title="The features that the model leans on", xlabel="share of the error added by shuffling it")
+        right.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        right.tick_params(axis="y", length=0)
+        right.invert_yaxis()
+        right.grid(axis="x")
+    return figure
+
+
+def _predicted_against_measured(axes: Axes, accuracy: Accuracy) -> None:
+    rankings = accuracy.held_out or accuracy.rankings
+    measured, predicted = (np.concatenate([getattr(x, name) for x in rankings]) for name in ("measured", "predicted"))
+    size, alpha = (4, 0.35) if len(measured) > 1500 else (10, 0.9)
+    axes.scatter(measured, predicted, size, color=DEFAULT, alpha=alpha, linewidth=0, rasterized=True, label="a trial")
+    picks = [ranking.top(1) for ranking in rankings]
+    axes.scatter(picks, np.ones(len(picks)), 16, color=TUNED, linewidth=0, label="ranked first")
+    axes.plot([0, 1], [0, 1], color=INK, linewidth=0.8, linestyle=":")
+    title = (
+        f"Held out: top-1 {accuracy.top(1):.3f}, top-5 {accuracy.top(5):.3f}" if accuracy.held_out else "In the prior"
+    )
+    axes.set(title=title, xlabel="measured speed over the workload's best", ylabel="predicted, likewise")
+    axes.set(xlim=(0, 1.03), ylim=(0, 1.03))
+    axes.legend(loc="lower right")

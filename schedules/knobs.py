@@ -1,0 +1,37 @@
+"""What the schedules of every family share: they are flat sets of named knobs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Any, Self
+
+from ..ir.errors import ScheduleError, quote
+
+
+@dataclass(frozen=True)
+class Knobs:
+    """A knob's default must keep the meaning of schedules stored before it existed."""
+
+    @property
+    def threads(self) -> int:
+        raise NotImplementedError
+
+    def knobs(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @classmethod
+    def from_knobs(cls, knobs: Mapping[str, Any]) -> Self:
+        """Read stored knobs, which are data from outside and may be anything."""
+        types = _types(cls)
+        for name, value in knobs.items():
+            if type(value) is not types.get(name):
+                raise ScheduleError(f"knob {quote(name)} is unknown, or cannot be {quote(value)}")
+        try:
+            return cls(**knobs)
+        except TypeError as error:
+            raise ScheduleError(f"the schedule is incomplete: {error}") from None
+
+
+@cache
+def _types(family: type[Knobs]) -> dict[str, object]:
+    return {field.name: field.type for field in fields(family)}

@@ -1,0 +1,58 @@
+"""The schedules that the guided strategy has in view, each with its features and its forecast."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..costmodel.belief import Points
+from ..costmodel.lessons import describe
+from ..costmodel.model import CostModel
+from ..ir.dtypes import Array
+from ..schedules.key import Key
+from ..schedules.knobs import Knobs
+from ..schedules.space import Space
+
+
+class Candidates:
+    """Describing a schedule costs a hundred times more than scoring it again, so none is forgotten."""
+
+    def __init__(self, key: Key, space: Space, model: CostModel, first: Sequence[Knobs]) -> None:
+        """`first` should spread over the space, since they set the scale of each feature."""
+        self._key, self._space, self._model = key, space, model
+        self.schedules = list(dict.fromkeys(first))
+        self._numbers = {schedule: number for number, schedule in enumerate(self.schedules)}
+        self._around: dict[Knobs, Array] = {}
+        self._first = table = describe(key, space, self.schedules)
+        spread = table.rows.std(axis=0)
+        self._varies = spread > 1e-4
+        self._middle, self._unit = table.rows.mean(axis=0), (spread + 0.05) * np.sqrt(self._varies.sum())
+        self.points = self._points(table.rows)
+
+    def add(self, schedules: Iterable[Knobs]) -> Array:
+        """Their numbers, which index `schedules` and `points`."""
+        known = len(self.schedules)
+        numbers = [self._numbers.setdefault(schedule, len(self._numbers)) for schedule in schedules]
+        if len(self._numbers) > known:
+            self.schedules = list(self._numbers)
+            more = self._points(describe(self._key, self._space, self.schedules[known:]).rows)
+            self.points = Points(
+                *map(np.concatenate, zip(vars(self.points).values(), vars(more).values(), strict=True))
+            )
+        return np.array(numbers, int)
+
+    def around(self, schedule: Knobs) -> Array:
+        """The numbers of its neighbours."""
+        if schedule not in self._around:
+            self._around[schedule] = self.add(self._space.neighbours(schedule))
+        return self._around[schedule]
+
+    def is_explored(self, schedule: Knobs) -> bool:
+        return schedule in self._around
+
+    def _points(self, rows: Array) -> Points:
+        # The model tells doubt from disagreement about differences, so it always gets some rows to compare with.
+        company = self._first.rows[:32]
+        forecast = self._model.predict(replace(self._first, rows=np.vstack([rows, company])))
+        places = (rows - self._middle)[:, self._varies] / self._unit[self._varies]
+        return Points(places.astype(float), forecast.scores[: len(rows)], forecast.doubts[: len(rows)])

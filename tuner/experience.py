@@ -1,0 +1,70 @@
+"""What a campaign knows from other workloads: the cost model, kept in step with the database, and their winners."""
+
+import math
+from collections.abc import Sequence
+
+from ..costmodel.lessons import Lesson, by_family, distance
+from ..costmodel.model import CostModel, on_one_thread
+from ..costmodel.prior import Prior
+from ..database.lessons import Library, Shelf, legal_times
+from ..database.store import Store
+from ..schedules.key import Key
+from ..schedules.knobs import Knobs
+from ..schedules.space import Space
+from .guide import Advice
+
+FIRST_ROWS, ROWS_PER_TRIAL, MAX_ROWS = 600, 4, 200_000
+"""Learning from a stored trial takes time too. So a campaign earns it with its own, and takes the nearest first."""
+HELPING = 64
+"""The trials that are read from one key before the next has its turn."""
+GROWTH = 1.2
+"""The model is fitted again when its lessons have grown by this factor."""
+WINNERS, HINTS = 2, 5
+VERY_SIMILAR = 2.5
+
+
+class Experience:
+    def __init__(self, store: Store, prior: Prior, rows: int = FIRST_ROWS) -> None:
+        self._store, self._prior, self._library = store, prior, Library(store)
+        self._allowance, self._spent = rows, 0
+        self._lessons: dict[int, Lesson] = {}
+        self._models: dict[tuple[str, str], CostModel] = {}
+
+    def earn(self) -> None:
+        """Take note of one more trial."""
+        self._allowance = min(self._allowance + ROWS_PER_TRIAL, MAX_ROWS)
+
+    def advise(self, key: Key, space: Space) -> Advice:
+        distances = [(distance(key, shelf.key), shelf) for shelf in self._library.shelves()]
+        related = [(gap, shelf) for gap, shelf in sorted(distances, key=lambda each: each[0]) if math.isfinite(gap)]
+        self._study([shelf for _, shelf in related])
+        target, winners, hints = key.setting.target.name, [], []
+        for gap, shelf in related[: WINNERS + HINTS]:
+            is_close = gap <= VERY_SIMILAR and shelf.key.setting.target.name == target and len(winners) < WINNERS
+            (winners if is_close else hints).extend(self._winner(shelf))
+        surveys = [survey for survey in self._prior.surveys if math.isfinite(distance(key, survey.key))]
+        for survey in sorted(surveys, key=lambda survey: distance(key, survey.key))[:HINTS]:
+            hints.extend(survey.times(2))
+        return Advice(self._model(key, space.menu.family.__name__), winners, hints)
+
+    def _study(self, shelves: Sequence[Shelf]) -> None:
+        while unread := [shelf for shelf in shelves if len(shelf.read) < shelf.stored]:
+            for shelf in unread:
+                if self._spent >= self._allowance:
+                    return
+                self._spent += min(HELPING, shelf.stored - len(shelf.read))
+                if times := shelf.take(self._store, HELPING):
+                    lesson, earlier = Lesson.of(shelf.key, times), self._lessons.get(shelf.number)
+                    self._lessons[shelf.number] = earlier + lesson if earlier else lesson
+
+    def _model(self, key: Key, family: str) -> CostModel:
+        lessons = by_family([lesson for lesson in self._lessons.values() if len(lesson.times) > 1]).get(family, [])
+        model = self._models.get((family, key.setting.target.name))
+        if model is None or sum(len(lesson.times) for lesson in lessons) > GROWTH * model.rows:
+            with on_one_thread():
+                model = self._models[family, key.setting.target.name] = CostModel(self._prior, family, key, lessons)
+        return model
+
+    def _winner(self, shelf: Shelf) -> list[Knobs]:
+        sql = "SELECT schedule, ratio FROM winners WHERE key = ? AND ratio IS NOT NULL ORDER BY ratio LIMIT 1"
+        return list(legal_times(shelf.key, self._store.select(sql, [shelf.number])))
