@@ -16,7 +16,7 @@ from .frontends.tally import Tally
 from .ir.arguments import one_of, whole_number
 from .ir.errors import Error
 from .ir.units import parse_duration
-from .ir.workload import AnyWorkload
+from .ir.workload import Workload
 from .measure.runner import Runner, check_memory
 from .schedules.key import Key, Setting
 
@@ -65,7 +65,7 @@ def tune(
     setting = Setting.resolve(target, threads, cache, objective, max_workspace)
     tally = read_sources(sources)
 
-    def settings_of(workload: AnyWorkload) -> list[Setting]:
+    def settings_of(workload: Workload) -> list[Setting]:
         """A recorded miss is tuned as it was missed, except where the caller says otherwise."""
         given = {
             "target": target,
@@ -105,7 +105,7 @@ def tune(
     return [winner for winner in winners if tuple(winner[column] for column in wanted[0]) in identities]
 
 
-def usable_keys(tally: Tally, settings_of: Callable[[AnyWorkload], list[Setting]], measures: bool = True) -> list[Key]:
+def usable_keys(tally: Tally, settings_of: Callable[[Workload], list[Setting]], measures: bool = True) -> list[Key]:
     """The keys that can be compiled, and if need be measured here. The others join the tally's skipped calls."""
     keys, errors = [], []
     for workload, count in tally.counts.items():

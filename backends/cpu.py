@@ -7,40 +7,51 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..codegen import contraction, probes
+from ..codegen import probes
 from ..codegen.builder import Module
+from ..codegen.generate import generate
+from ..codegen.kernel import ENTRY, VERSION
 from ..codegen.machine import emit_object
-from ..ir.dtypes import F32, F64, Array
-from ..ir.errors import UnsupportedError
-from ..ir.workload import AnyWorkload, Matmul, Workload
+from ..ir.attention import Attention
+from ..ir.contraction import Contraction
+from ..ir.dtypes import Array
+from ..ir.nest import Nest
+from ..ir.workload import Workload
 from ..runtime.buffers import address_of, allocate, allocate_fenced
 from ..runtime.loader import load, load_module
 from ..runtime.timer import Timer
+from ..schedules.attention_menu import AttentionMenu
 from ..schedules.contraction_menu import ContractionMenu
-from ..schedules.legality import legal_plan
+from ..schedules.knobs import Knobs
+from ..schedules.loop_menu import LoopMenu
 from ..schedules.space import Space
 from ..targets.target import Target
 from .protocols import Artifact
 
+_MENUS: dict[type, Any] = {Contraction: ContractionMenu, Nest: LoopMenu, Attention: AttentionMenu}
+
 
 class CpuBackend:
-    version = contraction.VERSION
+    version = VERSION
 
-    def accept(self, workload: AnyWorkload) -> Workload:
-        if not isinstance(workload, Matmul) or workload.dtype not in (F32, F64):
-            raise UnsupportedError(f"{workload} is not supported: only matmul in f32 and f64 is")
+    def accept(self, workload: Workload) -> Workload:
         return workload
 
     def space(self, workload: Workload, target: Target, threads: int) -> Space:
-        return Space(ContractionMenu(workload.contraction(), target, threads))
+        lowered = workload.lower()
+        return Space(_MENUS[type(lowered)](lowered, target, threads))
 
-    def source(self, workload: Workload, schedule: Any, target: Target) -> str:
-        return str(contraction.generate(legal_plan(workload.contraction(), schedule, target)))
+    def source(self, workload: Workload, schedule: Knobs, target: Target) -> str:
+        return str(generate(self._plan(workload, schedule, target), workload.operands))
 
-    def compile(self, workload: Workload, schedule: Any, target: Target) -> Artifact:
-        plan = legal_plan(workload.contraction(), schedule, target)
-        code = emit_object([str(contraction.generate(plan))], target)
-        return Artifact(code, plan.workspace.nbytes, plan.packings)
+    def compile(self, workload: Workload, schedule: Knobs, target: Target, host: Target | None = None) -> Artifact:
+        """With a `host`, instructions that it lacks are replaced by their portable meaning."""
+        plan = self._plan(workload, schedule, target)
+        code = emit_object([str(generate(plan, workload.operands, host))], host or target)
+        return Artifact(code, plan.workspace_bytes, plan.packings(workload.operands))
+
+    def _plan(self, workload: Workload, schedule: Knobs, target: Target) -> Any:
+        return self.space(workload, target, schedule.threads).plan(schedule)
 
 
 @dataclass(frozen=True)
@@ -66,7 +77,7 @@ class CpuDevice:
         return HostBuffer(allocate_fenced(nbytes) if fenced else allocate(nbytes))
 
     def load(self, artifact: Artifact, arguments: ArrayLike) -> Callable[[int], float]:
-        return Timer(load(artifact.code, contraction.ENTRY), arguments)
+        return Timer(load(artifact.code, ENTRY), arguments)
 
     def anchor(self, threads: int) -> Callable[[int], float]:
         return self.probe(probes.generate_anchor(self.target, threads), threads)
@@ -74,4 +85,4 @@ class CpuDevice:
     def probe(self, module: Module, threads: int, nbytes: int = probes.PROBE_BYTES) -> Callable[[int], float]:
         zeros = allocate(nbytes * threads)
         zeros[:] = 0  # Pages that were never written all share one page of memory.
-        return Timer(load_module(module, contraction.ENTRY), [[address_of(zeros)]], keep=zeros)
+        return Timer(load_module(module, ENTRY), [[address_of(zeros)]], keep=zeros)

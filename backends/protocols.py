@@ -8,10 +8,10 @@ from typing import Protocol
 from numpy.typing import ArrayLike
 
 from ..ir.dtypes import Array
-from ..ir.workload import AnyWorkload, Workload
+from ..ir.workload import Workload
 from ..schedules.knobs import Knobs
-from ..schedules.layout import Packing
 from ..schedules.space import Space
+from ..schedules.storage import Packing
 from ..targets.target import Target
 
 
@@ -39,7 +39,7 @@ class Backend(Protocol):
     version: int
     """Of its generator. Records made under another version are stale."""
 
-    def accept(self, workload: AnyWorkload) -> Workload:
+    def accept(self, workload: Workload) -> Workload:
         """The workload itself, or an `UnsupportedError` if this backend cannot compile it."""
 
     def space(self, workload: Workload, target: Target, threads: int) -> Space: ...

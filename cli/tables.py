@@ -76,7 +76,7 @@ LOG: Columns = {
 
 def bench_columns(peers: Sequence[str]) -> Columns:
     def peer(name: str) -> Columns:
-        return {f">{name}": lambda row: _rate(row, row["peers"][name])}
+        return {f">{name}": lambda row: _rate(row, row["peers"].get(name))}
 
     return {
         "workload": lambda row: row["workload"],

@@ -89,9 +89,9 @@ def bench(
     max_workspace: MaxWorkspace = None,
     form: Output = Format.table,
 ) -> None:
-    """Time the stored schedules against the installed BLAS libraries."""
+    """Time the stored schedules against the installed peers: BLAS libraries, PyTorch and ONNX Runtime."""
     from .._bench import run_bench
-    from ..experiments.bench import mean_speedup
+    from ..experiments.bench import mean_speedup, peer_versions, rivals
     from ..schedules.key import Setting
     from . import tables
     from .output import note, print_rows
@@ -103,15 +103,15 @@ def bench(
     comparisons = run_bench(
         sources, Setting.resolve(target, threads, cache, objective, max_workspace), db, rounds, note
     )
-    rows, peers = [each.row() for each in comparisons], list(comparisons[0].peers)
+    rows, peers = [each.row() for each in comparisons], list(peer_versions(comparisons))
     if form is Format.csv:
-        rows = [row | {f"{name}_seconds": row["peers"][name] for name in peers} for row in rows]
+        rows = [row | {f"{name}_seconds": row["peers"].get(name) for name in peers} for row in rows]
     print_rows(rows, form, list(rows[0]), tables.bench_columns(peers))
     if mean := mean_speedup(comparisons):
-        summary = f"geometric mean: {mean:.3f}x the fastest installed BLAS on {comparisons[0].key.setting}"
+        summary = f"geometric mean: {mean:.3f}x {rivals(comparisons)} on {comparisons[0].key.setting}"
         (print if form is Format.table else note)(summary)
     else:
-        note("no BLAS was found to compare with; install MKL from PyPI, or BLIS")
+        note("no installed peer computes these workloads; MKL, BLIS, PyTorch and ONNX Runtime are used if present")
     if plot:
         from ..experiments.speed_plot import speed_plot
         from ..experiments.style import save

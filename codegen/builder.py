@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 
 from ..targets.target import Target
-from .values import I32, I64, PTR, VOID, Index, Pointer, Type, Value, call
+from .values import I8, I32, I64, PTR, VOID, Index, Pointer, Type, Value, call
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,14 @@ class Module:
         variable = ir.GlobalVariable(self.raw, type_, name)
         variable.type = PTR
         return variable
+
+    def constant(self, name: str, data: bytes) -> Any:
+        """The address of private read-only bytes. A name that is asked for again gives the same ones."""
+        if name not in self.raw.globals:
+            variable = self.external(name, ir.ArrayType(I8, len(data)))
+            variable.linkage, variable.global_constant, variable.align = "internal", True, 64
+            variable.initializer = ir.Constant(variable.value_type, bytearray(data) if any(data) else None)
+        return self.raw.globals[name]
 
     def variable(self, name: str, type_: Type, count: int, alignment: int) -> Any:
         """The address of a private array of zeros."""

@@ -8,7 +8,7 @@ from ..ir.dtypes import Array
 from ..ir.workload import Workload
 from ..targets.target import CACHE_LINE, Target
 from .builder import Module
-from .contraction import ENTRY
+from .kernel import ENTRY
 from .values import I8, I32, I64, PTR, VOID
 
 NULL_ARGUMENT = 1
@@ -19,7 +19,7 @@ def generate_interface(
 ) -> list[str]:
     """Modules that define `int name(inputs..., out, workspace)` and hold the constants, already packed."""
     module = Module(target)
-    operands = [*workload.inputs, workload.output]
+    operands = workload.operands
     fn = module.function(name, [PTR] * (len(operands) - len(constants) + 1), I32, exported=True, baseline=True)
     arguments = fn.local(PTR, len(operands) + 1)
     for pointer in fn.arguments if needs_workspace else fn.arguments[:-1]:

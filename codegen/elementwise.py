@@ -1,91 +1,125 @@
-"""The functions of elementwise expressions, on vectors."""
+"""The functions of expressions, on vectors. Each means what `ir/functions.py` says, for every input."""
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
-from llvmlite import ir
+import numpy as np
 
-from .values import Value
+from ..ir.dtypes import BOOL, F32, DType
+from ..ir.expr import Expr, nodes
+from ..ir.functions import LIBM
+from . import transcendental
+from .builder import Function
+from .casts import convert
+from .values import I1, Value, constant_vector, element_type
 
-
-@dataclass(frozen=True)
-class _Format:
-    """Coefficients are least-squares fits at Chebyshev nodes, constant term first."""
-
-    bits: int
-    fraction_bits: int
-    erf_is_one: float
-    """From here on, erf rounds to 1."""
-    log2_erfc: Sequence[float]
-    """log2(erfc(x)) / x on [0, erf_is_one], weighted by the error that it causes in erf."""
-    exp2: Sequence[float]
-    """(2**x - 1) / x on [-1/2, 1/2]."""
-
-
-# fmt: off
-_FORMATS = {
-    "float": _Format(
-        32, 23, 4.0,
-        (-1.6279075216637708, -0.9184377600279163, -0.14834221593085384, 0.027831217640935612,
-         -9.246837797389944e-05, -0.002109016365042309, 0.0007612080881206477, -0.00012915133945690506,
-         8.97400871880074e-06),
-        (0.6931472055771004, 0.240226484622813, 0.055503290351536304, 0.009618373251351774,
-         0.0013399848290696257, 0.00015370704816680935),
-    ),
-    "double": _Format(
-        64, 52, 6.0,
-        (-1.627907028611089, -0.9184481885286292, -0.1482695250652038, 0.02759651481491154,
-         0.0003018111465317415, -0.0024471479603751754, 0.0008515268807780652, -3.778454759867524e-05,
-         -9.2062905060981e-05, 4.123798470723038e-05, -2.7485515559875404e-06, -6.358198407551138e-06,
-         4.414833450161026e-06, -1.7718178287915775e-06, 5.05940296838437e-07, -1.0715282200877268e-07,
-         1.661800317132781e-08, -1.7635716183450204e-09, 1.0075632742180221e-10, 1.903175707592526e-12,
-         -8.574484906917439e-13, 6.425935682106294e-14, -1.7717591644874727e-15),
-        (0.6931471805599453, 0.24022650695910133, 0.05550410866481954, 0.009618129107593736,
-         0.0013333558146874727, 0.00015403530457518835, 1.5252733412140717e-05, 1.3215435106247474e-06,
-         1.0178229258049394e-07, 7.073810155099862e-09, 4.4307278984014654e-10),
-    ),
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "roundeven", "pow": "pow"}
+_PLAIN: Mapping[str, Callable[..., Value]] = {
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: x - y,
+    "mul": lambda x, y: x * y,
+    "div": lambda x, y: x / y,
+    "and": lambda x, y: x & y,
+    "or": lambda x, y: x | y,
+    "xor": lambda x, y: x ^ y,
+    "not": lambda x: ~x,
+    "where": Value.select,
+    "log": transcendental.log,
+    "tanh": transcendental.tanh,
+    "erf": transcendental.erf,
+    "gelu": transcendental.gelu,
 }
-# fmt: on
 
 
-def maximum(x: Value, y: Value | float) -> Value:
-    """The larger value, or NaN if either is one."""
-    if isinstance(y, Value):
-        return x.intrinsic("maximum", y)
-    return (x < y).select(x.like(y), x)
+def evaluate(fn: Function, expr: Expr, read: Callable[[Expr], Value]) -> Value:
+    """An expression of loads and constants alone."""
+    values: dict[Expr, Value] = {}
+    for node in nodes(expr):
+        values[node] = read(node) if node.op == "load" else compute(fn, node, [values[x] for x in node.arguments])
+    return values[expr]
 
 
-def erf(x: Value) -> Value:
-    """The error function as 1 - 2**log2(erfc(|x|)). Its absolute error is under one epsilon."""
-    form = _FORMATS[str(x.element)]
-    size = x.intrinsic("fabs")
-    size = (size > form.erf_is_one).select(x.like(form.erf_is_one), size)
-    erfc = _exp2(size * _polynomial(size, form.log2_erfc), form)
-    return (1.0 - erfc).intrinsic("copysign", x)
+def constant(fn: Function, value: float, dtype: DType) -> Value:
+    """A vector of one lane."""
+    if dtype.kind == "half":
+        value = int(np.array(value).astype(dtype.numpy).view(np.uint16))
+    return fn.value(constant_vector(I1 if dtype == BOOL else element_type(dtype), (value,)))
 
 
-def _exp2(x: Value, form: _Format) -> Value:
-    """2**x, for results in the normal range."""
-    # Adding this rounds x to an integer, and leaves that integer, biased as an exponent, in the low bits.
-    shift = 1.5 * 2**form.fraction_bits + 2 ** (form.bits - form.fraction_bits - 2) - 1
-    shifted: Value = x + shift
-    fraction = x - (shifted - shift)
-    bits = shifted.convert("bitcast", ir.VectorType(ir.IntType(form.bits), x.lanes))
-    power = (bits << form.fraction_bits).convert("bitcast", x.type)
-    return _polynomial(fraction, (1.0, *form.exp2)) * power
+def compute(fn: Function, node: Expr, arguments: Sequence[Value]) -> Value:
+    """One node, from its arguments. Those of one lane stand for the same value in all."""
+    if node.op == "constant":
+        return constant(fn, node.detail, node.dtype)
+    if node.op == "cast":
+        return convert(arguments[0], node.arguments[0].dtype, node.dtype, fn.module.target)
+    if node.op == "bits":
+        return arguments[0].each("bitcast", element_type(node.dtype))
+    return function(fn, node.op, node.arguments[-1].dtype, *arguments)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    value = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        value = value.multiply_add(x, coefficient)
-    return value
+def function(fn: Function, name: str, dtype: DType, *arguments: Value) -> Value:
+    x, *others = arguments = same_width(*arguments)
+    if name in _PLAIN:
+        return _PLAIN[name](*arguments)
+    if name in _COMPARISONS:
+        return _compare(fn, _COMPARISONS[name], dtype, *arguments)
+    if name in ("maximum", "minimum"):
+        larger = _compare(fn, ">" if name == "maximum" else "<", dtype, *arguments).select(*arguments)
+        return x.equals(x).select(larger, x) if dtype.is_real else larger
+    if name == "relu":
+        return _compare(fn, "<", dtype, x, x.like(0)).select(0, x)
+    return _real(fn, name, dtype, x, *others) if dtype.is_real else _whole(fn, name, dtype, x, *others)
 
 
-FUNCTIONS: Mapping[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "mul": operator.mul,
-    "max": maximum,
-    "erf": erf,
-}
+def same_width(*values: Value) -> tuple[Value, ...]:
+    lanes = max(value.lanes for value in values)
+    return tuple(value.spread(lanes) for value in values)
+
+
+def _compare(fn: Function, sign: str, dtype: DType, x: Value, y: Value) -> Value:
+    if dtype.is_real:
+        emit = fn.builder.fcmp_unordered if sign == "!=" else fn.builder.fcmp_ordered
+    else:
+        emit = fn.builder.icmp_signed if dtype.kind == "int" else fn.builder.icmp_unsigned
+    return fn.value(emit(sign, x.raw, y.raw))
+
+
+def _real(fn: Function, name: str, dtype: DType, x: Value, *others: Value) -> Value:
+    if name == "exp":
+        target = fn.module.target
+        scale = target.unit.scale if x.lanes * dtype.bits == target.vector_bits else None
+        return transcendental.exp(x, scale and scale.format("ps" if dtype == F32 else "pd"))
+    if name in LIBM:
+        result = x
+        for lane in range(x.lanes):
+            result = result.with_lane(lane, fn.call(name + "f" * (dtype == F32), x.element, x.lane(lane)))
+        return result
+    if name == "fmod":
+        return x.binary(others[0], "", "frem")
+    if name == "fmax":
+        return ((others[0] > x) | ~x.equals(x)).select(others[0], x)
+    if name == "neg":
+        return fn.value(fn.builder.fneg(x.raw))
+    return x.intrinsic("fabs" if name == "abs" else _INTRINSICS[name], *others)
+
+
+def _whole(fn: Function, name: str, dtype: DType, x: Value, y: Value | None = None) -> Value:
+    is_signed = dtype.kind == "int"
+    if y is None:
+        return 0 - x if name == "neg" else (x < 0).select(0 - x, x) if is_signed else x
+    if name in ("shl", "shr"):
+        is_within = fn.value(fn.builder.icmp_unsigned("<", y.raw, y.like(dtype.bits).raw))
+        y = is_within.select(y, dtype.bits - 1)
+        return (
+            x.binary(y, "ashr")
+            if name == "shr" and is_signed
+            else is_within.select(x << y if name == "shl" else x >> y, 0)
+        )
+    # The processor would trap on dividing by 0, or the least integer by -1.
+    is_zero, negates = y.equals(0), y.equals(-1) if is_signed else y.equals(0)
+    divisor = (is_zero | negates).select(1, y)
+    quotient, remainder = (x.binary(divisor, "us"[is_signed] + operation) for operation in ("div", "rem"))
+    if is_signed and name != "fmod":
+        rounds_down = ~remainder.equals(0) & ((remainder ^ y) < 0)
+        quotient, remainder = rounds_down.select(quotient - 1, quotient), rounds_down.select(remainder + y, remainder)
+    return is_zero.select(0, negates.select(0 - x, quotient)) if name == "floordiv" else remainder

@@ -1,12 +1,13 @@
 """Applying a contraction's epilogue: to sums in registers, or as a pass over sums in memory."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ..ir.contraction import Access, Contraction
-from ..ir.expr import SUM, evaluate
+from ..ir.contraction import SUM
+from ..ir.expr import Expr
+from ..schedules.product import Access, Product
 from .builder import Span
-from .elementwise import FUNCTIONS
+from .elementwise import evaluate
 from .values import Index, Pointer, Value
 from .vectors import Vectors
 
@@ -15,15 +16,23 @@ from .vectors import Vectors
 class View:
     """An operand, seen from some position of the contraction."""
 
-    origin: Pointer
+    base: Pointer
     access: Access
+    pending: Mapping[str, Index] = field(default_factory=dict)
+    """The position along axes that are not evenly spaced, whose offsets do not add up."""
 
     def at(self, **offsets: Index) -> "View":
-        origin = self.origin
+        base, pending = self.base, dict(self.pending)
         for axis, offset in offsets.items():
-            if stride := self.access.stride(axis):
-                origin += offset * stride
-        return View(origin, self.access)
+            if axis == "batch" or self.access.is_even(axis):
+                base += self.access.offset(axis, offset)
+            else:
+                pending[axis] = offset + pending.get(axis, 0)
+        return View(base, self.access, pending)
+
+    @property
+    def origin(self) -> Pointer:
+        return self.base + sum(self.access.offset(axis, position) for axis, position in self.pending.items())
 
 
 @dataclass(frozen=True)
@@ -42,19 +51,19 @@ class Strip:
         vectors.store(view.at(**self.position).origin, value, self.count)
 
 
-def apply_epilogue(
-    vectors: Vectors, contraction: Contraction, views: Mapping[str, View], strip: Strip, sums: Value
-) -> Value:
-    def read(name: str) -> Value:
-        return sums if name == SUM.name else strip.load(vectors, views[name])
+def apply_epilogue(vectors: Vectors, product: Product, views: Mapping[str, View], strip: Strip, sums: Value) -> Value:
+    def read(symbol: Expr) -> Value:
+        return sums if symbol.name == SUM else strip.load(vectors, views[symbol.name])
 
-    return sums.like(evaluate(contraction.epilogue, read, FUNCTIONS))
+    return evaluate(vectors.fn, product.epilogue, read)
 
 
-def epilogue_pass(vectors: Vectors, contraction: Contraction, views: Mapping[str, View], parts: Sequence[View]) -> None:
+def epilogue_pass(vectors: Vectors, product: Product, views: Mapping[str, View], parts: Sequence[View]) -> None:
     """Add up partial sums in a fixed order, apply the epilogue and write the result, which may be a part."""
-    fn, extents = vectors.fn, contraction.extents
-    outer, inner = ("n", "m") if extents["n"] == 1 else ("m", "n")
+    fn, extents = vectors.fn, product.extents
+    outer, inner = ("m", "n") if product.out.stride("n") == 1 and extents["n"] > 1 else ("n", "m")
+    if not product.is_dense(product.out, inner):
+        outer, inner = inner, outer
     for batch in fn.loop(0, extents["batch"]):
         for row in fn.loop(0, extents[outer]):
             for column, count in fn.tiles(Span.whole(extents[inner]), vectors.lanes):
@@ -62,5 +71,5 @@ def epilogue_pass(vectors: Vectors, contraction: Contraction, views: Mapping[str
                 sums = strip.load(vectors, parts[0])
                 for part in parts[1:]:
                     sums += strip.load(vectors, part)
-                result = apply_epilogue(vectors, contraction, views, strip, sums)
-                strip.store(vectors, views[contraction.out.name], result)
+                result = apply_epilogue(vectors, product, views, strip, sums)
+                strip.store(vectors, views[product.out.name], result)

@@ -5,26 +5,24 @@ Edge tiles come from the same code, with fewer rows, fewer vectors or a partial 
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
-from ..ir.expr import SUM
-from ..schedules.layout import Layout
+from ..schedules.layout import Layout, ceil_div
 from ..schedules.plan import Plan
 from .builder import Span
 from .epilogue import Strip, View, apply_epilogue
+from .multiply import Multiplier
+from .panels import Lines, Panel
 from .values import Index, Pointer, Value
 from .vectors import Vectors
-
-_SPARE_REGISTERS = 4
-"""With fewer left over, the order of loads and arithmetic is not left to LLVM."""
 
 
 @dataclass(frozen=True)
 class Tile:
     rows: int
     columns: int
-    row_panel: Pointer
-    column_panel: Pointer
+    row_panel: Panel
+    column_panel: Panel
     depth: Span
     stretches: Callable[[Span, list[Value]], Iterator[Span]]
     """Cuts the depth into the stretches between which the nest does other work, carrying the sums."""
@@ -37,8 +35,8 @@ class Tile:
 
 
 def microkernel(vectors: Vectors, plan: Plan, tile: Tile) -> None:
-    fn, contraction = vectors.fn, plan.contraction
-    out = tile.views[contraction.out.name]
+    fn, product = vectors.fn, plan.product
+    out = tile.views[product.out.name]
     strips = _strips(vectors, plan, tile)
     if plan.schedule.prefetch_out:
         for strip in strips[:: max(1, plan.line_elements // vectors.lanes)]:
@@ -49,83 +47,85 @@ def microkernel(vectors: Vectors, plan: Plan, tile: Tile) -> None:
         with fn.when(tile.continues, carry=results):
             for index, strip in enumerate(strips):
                 results[index] += strip.load(vectors, out)
-    if tile.completes is not False and contraction.epilogue != SUM:
+    if tile.completes is not False and product.has_epilogue:
         with fn.when(tile.completes, carry=results):
             for index, strip in enumerate(strips):
-                results[index] = apply_epilogue(vectors, contraction, tile.views, strip, results[index])
+                results[index] = apply_epilogue(vectors, product, tile.views, strip, results[index])
     for strip, result in zip(strips, results, strict=True):
         strip.store(vectors, out, result)
 
 
 def _accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
     """The loop along k. It gives the sums by row, then by vector."""
-    row_layout, column_layout = plan.row_source.layout, plan.column_source.layout
-    width = len(range(0, tile.columns, plan.column_lanes))
-    sums = [vectors.zero()] * (tile.rows * width)
+    multiplier = Multiplier(vectors, plan.instruction, plan.product.source, swapped=plan.row_source is plan.b)
+    width = ceil_div(tile.columns, plan.column_lanes)
+    sums = [vectors.zero()] * (ceil_div(tile.rows, plan.instruction.rows) * width)
+    for stretch in tile.stretches(tile.depth, sums):
+        for k, steps in vectors.fn.tiles(stretch, plan.schedule.unroll * plan.step, carry=sums):
+            words = _Words(vectors, plan, tile, k, steps)
+            for step in range(0, steps, plan.step):
+                multiplier.outer_product(sums, width, partial(words.row, step), partial(words.column, step))
+    return [sums[start : start + width] for start in range(0, len(sums), width)]
 
-    def load(pointer: Pointer, layout: Layout, count: int) -> Value:
-        is_padded = layout.padded and (plan.vector_axis == "k" or layout.width % vectors.lanes == 0)
+
+class _Words:
+    """The operands of one unrolled iteration of so many `steps`, as each family of microkernel wants them."""
+
+    def __init__(self, vectors: Vectors, plan: Plan, tile: Tile, k: Index, steps: int) -> None:
+        self.vectors, self.plan, self.tile, self.steps = vectors, plan, tile, steps
+        self.rows: Lines = tile.row_panel(k)
+        self.columns: Lines = tile.column_panel(k)
+        self.shared = cache(self._load)
+        """For a vector that several rows or columns are taken from."""
+
+    def row(self, step: int, i: int) -> Value:
+        vectors, plan, layout, left = self.vectors, self.plan, self.plan.row_source.layout, self.steps - step
+        if plan.vector_axis == "k":
+            return self._load(self.rows(i, step), layout, left)
+        if plan.instruction.rows > 1:
+            upper, lower = (
+                vectors.broadcast_pair(self.rows(min(x, self.tile.rows - 1), step), left) for x in (2 * i, 2 * i + 1)
+            )
+            return upper.shuffle(lower, (0, 1, 4, 5))
+        if plan.step == 2:
+            return vectors.broadcast_pair(self.rows(i, step), left)
+        if plan.instruction.by_lane and layout.depth_stride == 1:
+            lane = step % vectors.lanes
+            held = self.shared(self.rows(i, step - lane), layout, left + lane)
+        elif plan.instruction.by_lane and layout.line_stride == 1 and not plan.product.is_scattered:
+            lane = i % vectors.lanes
+            held = self.shared(self.rows(i - lane, step), layout, self.tile.rows - i + lane)
+        else:
+            return vectors.broadcast(self.rows(i, step))
+        return held.shuffle(held, (lane,) * vectors.lanes)
+
+    def column(self, step: int, j: int) -> Value:
+        vectors, plan, layout = self.vectors, self.plan, self.plan.column_source.layout
+        if plan.vector_axis == "k":
+            return self._load(self.columns(j, step), layout, self.steps - step)
+        line = j // plan.step * vectors.lanes
+        count = self.tile.columns - line
+        if plan.step == 1:
+            return self._load(self.columns(0, step) + line, layout, count)
+        first, second = (
+            self.shared(self.columns(0, each) + line, layout, count) if each < self.steps else vectors.zero()
+            for each in (step, step + 1)
+        )
+        return vectors.interleave(first, second, j % 2)
+
+    def _load(self, pointer: Pointer, layout: Layout, count: int) -> Value:
+        vectors, plan = self.vectors, self.plan
+        is_along = layout.depth_stride == 1 and layout.line_stride != 1
+        is_padded = layout.padded and (plan.vector_axis == "k" or (layout.width % vectors.lanes == 0 and not is_along))
         vector = vectors.load(pointer, vectors.lanes if is_padded else min(count, vectors.lanes))
         ahead = plan.schedule.prefetch_steps * plan.step
         if ahead and pointer.offset % plan.line_elements < vectors.lanes:
             (pointer + ahead * layout.depth_stride).prefetch(level=1)
         return vector
 
-    def multiply(rows: Pointer, columns: Pointer, steps: int) -> None:
-        """One round of multiply-accumulates, with `steps` left along k."""
-
-        def row(i: int) -> Value:
-            pointer = rows + i * row_layout.line_stride
-            if plan.vector_axis == "k":
-                return load(pointer, row_layout, steps)
-            return vectors.broadcast(pointer) if plan.step == 1 else vectors.broadcast_pair(pointer, steps)
-
-        @cache
-        def across(index: int, step: int) -> Value:
-            line = index * vectors.lanes
-            pointer = columns + line + step * column_layout.depth_stride
-            return load(pointer, column_layout, tile.columns - line) if step < steps else vectors.zero()
-
-        def column(j: int) -> Value:
-            if plan.vector_axis == "k":
-                return load(columns + j * column_layout.line_stride, column_layout, steps)
-            return across(j, 0) if plan.step == 1 else vectors.interleave(across(j // 2, 0), across(j // 2, 1), j % 2)
-
-        _outer_product(vectors, sums, tile.rows, width, row, column)
-
-    for stretch in tile.stretches(tile.depth, sums):
-        for k, steps in vectors.fn.tiles(stretch, plan.schedule.unroll * plan.step, carry=sums):
-            rows = tile.row_panel + (k - tile.depth.start) * row_layout.depth_stride
-            columns = tile.column_panel + (k - tile.depth.start) * column_layout.depth_stride
-            for offset in range(0, steps, plan.step):
-                multiply(
-                    rows + offset * row_layout.depth_stride,
-                    columns + offset * column_layout.depth_stride,
-                    steps - offset,
-                )
-    return [sums[start : start + width] for start in range(0, len(sums), width)]
-
-
-def _outer_product(
-    vectors: Vectors,
-    sums: list[Value],
-    rows: int,
-    width: int,
-    row: Callable[[int], Value],
-    column: Callable[[int], Value],
-) -> None:
-    """Each operand is loaded at its first use. The shorter side stays in registers as the other streams by."""
-    row, column = cache(row), cache(column)
-    lines = [[(i, j) for j in range(width)] for i in range(rows)]
-    for line in lines if width <= rows else zip(*lines, strict=True):
-        for i, j in line:
-            sums[i * width + j] = column(j).multiply_add(row(i), sums[i * width + j])
-        if len(sums) + min(rows, width) + _SPARE_REGISTERS > vectors.unit.registers:
-            vectors.settle([sums[i * width + j] for i, j in line])
-
 
 def _stores_along_columns(plan: Plan) -> bool:
-    return plan.vector_axis == "k" or plan.contraction.is_dense(plan.contraction.out, plan.vector_axis)
+    return plan.vector_axis == "k" or plan.product.is_dense(plan.product.out, plan.vector_axis)
 
 
 def _strips(vectors: Vectors, plan: Plan, tile: Tile) -> list[Strip]:
@@ -144,7 +144,11 @@ def _arrange(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]]) 
     """The sums as one vector for each strip."""
     if plan.vector_axis == "k":
         return [vectors.sum_each(row[j : j + n]) for row in sums for j, n in vectors.split(tile.columns)]
-    if plan.step == 2:
+    if plan.instruction.rows > 1:  # Each register holds two columns of two rows.
+        halves = ((0, 1, 4, 5), (2, 3, 6, 7))
+        pairs = [[(row[j], row[min(j + 1, len(row) - 1)]) for j in range(0, len(row), 2)] for row in sums]
+        sums = [[left.shuffle(right, half) for left, right in row] for row in pairs for half in halves][: tile.rows]
+    elif plan.step == 2:
         sums = [[vectors.sum_pairs(*row[j : j + 2]) for j in range(0, len(row), 2)] for row in sums]
     if _stores_along_columns(plan):
         return [vector for row in sums for vector in row]

@@ -8,7 +8,7 @@ from .builder import Span
 from .epilogue import View
 from .feeds import AheadFeed, Block, Feed, Turn
 from .microkernel import Tile, microkernel
-from .panels import Panels
+from .panels import Panel, Panels, window
 from .values import Index, Pointer, Value, both, choose, minimum
 from .vectors import Vectors
 
@@ -39,8 +39,10 @@ class Nest:
         for batch in self.fn.loop(self.shares["batch"].start, self.shares["batch"].stop):
             views = {name: view.at(batch=batch) for name, view in operands.items()}
             for source in self.plan.sources:
-                whole = self.buffers[source.name] if source.packing == "once" else operands[source.name].origin
-                self.homes[source.name] = Panels(whole + batch * source.home.batch_stride, source.home)
+                start = views[source.name].origin
+                if source.packing == "once":
+                    start = self.buffers[source.name] + batch % source.batches * source.home.batch_stride
+                self.homes[source.name] = Panels(start, source.home)
             self._blocks(0, self.shares, views)
 
     def _blocks(self, level: int, block: Mapping[str, Span], views: Mapping[str, View]) -> None:
@@ -84,15 +86,20 @@ class Nest:
                 tile = Tile(
                     rows=size[rows.axis.name],
                     columns=size[columns.axis.name],
-                    row_panel=self.panels[rows.name].at(start[rows.axis.name], depth.start),
-                    column_panel=self.panels[columns.name].at(start[columns.axis.name], depth.start),
+                    row_panel=self._panel(rows, start[rows.axis.name], size[rows.axis.name], depth),
+                    column_panel=self._panel(columns, start[columns.axis.name], size[columns.axis.name], depth),
                     depth=depth,
                     stretches=self._stretches,
-                    views={name: view.at(**start) for name, view in views.items()},
+                    views={name: view.at(**start) for name, view in views.items() if name not in ("a", "b")},
                     continues=plan.k.blocks > 1 and depth.start > self.shares["k"].start,
                     completes=plan.k.threads == 1 and depth.stop >= depth.extent,
                 )
                 microkernel(self.vectors, plan, tile)
+
+    def _panel(self, source: Source, line: Index, count: int, depth: Span) -> Panel:
+        if source is self.plan.a and self.plan.product.is_scattered:
+            return window(self.homes[source.name].origin, source.access, line, count, source.axis.tile)
+        return self.panels[source.name].panel(line, depth.start)
 
     def _stretches(self, depth: Span, sums: list[Value]) -> Iterator[Span]:
         steps = stretch(self.plan)

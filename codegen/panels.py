@@ -1,11 +1,20 @@
 """Addressing an operand's panels, and copying them from one layout into another."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from typing import TypeAlias
 
 from ..schedules.layout import Layout
+from ..schedules.product import Access
 from .builder import Span
 from .values import Index, Pointer
 from .vectors import Vectors
+
+Lines: TypeAlias = Callable[[int, int], Pointer]
+"""From a line of a tile, and a few steps further along k, to the word there."""
+Panel: TypeAlias = Callable[[Index], Lines]
+"""One tile's lines, from a step along k on."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,31 @@ class Panels:
         else:
             across = (line - self.first_line) // layout.width * layout.panel_stride
         return self.origin + across + (step - self.first_step) * layout.depth_stride
+
+    def panel(self, line: Index, first_step: Index) -> Panel:
+        start, layout = self.at(line, first_step), self.layout
+
+        def from_step(k: Index) -> Lines:
+            here = start + (k - first_step) * layout.depth_stride
+            return lambda line, step: here + (line * layout.line_stride + step * layout.depth_stride)
+
+        return from_step
+
+
+def window(origin: Pointer, access: Access, row: Index, rows: int, tile: int) -> Panel:
+    """Rows of an operand that lies unevenly along m or k. An unrolled iteration stays within one run of k."""
+    if access.is_even("m") or access.run("m") % tile == 0:
+        first = origin + access.offset("m", row)
+        starts = [first + i * access.stride("m") for i in range(rows)]
+    else:
+        starts = [origin + access.offset("m", row + i) for i in range(rows)]
+
+    def from_step(k: Index) -> Lines:
+        offset = access.offset("k", k)
+        moved = cache(lambda base: Pointer(base, origin.element) + offset)
+        return lambda line, step: moved(starts[line].base) + (starts[line].offset + step * access.stride("k"))
+
+    return from_step
 
 
 def pack(vectors: Vectors, source: Panels, packed: Panels, lines: Span, depth: Span) -> None:

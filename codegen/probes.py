@@ -6,9 +6,9 @@ from collections.abc import Callable
 from ..ir.dtypes import F32, DType
 from ..targets.target import Target
 from .builder import Module
-from .contraction import ENTRY
+from .kernel import ENTRY
 from .pool import call_on_threads
-from .values import I64, PTR, VOID, Pointer, Value, float_type
+from .values import I64, PTR, VOID, Pointer, Value, element_type
 from .vectors import Vectors
 
 REPEAT = "tilewright_repeat"
@@ -100,7 +100,7 @@ def _probe(
     module = Module(target)
     task = module.function("tilewright_probe", [PTR, I64])
     arguments, thread = task.arguments
-    vectors = Vectors(task, float_type(dtype), target.vector_bits // dtype.bits)
+    vectors = Vectors(task, element_type(dtype), target.vector_bits // dtype.bits)
     data = Pointer(arguments, PTR).follow(vectors.element) + thread * (nbytes // dtype.size)
     # Each sum starts from its own address, or LLVM would see that they are equal and keep one.
     places = [data + index * vectors.lanes for index in range(math.prod(_tile(target)))]

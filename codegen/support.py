@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ..targets.catalog import X86_64
 from ..targets.target import Target
 from .builder import Function, Module
-from .values import I32, I64, VOID, Value
+from .values import I32, I64, PTR, VOID, Value
 
 _CPUID = "tilewright_cpuid"
 
@@ -51,6 +51,7 @@ _X86_TESTS: Mapping[str, tuple[tuple[int, int, int, int], ...]] = {
 
 # Linux's auxiliary vector entry (AT_HWCAP or AT_HWCAP2) and the bit in it.
 _ARM_TESTS = {"dotprod": (16, 1 << 20), "i8mm": (26, 1 << 13), "bf16": (26, 1 << 14)}
+_MACOS_NAMES = {"dotprod": "FEAT_DotProd", "i8mm": "FEAT_I8MM", "bf16": "FEAT_BF16"}
 
 
 def generate_supported(target: Target, name: str) -> list[str]:
@@ -67,6 +68,8 @@ def generate_supported(target: Target, name: str) -> list[str]:
             f"define void @{_CPUID}(i64 %leaf, i64 %subleaf, ptr %registers) naked noinline "
             f'prologue [{len(_CPUID_CODE)} x i8] c"{code}" {{ unreachable }}'
         )
+    elif "apple" in target.triple:
+        _test_macos(fn, features[1:])
     else:
         for entry, bit in (_ARM_TESTS[feature] for feature in features[1:]):
             _require(fn, (fn.call("getauxval", I64, entry) & bit).equals(bit))
@@ -85,6 +88,16 @@ def _test_x86(fn: Function, features: list[str]) -> None:
     for leaf, subleaf, register, bits in dict.fromkeys(test for name in features for test in _X86_TESTS[name]):
         _require(fn, highest_leaf >= leaf)
         _require(fn, (query(leaf, subleaf, register) & bits).equals(bits))
+
+
+def _test_macos(fn: Function, features: list[str]) -> None:
+    answer, size, null = fn.local(I32, 1), fn.local(I64, 1), fn.value(PTR(None))
+    for feature in features:
+        name = fn.module.constant(f"tilewright_{feature}", f"hw.optional.arm.{_MACOS_NAMES[feature]}\0".encode())
+        answer.store(0)
+        size.store(4)
+        fn.call("sysctlbyname", I32, fn.value(name), answer, size, null, 0)
+        _require(fn, answer.load() > 0)
 
 
 def _require(fn: Function, condition: Value) -> None:

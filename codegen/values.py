@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -21,8 +21,9 @@ Type: TypeAlias = Any
 """An `llvmlite.ir` type."""
 
 
-def float_type(dtype: DType) -> Type:
-    return {"f32": ir.FloatType(), "f64": ir.DoubleType()}[dtype.name]
+def element_type(dtype: DType) -> Type:
+    """As it is stored. Halves are integers, since LLVM would call a library for their arithmetic."""
+    return {"f32": ir.FloatType(), "f64": ir.DoubleType()}.get(dtype.name) or ir.IntType(dtype.bits)
 
 
 def mangle(type_: Type) -> str:
@@ -32,8 +33,12 @@ def mangle(type_: Type) -> str:
     return str(type_.intrinsic_name)
 
 
-@cache
 def constant_vector(element: Type, values: tuple[float, ...]) -> Any:
+    return _constant_vector(element, values, repr(values[0]))  # Minus zero equals zero, and must not be found as it.
+
+
+@lru_cache(maxsize=4096)
+def _constant_vector(element: Type, values: tuple[float, ...], _: str) -> Any:
     return ir.Constant(ir.VectorType(element, len(values)), [ir.Constant(element, v) for v in values])
 
 
@@ -48,22 +53,26 @@ class Value:
         return self.raw.type
 
     @property
+    def is_vector(self) -> bool:
+        return isinstance(self.type, ir.VectorType)
+
+    @property
     def lanes(self) -> int:
         return int(self.type.count)
 
     @property
     def element(self) -> Type:
-        return self.type.element if isinstance(self.type, ir.VectorType) else self.type
+        return self.type.element if self.is_vector else self.type
 
     def like(self, other: Value | float) -> Value:
         """`other`, as a constant of this value's type if it is a Python number."""
         if isinstance(other, Value):
             return other
-        if isinstance(self.type, ir.VectorType):
+        if self.is_vector:
             return Value(self.builder, constant_vector(self.element, (other,) * self.lanes))
         return Value(self.builder, ir.Constant(self.type, other))
 
-    def _binary(self, other: Value | float, integer: str, floating: str = "") -> Value:
+    def binary(self, other: Value | float, integer: str, floating: str = "") -> Value:
         emit = getattr(self.builder, integer if isinstance(self.element, ir.IntType) else floating)
         return Value(self.builder, emit(self.raw, self.like(other).raw))
 
@@ -73,33 +82,43 @@ class Value:
         return Value(self.builder, emit(predicate, self.raw, self.like(other).raw))
 
     def __add__(self, other: Value | float) -> Value:
-        return self if type(other) is int and other == 0 else self._binary(other, "add", "fadd")
+        return self if type(other) is int and other == 0 else self.binary(other, "add", "fadd")
 
     def __sub__(self, other: Value | float) -> Value:
-        return self if type(other) is int and other == 0 else self._binary(other, "sub", "fsub")
+        return self if type(other) is int and other == 0 else self.binary(other, "sub", "fsub")
 
     def __rsub__(self, other: float) -> Value:
         return self.like(other) - self
 
     def __mul__(self, other: Value | float) -> Value:
-        return self if other == 1 else self._binary(other, "mul", "fmul")
+        return self if other == 1 else self.binary(other, "mul", "fmul")
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __floordiv__(self, other: int) -> Value:
-        return self if other == 1 else self._binary(other, "udiv")
+        return self if other == 1 else self.binary(other, "udiv")
+
+    def __truediv__(self, other: Value | float) -> Value:
+        return self.binary(other, "", "fdiv")
+
+    def __rshift__(self, other: Value | int) -> Value:
+        """It shifts zeros in."""
+        return self.binary(other, "lshr")
+
+    def __xor__(self, other: Value | int) -> Value:
+        return self.binary(other, "xor")
 
     def __mod__(self, other: Value | int) -> Value:
-        return self._binary(other, "urem")
+        return self.binary(other, "urem")
 
-    def __lshift__(self, other: int) -> Value:
-        return self._binary(other, "shl")
+    def __lshift__(self, other: Value | int) -> Value:
+        return self.binary(other, "shl")
 
     def __and__(self, other: Value | int) -> Value:
-        return self._binary(other, "and_")
+        return self.binary(other, "and_")
 
     def __or__(self, other: Value | int) -> Value:
-        return self._binary(other, "or_")
+        return self.binary(other, "or_")
 
     def __invert__(self) -> Value:
         return Value(self.builder, self.builder.not_(self.raw))
@@ -116,11 +135,27 @@ class Value:
     def __ge__(self, other: Value | float) -> Value:
         return self._compare(">=", other)
 
-    def equals(self, other: Value | int) -> Value:
+    def equals(self, other: Value | float) -> Value:
         return self._compare("==", other)
 
-    def select(self, if_true: Value, if_false: Value) -> Value:
-        return Value(self.builder, self.builder.select(self.raw, if_true.raw, if_false.raw))
+    def select(self, if_true: Value | float, if_false: Value | float) -> Value:
+        typed = if_true if isinstance(if_true, Value) else if_false
+        assert isinstance(typed, Value)
+        return Value(self.builder, self.builder.select(self.raw, typed.like(if_true).raw, typed.like(if_false).raw))
+
+    def each(self, operation: str, element: Type) -> Value:
+        """Apply a cast to every lane."""
+        return self.convert(operation, ir.VectorType(element, self.lanes))
+
+    def lane(self, number: int) -> Value:
+        return Value(self.builder, self.builder.extract_element(self.raw, I32(number)))
+
+    def with_lane(self, number: int, value: Value) -> Value:
+        return Value(self.builder, self.builder.insert_element(self.raw, value.raw, I32(number)))
+
+    def spread(self, lanes: int) -> Value:
+        """A vector of one lane in every lane. A wider one stays as it is."""
+        return self if self.lanes >= lanes else self.shuffle(self, (0,) * lanes)
 
     def convert(self, operation: str, type_: Type) -> Value:
         """Apply one of LLVM's casts, such as `bitcast` or `zext`."""
@@ -142,6 +177,8 @@ class Value:
 
     def multiply_add(self, factor: Value | float, addend: Value | float) -> Value:
         """`self * factor + addend`, fused where the target can."""
+        if isinstance(self.element, ir.IntType):
+            return self * factor + addend
         return self.intrinsic("fmuladd", factor, addend)
 
 
@@ -195,10 +232,10 @@ class Pointer:
         return Pointer(self.address, element)
 
     def load(self, lanes: int | None = None) -> Value:
-        """Read one element, or a vector of them that is only as aligned as an element."""
+        """Read one element, or a vector of them. No alignment is assumed, since a word may be made of bytes."""
         type_ = self.element if lanes is None else ir.VectorType(self.element, lanes)
         builder = self.base.builder
-        return Value(builder, builder.load(self.address.raw, typ=type_, align=self.alignment))
+        return Value(builder, builder.load(self.address.raw, typ=type_, align=1))
 
     def follow(self, element: Type) -> Pointer:
         """Read the pointer that is stored here."""
@@ -206,18 +243,12 @@ class Pointer:
 
     def store(self, value: Value | int) -> None:
         raw = self.element(value) if isinstance(value, int) else value.raw
-        self.base.builder.store(raw, self.address.raw, align=self.alignment)
+        self.base.builder.store(raw, self.address.raw, align=1)
 
     def prefetch(self, level: int, write: bool = False) -> None:
         """Ask for this cache line in cache level 1 or 2. The address need not be valid."""
         arguments = [self.address.raw, I32(int(write)), I32(4 - level), I32(1)]
         call(self.base.builder, "llvm.prefetch.p0", VOID, arguments)
-
-    @property
-    def alignment(self) -> int:
-        if isinstance(self.element, ir.IntType):
-            return int(self.element.width) // 8
-        return 4 if isinstance(self.element, ir.FloatType) else 8
 
     def _moved(self, elements: Any) -> Value:
         builder = self.base.builder

@@ -1,6 +1,6 @@
 """Partial loads and stores, and the shuffles that transpose and reduce registers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -60,6 +60,8 @@ class Vectors:
 
     def settle(self, values: Sequence[Value]) -> None:
         """Compute these before any later load. It emits nothing, but stops LLVM from loading early and spilling."""
+        if values[0].type.count * _bits(values[0].element) > self.fn.module.target.vector_bits:
+            return  # Another target's code is being emulated.
         signature = ir.FunctionType(VOID, [value.type for value in values])
         constraints = ",".join([self.unit.constraint] * len(values) + ["~{memory}"])
         self.fn.builder.asm(signature, "", constraints, [value.raw for value in values], side_effect=True)
@@ -102,8 +104,16 @@ class Vectors:
         even = [self.lanes + lane - size if lane & size else lane for lane in range(self.lanes)]
         return x.shuffle(y, even), x.shuffle(y, [pick + size for pick in even])
 
+    def flags(self, lanes: Iterable[bool]) -> Value:
+        """A constant condition. Lanes that are not given are false."""
+        return self.fn.value(constant_vector(I1, (*map(int, lanes), *[0] * self.lanes)[: self.lanes]))
+
     def _mask(self, count: int) -> object:
-        return constant_vector(I1, tuple(int(lane < count) for lane in range(self.lanes)))
+        return self.flags([True] * count).raw
+
+
+def _bits(element: Type) -> int:
+    return int(element.intrinsic_name[1:])
 
 
 def _pieces(count: int) -> list[tuple[int, int]]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.registry import backend_for, device_for
-from ..codegen.contraction import ENTRY
+from ..codegen.kernel import ENTRY
 from ..database.files import PathLike
 from ..database.queries import is_stale
 from ..ir.dtypes import Array
@@ -33,7 +33,7 @@ class Kernel:
         self._constants = {name: aligned_copy(self._artifact.prepare(name, x)) for name, x in constants.items()}
         self._inputs = [operand for operand in self._workload.inputs if not operand.constant]
         self._arity = len(self._inputs)
-        self._result = (self._workload.output.shape, self._workload.dtype.numpy)
+        self._result = (self._workload.output.shape, self._workload.output.dtype.numpy)
         self._run = self._bind()
 
     def __call__(self, *arrays: Any, out: Array | None = None, **named: Any) -> Array:
@@ -102,7 +102,7 @@ class Kernel:
         target, workload = self._target, self._workload
         if not host_target().can_run(target):
             return lambda *_: bool(device_for(target))  # It raises: such a kernel can only be exported.
-        operands = list(enumerate([*workload.inputs, workload.output]))
+        operands = list(enumerate(workload.operands))
         parameters = [Parameter(operand, slot) for slot, operand in operands if not operand.constant]
         fixed = {slot: self._constants[operand.name] for slot, operand in operands if operand.constant}
         native = bind(load(self._artifact.code, ENTRY), parameters, fixed, workload.flops >= TINY_FLOPS)
@@ -119,7 +119,7 @@ class Kernel:
         ran = self._run(*usable, result)
         assert ran, "dense arrays of the right shapes and types pass the native checks"
         if out is None or destination is None:
-            return result[None] if max(array.ndim for array in inputs.values()) > result.ndim else result
+            return result[None] if any(inputs[x.name].shape != x.shape for x in self._inputs) else result
         destination[...] = result
         return out
 

@@ -2,14 +2,13 @@
 
 import os
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..backends.registry import space_for
 from ..database.records import Record, goal_columns, key_columns, read_knobs, to_json
 from ..database.store import Store
 from ..ir.errors import Error, MissError, ScheduleError
-from ..ir.expr import ACTIVATIONS
 from ..schedules.goal import Goal
 from ..schedules.key import Key
 from ..schedules.knobs import Knobs
@@ -38,11 +37,7 @@ class Choice:
 def look_up(store: Store, key: Key) -> Choice:
     """The exact winner; else one for another goal, cache mode or epilogue; else a prediction; else the default."""
     setting, space, exact = key.setting, space_for(key), key_columns(key) | goal_columns(key)
-    relatives = [
-        str(replace(key.workload, bias=bias, activation=activation))
-        for bias in (False, True)
-        for activation in (None, *ACTIVATIONS)
-    ]
+    relatives = list(map(str, key.workload.relatives()))
     rows = store.select(
         """SELECT * FROM keys CROSS JOIN contenders USING (key)
             WHERE workload IN (SELECT value FROM json_each(:relatives))

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..ir.dtypes import Array
+from ..ir.dtypes import BF16, F16, Array
 from ..ir.errors import OperandError, quote
-from ..ir.workload import Operand, Workload
+from ..ir.matmul import Matmul
+from ..ir.operand import Operand
+from ..ir.workload import Workload
 
 
 def checked(workload: Workload, operand: Operand, given: object) -> Array:
@@ -22,7 +24,9 @@ def checked(workload: Workload, operand: Operand, given: object) -> Array:
         found = array.dtype if isinstance(given, np.ndarray) else f"{type(given).__name__} of {array.dtype}"
         raise OperandError(f"{name} must have dtype {operand.dtype.numpy}, not {found}; convert it with astype")
     # `batch=1` is spelled as no batch, so a batch of one is as good as a matrix.
-    if array.shape != operand.shape and not (array.ndim == 3 and array.shape == (1, *operand.shape)):
+    if array.shape != operand.shape and not (
+        isinstance(workload, Matmul) and array.ndim == 3 and array.shape == (1, *operand.shape)
+    ):
         raise OperandError(f"{name} must have shape {operand.shape}, not {array.shape}")
     return array
 
@@ -75,9 +79,18 @@ def checked_constants(workload: Workload, constants: Mapping[str, object]) -> di
         given = ", ".join(map(quote, constants)) or "none"
         raise OperandError(
             f"{workload} needs the constants {', '.join(operands)}, but got {given}; "
-            "pass constants={'b': ...} in Python, or --constant b=FILE.npy"
+            f"pass constants={{{next(iter(operands))!r}: ...}} in Python, or --constant {next(iter(operands))}=FILE.npy"
         )
-    return {name: dense(operand, checked(workload, operand, constants[name])) for name, operand in operands.items()}
+    return {name: dense(x, checked(workload, x, _widened(x, constants[name]))) for name, x in operands.items()}
+
+
+def _widened(operand: Operand, given: object) -> object:
+    """Weights are often stored in half precision, which widens exactly. A `.npy` file keeps bf16 as two raw bytes."""
+    if not isinstance(given, np.ndarray) or isinstance(given, np.ma.MaskedArray):
+        return given
+    array = given.view(BF16.numpy) if operand.dtype == BF16 and given.dtype == np.dtype("V2") else given
+    is_half = array.dtype.name in (F16.numpy_name, BF16.numpy_name)
+    return array.astype(operand.dtype.numpy) if is_half and operand.dtype.kind == "float" else array
 
 
 def _overlap(x: Array, y: Array) -> bool:

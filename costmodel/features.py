@@ -1,173 +1,136 @@
-"""A schedule as the cost model sees it: named physical quantities, read from its plan.
+"""A schedule as the cost model sees it: named physical quantities, read from its plan. Most are logarithms."""
 
-Sizes are taken over the caches' sizes, and traffic in bytes for each cycle of arithmetic at the peak rate. So
-a feature means the same on every shape and machine. Most are logarithms to base 2.
-"""
-
+from collections import Counter
+from functools import singledispatch
 from math import gcd, log2, prod
 
-from ..ir.expr import operations
-from ..ir.workload import Workload
-from ..schedules.estimate import core_cycles
-from ..schedules.layout import Layout, ceil_div
-from ..schedules.lookahead import stretch
-from ..schedules.plan import Plan, Source, registers_needed
-from ..targets.target import CACHE_LINE
-
-_PAGE = 4096
-_HAND_OVER = 1500
-"""The cycles that it takes to start other threads and wait for them."""
-_WAYS = 8
-"""Of a typical cache. Addresses that lie a cache's size over this apart compete for one set."""
+from ..ir.attention import Attention
+from ..ir.contraction import Contraction
+from ..ir.indexing import offset
+from ..ir.nest import Nest
+from ..schedules.attention_plan import AttentionPlan
+from ..schedules.layout import ceil_div
+from ..schedules.loop_estimate import loop_costs
+from ..schedules.loop_form import form_of
+from ..schedules.loop_plan import LoopPlan
+from ..schedules.plan import Plan
+from .contraction_features import contraction_features
 
 
-def features(plan: Plan, cold: bool) -> dict[str, float]:
+@singledispatch
+def features(plan: object, cold: bool) -> dict[str, float]:
     """`cold` says that the weights come from memory on every call."""
-    schedule, caches, size = plan.schedule, plan.target.caches, plan.contraction.dtype.size
-    m, n, k = plan.m, plan.n, plan.k
-    peak = 2 * plan.target.vector_bits // plan.contraction.dtype.bits
-    at_peak = m.extent * n.extent * k.extent / peak
-    cycles = core_cycles(plan.contraction, schedule.microkernel, schedule.lanes, plan.rows, plan.vectors)
-    busiest = prod(min(axis.share, axis.extent) / axis.extent for axis in (plan.batch, m, n, k))
-    registers, sums = plan.target.unit.registers, plan.rows * plan.vectors
-    free = registers - registers_needed(plan.rows, plan.vectors, plan.instruction)
-    pause = stretch(plan)
+    raise NotImplementedError(type(plan))
 
-    # Between two passes along k, a result waits while everything that the loops inside cover is updated.
-    inside = plan.loops[plan.loops.index(k) + 1 :] if k.blocks > 1 else ()
-    waiting = size * prod(min(axis.share, axis.extent) if axis in inside else axis.block_size for axis in (m, n))
-    result_traffic = k.blocks * size * peak / k.extent
-    swept = plan.axes[schedule.sweep]
-    rows = _operand(plan, plan.row_source, plan.column_source, peak, cold)
-    columns = _operand(plan, plan.column_source, plan.row_source, peak, cold)
 
-    def traffic(name: str) -> float:
-        return 2 ** rows[name] + 2 ** columns[name]
+features.register(Plan, contraction_features)
 
-    # The bytes that a typical core moves in a cycle turn each kind of traffic into time, which the model refines.
-    core = cycles / at_peak + traffic("packing traffic") / 24 + (k.blocks - 1) * size * peak / k.extent / 32
-    beyond_l2 = traffic("traffic beyond L2") + result_traffic * _misses(waiting, caches.l2)
-    bounds = (core, traffic("traffic beyond L1") / 40, beyond_l2 / 16)
-    estimate = sum(bound**3 for bound in bounds) ** (1 / 3)
-    hand_over = _HAND_OVER * (schedule.threads > 1) / (at_peak * plan.batch.extent)
+
+@features.register
+def _(plan: LoopPlan, cold: bool) -> dict[str, float]:
+    costs, schedule, form, caches = loop_costs(plan), plan.schedule, plan.form, plan.target.caches
+    last, results = form.axes[-1], form.result.operand
+    nbytes = results.nbytes + sum(operand.nbytes for operand in form.nest.operands)
+    strides = [(x.stride(plan.row_axis) or 1) * x.operand.dtype.size for x in (form.result, *form.addresses.values())]
+    run = min(form.extents[last], schedule.block * plan.tile[last] or form.extents[last])
     return {
-        "estimated speed": -log2(estimate * busiest + hand_over),
-        "bound by the core": core / estimate,
-        "bound by L2": bounds[1] / estimate,
-        "bound by memory": bounds[2] / estimate,
-        "work": log2(at_peak * plan.batch.extent),
-        "depth": log2(k.extent),
-        "batches": log2(plan.batch.extent),
-        "epilogue operations per cycle": log2(operations(plan.contraction.epilogue) * peak / k.extent + 0.01),
-        "result over L2": log2(m.extent * n.extent * size / caches.l2),
-        "dot product": plan.vector_axis == "k",
-        "transposed result": plan.vector_axis == "m",
-        "paired steps": plan.step == 2 and plan.vector_axis != "k",
-        "vector width": log2(schedule.lanes * plan.contraction.dtype.bits / plan.target.vector_bits),
-        "tile aspect": log2(plan.rows / plan.vectors),
-        "register pressure": sums / registers,
-        "free registers": min(free, 3),
-        "loads per multiply": (plan.rows + plan.vectors) / sums,
-        "broadcasts per multiply": 1 / plan.vectors,
-        "core efficiency": log2(at_peak / cycles),
-        "edge waste": log2(m.tiles * m.tile * n.tiles * n.tile / (m.extent * n.extent)),
-        "partial vectors": bool(plan.column_source.axis.extent % plan.column_lanes) / plan.column_source.axis.tiles,
-        "unroll": log2(schedule.unroll),
-        "loop body": log2(schedule.unroll * sums),
-        "leftover steps": k.block_size % (schedule.unroll * plan.step) / k.block_size,
-        "multiplies per tile": log2(sums * k.block_size / plan.step),
-        "pauses": pause is not None,
-        "multiplies per pause": log2(sums * (pause or k.block_size) / plan.step),
-        "blocks over L2": log2((m.block_size + n.block_size) * k.block_size * size / caches.l2),
-        "waiting results over L2": log2(waiting / caches.l2),
-        "result passes": log2(k.blocks),
-        "result traffic": log2(result_traffic),
-        "result traffic beyond L2": log2(result_traffic * _misses(waiting, caches.l2) + 0.01),
-        "result run": log2(min((n.block_size if swept is n or m.block_tiles == 1 else n.tile) * size, _PAGE)),
-        "result stride aliasing": log2(gcd(n.extent * size, _PAGE)),
-        "sweeps rows": swept is plan.row_source.axis,
-        "prefetches results": schedule.prefetch_out,
-        "prefetches vectors": schedule.prefetch_steps > 0,
-        "prefetch distance": log2(schedule.prefetch_steps + 1),
+        "estimated speed": log2(form.nest.operations / costs.total),
+        "core efficiency": log2(form.nest.operations / costs.core / plan.target.vector_bits),
+        "work": log2(form.nest.operations),
+        "operations per byte": log2(form.nest.operations / nbytes),
+        "operands over L1": log2(nbytes / caches.l1),
+        "operands over L2": log2(nbytes / caches.l2),
+        "bound by arithmetic": costs.arithmetic / costs.core,
+        "bound by latency": costs.waiting / costs.core,
+        "bound by loop overhead": costs.overhead / costs.core,
+        "bound by memory": costs.memory / (costs.memory + costs.core),
+        **{
+            f"{way} loads": costs.loads[way] / costs.core
+            for way in ("single", "dense", "strided", "transposed", "gathered")
+        },
+        "register pressure": costs.registers / plan.target.unit.registers,
+        "vector width": log2(schedule.lanes * results.dtype.bits / plan.target.vector_bits),
+        "vectors along reductions": plan.vector_axis is None,
+        "vectors": log2(schedule.vectors),
+        "rows": log2(schedule.rows),
+        "row distance": schedule.row_axis,
+        "row stride aliasing": log2(1 + (schedule.rows - 1) * max(gcd(stride, 4096) for stride in strides) / 4096),
+        "edge waste": log2(prod(plan.tiles(axis) * plan.tile[axis] / form.extents[axis] for axis in form.axes)),
+        "dense run": log2(min(run * results.dtype.size, 16384)),
+        "blocked": schedule.block > 0,
+        "terms written out": log2(
+            1 + sum(prod(form.extents[x] for x in plan.loops(node)[1]) for node in form.reductions)
+        ),
+        "reductions": min(len(form.reductions), 3),
+        "borders": any(address.guards for address in form.addresses.values()),
         "threads": log2(schedule.threads),
-        "thread imbalance": log2(busiest * schedule.threads),
-        "work per hand-over": min(log2(at_peak * plan.batch.extent * busiest), 20) if schedule.threads > 1 else 20,
-        "split k": k.threads > 1,
-        **{f"rows: {name}": value for name, value in rows.items()},
-        **{f"columns: {name}": value for name, value in columns.items()},
+        "thread imbalance": log2(costs.busiest * schedule.threads),
+        "threads share rows": schedule.split > 1 and schedule.split_axis < len(form.axes) - 1,
     }
 
 
-def traits(workload: Workload) -> dict[str, float]:
+@features.register
+def _(plan: AttentionPlan, cold: bool) -> dict[str, float]:
+    attention, schedule, caches, size = plan.attention, plan.schedule, plan.target.caches, plan.dtype.size
+    tiles = {"scores": (schedule.key_rows, attention.keys), "results": (schedule.value_rows, attention.depth)}
+    return {
+        "work": log2(attention.flops),
+        "depth": log2(attention.depth),
+        "causal waste": attention.causal * plan.width / attention.queries,
+        "masked": attention.mask is not None,
+        "vector width": log2(schedule.lanes * plan.dtype.bits / plan.target.vector_bits),
+        "vectors": log2(schedule.vectors),
+        "query edge waste": log2(plan.query_blocks * plan.width / attention.queries),
+        **{
+            f"{name}: register pressure": rows * schedule.vectors / plan.target.unit.registers
+            for name, (rows, _) in tiles.items()
+        },
+        **{f"{name}: loads per multiply": 1 / rows + 1 / schedule.vectors for name, (rows, _) in tiles.items()},
+        **{f"{name}: edge waste": log2(ceil_div(n, rows) * rows / n) for name, (rows, n) in tiles.items()},
+        "scratch over L1": log2(plan.thread_bytes / caches.l1),
+        "scores over L1": log2(schedule.block_keys * plan.width * size / caches.l1),
+        "keys in a block": log2(schedule.block_keys),
+        "head over L2": log2(2 * attention.keys * attention.depth * size / caches.l2),
+        "stride aliasing": log2(gcd(attention.depth * (attention.heads if attention.bshd else 1) * size, 4096)),
+        "unroll": log2(schedule.unroll),
+        "threads": log2(schedule.threads),
+        "thread imbalance": log2(ceil_div(plan.tasks, schedule.split) * schedule.split / plan.tasks),
+    }
+
+
+@singledispatch
+def traits(lowered: object) -> dict[str, float]:
     """What makes two workloads want the same schedule, scaled so that 1 is like doubling a size."""
-    contraction = workload.contraction()
+    raise NotImplementedError(type(lowered))
+
+
+@traits.register
+def _(lowered: Contraction) -> dict[str, float]:
+    dtype, is_constant = lowered.a.dtype, lowered.b.operand.constant
     return {
-        **{axis: log2(extent) for axis, extent in contraction.extents.items()},
-        "element": 3 * log2(contraction.dtype.size),
-        "a along k": 3 * contraction.is_dense(contraction.a, "k"),
-        "b along n": 3 * (contraction.b.constant or contraction.is_dense(contraction.b, "n")),
-        "constant": 4 * contraction.b.constant,
+        **{role: log2(lowered.extent(role)) for role in lowered.roles},
+        "element": 3 * log2(dtype.size),
+        "taps": log2(prod(axis.extent for axis in lowered.k[:-1])),
+        "a along k": 3 * (offset(lowered.a).coefficient(lowered.k[-1]) <= 1),
+        "b along n": 3 * (is_constant or offset(lowered.b).coefficient(lowered.n[-1]) <= 1),
+        "constant": 4 * is_constant,
     }
 
 
-def _operand(plan: Plan, source: Source, other: Source, peak: int, cold: bool) -> dict[str, float]:
-    caches, size, depth, axis = plan.target.caches, plan.contraction.dtype.size, plan.k.block_size, source.axis
-    whole, across = axis.extent * plan.k.extent * size, min(other.axis.share, other.axis.extent)
-    panel, block = axis.tile * depth * size, axis.block_size * depth * size
-    # A source is read again from the start for each block of the other axis whose loop lies around it.
-    passes = other.axis.blocks if other.axis in plan.loops[: plan.level(source)] else 1
-    once = size * peak / across
-    fetched = passes * once
-    # While tiles follow one another along the other axis, this panel is used again at once.
-    stays = plan.schedule.sweep != axis.name or axis.block_tiles == 1
-    reread = _misses(_crowded(source.layout, panel if stays else block, size, caches.l1), caches.l1)
-    crowded = _crowded(source.layout, block, size, caches.l2)
-    tile_traffic = size * peak / other.axis.tile
-    from_memory = (cold and source is plan.b) or whole > caches.l3
-    copies = fetched if source.packs_blocks else 0 if source.packing == "none" or source.prepacked else once
-    home, layout = source.home, source.layout
-    run = depth if home.depth_stride == 1 else depth * axis.tile if home.padded else axis.block_size
-    is_loaded = plan.vector_axis in (axis.name, "k")
-    streams = axis.tile if layout.depth_stride == 1 else 1
+@traits.register
+def _(lowered: Nest) -> dict[str, float]:
+    form = form_of(lowered)
+    strides = Counter(min(2, abs(2 if each is None else each)) for each in form.strides(lowered.value, form.axes[-1]))
     return {
-        "extent": log2(axis.extent / (plan.column_lanes if source is plan.column_source else 1)),
-        "size over L2": log2(whole / caches.l2),
-        "from memory": from_memory,
-        "read in place": source.packing == "none",
-        "packed ahead": source.packing == "ahead",
-        "packed at compile time": source.prepacked,
-        "packed in a pass": source.packing == "once" and not source.prepacked,
-        "packed with transposes": copies > 0 and (source.stored.line_stride == 1) != (layout.line_stride == 1),
-        "packing traffic": log2(copies + 0.01),
-        "prefetched": source.prefetch,
-        "panel over L1": log2(panel / caches.l1),
-        "block over L2": log2(block / caches.l2),
-        "block over L2, with aliasing": log2(crowded / caches.l2),
-        "block tiles": log2(axis.block_tiles),
-        "block reuse": log2(ceil_div(plan.tiles_per_block(source), axis.block_tiles)),
-        "traffic beyond L1": log2(fetched + tile_traffic * reread),
-        "traffic beyond L2": log2(fetched + tile_traffic * _misses(crowded, caches.l2)),
-        "block traffic": log2(fetched),
-        "unhidden traffic": log2(0.01 + (0 if source.looks_ahead else fetched * _misses(whole, caches.l2))),
-        "dense run": log2(min(run * size, 4 * _PAGE)),
-        "streams": log2(streams),
-        "streams in one set": log2(1 + streams * gcd(layout.line_stride * size, _PAGE) / _PAGE),
-        "pages per tile": log2(1 + min(depth, depth * layout.depth_stride * size / _PAGE) * streams),
-        "split loads per multiply": (is_loaded and not layout.padded) * plan.instruction.bits / 512 / other.axis.tile,
-        "step stride": log2(min(layout.depth_stride * size, _PAGE)),
-        "stride aliasing": log2(gcd(max(layout.line_stride, layout.depth_stride) * size, 4 * _PAGE)),
-        "threads": log2(axis.threads),
+        "results": log2(form.result.operand.size) / 2,
+        "row": log2(min(form.extents[form.axes[-1]], 1024)),
+        "operations": 2 * log2(lowered.operations / form.result.operand.size),
+        "axes": len(form.axes),
+        "strided": 4 * bool(strides[2]),
+        "row reductions": 3 * sum(form.axes[-1] not in node.axes for node in form.reductions),
     }
 
 
-def _crowded(layout: Layout, nbytes: int, size: int, cache: int) -> float:
-    """The room that so many bytes take in a cache, when a stride of a power of two confines them to few sets."""
-    if layout.padded or layout.depth_stride == 1:
-        return nbytes
-    return nbytes * max(1.0, gcd(layout.depth_stride * size, cache // _WAYS) / max(CACHE_LINE, layout.width * size))
-
-
-def _misses(nbytes: float, cache: int) -> float:
-    """The share of reads that miss, when this much is read again and again. It rises smoothly around half the cache."""
-    fill = (2 * nbytes / cache) ** 3
-    return fill / (1 + fill)
+@traits.register
+def _(lowered: Attention) -> dict[str, float]:
+    return {"queries": log2(lowered.queries), "keys": log2(lowered.keys) / 2, "depth": 2 * log2(lowered.depth)}

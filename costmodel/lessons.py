@@ -90,7 +90,7 @@ def scores_of(times: Array) -> Array:
 
 def weights_of(scores: Array) -> Array:
     """Fast schedules count most, since the order among them is what a search needs."""
-    return np.asarray(np.exp(3 * scores))
+    return np.asarray(np.exp(1.5 * scores))
 
 
 def distance(a: Key, b: Key) -> float:
@@ -106,4 +106,7 @@ def distance(a: Key, b: Key) -> float:
 @lru_cache(maxsize=1 << 14)
 def _traits(key: Key) -> dict[str, float]:
     setting = key.setting
-    return traits(key.workload) | {"threads": 2 * math.log2(setting.threads), "cold": 2 * (setting.cache == "cold")}
+    return traits(key.workload.lower()) | {
+        "threads": 2 * math.log2(setting.threads),
+        "cold": 2 * (setting.cache == "cold"),
+    }

@@ -10,7 +10,7 @@ from .lessons import Course, Table
 
 MEMBERS = 5
 _HIDDEN = (96, 48)
-_EPOCHS = 40
+_EPOCHS = 30
 _GAIN = 4.0
 """Scores are multiplied by this for fitting, which brings their spread near 1."""
 
@@ -46,9 +46,9 @@ class Network:
         for seed in range(members):
             member = MLPRegressor(
                 hidden_layer_sizes=_HIDDEN,
-                alpha=0.1,
+                alpha=0.3,
                 batch_size=min(128, len(rows)),
-                learning_rate_init=1.5e-3,
+                learning_rate_init=1.2e-3,
                 random_state=np.random.RandomState(seed),
             )
             wanted = course.centred(scores)

@@ -1,4 +1,4 @@
-"""Benchmarks: what a database's schedules achieve beside the installed BLAS libraries."""
+"""Benchmarks: what a database's schedules achieve beside the installed peers."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from ..ir.units import gflops
 from ..measure.verdict import relative_time
 from ..measure.worker import Lost, Worker
 from ..schedules.key import Key
-from .contest import BRIEF_SPINNING, Outcome, contest
+from .contest import FAIR_ENVIRONMENT, Outcome, contest
 
 ROUNDS = 21
 _OURS, _DEFAULT = "tuned", "default"
@@ -52,7 +52,7 @@ class Comparison:
 
 def compare(choices: Sequence[Choice], rounds: int = ROUNDS) -> Iterator[Comparison]:
     """Time each choice, in a child process whose libraries are set up for a fair contest."""
-    worker = Worker(BRIEF_SPINNING)
+    worker = Worker(FAIR_ENVIRONMENT)
     try:
         for choice in choices:
             key, target = choice.key, choice.key.setting.target
@@ -76,6 +76,16 @@ def compare(choices: Sequence[Choice], rounds: int = ROUNDS) -> Iterator[Compari
 def mean_speedup(comparisons: Sequence[Comparison]) -> float | None:
     speedups = [each.speedup for each in comparisons if each.speedup]
     return statistics.geometric_mean(speedups) if speedups else None
+
+
+def peer_versions(comparisons: Sequence[Comparison]) -> dict[str, str]:
+    return {name: version for each in comparisons for name, version in each.versions.items()}
+
+
+def rivals(comparisons: Sequence[Comparison]) -> str:
+    """What the speed-ups are over."""
+    is_blas = peer_versions(comparisons).keys() <= {"OpenBLAS", "MKL", "BLIS"}
+    return f"the fastest installed {'BLAS' if is_blas else 'peer'}"
 
 
 def _summarise(choice: Choice, outcome: Outcome) -> Comparison:

@@ -1,14 +1,14 @@
-"""One workload's side-by-side timing: our kernels, every BLAS and the arithmetic peak, in one process.
+"""One workload's side-by-side timing: our kernels, every peer and the arithmetic peak, in one process.
 
-All get the same aligned buffers and the same number of threads, and are called from a native loop in rounds
-of turning order. Each is checked against the reference first.
+All get the same number of threads, and take turns in rounds of turning order. Each is checked against the
+reference first. A BLAS also gets our buffers, and is called from our native loop.
 """
 
 import contextlib
 import statistics
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +17,10 @@ import numpy as np
 from ..backends.cpu import CpuDevice
 from ..backends.protocols import Artifact
 from ..codegen.probes import generate_peak, peak_flops
+from ..ir.dtypes import F32, F64
 from ..ir.errors import Error
-from ..ir.reference import reference, sample_inputs, tolerance
+from ..ir.matmul import Matmul
+from ..ir.reference import agrees, expectation, sample_inputs
 from ..measure.stage import Stage
 from ..measure.timing import Stopwatch, turning_order
 from ..measure.verify import Verifier
@@ -27,6 +29,7 @@ from ..runtime.timer import Timer
 from ..schedules.key import Key
 from ..targets.host import host_target
 from .blas import installed
+from .frameworks import Contestant, framework_contestants
 from .peers import peer_kernels
 
 PEAK = "peak"
@@ -35,6 +38,8 @@ SAMPLE_SECONDS = 4e-3
 # Thread pools keep spinning after a call, some for 0.2 s, and would steal a core from the next contestant.
 # These settings shorten that to a few milliseconds, which still spans the gaps within a library's own loop.
 BRIEF_SPINNING = {"KMP_BLOCKTIME": "3", "OPENBLAS_THREAD_TIMEOUT": "23", "GOMP_SPINCOUNT": "100000"}
+# PyTorch allocates each result. Memory that went back to the system in between would cost it page faults.
+FAIR_ENVIRONMENT = BRIEF_SPINNING | dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 30))
 
 
 @dataclass(frozen=True)
@@ -49,13 +54,15 @@ def contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
     workload, threads = key.workload, key.setting.threads
     device = CpuDevice(host_target())
     stage = Stage(key, device)
-    runs = _peers(key, stage)
+    is_blas = isinstance(workload, Matmul) and workload.dtype.kind == "float"
+    peers = list(_blas_contestants(key, stage) if is_blas else framework_contestants(key))
+    runs, dtype = [(peer.name, peer.run) for peer in peers], F64 if workload.output.dtype == F64 else F32
     verifier = Verifier(workload, device)
     for name, artifact in ours.items():
         if failure := verifier.check(artifact):
             raise Error(f"the {name} kernel is wrong: {failure.detail}")
         runs.append((name, device.load(artifact, stage.arguments(artifact, offsets=(0,)))))
-    runs.append((PEAK, device.probe(generate_peak(device.target, workload.dtype, threads), threads)))
+    runs.append((PEAK, device.probe(generate_peak(device.target, dtype, threads), threads)))
 
     def stopwatch(run: Callable[[int], float]) -> Stopwatch:
         _wait_until_quiet(threads)
@@ -73,25 +80,24 @@ def contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
     fastest: dict[str, list[float]] = {}
     for (name, _), times in zip(runs, samples, strict=True):
         fastest[name] = min(fastest.get(name, times), times, key=statistics.median)
-    peak = peak_flops(device.target, workload.dtype, threads) / min(fastest.pop(PEAK)) / 1e9
-    return Outcome(fastest, peak, {blas.name: blas.version for blas in installed()})
+    peak = peak_flops(device.target, dtype, threads) / min(fastest.pop(PEAK)) / 1e9
+    return Outcome(fastest, peak, {peer.name: peer.version for peer in peers})
 
 
-def _peers(key: Key, stage: Stage) -> list[tuple[str, Callable[[int], float]]]:
+def _blas_contestants(key: Key, stage: Stage) -> Iterator[Contestant]:
     workload = key.workload
+    assert isinstance(workload, Matmul)
     inputs = {name: aligned_copy(array) for name, array in sample_inputs(workload).items()}
-    expected, allowed = reference(workload, inputs), tolerance(workload, inputs)
-    out = aligned_copy(expected.astype(workload.dtype.numpy))
-    runs: list[tuple[str, Callable[[int], float]]] = []
+    expected = expectation(workload, inputs)
+    out = aligned_copy(expected.value.astype(workload.dtype.numpy))
     for blas in installed():
         blas.set_threads(key.setting.threads)
         for kernel in peer_kernels(blas, workload):
             out[...] = np.nan
-            Timer(kernel, [[address_of(array) for array in (*inputs.values(), out)]])(1)
-            if not (np.abs(out - expected) <= allowed).all():
+            Timer(kernel, [[address_of(array) for array in (*inputs.values(), out, out)]])(1)
+            if not agrees(out, expected).all():
                 raise Error(f"{blas.name} {blas.version} gives a wrong result")
-            runs.append((blas.name, Timer(kernel, stage.arguments(None, offsets=(0,)))))
-    return runs
+            yield Contestant(blas.name, blas.version, Timer(kernel, stage.arguments(None, offsets=(0,))))
 
 
 def _wait_until_quiet(threads: int) -> None:

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from llvmlite import ir
 
 from ..codegen.builder import Module
-from ..codegen.contraction import ENTRY, operand_views
+from ..codegen.contraction import operand_views
 from ..codegen.epilogue import epilogue_pass
-from ..codegen.values import I32, PTR, VOID, Pointer, Value, float_type
+from ..codegen.kernel import ENTRY, Frame
+from ..codegen.values import I32, PTR, VOID, Pointer, Value, element_type
 from ..codegen.vectors import Vectors
 from ..ir.dtypes import F32
-from ..ir.expr import SUM
-from ..ir.workload import Matmul
+from ..ir.matmul import Matmul
 from ..runtime.loader import Loaded, load_module
+from ..schedules.product import Product, product_of
+from ..schedules.storage import Storage
 from ..targets.host import host_target
 from .blas import Blas
 
@@ -26,12 +28,17 @@ def peer_kernels(blas: Blas, workload: Matmul) -> Iterator[Loaded]:
         yield load_module(_generate(blas, workload, routine), ENTRY, {routine: blas.address(prefix + routine)})
 
 
+def _product(workload: Matmul) -> Product:
+    target = host_target()
+    return product_of(workload.lower(), target.instructions(workload.dtype)["fma"][target.vector_bits])
+
+
 def _generate(blas: Blas, workload: Matmul, routine: str) -> Module:
     """The library's call for each batch, then one vectorised pass for the whole epilogue."""
-    target, contraction, element = host_target(), workload.contraction(), float_type(workload.dtype)
+    target, product, element = host_target(), _product(workload), element_type(workload.dtype)
     module = Module(target)
     fn = module.function(ENTRY, [PTR], exported=True)
-    views = operand_views(fn, contraction)
+    views = operand_views(Frame(fn, workload.operands, Storage([]), {}), product)
 
     def sizes(*values: int) -> list[Value]:
         return [fn.value(ir.IntType(blas.integer_bits)(value)) for value in values]
@@ -54,8 +61,8 @@ def _generate(blas: Blas, workload: Matmul, routine: str) -> Module:
             arguments = [transposed(flag), *sizes(*shape), one, matrix, *sizes(shape[1])]
             arguments += [vector, *sizes(1), zero, out, *sizes(1)]
         fn.call(routine, VOID, fn.value(I32(_ROW_MAJOR)), *arguments)
-    if contraction.epilogue != SUM:
+    if product.has_epilogue:
         vectors = Vectors(fn, element, target.vector_bits // workload.dtype.bits)
-        epilogue_pass(vectors, contraction, views, [views["out"]])
+        epilogue_pass(vectors, product, views, [views["out"]])
     fn.ret()
     return module

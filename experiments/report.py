@@ -27,12 +27,12 @@ from ..schedules.goal import Goal
 from ..schedules.key import Key, Setting
 from ..targets.host import host_target
 from ..targets.limits import usable_cores
-from .bench import Comparison, compare, mean_speedup
+from .bench import Comparison, compare, mean_speedup, rivals
 from .model_report import assess, model_plot
 from .roofline import Point, measure_roofs, roofline_plot
 from .search_plots import convergence_plot, knobs_plot
 from .speed_plot import speed_plot
-from .style import render
+from .style import label_of, render
 
 MAX_TIMED, MAX_CURVES, MAX_CURVE_TRIALS = 40, 12, 5000
 """The heaviest workloads of each section are timed and drawn. Its table lists them all."""
@@ -103,7 +103,7 @@ def render_report(store: Store, where: queries.Filter, bench: bool, say: Callabl
     accuracy = assess(store, where)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(
-        seconds=show_seconds, mean_speedup=mean_speedup, is_stale=queries.is_stale, origin=queries.origin
+        rivals=rivals, seconds=show_seconds, mean_speedup=mean_speedup, is_stale=queries.is_stale, origin=queries.origin
     )
     template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
     return template.render(
@@ -151,7 +151,7 @@ def _time_against_blas(store: Store, section: Section, say: Callable[[str], None
         timed = [(entry, Key(entry.workload, setting)) for entry in section.entries if entry.workload][:MAX_TIMED]
         for _, key in timed:
             check_memory(key)
-        say(f"timing {len(timed)} workloads against BLAS on {setting}")
+        say(f"timing {len(timed)} workloads against their peers on {setting}")
         for (entry, _), comparison in zip(
             timed, compare([look_up(store, key) for _, key in timed], ROUNDS), strict=True
         ):
@@ -177,7 +177,7 @@ def _plots(store: Store, section: Section, setting: Setting | None) -> dict[str,
         ratios = [trial["ratio"] for trial in trials if trial["ratio"]]
         if len(ratios) > 1 and len(curves) < MAX_CURVES:
             default = entry.winner["default_ratio"] or ratios[0]
-            label = f"{number}. {entry.winner['workload'].removeprefix('matmul:')[:44]}"
+            label = f"{number}. {label_of(entry.winner['workload'], 44)}"
             curves[label] = [default / (trial["ratio"] or math.nan) for trial in trials], entry.gain
         schedules = [_description(trial["schedule"]) for trial in trials if trial["ratio"]]
         if any((importance := knob_importance(schedules, ratios)).values()):

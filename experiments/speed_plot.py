@@ -5,25 +5,25 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from .bench import Comparison, mean_speedup
-from .style import DEFAULT, INK, PEERS, TUNED, styled
+from .bench import Comparison, mean_speedup, peer_versions, rivals
+from .style import DEFAULT, INK, PEERS, TUNED, label_of, styled
 
 
 def speed_plot(comparisons: Sequence[Comparison]) -> Figure:
     """One group of bars for each workload, down the page, so that any number of long names fits."""
-    versions = comparisons[0].versions
+    versions = peer_versions(comparisons)
     series = {
         "Tilewright, tuned": (TUNED, [each.seconds if each.origin != "default" else np.nan for each in comparisons]),
         "Tilewright, default": (DEFAULT, [each.default_seconds for each in comparisons]),
-        **{f"{name} {versions[name]}": (PEERS[name], [each.peers[name] for each in comparisons]) for name in versions},
+        **{
+            f"{name} {versions[name]}": (PEERS[name], [each.peers.get(name, np.nan) for each in comparisons])
+            for name in versions
+        },
     }
     series = {label: entry for label, entry in series.items() if not np.isnan(entry[1]).all()}
     rows, thickness = np.arange(len(comparisons)), 0.8 / len(series)
     # The best round of the whole run, for each type: a lower one only shows that the machine was busy.
-    peaks = [
-        max(other.peak_gflops for other in comparisons if other.key.workload.dtype == each.key.workload.dtype)
-        for each in comparisons
-    ]
+    peaks = [max(other.peak_gflops for other in comparisons if _is_f64(other) == _is_f64(each)) for each in comparisons]
     with styled():
         figure = Figure(figsize=(9, 1.7 + len(rows) * (0.1 + 0.085 * len(series))))
         axes = figure.subplots()
@@ -32,18 +32,25 @@ def speed_plot(comparisons: Sequence[Comparison]) -> Figure:
             rates = [each.gflops(seconds) for each, seconds in zip(comparisons, times, strict=True)]
             bars.append(axes.barh(rows - 0.4 + (index + 0.5) * thickness, rates, thickness, color=colour, label=label))
         peak = axes.vlines(peaks, rows - 0.5, rows + 0.5, color=INK, linewidth=1, linestyle=":", label="FMA peak")
-        axes.set_yticks(rows, [str(each.key.workload).removeprefix("matmul:") for each in comparisons])
+        axes.set_yticks(rows, [label_of(each.key.workload) for each in comparisons])
         axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="GFLOP/s (longer is faster)")
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x")
 
-        title = f"matmul on {comparisons[0].key.setting}"
+        operators = dict.fromkeys(each.key.workload.operator for each in comparisons)
+        title = f"{', '.join(operators)} on {comparisons[0].key.setting}"
         if mean := mean_speedup(comparisons):
-            title += f"\n{mean:.2f}x the fastest installed BLAS (geometric mean)"
+            title += f"\n{mean:.2f}x {rivals(comparisons)} (geometric mean)"
             margin = axes.secondary_yaxis("right")
-            margin.set_yticks(rows, [f"{each.speedup:.2f}x" for each in comparisons], fontweight="bold")
+            margin.set_yticks(
+                rows, [f"{each.speedup:.2f}x" if each.speedup else "" for each in comparisons], fontweight="bold"
+            )
             margin.tick_params(length=0)
             margin.spines["right"].set_visible(False)
         axes.set_title(title)
         figure.legend(handles=[*bars, peak], loc="outside lower center", ncols=3)
     return figure
+
+
+def _is_f64(comparison: Comparison) -> bool:
+    return comparison.key.workload.output.dtype.name == "f64"

@@ -14,7 +14,7 @@ from ..ir.text import write_file
 FORMATS = ("png", "svg", "pdf")
 
 TUNED, DEFAULT, INK, FAINT = "#0b5cad", "#9dc3e6", "#22272e", "#e3e6ea"
-PEERS = {"OpenBLAS": "#e69f00", "MKL": "#8a5a44", "BLIS": "#9aa0a6"}
+PEERS = {"OpenBLAS": "#e69f00", "MKL": "#8a5a44", "BLIS": "#9aa0a6", "PyTorch": "#d55e00", "ONNX Runtime": "#5f6368"}
 
 
 @contextmanager
@@ -38,6 +38,12 @@ def styled() -> Iterator[None]:
         }
     ):
         yield
+
+
+def label_of(spec: object, width: int = 60) -> str:
+    """A workload's spec, short enough for an axis."""
+    text = str(spec).removeprefix("matmul:").removeprefix("conv2d:")
+    return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def plot_format(path: Path) -> str:

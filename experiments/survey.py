@@ -21,7 +21,7 @@ from ..targets.host import host_target
 from ..tuner.experience import Experience
 from ..tuner.standing import Standing
 from ..tuner.task import Task
-from .spread import spread
+from .spread import KINDS, spread
 
 GUIDED, TOTAL = 22, 30
 """Guided trials teach the order among good schedules. The random ones after them teach what to avoid."""
@@ -38,16 +38,21 @@ def measure(
     seed: int = 0,
     threads: Annotated[list[int] | None, typer.Option(help="Each workload draws one. [default: 1]")] = None,
     target: Annotated[list[str] | None, typer.Option(help="Likewise. [default: host]")] = None,
+    kind: Annotated[list[str] | None, typer.Option(help=f"Likewise. [default: {', '.join(KINDS)}]")] = None,
 ) -> None:
     """Try schedules on random workloads, into a database. The same command goes on where it stopped."""
     rng, deadline = random.Random(seed), time.monotonic() + 60 * minutes
     with Store.for_writing(db) as store, Runner() as runner:
         store.add_machine(this_machine())
         experience = Experience(store, shipped_prior())
-        for workload in spread(seed):
+        for workload in spread(seed, kind or ()):
             if time.monotonic() > deadline:
                 break
-            cache = "cold" if rng.random() < 0.15 and workload.const else "hot"
+            cache = (
+                "cold"
+                if rng.random() < 0.15 and any(x.constant for x in workload.inputs) and workload.weights
+                else "hot"
+            )
             key = Key(workload, Setting.resolve(rng.choice(target or ["host"]), rng.choice(threads or [1]), cache))
             task = Task(Standing(key, 1), store, runner, experience, "guided", seed)
             if task.history.trials >= TOTAL:

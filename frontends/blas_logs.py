@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from ..ir.errors import SpecError, quote
 from ..ir.spec import parse_spec
-from ..ir.workload import AnyWorkload
+from ..ir.workload import Workload
 from .tally import SkippedError
 
 _MKL_CALL = re.compile(r"MKL_VERBOSE\s+(\w+)\(([^)]*)(\)?)", re.IGNORECASE)
@@ -18,7 +18,7 @@ _TUNABLE_OPERATIONS = {"gemm": "", "gemmstridedbatched": "", "gemmandbias": ":bi
 _TUNABLE_TYPES = {"float": "f32", "tf32": "f32", "double": "f64", "bfloat16": "bf16"}
 
 
-def mkl_call(line: str) -> AnyWorkload | None:
+def mkl_call(line: str) -> Workload | None:
     """The workload of one line of the log, or None if the line is a banner."""
     match = _MKL_CALL.search(line)
     if not match:
@@ -42,7 +42,7 @@ def is_tunable_row(line: str) -> bool:
     return bool(_TUNABLE_ROW.match(line) or re.match(rf"""["']?Validator{_SEPARATOR}""", line, re.IGNORECASE))
 
 
-def tunable_call(line: str) -> AnyWorkload | None:
+def tunable_call(line: str) -> Workload | None:
     """The workload of one row, or None for a `Validator` row."""
     match = _TUNABLE_ROW.match(line)
     if not match:
@@ -58,7 +58,7 @@ def tunable_call(line: str) -> AnyWorkload | None:
 
 
 @lru_cache(maxsize=4096)
-def _row_major(first: str, second: str, m: str, n: str, k: str, batch: str, options: str) -> AnyWorkload:
+def _row_major(first: str, second: str, m: str, n: str, k: str, batch: str, options: str) -> Workload:
     """A column-major product is the row-major one with its operands swapped."""
     flags = {"ta": second.strip().upper(), "tb": first.strip().upper()}
     if not set(flags.values()) <= {"N", "T", "C"}:

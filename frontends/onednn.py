@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from ..ir.errors import SpecError, quote
 from ..ir.spec import parse_spec
-from ..ir.workload import AnyWorkload, Conv2d
+from ..ir.workload import Workload
 from .tally import SkippedError, Tally
 
 _TYPES = {"f32": "f32", "f64": "f64", "bf16": "bf16", "s8": "int8", "u8": "int8"}
@@ -39,14 +39,14 @@ class Context:
     """benchdnn's `--mb`, which overrides the problem's own."""
 
 
-def verbose_call(line: str) -> AnyWorkload | None:
+def verbose_call(line: str) -> Workload | None:
     """The workload of one line of the log, or None if the line reports no computation."""
     match = _EXECUTION.search(line)
     return _execution(match[1].rpartition(",")[0]) if match else None
 
 
 @lru_cache(maxsize=1024)
-def _execution(text: str) -> AnyWorkload | None:
+def _execution(text: str) -> Workload | None:
     fields = text.split(",")
     if len(fields) < 7:
         raise SpecError("the line is cut short")
@@ -116,7 +116,7 @@ def _apply_flag(word: str, context: Context) -> None:
             raise SkippedError(f"benchdnn's flag {word[:60]}")
 
 
-def _workload(problem: str, context: Context) -> AnyWorkload:
+def _workload(problem: str, context: Context) -> Workload:
     if context.dtype not in _TYPES:
         raise SkippedError(f"oneDNN calls in {context.dtype[:20]}")
     if _TYPES.get(context.weights_dtype or context.dtype) != _TYPES[context.dtype]:
@@ -141,7 +141,7 @@ def _workload(problem: str, context: Context) -> AnyWorkload:
     return parse_spec(f"matmul:{entries['mb']}x{entries['oc']}x{depth}:{options}{transposed}")
 
 
-def _matmul(problem: str, tags: Mapping[str, str], options: str) -> AnyWorkload:
+def _matmul(problem: str, tags: Mapping[str, str], options: str) -> Workload:
     (*batches, m, k), (*weight_batches, depth, n) = (map(int, part.split("x")) for part in problem.split(":")[:2])
     if k != depth or len(batches) != len(weight_batches):
         raise SpecError(f"the operands of {quote(problem)} do not match")
@@ -160,7 +160,7 @@ def _matmul(problem: str, tags: Mapping[str, str], options: str) -> AnyWorkload:
     return parse_spec(f"matmul:{m}x{n}x{k}:batch={batch}:{options}{':ta' * ta}{':tb' * tb}")
 
 
-def _convolution(entries: Mapping[str, int], options: str) -> AnyWorkload:
+def _convolution(entries: Mapping[str, int], options: str) -> Workload:
     if "id" in entries:
         raise SkippedError("3-D convolutions")
     height, width = ({name[0]: value for name, value in entries.items() if name[1:] == axis} for axis in "hw")
@@ -173,12 +173,14 @@ def _convolution(entries: Mapping[str, int], options: str) -> AnyWorkload:
         axis.setdefault("s", 1)
         overhang = (axis["o"] - 1) * axis["s"] + (axis["k"] - 1) * axis["gap"] + 1 - axis["i"] if "o" in axis else 0
         axis.setdefault("p", max(0, overhang // 2))
-    size, kernel, stride, pad, gap = (f"{axes[0][name]}x{axes[1][name]}" for name in ("i", "k", "s", "p", "gap"))
-    workload = parse_spec(
+        axis["after"] = axis["p"]
+        # The padding at the end is not given, and is whatever the result's size needs.
+        if "o" in axis and not 0 <= 2 * axis["p"] - overhang < axis["s"]:
+            axis["after"] = overhang - axis["p"]
+    if any(axis["after"] < 0 for axis in axes):
+        raise SkippedError("convolutions with negative padding")
+    size, kernel, stride, pad, after, gap = (f"{axes[0][x]}x{axes[1][x]}" for x in ("i", "k", "s", "p", "after", "gap"))
+    return parse_spec(
         f"conv2d:{entries['mb']}x{entries['ic']}x{size}:filters={entries['oc']}:kernel={kernel}:stride={stride}"
-        f":pad={pad}:dilation={gap}:groups={entries.get('g') or 1}:{options}"
+        f":pad={pad}x{after}:dilation={gap}:groups={entries.get('g') or 1}:{options}"
     )
-    assert isinstance(workload, Conv2d)
-    if any(axis.get("o", size) != size for axis, size in zip(axes, workload.output_size, strict=True)):
-        raise SkippedError("convolutions with uneven padding")
-    return workload

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..ir.errors import SpecError, quote
 from ..ir.spec import OPERATORS, parse_spec
 from ..ir.text import read_lines
-from ..ir.workload import AnyWorkload
+from ..ir.workload import Workload
 from . import blas_logs, onednn, tables
 from .tally import Missed, SkippedError, Tally
 
@@ -21,7 +21,6 @@ _LOOKS_LIKE_A_SHAPE = re.compile(
     r"(?:\w+[\s:=]+)?\d+\s*[x\u00d7*]\s*\d+\s*[x\u00d7*:]\s*\d|\w+:\d+x\d|\d+(?:[\s,;]+\d+){2}|ic\d|.*tunableop_",
     re.IGNORECASE,
 )
-_OTHER_OPERATORS = ("softmax", "layernorm", "attention")
 _MISSED_WITH = re.compile(
     r"# missed with --target (\S+) --threads ([0-9]{1,3}) --cache (\w+)"
     r"(?: --objective (\w+))?(?: --max-workspace (\w+))?"
@@ -91,8 +90,6 @@ class _Reader:
                     tally.missed_with.setdefault(workload, set()).add(
                         Missed(missed[1], int(missed[2]), *missed.groups()[2:])
                     )
-            elif operator in _OTHER_OPERATORS:
-                tally.skip(f"{operator} workloads")
             elif blas_logs.is_tunable_row(line):
                 _count(tally, blas_logs.tunable_call, line)
             elif onednn.is_benchdnn_line(line):
@@ -126,7 +123,7 @@ def _without_comment(line: str) -> str:
     return quoted + quote_mark + re.split(r"\s#", rest, maxsplit=1)[0]
 
 
-def _count(tally: Tally, read: Callable[[str], AnyWorkload | None], line: str) -> None:
+def _count(tally: Tally, read: Callable[[str], Workload | None], line: str) -> None:
     try:
         if workload := read(line):
             tally.add(workload)

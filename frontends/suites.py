@@ -6,7 +6,7 @@ compiler with upstream MLIR" (arXiv:2404.15204).
 
 from ..ir.errors import SpecError, quote
 from ..ir.spec import parse_spec
-from ..ir.workload import AnyWorkload
+from ..ir.workload import Workload
 
 _PAPER = """
     1024x1024x512 1024x2560x1024 1024x352x512 1024x512x256 128x1024x1024 128x1024x4096 128x3072x768
@@ -21,18 +21,56 @@ _SKINNY = """
 """
 _SMALL = "8x8x8 16x16x16 23x23x23 32x32x32 9x35x15 48x48x48 64x64x64 56x9x56"
 
+# The distinct convolutions of ResNet-50 v1.5 and of MobileNet v1, on one 224x224 image.
+# Each is its input's channels and size, then its filters, kernel and stride.
+_RESNET50 = """
+    3,224,64,7,2 64,56,64,1,1 64,56,64,3,1 64,56,256,1,1 256,56,64,1,1 256,56,128,1,1 128,56,128,3,2
+    128,28,512,1,1 256,56,512,1,2 512,28,128,1,1 128,28,128,3,1 512,28,256,1,1 256,28,256,3,2 256,14,1024,1,1
+    512,28,1024,1,2 1024,14,256,1,1 256,14,256,3,1 1024,14,512,1,1 512,14,512,3,2 512,7,2048,1,1
+    1024,14,2048,1,2 2048,7,512,1,1 512,7,512,3,1
+"""
+_DEPTHWISE = """
+    32,112,32,3,1 64,112,64,3,2 128,56,128,3,1 128,56,128,3,2 256,28,256,3,1 256,28,256,3,2 512,14,512,3,1
+    512,14,512,3,2 1024,7,1024,3,1
+"""
+_MOBILENET = """
+    3,224,32,3,2 32,112,64,1,1 64,56,128,1,1 128,56,128,1,1 128,28,256,1,1 256,28,256,1,1 256,14,512,1,1
+    512,14,512,1,1 512,7,1024,1,1 1024,7,1024,1,1
+"""
+_SOFTMAX = "1536x128 2364x197 1024x1024 16x50257"
+_LAYERNORM = "128x384 128x768 197x768 1024x1024"
+_ATTENTION = "1x12x128x64 1x12x128x32 1x12x128x64:causal 1x12x1024x64 1x12x1024x64:causal"
+
+
+def _each(operator: str, sizes: str, options: str = "") -> list[str]:
+    return [f"{operator}:{each}{options}" for each in sizes.split()]
+
+
+def _convolutions(layers: str, depthwise: bool = False) -> list[str]:
+    return [
+        f"conv2d:1x{channels}x{size}x{size}:filters={filters}:kernel={kernel}:stride={stride}:pad={int(kernel) // 2}"
+        f":groups={channels if depthwise else 1}:nhwc:const:bias:relu"
+        for channels, size, filters, kernel, stride in (layer.split(",") for layer in layers.split())
+    ]
+
+
 SUITES = {
-    "paper": (_PAPER, ""),
-    "paper-layers": (_PAPER, ":const:bias:relu"),
-    "square": (_SQUARE, ""),
-    "odd": (_ODD, ""),
-    "skinny": (_SKINNY, ""),
-    "small": (_SMALL, ""),
+    "paper": _each("matmul", _PAPER),
+    "paper-layers": _each("matmul", _PAPER, ":const:bias:relu"),
+    "square": _each("matmul", _SQUARE),
+    "odd": _each("matmul", _ODD),
+    "skinny": _each("matmul", _SKINNY),
+    "small": _each("matmul", _SMALL),
+    "resnet50": _convolutions(_RESNET50),
+    "mobilenet": _convolutions(_MOBILENET) + _convolutions(_DEPTHWISE, depthwise=True),
+    "depthwise": _convolutions(_DEPTHWISE, depthwise=True),
+    "softmax": _each("softmax", _SOFTMAX),
+    "layernorm": _each("layernorm", _LAYERNORM, ":const"),
+    "attention": _each("attention", _ATTENTION),
 }
 
 
-def suite(name: str) -> list[AnyWorkload]:
+def suite(name: str) -> list[Workload]:
     if name not in SUITES:
         raise SpecError(f"unknown suite {quote(name)}; the suites are {', '.join(SUITES)}")
-    sizes, options = SUITES[name]
-    return [parse_spec(f"matmul:{each}{options}") for each in sizes.split()]
+    return list(map(parse_spec, SUITES[name]))

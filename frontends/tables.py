@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..ir.errors import SpecError, quote
 from ..ir.spec import parse_spec
-from ..ir.workload import AnyWorkload
+from ..ir.workload import Workload
 from .tally import SkippedError
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
@@ -78,7 +78,7 @@ def find_header(line: str) -> Header | None:
     return None
 
 
-def read_row(row: Mapping[str, str], delimiter: str) -> tuple[AnyWorkload, int, str]:
+def read_row(row: Mapping[str, str], delimiter: str) -> tuple[Workload, int, str]:
     """A row's workload, count and name."""
 
     def cell(column: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..ir.errors import Error
-from ..ir.workload import AnyWorkload
+from ..ir.workload import Workload
 
 MAX_WORKLOADS = 100_000
 MAX_NAMES, MAX_NAME = 4, 200
@@ -31,18 +31,18 @@ class TooManyError(Error):
 
 @dataclass
 class Tally:
-    counts: Counter[AnyWorkload] = field(default_factory=Counter)
+    counts: Counter[Workload] = field(default_factory=Counter)
     """In the order of first mention."""
     skipped: Counter[str] = field(default_factory=Counter)
     """What was left out, by reason."""
 
-    names: dict[AnyWorkload, list[str]] = field(default_factory=dict)
+    names: dict[Workload, list[str]] = field(default_factory=dict)
     """The first few names that users gave each workload."""
 
-    missed_with: dict[AnyWorkload, set[Missed]] = field(default_factory=dict)
+    missed_with: dict[Workload, set[Missed]] = field(default_factory=dict)
     """The setting of each recorded miss."""
 
-    def add(self, workload: AnyWorkload, count: int = 1, *names: str) -> None:
+    def add(self, workload: Workload, count: int = 1, *names: str) -> None:
         self.counts[workload] += count
         for name in filter(None, names):
             known = self.names.setdefault(workload, [])
@@ -62,7 +62,7 @@ class Tally:
             self.missed_with.setdefault(workload, set()).update(settings)
         self.skipped.update(other.skipped)
 
-    def name(self, workload: AnyWorkload) -> str:
+    def name(self, workload: Workload) -> str:
         return ", ".join(self.names.get(workload, ()))
 
     def notes(self) -> list[str]:

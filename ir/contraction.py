@@ -1,39 +1,39 @@
-"""Contractions: `out[batch, m, n] = epilogue(sum over k of a[batch, m, k] * b[batch, k, n])`."""
+"""Contractions: `out = epilogue(sum over k of a * b)`, where every operand is indexed affinely."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .dtypes import DType
 from .expr import Expr
 
+SUM = "sum"
+"""In an epilogue, the name of the finished sum of products."""
 
-@dataclass(frozen=True)
-class Access:
-    """Where an operand keeps each element: a stride, in elements, for every axis that it varies with."""
-
-    name: str
-    strides: Mapping[str, int]
-    constant: bool = False
-
-    def stride(self, axis: str) -> int:
-        return self.strides.get(axis, 0)
+Axes = tuple[Expr, ...]
 
 
 @dataclass(frozen=True)
 class Contraction:
-    extents: Mapping[str, int]
-    dtype: DType
-    a: Access
-    b: Access
-    out: Access
+    """Each of the four roles is played by one axis or more, outermost first: a convolution's m is two.
+
+    The last axis of k indexes no dimension together with an axis of m.
+    """
+
+    batch: Axes
+    m: Axes
+    n: Axes
+    k: Axes
+    a: Expr
+    b: Expr
+    out: Expr
+    """These three are loads. `a` does not depend on n, `b` on m, or `out` on k."""
     epilogue: Expr
-    epilogue_inputs: tuple[Access, ...]
+    extras: tuple[Expr, ...] = ()
+    """The loads that the epilogue's other names stand for."""
 
     @property
-    def operands(self) -> tuple[Access, ...]:
-        """Every operand, in the order in which a kernel takes them."""
-        return (self.a, self.b, *self.epilogue_inputs, self.out)
+    def roles(self) -> Mapping[str, Axes]:
+        return {"batch": self.batch, "m": self.m, "n": self.n, "k": self.k}
 
-    def is_dense(self, access: Access, axis: str) -> bool:
-        """Whether one vector load reads neighbours along `axis`."""
-        return access.stride(axis) == 1 or self.extents[axis] == 1
+    def extent(self, role: str) -> int:
+        return math.prod(each.extent for each in self.roles[role])

@@ -1,84 +1,232 @@
-"""Elementwise expressions, such as the epilogue of a contraction."""
+"""Typed expressions: the epilogue of a contraction, or all that a loop nest computes.
+
+Equal expressions are one object, so a shared subexpression is recognised by identity and computed once.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import TypeAlias, TypeVar
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
-T = TypeVar("T")
+import numpy as np
+
+from .dtypes import BOOL, F32, INT64, DType
+from .errors import SpecError
+from .functions import FUNCTIONS, REDUCTIONS
+from .operand import Operand
+
+MAX_DEPTH = 120
+
+_known: WeakValueDictionary[object, Expr] = WeakValueDictionary()
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-@dataclass(frozen=True)
-class Input:
-    name: str
+class Expr:
+    """`op` is a function, a reduction, or one of these, which say what `detail` holds.
 
+    - `constant`: its value. `axis`: its name and extent. A reduction: the axes that it runs over.
+    - `load`: the operand. The arguments are indices, and an element outside the operand is zero.
+    - `pad`: a load, and what stands in for it outside its operand.
+    - `where`, `cast`, and `bits`, which keeps a value's bits under another type.
+    """
 
-@dataclass(frozen=True)
-class Apply:
-    function: str
+    op: str
     arguments: tuple[Expr, ...]
+    dtype: DType
+    detail: Any
+    axes: frozenset[Expr]
+    """Those that its value depends on."""
+    reduces: bool
+    """Whether there is a reduction anywhere in it."""
+    depth: int
 
-
-Expr: TypeAlias = Input | Apply | float
-
-SUM = Input("sum")
-"""In an epilogue, the finished sum of products."""
-
-
-def apply(function: str, *arguments: Expr) -> Expr:
-    return Apply(function, arguments)
-
-
-def relu(x: Expr) -> Expr:
-    return apply("max", x, 0.0)
-
-
-def gelu(x: Expr) -> Expr:
-    twice_cdf = apply("add", apply("erf", apply("mul", x, math.sqrt(0.5))), 1.0)
-    return apply("mul", apply("mul", x, 0.5), twice_cdf)
-
-
-ACTIVATIONS: Mapping[str, Callable[[Expr], Expr]] = {"relu": relu, "gelu": gelu}
-
-
-def evaluate(expr: Expr, read: Callable[[str], T], functions: Mapping[str, Callable[..., T]]) -> T | float:
-    """Interpret `expr` over any kind of value, visiting each shared subexpression once."""
-    known: dict[Expr, T] = {}
-
-    def visit(node: Expr) -> T | float:
-        if isinstance(node, float):
+    def __new__(cls, op: str, arguments: tuple[Expr, ...], dtype: DType, detail: Any = None) -> Expr:
+        identity = (op, tuple(map(id, arguments)), dtype, repr(detail) if op == "constant" else detail)
+        with _lock:
+            node = _known.get(identity)
+            if node is None:
+                node = super().__new__(cls)
+                node.op, node.arguments, node.dtype, node.detail = op, arguments, dtype, detail
+                node.axes = frozenset([node] if op == "axis" else (axis for each in arguments for axis in each.axes))
+                node.axes -= set(detail if op in REDUCTIONS else ())
+                node.reduces = op in REDUCTIONS or any(each.reduces for each in arguments)
+                node.depth = 1 + max((each.depth for each in arguments), default=0)
+                if node.depth > MAX_DEPTH:
+                    raise SpecError(f"an expression is nested more than {MAX_DEPTH} deep")
+                _known[identity] = node
             return node
-        if node not in known:
-            if isinstance(node, Input):
-                known[node] = read(node.name)
-            else:
-                known[node] = functions[node.function](*map(visit, node.arguments))
-        return known[node]
 
-    return visit(expr)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.op, self.arguments, self.dtype, self.detail)
+
+    def __repr__(self) -> str:
+        from .notation import show
+
+        return show(self)
+
+    @property
+    def name(self) -> str:
+        """Of an axis, or of a load's operand."""
+        return str(self.detail[0] if self.op == "axis" else self.detail.name)
+
+    @property
+    def extent(self) -> int:
+        return int(self.detail[1])
+
+    @property
+    def operand(self) -> Operand:
+        assert isinstance(self.detail, Operand)
+        return self.detail
+
+    def __add__(self, other: Term) -> Expr:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Term) -> Expr:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Term) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Term) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Term) -> Expr:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Term) -> Expr:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Term) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Term) -> Expr:
+        return apply("div", other, self)
+
+    def __floordiv__(self, other: Term) -> Expr:
+        return apply("floordiv", self, other)
+
+    def __mod__(self, other: Term) -> Expr:
+        return apply("mod", self, other)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __and__(self, other: Term) -> Expr:
+        return apply("and", self, other)
+
+    def __or__(self, other: Term) -> Expr:
+        return apply("or", self, other)
+
+    def __xor__(self, other: Term) -> Expr:
+        return apply("xor", self, other)
+
+    def __lt__(self, other: Term) -> Expr:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Term) -> Expr:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Term) -> Expr:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Term) -> Expr:
+        return apply("le", other, self)
 
 
-@lru_cache(maxsize=256)
-def operations(expr: Expr) -> int:
-    """Roughly how many arithmetic instructions one evaluation takes."""
-    return sum(_COSTS.get(node.function, 1) for node in nodes(expr) if isinstance(node, Apply))
+Term: TypeAlias = Expr | float
+"""A Python number takes the type of the expression beside it."""
 
 
-def nodes(expr: Expr) -> list[Expr]:
+def constant(value: float, dtype: DType) -> Expr:
+    if dtype.is_real:
+        with np.errstate(over="ignore"):
+            return Expr("constant", (), dtype, float(np.array(value, np.float64).astype(dtype.numpy)))
+    if not dtype.limits[0] <= value <= dtype.limits[1] or value != int(value):
+        raise SpecError(f"{value} is not a value of type {dtype}")
+    return Expr("constant", (), dtype, int(value))
+
+
+def axis(name: str, extent: int) -> Expr:
+    return Expr("axis", (), INT64, (name, int(extent)))
+
+
+def symbol(name: str, dtype: DType) -> Expr:
+    """A value that an epilogue is given."""
+    return Expr("load", (), dtype, Operand(name, (), dtype))
+
+
+def apply(name: str, *terms: Term) -> Expr:
+    function = FUNCTIONS[name]
+    if len(terms) != function.arity:
+        raise SpecError(f"{name} takes {function.arity} argument{'s' * (function.arity > 1)}, not {len(terms)}")
+    arguments = typed(name, terms)
+    if (dtype := arguments[0].dtype).kind not in function.kinds:
+        raise SpecError(f"{name} does not take {dtype}; convert it first, as in f32(x) or int32(x)")
+    return Expr(name, arguments, BOOL if function.compares else dtype)
+
+
+def where(condition: Expr, if_true: Term, if_false: Term) -> Expr:
+    if condition.dtype != BOOL:
+        raise SpecError(f"the condition of where must be a bool, not {condition.dtype}")
+    choices = typed("where", (if_true, if_false))
+    return Expr("where", (condition, *choices), choices[0].dtype)
+
+
+def cast(value: Term, dtype: DType) -> Expr:
+    """As NumPy converts, except that a float beyond an integer type's range saturates, and NaN gives 0."""
+    if not isinstance(value, Expr):
+        return constant(value, dtype)
+    return value if value.dtype == dtype else Expr("cast", (value,), dtype)
+
+
+def bits(value: Expr, dtype: DType) -> Expr:
+    if value.dtype.size != dtype.size or BOOL in (value.dtype, dtype):
+        raise SpecError(f"the bits of {value.dtype} cannot be read as {dtype}")
+    return value if value.dtype == dtype else Expr("bits", (value,), dtype)
+
+
+def reduce(name: str, term: Expr, *over: Expr) -> Expr:
+    if term.dtype.kind not in FUNCTIONS[REDUCTIONS[name].combines].kinds:
+        raise SpecError(f"{name} does not take {term.dtype}; convert it first, as in f32(x) or int32(x)")
+    return Expr(name, (term,), term.dtype, over) if over else term
+
+
+def typed(purpose: str, terms: Sequence[Term]) -> tuple[Expr, ...]:
+    """The terms as expressions of one type."""
+    types = list(dict.fromkeys(term.dtype for term in terms if isinstance(term, Expr)))
+    if len(types) > 1:
+        raise SpecError(f"{purpose} got both {types[0]} and {types[1]}; convert one, as in {types[0]}(x)")
+    dtype = types[0] if types else F32 if any(isinstance(term, float) for term in terms) else INT64
+    return tuple(cast(term, dtype) for term in terms)
+
+
+def nodes(*roots: Expr, children: Callable[[Expr], Iterable[Expr]] = lambda node: node.arguments) -> list[Expr]:
     """Each distinct subexpression once, after its arguments."""
     seen: dict[Expr, None] = {}
 
     def visit(node: Expr) -> None:
         if node not in seen:
-            for argument in node.arguments if isinstance(node, Apply) else ():
-                visit(argument)
+            for child in children(node):
+                visit(child)
             seen[node] = None
 
-    visit(expr)
+    for root in roots:
+        visit(root)
     return list(seen)
 
 
-_COSTS = {"erf": 24}
+def loads(expr: Expr) -> list[Expr]:
+    return [node for node in nodes(expr) if node.op == "load"]
+
+
+def cost(node: Expr) -> int:
+    """Roughly how many instructions this node takes, without its arguments."""
+    return FUNCTIONS[node.op].cost if node.op in FUNCTIONS else int(node.op not in ("constant", "load", "bits"))
+
+
+def operations(expr: Expr) -> int:
+    return sum(map(cost, nodes(expr, children=lambda node: () if node.op == "load" else node.arguments)))

@@ -1,56 +1,177 @@
-"""What a workload means, in float64 NumPy. It shares no indexing with the code generator."""
+"""What a workload means, in float64 NumPy. A named operator shares no indexing with the code generator."""
 
 import math
 from collections.abc import Callable, Mapping
+from functools import singledispatch
 
 import numpy as np
 
-from .dtypes import Array
-from .expr import SUM, evaluate
-from .workload import Workload
+from .attention import Attention
+from .contraction import SUM
+from .conv2d import Conv2d
+from .dtypes import BOOL, Array
+from .evaluate import Estimate, estimate, estimate_epilogue
+from .loops import Loops
+from .matmul import Matmul
+from .operand import Operand
+from .rows import LayerNorm, Softmax
+from .workload import EXTRA, Fused, Workload
 
 ROUNDINGS = 8
-"""The error allowed, in units of the type's epsilon times the sum of the terms' magnitudes."""
+"""The error allowed in a sum, in units of the type's epsilon times the sum of the terms' magnitudes."""
 
 
-def _erf(x: Array) -> Array:
-    return np.fromiter(map(math.erf, x.flat), np.float64, x.size).reshape(x.shape)
-
-
-_FUNCTIONS: Mapping[str, Callable[..., Array]] = {
-    "add": np.add,
-    "mul": np.multiply,
-    "max": np.maximum,
-    "erf": _erf,
-}
+def expectation(workload: Workload, inputs: Mapping[str, Array]) -> Estimate:
+    """The result, and the error that rounding explains in each element, for inputs whose signs are random."""
+    if isinstance(workload, Loops):
+        return estimate(workload.nest, inputs)
+    values = {name: np.asarray(array).astype(np.float64) for name, array in inputs.items()}
+    with np.errstate(all="ignore"):
+        result = _operator(workload, values)
+    return _finish(workload, result, values) if isinstance(workload, Fused) else result
 
 
 def reference(workload: Workload, inputs: Mapping[str, Array]) -> Array:
-    values = {name: np.asarray(array, np.float64) for name, array in inputs.items()}
-    with np.errstate(invalid="ignore", over="ignore"):
-        values[SUM.name] = _product(workload, values["a"], values["b"])
-        return np.asarray(evaluate(workload.epilogue, values.__getitem__, _FUNCTIONS))
+    return expectation(workload, inputs).value
 
 
-def tolerance(workload: Workload, inputs: Mapping[str, Array]) -> Array:
-    """The error that rounding explains in each result, for inputs whose signs are random."""
-    values = {name: np.abs(array, dtype=np.float64) for name, array in inputs.items()}
-    magnitude = _product(workload, values["a"], values["b"]) + values.get("bias", 0.0)
-    return np.asarray(ROUNDINGS * float(np.finfo(workload.dtype.numpy).eps) * magnitude)
+def agrees(result: Array, expected: Estimate) -> Array:
+    """For each element, whether it is the expected one, or as near as rounding explains."""
+    with np.errstate(all="ignore"):
+        if result.dtype.kind in "biu":
+            return np.asarray(
+                (result == expected.value) | (np.abs(result.astype(float) - expected.value) < 1.01 * expected.error)
+            )
+        error = result.astype(np.float64)
+        error -= expected.value
+        right: Array = np.abs(error, out=error) <= expected.error
+        if right.all():
+            return right
+        rounded = expected.value.astype(result.dtype)
+        return np.asarray(right | (result == rounded) | (np.isnan(result) & np.isnan(rounded)))
 
 
 def sample_inputs(workload: Workload, seed: int = 0) -> dict[str, Array]:
     """Random inputs. No term is near zero, so a skipped one shows, and sums lie where activations bend."""
     rng = np.random.default_rng(seed)
-    inputs = {}
-    for operand in workload.inputs:
-        values = rng.random(operand.shape, operand.dtype.numpy)
-        values -= 0.5
-        values += np.copysign(0.5, values)
-        inputs[operand.name] = values
-    inputs["a"] *= 2 / math.sqrt(workload.k)
-    return inputs
+    scales = {"x": 4.0} if isinstance(workload, Softmax) else {"q": 4.0} if isinstance(workload, Attention) else {}
+    if isinstance(workload, Matmul | Conv2d):
+        scales = {workload.inputs[0].name: 2 / math.sqrt(workload.flops / 2 / workload.output.size)}
+    return {operand.name: sample(operand, rng, scales.get(operand.name, 1.0)) for operand in workload.inputs}
 
 
-def _product(workload: Workload, a: Array, b: Array) -> Array:
-    return np.asarray((a.mT if workload.ta else a) @ (b.mT if workload.tb else b))
+def sample(operand: Operand, rng: np.random.Generator, scale: float = 1.0) -> Array:
+    """Bytes take their whole range. Wider integers are small, since they may be indices."""
+    dtype = operand.dtype
+    if not dtype.is_real:
+        low, high = dtype.limits if dtype.size == 1 else (0, 7)
+        return rng.integers(int(low), int(high), operand.shape, bool if dtype == BOOL else dtype.numpy, endpoint=True)
+    values = rng.random(operand.shape, dtype.wide.numpy)
+    values -= 0.5
+    values += np.copysign(0.5, values)
+    values *= scale
+    return values.astype(dtype.numpy, copy=False)
+
+
+def _finish(workload: Fused, result: Estimate, values: Mapping[str, Array]) -> Estimate:
+    dtype = workload.dtype.wide
+    extras = {name: array for name, array in values.items() if EXTRA.fullmatch(name)}
+    if isinstance(workload, Conv2d) and workload.layout != "nhwc":
+        shape = (-1, 1, 1, workload.block) if workload.block > 1 else (-1, 1, 1)
+        extras = {name: array.reshape(shape) if array.ndim == 1 else array for name, array in extras.items()}
+    if not dtype.is_real:
+        result = Estimate(result.value.astype(np.int64).astype(dtype.numpy))
+        extras = {name: array.astype(dtype.numpy) for name, array in extras.items()}
+    given = {name: Estimate(array) for name, array in extras.items()}
+    if workload.formula:
+        return estimate_epilogue(workload.formula, given | {SUM: result})
+    value = estimate_epilogue(workload.epilogue, given | {SUM: Estimate(result.value)}).value
+    error = result.error + ROUNDINGS * dtype.epsilon * sum(map(np.abs, extras.values()))
+    return Estimate(value, error)
+
+
+@singledispatch
+def _operator(workload: Workload, values: Mapping[str, Array]) -> Estimate:
+    raise NotImplementedError(workload.operator)
+
+
+def _sums(workload: Fused, product: Callable[[Array, Array], Array], a: Array, b: Array) -> Estimate:
+    epsilon = workload.dtype.wide.epsilon
+    return Estimate(product(a, b), epsilon and ROUNDINGS * epsilon * product(np.abs(a), np.abs(b)))
+
+
+@_operator.register
+def _(workload: Matmul, values: Mapping[str, Array]) -> Estimate:
+    a, b = values["a"], values["b"]
+    return _sums(workload, np.matmul, a.mT if workload.ta else a, b.mT if workload.tb else b)
+
+
+@_operator.register
+def _(workload: Conv2d, values: Mapping[str, Array]) -> Estimate:
+    images, groups, (height, width) = workload.images, workload.groups, workload.output_size
+    (top, left, bottom, right), (down, across) = workload.pad, workload.stride
+
+    def convolve(x: Array, w: Array) -> Array:
+        x = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)))
+        out = np.zeros((images, groups, workload.filters // groups, height * width))
+        for r, s in np.ndindex(workload.kernel):
+            seen = x[:, :, r * workload.dilation[0] :: down, s * workload.dilation[1] :: across][:, :, :height, :width]
+            taps = np.ascontiguousarray(w[:, :, r, s]).reshape(groups, -1, w.shape[1])
+            seen = seen.reshape(images, groups, w.shape[1], -1)
+            out += taps * seen if w.shape[1] == 1 else taps @ seen
+        return from_nchw(out.reshape(images, -1, height, width), workload.layout, workload.block)
+
+    return _sums(workload, convolve, to_nchw(values["x"], workload.layout), values["w"])
+
+
+def to_nchw(x: Array, layout: str) -> Array:
+    if x.ndim == 5:
+        return x.transpose(0, 1, 4, 2, 3).reshape(len(x), -1, *x.shape[2:4])
+    return x.transpose(0, 3, 1, 2) if layout == "nhwc" else x
+
+
+def from_nchw(x: Array, layout: str, block: int) -> Array:
+    if block > 1:
+        return x.reshape(len(x), -1, block, *x.shape[2:]).transpose(0, 1, 3, 4, 2)
+    return x.transpose(0, 2, 3, 1) if layout == "nhwc" else x
+
+
+def _softmax(x: Array) -> Array:
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+@_operator.register
+def _(workload: Softmax, values: Mapping[str, Array]) -> Estimate:
+    x, y = values["x"], _softmax(values["x"])
+    roundings = ROUNDINGS + math.sqrt(workload.columns) + np.minimum(x.max(axis=1, keepdims=True) - x, 800)
+    return Estimate(y, workload.dtype.wide.epsilon * roundings * y + np.finfo(workload.dtype.wide.numpy).tiny)
+
+
+@_operator.register
+def _(workload: LayerNorm, values: Mapping[str, Array]) -> Estimate:
+    x, scale, bias = values["x"], values["scale"], values["bias"]
+    spread = np.sqrt(x.var(axis=1, keepdims=True) + workload.eps)
+    y = (x - x.mean(axis=1, keepdims=True)) / spread
+    size = (np.abs(y) + np.abs(x).mean(axis=1, keepdims=True) / spread) * np.abs(scale) + np.abs(bias)
+    return Estimate(
+        y * scale + bias, workload.dtype.wide.epsilon * (ROUNDINGS + math.sqrt(workload.columns) / 2) * size
+    )
+
+
+@_operator.register
+def _(workload: Attention, values: Mapping[str, Array]) -> Estimate:
+    q, k, v = (values[name].swapaxes(1, 2) if workload.bshd else values[name] for name in "qkv")
+    mask = np.broadcast_to(values.get("mask", 0.0), (*q.shape[:3], workload.keys))
+    out, error = np.empty(q.shape), np.empty(q.shape)
+    for head in np.ndindex(q.shape[:2]):
+        scores = workload.factor * q[head] @ k[head].T + mask[head]
+        weights = _softmax(np.where(np.tri(*scores.shape), scores, -np.inf) if workload.causal else scores)
+        # A score's error is a relative one in its weight.
+        sizes = abs(workload.factor) * np.abs(q[head]) @ np.abs(k[head]).T + np.where(
+            weights > 0, np.abs(mask[head]), 0
+        )
+        roundings = ROUNDINGS + math.sqrt(workload.keys) + 2 * sizes.max(axis=1, keepdims=True)
+        out[head] = weights @ v[head]
+        error[head] = workload.dtype.wide.epsilon * roundings * (weights @ np.abs(v[head]))
+    return Estimate(*(each.swapaxes(1, 2) if workload.bshd else each for each in (out, error)))

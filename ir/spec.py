@@ -1,27 +1,41 @@
 """Reading workload specs: `OP:SIZES[:OPTION]...`."""
 
+import keyword
+import math
 import re
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from .dtypes import DTYPES
+from .attention import Attention
+from .contraction import SUM
+from .conv2d import LAYOUTS, Conv2d, Pair
+from .dtypes import DTYPES, OPERATOR_DTYPES, DType
 from .errors import SpecError, quote
-from .expr import ACTIVATIONS
-from .workload import AnyWorkload, Conv2d, Matmul, Pair
+from .expr import Expr, symbol
+from .loops import Loops
+from .matmul import Matmul
+from .nest import Nest, axes_for
+from .notation import parse
+from .operand import Operand
+from .rows import DEFAULT_EPS, LayerNorm, Softmax
+from .workload import ACTIVATIONS, EXTRA, Fused, Workload
 
-MAX_LENGTH = 1000
+MAX_LENGTH = 4000
 MAX_SIZE = 2**31 - 1
 MAX_BYTES = 2**46
 
+F = TypeVar("F", bound=Fused)
 
-def parse_spec(spec: str) -> AnyWorkload:
+
+def parse_spec(spec: str) -> Workload:
     try:
         return _parse(spec)
     except SpecError as error:
         raise SpecError(f"bad spec {quote(spec)}: {error}") from None
 
 
-def _parse(spec: str) -> AnyWorkload:
+def _parse(spec: str) -> Workload:
     if len(spec) > MAX_LENGTH:
         raise SpecError(f"it is longer than {MAX_LENGTH} characters")
     operator, *fields = (field.strip() for field in spec.lower().split(":"))
@@ -68,17 +82,42 @@ class _Options:
             raise SpecError(f"options {' and '.join(chosen)} exclude each other")
         return chosen[0] if chosen else None
 
-    def shared(self) -> dict[str, Any]:
-        return {
-            "dtype": DTYPES[self.one_of(list(DTYPES)) or "f32"],
-            "activation": self.one_of(list(ACTIVATIONS)),
-            **{name: self.flag(name) for name in ("const", "bias", "fast")},
-        }
+    def is_bare(self, name: str) -> bool:
+        return self._given[name] is None
+
+    def has(self, name: str) -> bool:
+        self._known.append(name)
+        return name in self._given
+
+    def number(self, name: str) -> float | None:
+        if not self.has(name):
+            return None
+        text = self.value(name)
+        if not re.fullmatch(r"-?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", text) or not math.isfinite(float(text)):
+            raise SpecError(f"option {name} must be a number, not {quote(text)}")
+        return float(text)
+
+    def dtype(self) -> DType:
+        return DTYPES[self.one_of(list(OPERATOR_DTYPES)) or "f32"]
+
+    def fused(self, kind: Callable[..., F], *arguments: Any) -> F:
+        """The workload, with the options that operators share."""
+        flags = {name: self.flag(name) for name in ("const", "bias", "residual", "fast")}
+        workload = kind(*arguments, dtype=self.dtype(), activation=self.one_of(list(ACTIVATIONS)), **flags)
+        if not self.has("epilogue"):
+            return workload
+        if workload.bias or workload.residual or workload.activation:
+            raise SpecError("epilogue= replaces bias, residual, relu and gelu; write them into it")
+        text = self.value("epilogue")
+        names = [SUM, "bias", "residual", *(match[0] for match in EXTRA.finditer(text))]
+        return workload.with_epilogue(parse(text, {name: symbol(name, workload.dtype.wide) for name in names}))
+
+    def rest(self) -> list[str]:
+        return [name for name in self._given if name not in self._known]
 
     def refuse_the_rest(self) -> None:
-        for name in self._given:
-            if name not in self._known:
-                raise SpecError(f"unknown option {quote(name)}; the options are {', '.join(self._known)}")
+        for name in self.rest():
+            raise SpecError(f"unknown option {quote(name)}; the options are {', '.join(dict.fromkeys(self._known))}")
 
 
 def _size(text: str, what: str, least: int = 1) -> int:
@@ -94,32 +133,80 @@ def _sizes(text: str, form: str) -> list[int]:
     return [_size(part, f"size {name}") for part, name in zip(parts, names, strict=True)]
 
 
-def _matmul(sizes: str, options: _Options) -> AnyWorkload:
+def _matmul(sizes: str, options: _Options) -> Workload:
     m, n, k = _sizes(sizes, "MxNxK")
     batch = _size(options.value("batch", "1"), "batch")
-    return Matmul(m, n, k, batch, options.flag("ta"), options.flag("tb"), **options.shared())
+    return options.fused(Matmul, m, n, k, batch, options.flag("ta"), options.flag("tb"))
 
 
-def _conv2d(sizes: str, options: _Options) -> AnyWorkload:
-    def pair(name: str, default: str | None = None, least: int = 1) -> Pair:
+def _conv2d(sizes: str, options: _Options) -> Workload:
+    def pair(name: str, default: str | None = None) -> Pair:
         height, cross, width = options.value(name, default).partition("x")
-        return _size(height, name, least), _size(width if cross else height, name, least)
+        return _size(height, name), _size(width if cross else height, name)
 
     images, channels, height, width = _sizes(sizes, "NxCxHxW")
-    return Conv2d(
-        images,
-        channels,
-        (height, width),
-        _size(options.value("filters"), "filters"),
-        pair("kernel"),
-        pair("stride", "1"),
-        pair("pad", "0", least=0),
-        pair("dilation", "1"),
-        _size(options.value("groups", "1"), "groups"),
-        options.flag("nhwc"),
-        **options.shared(),
+    pads = [_size(each, "pad", least=0) for each in options.value("pad", "0").split("x")]
+    if len(pads) not in (1, 2, 4):
+        raise SpecError("pad is one number, HxW, or TOPxLEFTxBOTTOMxRIGHT")
+    layout = options.value("layout", "nhwc" if options.flag("nhwc") else "nchw")
+    if layout not in LAYOUTS or (options.flag("nhwc") and layout != "nhwc"):
+        raise SpecError(f"the layout must be one of {', '.join(LAYOUTS)}, and only one")
+    return options.fused(
+        Conv2d,
+        *(images, channels, (height, width), _size(options.value("filters"), "filters")),
+        *(pair("kernel"), pair("stride", "1"), tuple(pads * (4 // len(pads))), pair("dilation", "1")),
+        *(_size(options.value("groups", "1"), "groups"), layout),
     )
 
 
-_OPERATORS: dict[str, Callable[[str, _Options], AnyWorkload]] = {"matmul": _matmul, "conv2d": _conv2d}
+def _softmax(sizes: str, options: _Options) -> Workload:
+    return options.fused(Softmax, *_sizes(sizes, "ROWSxCOLS"))
+
+
+def _layernorm(sizes: str, options: _Options) -> Workload:
+    if (eps := options.number("eps")) is not None and eps < 0:
+        raise SpecError("eps must not be negative")
+    return replace(
+        options.fused(LayerNorm, *_sizes(sizes, "ROWSxCOLS"), DEFAULT_EPS if eps is None else eps), bias=False
+    )
+
+
+def _attention(sizes: str, options: _Options) -> Workload:
+    batch, heads, queries, depth = _sizes(sizes, "BxHxSxD")
+    keys, mask = _size(options.value("keys", str(queries)), "keys"), None
+    if options.has("mask"):
+        mask = (1, 1, queries, keys) if options.is_bare("mask") else tuple(_sizes(options.value("mask"), "BxHxSxT"))
+    flags = {name: options.flag(name) for name in ("causal", "bshd", "fast")}
+    return Attention(
+        batch, heads, queries, depth, keys, options.dtype(), mask=mask, scale=options.number("scale"), **flags
+    )
+
+
+def _loops(sizes: str, options: _Options) -> Workload:
+    if not options.has("out") or options.is_bare("out"):
+        raise SpecError("it needs a result, as in loops:8x4:x=f32[4,8]:out=x[j,i]")
+    axes = axes_for([_size(each, "a size") for each in sizes.split("x")])
+    known: dict[str, Expr | Operand] = {each.name: each for each in axes}
+    for name in options.rest():
+        declared = None if options.is_bare(name) else re.fullmatch(r"(\w+)\s*\[(.*)\]", options.value(name))
+        if not declared or declared[1] not in DTYPES:
+            raise SpecError(f"declare the input {quote(name)} as in x=f32[4,8]; the types are {', '.join(DTYPES)}")
+        if not re.fullmatch(r"[a-z][a-z0-9_]{0,30}", name) or keyword.iskeyword(name) or name in (*known, "inf", "nan"):
+            raise SpecError(f"{quote(name)} cannot name an input")
+        shape = tuple(_size(each, f"a size of {name}") for each in declared[2].split(","))
+        known[name] = Operand(name, tuple(each.extent for each in axes_for(shape)), DTYPES[declared[1]])
+    workload = Loops(Nest(axes, parse(options.value("out"), known)))
+    if unused := [name for name, each in known.items() if isinstance(each, Operand) and each not in workload.inputs]:
+        raise SpecError(f"the input {unused[0]} is not used")
+    return workload
+
+
+_OPERATORS: dict[str, Callable[[str, _Options], Workload]] = {
+    "matmul": _matmul,
+    "conv2d": _conv2d,
+    "softmax": _softmax,
+    "layernorm": _layernorm,
+    "attention": _attention,
+    "loops": _loops,
+}
 OPERATORS = tuple(_OPERATORS)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from ..backends.protocols import Artifact
 from ..ir.errors import Error
+from ..ir.loops import Loops
 from ..schedules.key import Key
 from ..schedules.knobs import Knobs
 from ..targets.limits import require_memory, usable_cores
@@ -37,8 +38,12 @@ class OutOfTimeError(Exception):
 def check_memory(key: Key) -> None:
     """Measuring holds the operands several times over: as given, packed, fenced, and in float64."""
     workload = key.workload
-    epilogue = 12 * workload.output.nbytes if workload.activation else 0
-    require_memory(8 * workload.nbytes + epilogue + cold_bytes(key), f"measuring {workload}")
+    values = max(
+        sum(operand.size for operand in workload.operands), workload.nest.points if isinstance(workload, Loops) else 0
+    )
+    require_memory(
+        4 * workload.nbytes + 16 * values + 32 * workload.output.size + cold_bytes(key), f"measuring {workload}"
+    )
 
 
 class Runner:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..backends.protocols import Artifact, Buffer, Device
-from ..ir.dtypes import Array
+from ..ir.dtypes import F32, Array
+from ..ir.operand import Operand
+from ..ir.reference import sample
 from ..schedules.key import Key
 from ..schedules.layout import round_up
 from ..targets.target import CACHE_LINE
@@ -15,13 +17,15 @@ NUMPY_OFFSET = 16
 """How far past a cache line NumPy's arrays usually begin. Some schedules lose a third of their speed there."""
 
 _MAX_COPIES = 1 << 16
-_WEIGHTS = "b"
+_NOISE = 1 << 16
 
 
 def cold_bytes(key: Key) -> int:
     """The memory that weights must be spread over for none to be found in a cache."""
     caches = key.setting.target.caches
-    return 2 * (caches.l3 + key.setting.threads * caches.l2) if key.setting.cache == "cold" else 0
+    return (
+        2 * (caches.l3 + key.setting.threads * caches.l2) if key.setting.cache == "cold" and key.workload.weights else 0
+    )
 
 
 class Stage:
@@ -34,17 +38,18 @@ class Stage:
         self._key, self._device = key, device
         self._buffers: dict[str, tuple[int, Buffer]] = {}
         self._outgrown: list[Buffer] = []
-        self._noise = (np.random.default_rng(0).random(1 << 16) - 0.5).astype(key.workload.dtype.numpy)
+        self._dtypes = {operand.name: operand.dtype for operand in key.workload.operands}
 
     def arguments(self, artifact: Artifact | None, offsets: Sequence[int] = (0, NUMPY_OFFSET)) -> Array:
         """Rows of addresses to call a kernel with. The caller's arrays take each of `offsets` in turn."""
         workload = self._key.workload
         packings, workspace = (artifact.packings, artifact.workspace_bytes) if artifact else ({}, 0)
-        sizes = {operand.name: operand.nbytes for operand in (*workload.inputs, workload.output)}
-        sizes |= {name: packing.elements * workload.dtype.size for name, packing in packings.items()}
-        stride = round_up(sizes[_WEIGHTS] + max(offsets), CACHE_LINE)
+        sizes = {operand.name: operand.nbytes for operand in workload.operands}
+        sizes |= {name: packing.nbytes for name, packing in packings.items()}
+        weights = workload.weights or "out"
+        stride = round_up(sizes[weights] + max(offsets), CACHE_LINE)
         copies = max(1, math.ceil(cold_bytes(self._key) / stride))
-        sizes |= {_WEIGHTS: copies * stride, "workspace": workspace}
+        sizes |= {weights: copies * stride, "workspace": workspace}
 
         # Cold weights are visited in a shuffled order, which no hardware prefetcher can follow.
         places = np.random.default_rng(0).permutation(copies)[:_MAX_COPIES] * stride
@@ -55,7 +60,7 @@ class Stage:
             column = np.full(len(turns), self._buffer(name, nbytes + CACHE_LINE).address)
             if name not in ours:
                 column += np.take(offsets, turns, mode="wrap")
-            if name == _WEIGHTS:
+            if name == weights:
                 column += np.take(places, turns, mode="wrap")
             columns.append(column)
         return np.column_stack(columns)
@@ -68,9 +73,10 @@ class Stage:
         capacity, buffer = self._buffers.get(name, (0, None))
         if buffer is None or capacity < nbytes:
             self._outgrown += [buffer] if buffer else []
-            capacity = round_up(nbytes + nbytes // 4, self._noise.nbytes)
+            noise = sample(Operand(name, (_NOISE,), self._dtypes.get(name, F32)), np.random.default_rng(0))
+            capacity = round_up(nbytes + nbytes // 4, noise.nbytes)
             buffer = self._device.allocate(capacity)
-            for offset in range(0, capacity, self._noise.nbytes):
-                buffer.write(self._noise, offset)
+            for offset in range(0, capacity, noise.nbytes):
+                buffer.write(noise, offset)
             self._buffers[name] = capacity, buffer
         return buffer

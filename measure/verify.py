@@ -4,7 +4,7 @@ import numpy as np
 
 from ..backends.protocols import Artifact, Buffer, Device
 from ..ir.dtypes import Array
-from ..ir.reference import reference, sample_inputs, tolerance
+from ..ir.reference import agrees, expectation, sample_inputs
 from ..ir.workload import Workload
 from .results import Failure
 
@@ -19,9 +19,8 @@ class Verifier:
     def __init__(self, workload: Workload, device: Device) -> None:
         self.workload, self.device = workload, device
         self.inputs = sample_inputs(workload)
-        self._expected = reference(workload, self.inputs)
-        self._tolerance = tolerance(workload, self.inputs)
-        self._placed: dict[str, tuple[Array, Buffer]] = {}
+        self._expected = expectation(workload, self.inputs)
+        self._placed: dict[tuple[str, object], tuple[Array, Buffer]] = {}
 
     def check(self, artifact: Artifact) -> Failure | None:
         inputs = {name: self._input(artifact, name) for name in self.inputs}
@@ -35,30 +34,29 @@ class Verifier:
                 return Failure("wrong", f"wrote out of bounds, next to {name}")
         for name, (data, buffer) in inputs.items():
             now = buffer.read()
-            if not _is_poison(now[:GUARD_BYTES]) or not np.array_equal(now[GUARD_BYTES:].view(data.dtype), data):
+            if not _is_poison(now[:GUARD_BYTES]) or not np.array_equal(now[GUARD_BYTES:], data):
                 self._placed.clear()
                 return Failure("wrong", f"wrote out of bounds, into its input {name}")
         return self._compare(outputs["out"].read()[GUARD_BYTES:-GUARD_BYTES])
 
     def _compare(self, result_bytes: Array) -> Failure | None:
-        result = result_bytes.view(self.workload.dtype.numpy).reshape(self._expected.shape)
-        error = result - self._expected
-        right = np.abs(error, out=error) <= self._tolerance
+        result = result_bytes.view(self.workload.output.dtype.numpy).reshape(self.workload.output.shape)
+        right = agrees(result, self._expected)
         if right.all():
             return None
         first = tuple(map(int, np.unravel_index(right.argmin(), right.shape)))
         return Failure(
             "wrong",
             f"{right.size - np.count_nonzero(right)} of {right.size} results differ from the reference; "
-            f"at {first}, {result[first]:.7g} should be {self._expected[first]:.7g}",
+            f"at {first}, {float(result[first]):.9g} should be {float(self._expected.value[first]):.9g}",
         )
 
     def _input(self, artifact: Artifact, name: str) -> tuple[Array, Buffer]:
         """An input and its buffer. The last one of each name is kept, since most candidates share it."""
-        identity = f"{name} {artifact.packings.get(name)}"
+        identity = name, artifact.packings.get(name)
         if identity not in self._placed:
-            self._placed = {key: value for key, value in self._placed.items() if key.split()[0] != name}
-            data = artifact.prepare(name, self.inputs[name]).reshape(-1)
+            self._placed = {key: value for key, value in self._placed.items() if key[0] != name}
+            data = artifact.prepare(name, self.inputs[name]).reshape(-1).view(np.uint8)
             self._placed[identity] = data, self._guarded(data)
         return self._placed[identity]
 

@@ -16,13 +16,13 @@ import numpy as np
 from ..codegen.builder import Module
 from ..codegen.values import I32, I64, PTR, VOID, Pointer, Value
 from ..ir.dtypes import Array
-from ..ir.workload import Operand
+from ..ir.operand import Operand
 from ..targets.host import host_target
 from .loader import Loaded, immortal, load_module
 
 _SYMBOL = "tilewright_call"
 _METH_FASTCALL = 0x80
-_MAX_SLOTS = 16
+_MAX_SLOTS = 40
 
 # Words of PyObject and of PyArrayObject_fields (numpy/ndarraytypes.h), whose layout is part of NumPy's ABI.
 _HEAD = object.__basicsize__ // 8

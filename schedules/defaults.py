@@ -3,59 +3,63 @@
 Each is a wish for every knob, which the space grants as nearly as its menu allows.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..ir.contraction import Access
-from .estimate import core_cycles
+from .estimate import core_cycles, staging_cycles
 from .layout import ceil_div
 from .menu import WHOLE, Chosen, Wish
 from .plan import must_pack
+from .product import Access
+from .product_menu import ProductMenu
 
-if TYPE_CHECKING:
-    from .contraction_menu import ContractionMenu
-
+_BYTES_PER_CYCLE = 16
 _TOO_MANY_STREAMS = 1.1
 """The cost of reading more rows side by side than a cache has ways."""
 _ALIASING_STRIDE = 8192
 """Rows that lie a multiple of this many bytes apart crowd into a few sets of the second-level cache."""
 
 
-def starting_points(menu: ContractionMenu) -> Iterator[Wish]:
+def starting_points(menus: Sequence[ProductMenu]) -> Iterator[Wish]:
     """The best tile in every style of blocking, then each further tile in the style that suits it."""
-    best, *others = _ranked_tiles(menu)
-    yield from _styles(menu, best)
-    for tile in others:
-        yield _styles(menu, tile)[0]
+    tiles = [(cycles, menu, tile) for menu in menus for cycles, tile in _tiles(menu)]
+    for place, (_, menu, tile) in enumerate(sorted(tiles, key=lambda each: each[0])):
+        yield from _styles(menu, tile)[: 1 if place else None]
 
 
-def _ranked_tiles(menu: ContractionMenu) -> list[dict[str, Any]]:
-    """The best tile of each family, vector width and number of vectors, best first."""
-    knobs, extents = menu.knobs, menu.contraction.extents
+def _tiles(menu: ProductMenu) -> list[tuple[float, dict[str, Any]]]:
+    """The best tile of each family, vector width and number of vectors, after its cycles."""
+    knobs, extents = menu.knobs, menu.product.extents
 
     def cycles(tile: Chosen) -> float:
         tiles = extents["batch"] * math.prod(ceil_div(extents[axis], menu.tile(tile, axis)) for axis in "mn")
         threads = max(map(math.prod, knobs["grid"](tile)))
         busy = threads if tiles < threads else tiles / ceil_div(tiles, threads)
-        streams = _TOO_MANY_STREAMS if tile["rows"] > 8 and menu.spills(menu.contraction.a) else 1
-        return core_cycles(menu.contraction, **tile) * streams / busy
+        streams = _TOO_MANY_STREAMS if tile["rows"] > 8 and menu.spills(menu.product.a) else 1
+        instruction = menu.instruction(tile)
+        return (
+            core_cycles(menu.product, instruction, tile["microkernel"], tile["rows"], tile["vectors"]) * streams / busy
+        )
 
-    heads: list[dict[str, Any]] = [{}]
+    heads: list[dict[str, Any]] = [{"instruction": menu.name}]
     for name in ("microkernel", "lanes", "vectors"):
         heads = [head | {name: choice} for head in heads for choice in knobs[name](head)]
     tiles = [min((head | {"rows": rows} for rows in knobs["rows"](head)), key=cycles) for head in heads]
-    return sorted(tiles, key=cycles)
+    # Instructions also differ in how much must be staged, and in the size of the words that are read.
+    memory = (
+        staging_cycles(menu.product)
+        + sum(map(menu.product.nbytes, (menu.product.a, menu.product.b))) / _BYTES_PER_CYCLE
+    )
+    return [(cycles(tile) + memory, tile) for tile in tiles]
 
 
-def _styles(menu: ContractionMenu, tile: Chosen) -> list[Wish]:
-    contraction, caches, size = menu.contraction, menu.target.caches, menu.contraction.dtype.size
+def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
+    product, caches, size = menu.product, menu.target.caches, menu.product.dtype.size
     row_axis, column_axis = menu.sides(tile["microkernel"])
-    rows, columns = (contraction.a if axis == "m" else contraction.b for axis in (row_axis, column_axis))
+    rows, columns = (product.a if axis == "m" else product.b for axis in (row_axis, column_axis))
     height, width = menu.tile(tile, row_axis), menu.tile(tile, column_axis)
-    row_tiles = ceil_div(contraction.extents[row_axis], height)
+    row_tiles = ceil_div(product.extents[row_axis], height)
     is_dot = tile["microkernel"] == "dot"
 
     def fitting(nbytes: int) -> Any:
@@ -67,16 +71,16 @@ def _styles(menu: ContractionMenu, tile: Chosen) -> list[Wish]:
     def packing(access: Access, if_it_pays: str, pays: bool) -> str:
         if access.constant:
             return "once"
-        return if_it_pays if pays or must_pack(contraction, access, tile["microkernel"]) else "none"
+        return if_it_pays if pays or must_pack(product, access, tile["microkernel"]) else "none"
 
     def beyond_l2(access: Access) -> bool:
-        return menu.nbytes(access) > caches.l2 // 2
+        return menu.product.nbytes(access) > caches.l2 // 2
 
     crowded = max(rows.stride(row_axis), rows.stride("k")) * size % _ALIASING_STRIDE == 0 or (
         rows.stride("k") > 1 and menu.spills(rows)
     )
-    is_narrow = contraction.extents[column_axis] <= width
-    reused = contraction.extents[column_axis] >= 8 * width
+    is_narrow = product.extents[column_axis] <= width
+    reused = product.extents[column_axis] >= 8 * width
 
     # A block of rows stays in the second-level cache while one column panel after another streams past.
     resident_rows: Wish = {
@@ -115,21 +119,21 @@ def _styles(menu: ContractionMenu, tile: Chosen) -> list[Wish]:
         "block_k": 16 if row_tiles == 1 else 32,
         f"block_{column_axis}": WHOLE,
         f"pack_{columns.name}": "none",
-        f"prefetch_{columns.name}": contraction.extents[row_axis] > 4,
+        f"prefetch_{columns.name}": product.extents[row_axis] > 4,
         "prefetch_out": False,
     }
     styles = [resident_rows, resident_columns, short_panel]
-    if contraction.extents[column_axis] <= 2 * width:
+    if product.extents[column_axis] <= 2 * width:
         styles.insert(0, styles.pop(1))
     if row_tiles <= 4 and not is_dot and not columns.constant and menu.spills(columns) and not is_narrow:
-        in_place = not must_pack(contraction, columns, tile["microkernel"])
-        styles.insert(0 if in_place and contraction.extents[row_axis] <= 12 else len(styles), streamed)
+        in_place = not must_pack(product, columns, tile["microkernel"])
+        styles.insert(0 if in_place and product.extents[row_axis] <= 12 else len(styles), streamed)
     return styles
 
 
-def _least_traffic(menu: ContractionMenu, tile: Chosen, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+def _least_traffic(menu: ProductMenu, tile: Chosen, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     """The thread grid whose busiest thread finishes first, counting its arithmetic and what it reads."""
-    extents = menu.contraction.extents
+    extents = menu.product.extents
 
     def cost(grid: tuple[int, ...]) -> float:
         batches, k = ceil_div(extents["batch"], grid[0]), extents["k"] / grid[3]

@@ -4,10 +4,12 @@ import contextlib
 import json
 
 from ..ir.errors import ScheduleError
+from .attention_plan import AttentionSchedule
 from .knobs import Knobs
+from .loop_plan import LoopSchedule
 from .schedule import Schedule
 
-FAMILIES: tuple[type[Knobs], ...] = (Schedule,)
+FAMILIES: tuple[type[Knobs], ...] = (Schedule, LoopSchedule, AttentionSchedule)
 
 
 def show_schedule(knobs: object) -> str:

@@ -45,8 +45,8 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Packing:
-    """How to pack a constant operand ahead of time, on any machine."""
+class PanelPacking:
+    """How to pack a constant operand into panels ahead of time, on any machine."""
 
     shape: tuple[int, int, int]
     """The batches, the lines and the depth."""

@@ -5,9 +5,10 @@ from ..ir.errors import ScheduleError
 from ..targets.limits import MAX_THREADS
 from ..targets.target import Target
 from .plan import Plan, must_pack, registers_needed
+from .product import product_of
 from .schedule import ORDERS, PACKINGS, VECTOR_AXES, Schedule
 
-UNROLLS = (1, 2, 4, 8, 16)
+MAX_UNROLL = 16
 MAX_PREFETCH_STEPS = 1024
 
 
@@ -23,12 +24,25 @@ def legal_plan(contraction: Contraction, schedule: Schedule, target: Target) -> 
     require(schedule.microkernel in VECTOR_AXES, "unknown microkernel")
     require(schedule.order in ORDERS and schedule.sweep in ("m", "n"), "unknown loop order")
     require(schedule.pack_a in PACKINGS and schedule.pack_b in PACKINGS, "unknown packing")
-    require(schedule.unroll in UNROLLS, f"unroll must be one of {UNROLLS}")
+    require(1 <= schedule.unroll <= MAX_UNROLL, f"unroll must be from 1 to {MAX_UNROLL}")
     require(0 <= schedule.prefetch_steps <= MAX_PREFETCH_STEPS, "the prefetch distance is out of range")
     require(schedule.threads <= MAX_THREADS, f"more than {MAX_THREADS} threads")
-    require(schedule.lanes * contraction.dtype.bits in target.instructions, "no vectors of that width")
+    widths = target.instructions(contraction.a.dtype).get(schedule.instruction, {})
+    require(bool(widths), "no such instruction for this type")
+    require(schedule.lanes * contraction.out.dtype.bits in widths, "no vectors of that width")
 
-    plan = Plan(contraction, schedule, target)
+    product = product_of(contraction, widths[max(widths)])
+    plan = Plan(product, schedule, target)
+    require(plan.instruction.rows == 1 or schedule.microkernel == "pairs-n", "a matrix instruction takes pairs-n")
+    require(not plan.instruction.by_lane or plan.step == 1, "only an outer product broadcasts by lane")
+    if product.is_scattered:
+        require(plan.vector_axis == "n", "vectors cannot run along a window")
+        require(schedule.pack_a == "none" and not schedule.prefetch_a, "a window is read where it lies")
+        is_whole = product.a.is_even("k") or product.a.run("k") % (schedule.unroll * plan.step) == 0
+        require(is_whole, "an unrolled iteration must lie within one run of the window")
+    if not product.out.is_even("n"):
+        fits = schedule.microkernel == "outer-n" and product.out.run("n") % schedule.lanes == 0
+        require(fits, "a vector must lie within one block of the result")
     require(plan.column_source.axis.tile % plan.column_lanes == 0, "the tile is not whole vectors")
     require(
         registers_needed(plan.rows, plan.vectors, plan.instruction) <= target.unit.registers,
@@ -41,7 +55,7 @@ def legal_plan(contraction: Contraction, schedule: Schedule, target: Target) -> 
         require(axis.threads <= axis.tiles, f"a thread along {axis.name} has no work")
     for source in plan.sources:
         if source.packing == "none":
-            needed = must_pack(contraction, source.access, schedule.microkernel)
+            needed = must_pack(product, source.access, schedule.microkernel)
             require(not needed, f"{source.name} is not dense along the vectors, so it must be packed")
         if source.packing == "once":
             require(source.prepacked or plan.batch.extent == 1, "only constants of a batch are packed once")

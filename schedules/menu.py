@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, TypeAlias
 
+from ..ir.operand import Operand
 from .knobs import Knobs
+from .storage import Packing
 
 Chosen: TypeAlias = Mapping[str, Any]
 
@@ -17,6 +19,9 @@ WHOLE = 2**40
 class AnyPlan(Protocol):
     @property
     def workspace_bytes(self) -> int: ...
+
+    def packings(self, operands: Sequence[Operand]) -> Mapping[str, Packing]:
+        """Of the kernel's operands, the constants that it expects to be given already staged or packed."""
 
 
 class Menu(Protocol):

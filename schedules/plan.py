@@ -1,14 +1,17 @@
 """The plan: everything that follows from a schedule. Code generation and the cost model both read it."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..ir.contraction import Access, Contraction
+from ..ir.operand import Operand
 from ..targets.instructions import Instruction
 from ..targets.target import CACHE_LINE, Target
-from .layout import Layout, Packing, ceil_div, round_up
+from .layout import Layout, PanelPacking, ceil_div, round_up
+from .product import Access, Product
 from .schedule import VECTOR_AXES, Schedule
+from .storage import Packing, Storage
 
 
 class Axis:
@@ -44,6 +47,11 @@ class Source:
         return self.access.name
 
     @property
+    def batches(self) -> int:
+        """How many it has of its own. A convolution's weights repeat for each image."""
+        return self.access.run("batch") if "batch" in self.access.digits else 1
+
+    @property
     def prepacked(self) -> bool:
         return self.packing == "once" and self.access.constant
 
@@ -68,8 +76,8 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Workspace:
-    """Offsets, in elements from the first aligned address of the workspace."""
+class Scratch:
+    """Offsets, in words from the start of the scratch."""
 
     offsets: Mapping[str, int]
     """Of each packed operand, and of the partial sums of a split k under the result's name."""
@@ -85,37 +93,46 @@ def step_of(microkernel: str, lanes: int) -> int:
 
 def depth_tile(microkernel: str, lanes: int, unroll: int, packs: bool) -> int:
     """What blocks along k are multiples of: an unrolled iteration, and a vector if the kernel packs."""
-    return max(unroll * step_of(microkernel, lanes), lanes if packs else 1)
+    return math.lcm(unroll * step_of(microkernel, lanes), lanes if packs else 1)
 
 
-def tile_sides(contraction: Contraction, microkernel: str) -> tuple[str, str]:
+def tile_sides(product: Product, microkernel: str) -> tuple[str, str]:
     """The axes of a tile's rows and of its columns. A dot product's columns lie densely in the result."""
-    swapped = microkernel == "outer-m" or (microkernel == "dot" and contraction.extents["n"] == 1)
+    swapped = microkernel == "outer-m" or (
+        microkernel == "dot" and (product.extents["n"] == 1 or product.out.stride("n") != 1)
+    )
     return ("n", "m") if swapped else ("m", "n")
 
 
 def registers_needed(rows: int, vectors: int, instruction: Instruction) -> int:
-    """The sums, the smaller side of the tile held whole, and one register that streams the other side."""
-    return rows * vectors + min(rows, vectors) + (1 if instruction.fused else 2)
+    """The sums, one side of the tile held whole, and one register that streams the other side."""
+    rows = ceil_div(rows, instruction.rows)
+    return rows * vectors + (rows if holds_rows(rows, vectors, instruction) else vectors) + 1 + instruction.temporaries
 
 
-def must_pack(contraction: Contraction, access: Access, microkernel: str) -> bool:
+def holds_rows(rows: int, vectors: int, instruction: Instruction) -> bool:
+    return instruction.by_lane or rows < vectors
+
+
+def must_pack(product: Product, access: Access, microkernel: str) -> bool:
     """Whether the microkernel loads vectors from this operand along an axis that is not dense."""
     axis = VECTOR_AXES[microkernel]
-    return axis in access.strides and not contraction.is_dense(access, axis)
+    return axis in access.digits and not product.is_dense(access, axis)
 
 
 class Plan:
     """A tile has `rows` by `vectors` sums. An outer product broadcasts its rows and loads its columns."""
 
-    def __init__(self, contraction: Contraction, schedule: Schedule, target: Target) -> None:
-        self.contraction, self.schedule, self.target = contraction, schedule, target
+    def __init__(self, product: Product, schedule: Schedule, target: Target) -> None:
+        self.product, self.schedule, self.target = product, schedule, target
         self.vector_axis = VECTOR_AXES[schedule.microkernel]
-        self.instruction = target.instructions[schedule.lanes * contraction.dtype.bits]
-        self.line_elements = CACHE_LINE // contraction.dtype.size
+        self.instruction = target.instructions(product.source)[schedule.instruction][
+            schedule.lanes * product.dtype.bits
+        ]
+        self.line_elements = CACHE_LINE // product.dtype.size
         self.step = step_of(schedule.microkernel, schedule.lanes)
 
-        extents = contraction.extents
+        extents = product.extents
         packs = schedule.pack_a != "none" or schedule.pack_b != "none"
         tile_k = depth_tile(schedule.microkernel, schedule.lanes, schedule.unroll, packs)
         self.batch = Axis("batch", extents["batch"], 1, 1, schedule.threads_batch)
@@ -124,10 +141,10 @@ class Plan:
         self.k = Axis("k", extents["k"], tile_k, schedule.block_k, schedule.threads_k)
         self.axes = {axis.name: axis for axis in (self.batch, self.m, self.n, self.k)}
 
-        self.a = self._source(contraction.a, self.m, schedule.pack_a, schedule.prefetch_a)
-        self.b = self._source(contraction.b, self.n, schedule.pack_b, schedule.prefetch_b)
+        self.a = self._source(product.a, self.m, schedule.pack_a, schedule.prefetch_a)
+        self.b = self._source(product.b, self.n, schedule.pack_b, schedule.prefetch_b)
         self.sources = (self.a, self.b)
-        swapped = tile_sides(contraction, schedule.microkernel)[0] == "n"
+        swapped = tile_sides(product, schedule.microkernel)[0] == "n"
         self.row_source, self.column_source = (self.b, self.a) if swapped else (self.a, self.b)
         self.column_lanes = schedule.lanes // self.step
         """How many columns one register of sums covers."""
@@ -151,7 +168,7 @@ class Plan:
         return source.axis.block_tiles * (other.share // other.tile if whole_share else other.block_tiles)
 
     @cached_property
-    def workspace(self) -> Workspace:
+    def scratch(self) -> Scratch:
         offsets: dict[str, int] = {}
         end = 0
 
@@ -161,7 +178,7 @@ class Plan:
             end += round_up(elements, self.line_elements)
 
         if self.k.threads > 1:
-            reserve(self.contraction.out.name, self.k.threads * self.result_elements)
+            reserve(self.product.out.name, self.k.threads * self.result_elements)
         for source in self.sources:
             if source.packing == "once":
                 reserve(source.name, source.workspace)
@@ -169,25 +186,32 @@ class Plan:
         for source in self.sources:
             if source.packs_blocks:
                 reserve(source.name, source.workspace)
-        total = (shared + (end - shared) * self.schedule.threads) * self.contraction.dtype.size
-        return Workspace(offsets, end - shared, total + CACHE_LINE if total else 0)
+        total = (shared + (end - shared) * self.schedule.threads) * self.product.dtype.size
+        return Scratch(offsets, end - shared, total)
+
+    @cached_property
+    def storage(self) -> Storage:
+        return Storage(self.product.stages, self.scratch.nbytes)
 
     @property
     def workspace_bytes(self) -> int:
-        return self.workspace.nbytes
+        return self.storage.workspace_bytes
 
     @property
     def result_elements(self) -> int:
         return self.batch.extent * self.m.extent * self.n.extent
 
-    @property
-    def packings(self) -> dict[str, Packing]:
-        """The constants that the kernel expects to be given already packed."""
-        return {
-            source.name: Packing((self.batch.extent, source.axis.extent, self.k.extent), source.stored, source.layout)
+    def packings(self, operands: Sequence[Operand]) -> dict[str, Packing]:
+        """The constants that the kernel expects to be given already staged or packed."""
+        panels = {
+            source.access.home: PanelPacking(
+                (source.batches, source.axis.extent, self.k.extent), source.stored, source.layout
+            )
             for source in self.sources
             if source.prepacked
         }
+        homes = {access.home for access in self.product.accesses}
+        return self.storage.packings([operand for operand in operands if operand.name in homes], panels)
 
     def _source(self, access: Access, axis: Axis, packing: str, prefetch: bool) -> Source:
         strides = (access.stride("batch"), access.stride(axis.name), access.stride("k"))

@@ -18,7 +18,7 @@ PACKINGS = ("none", "block", "ahead", "once")
 
 @dataclass(frozen=True)
 class Schedule(Knobs):
-    """Sizes count elements."""
+    """Sizes count elements, and along k words."""
 
     microkernel: str
     lanes: int
@@ -45,6 +45,7 @@ class Schedule(Knobs):
     threads_m: int = 1
     threads_n: int = 1
     threads_k: int = 1
+    instruction: str = "fma"
 
     @property
     def threads(self) -> int:
@@ -55,6 +56,7 @@ class Schedule(Knobs):
         prefetched += [f"+{self.prefetch_steps}"] if self.prefetch_steps else []
         grid = {axis: getattr(self, f"threads_{axis}") for axis in ("batch", "m", "n", "k")}
         words = [
+            "" if self.instruction == "fma" else self.instruction,
             f"{self.microkernel} tile={self.tile_m}x{self.tile_n} lanes={self.lanes} unroll={self.unroll}",
             f"block={self.block_m}x{self.block_n}x{self.block_k} order={self.order}/{self.sweep}",
             f"pack={self.pack_a},{self.pack_b}",

@@ -162,4 +162,4 @@ def _closest(choices: Sequence[Any], wanted: Any) -> Any:
 
 
 def _distance(a: float, b: float) -> float:
-    return abs(math.log((a + 0.5) / (b + 0.5)))
+    return abs(math.log((a + 1.5) / (b + 1.5)))

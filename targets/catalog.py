@@ -17,6 +17,7 @@ _AVX512 = f"{_AVX2} avx512f avx512vl avx512bw avx512dq"
 _VNNI = f"{_AVX512} avx512vnni"
 _ALL_X86 = f"{_VNNI} avx512bf16 avxvnni"
 _ALL_ARM = "neon dotprod i8mm bf16"
+_MACOS = "arm64-apple-macosx11.0.0"
 
 X86_64 = Architecture("x86_64", "x86-64", tuple(_ALL_X86.split()), ("llvm.x86.sse2.pause", ()))
 AARCH64 = Architecture("aarch64", "generic", tuple(_ALL_ARM.split()), ("llvm.aarch64.isb", (15,)))
@@ -28,6 +29,8 @@ class _Processor:
     features: str
     cache_kib: tuple[int, int, int]
     llvm_name: str | None = None
+    triple: str | None = None
+    """If not Linux's."""
 
 
 _PROCESSORS = {
@@ -41,11 +44,14 @@ _PROCESSORS = {
     "x86_64-skylake": _Processor(_AVX2, (32, 256, 8192)),
     "x86_64-alderlake": _Processor(f"{_AVX2} avxvnni", (48, 1280, 24576)),
     "x86_64-skylake-avx512": _Processor(_AVX512, (32, 1024, 32768)),
+    "x86_64-sierraforest": _Processor(f"{_AVX2} avxvnni", (32, 4096, 65536)),
     "x86_64-cascadelake": _Processor(_VNNI, (32, 1024, 32768)),
+    "x86_64-cooperlake": _Processor(f"{_VNNI} avx512bf16", (32, 1024, 32768)),
     "x86_64-icelake-server": _Processor(_VNNI, (48, 1280, 49152)),
     "x86_64-sapphirerapids": _Processor(_ALL_X86, (48, 2048, 65536)),
     "x86_64-emeraldrapids": _Processor(_ALL_X86, (48, 2048, 65536)),
     "x86_64-graniterapids": _Processor(_ALL_X86, (48, 2048, 65536)),
+    "x86_64-znver1": _Processor(_AVX2, (32, 512, 8192)),
     "x86_64-znver2": _Processor(_AVX2, (32, 512, 16384)),
     "x86_64-znver3": _Processor(_AVX2, (32, 512, 32768)),
     "x86_64-znver4": _Processor(f"{_VNNI} avx512bf16", (32, 1024, 32768)),
@@ -57,9 +63,21 @@ _PROCESSORS = {
     "aarch64-neoverse-n2": _Processor(_ALL_ARM, (64, 1024, 32768)),
     "aarch64-neoverse-v1": _Processor(_ALL_ARM, (64, 1024, 32768)),
     "aarch64-neoverse-v2": _Processor(_ALL_ARM, (64, 2048, 32768)),
+    "aarch64-neoverse-v3": _Processor(_ALL_ARM, (64, 2048, 32768)),
+    "aarch64-ampere1": _Processor(_ALL_ARM, (64, 2048, 65536)),
+    # Apple's second level is shared by a cluster of cores, and a core's part of it is given here.
+    "aarch64-apple-m1": _Processor("neon dotprod", (128, 3072, 12288), triple=_MACOS),
+    "aarch64-apple-m2": _Processor(_ALL_ARM, (128, 4096, 16384), triple=_MACOS),
+    "aarch64-apple-m3": _Processor(_ALL_ARM, (128, 4096, 16384), triple=_MACOS),
+    "aarch64-apple-m4": _Processor(_ALL_ARM, (128, 4096, 16384), triple=_MACOS),
 }
 
 TARGET_NAMES = tuple(_PROCESSORS)
+
+
+def usual_features(architecture: Architecture, cpu: str) -> frozenset[str]:
+    processor = _PROCESSORS.get(f"{architecture.name}-{cpu}", _PROCESSORS[f"{architecture.name}-generic"])
+    return frozenset(processor.features.split())
 
 
 def describe(architecture: Architecture, cpu: str, features: frozenset[str]) -> Target:
@@ -77,7 +95,7 @@ def describe(architecture: Architecture, cpu: str, features: frozenset[str]) -> 
         processor.llvm_name or cpu,
         features.intersection(architecture.features),
         Caches(*(1024 * size for size in processor.cache_kib)),
-        f"{architecture.name}-unknown-linux-gnu",
+        processor.triple or architecture.linux_triple,
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from ..ir.errors import TargetError
-from .catalog import AARCH64, ARCHITECTURES, describe, parse_target
+from .catalog import AARCH64, ARCHITECTURES, describe, parse_target, usual_features
 from .target import Caches, Target
 
 _LINUX_ARM_FLAGS = {"asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
@@ -29,14 +29,16 @@ def host_target() -> Target:
     if machine not in ARCHITECTURES or sys.platform == "win32":
         raise TargetError(f"Tilewright runs on Unix systems on x86-64 or AArch64, not on {triple}")
     architecture = ARCHITECTURES[machine]
-    if architecture is AARCH64:
+    if architecture is AARCH64 and sys.platform == "darwin":
+        features = set(usual_features(architecture, llvm.get_host_cpu_name()))
+    elif architecture is AARCH64:
         flags = _cpuinfo("Features").split()
         features = {"neon", *(name for flag, name in _LINUX_ARM_FLAGS.items() if flag in flags)}
     else:
         features = {name for name, present in llvm.get_host_cpu_features().items() if present}
     target = describe(architecture, llvm.get_host_cpu_name(), frozenset(features))
     caches = read_caches(Path("/sys/devices/system/cpu/cpu0/cache"), target.caches)
-    return replace(target, caches=caches, triple=target.triple if sys.platform == "linux" else triple)
+    return replace(target, caches=caches, triple=architecture.linux_triple if sys.platform == "linux" else triple)
 
 
 def processor_name() -> str:

@@ -1,17 +1,42 @@
 """Vector units and their multiply-accumulate instructions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from ..ir.dtypes import BF16, F16, F32, F64, INT8, INT16, DType
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """`sum += a * b` on floating-point vectors of one width, lane by lane."""
+    """`sum += a * b` on vectors of one width. That is its portable meaning, which any target can run.
+
+    A lane of `a` or `b` is a *word*: as wide as a sum, and holding one `element` or several that follow one
+    another along k. Each lane of the sum gains the dot product of its two words.
+    """
 
     name: str
     bits: int
     features: frozenset[str]
-    fused: bool = True
-    """One rounding and no temporary register; otherwise a multiplication, then an addition."""
+    sources: tuple[DType, ...]
+    """The operands' types that it serves. They are widened to `element` beforehand, if that is wider."""
+    element: DType | None = None
+    """None for the sum's own type."""
+    intrinsic: str | None = None
+    """LLVM's name for it. Without one, the portable meaning is emitted."""
+    accumulates: bool = True
+    """Whether the intrinsic takes the sum. Otherwise an addition follows it."""
+    unsigned_a: bool = False
+    """It reads `a` as unsigned, so 128 is added to each element of `a` and taken out of the sums again."""
+    rows: int = 1
+    """With 2, a vector is a matrix of two lines by two words, and the sum is their 2x2 product."""
+    by_lane: bool = False
+    """One operand is a lane of a register, so one load serves several broadcasts."""
+    slots: float = 1
+    """Its time on the arithmetic units, in fused multiply-adds."""
+    temporaries: int = 0
+
+    def group(self, source: DType) -> int:
+        """The elements in a word."""
+        return source.wide.size // self.element.size if self.element else 1
 
 
 @dataclass(frozen=True)
@@ -24,6 +49,8 @@ class VectorUnit:
     """Whether a masked store is fast. AVX has one, but AMD's processors run it from microcode."""
     constraint: str = "x"
     """What inline assembly calls its registers."""
+    scale: str | None = None
+    """Its intrinsic for `x * 2**n` on its widest vectors, with `{}` for `ps` or `pd`."""
     llvm_options: tuple[str, ...] = ()
     """LLVM features that steer its code generator, and ask nothing of the hardware."""
 
@@ -32,20 +59,65 @@ def _needs(features: str) -> frozenset[str]:
     return frozenset(features.split())
 
 
-# In both tables, the first row that a target has the features for is the one to use.
+_AVX512 = "avx512f avx512vl"
+_FLOATS, _HALVES = (F32, F64, BF16, F16), (BF16, F16)
+_X86, _NEON = "llvm.x86", "llvm.aarch64.neon"
+_SCALE = f"{_X86}.avx512.mask.scalef.{{}}.512"
+
+# In both tables, the first row that a target has the features for is the one to use: for each name and width.
 VECTOR_UNITS = (
-    VectorUnit("AVX-512", _needs("avx512f avx512vl"), 32, masked_loads=True, masked_stores=True, constraint="v"),
+    VectorUnit("AVX-512", _needs(_AVX512), 32, masked_loads=True, masked_stores=True, constraint="v", scale=_SCALE),
     VectorUnit("AVX2", _needs("avx2"), 16, masked_loads=True),
     VectorUnit("AVX", _needs("avx"), 16, masked_loads=True),
     VectorUnit("SSE", _needs("sse2"), 16),
     VectorUnit("NEON", _needs("neon"), 32, constraint="w", llvm_options=("disable-latency-sched-heuristic",)),
 )
 
+_FMA = (
+    Instruction("fma", 512, _needs(_AVX512), _FLOATS),
+    Instruction("fma", 256, _needs("fma"), _FLOATS),
+    Instruction("fma", 128, _needs("fma"), _FLOATS),
+    Instruction("fma", 256, _needs("avx"), _FLOATS, temporaries=1),
+    Instruction("fma", 128, _needs("sse2"), _FLOATS, temporaries=1),
+    Instruction("fma", 128, _needs("neon"), _FLOATS),
+)
+_SDOT = Instruction("sdot", 128, _needs("dotprod"), (INT8,), INT8, f"{_NEON}.sdot.v4i32.v16i8")
+_BFDOT = Instruction("bfdot", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfdot.v4f32.v8bf16")
+
 INSTRUCTIONS = (
-    Instruction("vfmadd.zmm", 512, _needs("avx512f avx512vl")),
-    Instruction("vfmadd.ymm", 256, _needs("fma")),
-    Instruction("vfmadd.xmm", 128, _needs("fma")),
-    Instruction("vmul+vadd.ymm", 256, _needs("avx"), fused=False),
-    Instruction("mul+add.xmm", 128, _needs("sse2"), fused=False),
-    Instruction("fmla", 128, _needs("neon")),
+    *_FMA,
+    *(
+        Instruction("vnni", bits, _needs(features), (INT8,), INT8, f"{_X86}.avx512.vpdpbusd.{bits}", unsigned_a=True)
+        for features, widths in ((f"{_AVX512} avx512vnni", (512, 256, 128)), ("avx2 avxvnni", (256, 128)))
+        for bits in widths
+    ),
+    *(
+        Instruction(
+            "dpbf16", bits, _needs(f"{_AVX512} avx512bf16"), (BF16,), BF16, f"{_X86}.avx512bf16.dpbf16ps.{bits}"
+        )
+        for bits in (512, 256, 128)
+    ),
+    # Exact, where pmaddubsw would saturate.
+    *(
+        Instruction(
+            "pmaddwd", bits, _needs(features), (INT8,), INT16, f"{_X86}.{name}", False, slots=1.3, temporaries=1
+        )
+        for bits, features, name in (
+            (512, f"{_AVX512} avx512bw", "avx512.pmaddw.d.512"),
+            (256, "avx2", "avx2.pmadd.wd"),
+            (128, "sse2", "sse2.pmadd.wd"),
+        )
+    ),
+    _SDOT,
+    _BFDOT,
+    *(replace(each, name=f"{each.name}.lane", by_lane=True) for each in (_FMA[-1], _SDOT, _BFDOT)),
+    Instruction("smmla", 128, _needs("i8mm"), (INT8,), INT8, f"{_NEON}.smmla.v4i32.v16i8", rows=2),
+    Instruction("bfmmla", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfmmla", rows=2),
+    # The portable forms. Halves stay narrow in memory and are widened in registers; bytes are widened beforehand.
+    *(
+        replace(each, name="widen", sources=(half,), element=half, slots=2, temporaries=each.temporaries + 1)
+        for half in _HALVES
+        for each in _FMA
+    ),
+    *(replace(each, name="widen", sources=(INT8,), slots=2, temporaries=1) for each in _FMA if each.bits == 128),
 )

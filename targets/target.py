@@ -1,8 +1,10 @@
 """A machine that code is generated for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
+from ..ir.dtypes import F32, DType
 from .instructions import INSTRUCTIONS, VECTOR_UNITS, Instruction, VectorUnit
 
 CACHE_LINE = 64
@@ -27,6 +29,10 @@ class Architecture:
     spin_hint: tuple[str, tuple[int, ...]]
     """The intrinsic that a waiting thread repeats, and its arguments."""
 
+    @property
+    def linux_triple(self) -> str:
+        return f"{self.name}-unknown-linux-gnu"
+
 
 @dataclass(frozen=True)
 class Target:
@@ -47,17 +53,26 @@ class Target:
         return next(unit for unit in VECTOR_UNITS if unit.features <= self.features)
 
     @cached_property
-    def instructions(self) -> dict[int, Instruction]:
-        """The best instruction for each vector width in bits, widest first."""
-        best: dict[int, Instruction] = {}
-        for instruction in INSTRUCTIONS:
-            if instruction.features <= self.features:
-                best.setdefault(instruction.bits, instruction)
-        return best
+    def widths(self) -> list[int]:
+        """Of its vectors, in bits, narrowest first."""
+        return sorted(self.instructions(F32)["fma"])
 
     @property
     def vector_bits(self) -> int:
-        return max(self.instructions)
+        return self.widths[-1]
+
+    def instructions(self, dtype: DType) -> Mapping[str, Mapping[int, Instruction]]:
+        """Those that multiply operands of this type, by name and then by width in bits."""
+        return _instructions(self.features, dtype)
 
     def can_run(self, other: "Target") -> bool:
         return self.triple == other.triple and other.features <= self.features
+
+
+@cache
+def _instructions(features: frozenset[str], dtype: DType) -> dict[str, dict[int, Instruction]]:
+    found: dict[str, dict[int, Instruction]] = {}
+    for instruction in INSTRUCTIONS:
+        if instruction.features <= features and dtype in instruction.sources:
+            found.setdefault(instruction.name, {}).setdefault(instruction.bits, instruction)
+    return found

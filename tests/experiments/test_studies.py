@@ -40,7 +40,7 @@ def test_the_studies_run_and_resume(tmp_path, monkeypatch):
 
 
 def test_the_prior_is_regenerated_from_a_survey(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "spread", lambda seed: itertools.repeat(parse_spec("matmul:12x40x20"), 1))
+    monkeypatch.setattr(survey, "spread", lambda *_: itertools.repeat(parse_spec("matmul:12x40x20"), 1))
     monkeypatch.setattr(survey, "GUIDED", 6)
     monkeypatch.setattr(survey, "TOTAL", 9)
     run(survey.app, "measure", tmp_path / "s.db")

@@ -18,7 +18,7 @@ ZEN3 = parse_target("x86_64-znver3")
 
 
 def space(spec, target=ZEN3, threads=1):
-    return Space(ContractionMenu(parse_spec(spec).contraction(), target, threads))
+    return Space(ContractionMenu(parse_spec(spec).lower(), target, threads))
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tilewright.backends.registry import space_for
 from tilewright.ir.dtypes import F32, F64
+from tilewright.ir.matmul import Matmul
 from tilewright.ir.spec import parse_spec
-from tilewright.ir.workload import Matmul
 from tilewright.schedules.key import Key, Setting
 from tilewright.targets.catalog import parse_target
 from tilewright.targets.target import Caches

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from tilewright.backends.registry import backend_for
 from tilewright.codegen.builder import Module
-from tilewright.codegen.contraction import ENTRY, operand_views
+from tilewright.codegen.contraction import operand_views
+from tilewright.codegen.kernel import ENTRY
 from tilewright.codegen.machine import emit_object
 from tilewright.codegen.values import I32, PTR, VOID, Pointer
 
@@ -63,9 +64,7 @@ def plant(key, schedule, fault):
     backend = backend_for(target)
     module = Module(target)
     fn = module.function(ENTRY, [PTR], exported=True)
-    fault(
-        fn, operand_views(fn, key.workload.contraction()), lambda: fn.call("real", VOID, Pointer(fn.arguments[0], PTR))
-    )
+    fault(fn, operand_views(fn, key.workload.lower()), lambda: fn.call("real", VOID, Pointer(fn.arguments[0], PTR)))
     fn.ret()
     real = backend.source(key.workload, schedule, target).replace(ENTRY, "real")
     return replace(backend.compile(key.workload, schedule, target), code=emit_object([str(module), real], target))

@@ -1,0 +1,32 @@
+"""From any plan to its kernel: first the staged copies, then the generator's own phases."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from ..ir.operand import Operand
+from ..schedules.attention_plan import AttentionPlan
+from ..schedules.loop_menu import LoopMenu
+from ..schedules.loop_plan import LoopPlan
+from ..schedules.plan import Plan
+from ..targets.target import Target
+from .attention import attend
+from .builder import Module
+from .contraction import contraction_phases
+from .kernel import Phase, kernel_module
+from .loops import run_loops
+
+
+def generate(plan: Plan | LoopPlan | AttentionPlan, operands: Sequence[Operand], host: Target | None = None) -> Module:
+    """With a `host`, the code is for that, and runs what it lacks of the plan's target by its portable meaning."""
+    phases: list[tuple[Phase, int]] = []
+    for stage in plan.storage.stages:
+        menu = LoopMenu(stage.nest, plan.target, plan.schedule.threads)
+        copying = menu.plan(menu.schedule(next(menu.starting_points())))
+        phases.append((partial(run_loops, copying, stage.copy.name), copying.schedule.threads))
+    if isinstance(plan, Plan):
+        phases += contraction_phases(plan)
+    elif isinstance(plan, LoopPlan):
+        phases.append((partial(run_loops, plan, "out"), plan.schedule.threads))
+    else:
+        phases.append((partial(attend, plan), plan.schedule.threads))
+    return kernel_module(host or plan.target, operands, plan.storage, plan.packings(operands), phases)

@@ -1,0 +1,178 @@
+"""exp, log, tanh and erf on vectors, with no table and no branch. docs/workloads.md states their errors."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from .values import I32, Value, call
+
+
+@dataclass(frozen=True)
+class _Format:
+    """Fitted coefficients are least-squares fits at Chebyshev nodes, constant term first."""
+
+    bits: int
+    fraction_bits: int
+    ln2: tuple[float, float]
+    """In two parts. The first is so short that its product with an exponent is exact."""
+    expm1: Sequence[float]
+    """(exp(x) - 1 - x) / x**2 within ln(2) / 2 of zero."""
+    exp2: Sequence[float]
+    """(2**x - 1) / x on [-1/2, 1/2]."""
+    erf_is_one: float
+    """From here on, erf rounds to 1."""
+    log2_erfc: Sequence[float]
+    """log2(erfc(x)) / x on [0, erf_is_one], weighted by the error that it causes in erf."""
+    series_terms: int
+    """Of the Taylor series of atanh up to 0.18, and of erf up to 1/2."""
+
+    @property
+    def bias(self) -> int:
+        return int(2 ** (self.bits - self.fraction_bits - 2) - 1)
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds to an integer, and leaves that integer, biased as an exponent, in the low bits."""
+        return float(1.5 * 2**self.fraction_bits + self.bias)
+
+
+# fmt: off
+_FORMATS = {
+    "float": _Format(
+        32, 23, (0.693359375, -2.1219444005469057e-4),
+        (0.4999999669595901, 0.1666654065508344, 0.0416676063597328, 0.008366851813589867, 0.001385799852678397),
+        (0.6931472055771004, 0.240226484622813, 0.055503290351536304, 0.009618373251351774,
+         0.0013399848290696257, 0.00015370704816680935),
+        4.0,
+        (-1.6279075216637708, -0.9184377600279163, -0.14834221593085384, 0.027831217640935612,
+         -9.246837797389944e-05, -0.002109016365042309, 0.0007612080881206477, -0.00012915133945690506,
+         8.97400871880074e-06),
+        6,
+    ),
+    "double": _Format(
+        64, 52, (0.6931471803691238, 1.9082149292705877e-10),
+        [1 / math.factorial(power) for power in range(2, 14)],
+        (0.6931471805599453, 0.24022650695910133, 0.05550410866481954, 0.009618129107593736,
+         0.0013333558146874727, 0.00015403530457518835, 1.5252733412140717e-05, 1.3215435106247474e-06,
+         1.0178229258049394e-07, 7.073810155099862e-09, 4.4307278984014654e-10),
+        6.0,
+        (-1.627907028611089, -0.9184481885286292, -0.1482695250652038, 0.02759651481491154,
+         0.0003018111465317415, -0.0024471479603751754, 0.0008515268807780652, -3.778454759867524e-05,
+         -9.2062905060981e-05, 4.123798470723038e-05, -2.7485515559875404e-06, -6.358198407551138e-06,
+         4.414833450161026e-06, -1.7718178287915775e-06, 5.05940296838437e-07, -1.0715282200877268e-07,
+         1.661800317132781e-08, -1.7635716183450204e-09, 1.0075632742180221e-10, 1.903175707592526e-12,
+         -8.574484906917439e-13, 6.425935682106294e-14, -1.7717591644874727e-15),
+        12,
+    ),
+}
+# fmt: on
+
+
+def exp(x: Value, scale: str | None = None) -> Value:
+    """`scale` is the target's intrinsic for `x * 2**n` on vectors like `x`, if it has one."""
+    form = _FORMATS[str(x.element)]
+    # Where the result is zero, it is not reached by underflowing, which many processors do in microcode.
+    is_zero = x < -(form.bias + form.fraction_bits + 0.01) * math.log(2)
+    x = is_zero.select(0.0, _at_most(x, (form.bias + 2) * math.log(2)))
+    shifted, whole, rest = _reduced(x, form)
+    near_one = _polynomial(rest, (1.0, 1.0, *form.expm1))
+    if scale:
+        return is_zero.select(0.0, _scaled(near_one, whole, scale))
+    # In two steps, since 2**whole itself may lie outside the normal range.
+    exponent = _integers(shifted, form) - _integers(x.like(form.rounder), form) + 2 * form.bias
+    half = exponent >> 1
+    return is_zero.select(0.0, near_one * _power(half, x, form) * _power(exponent - half, x, form))
+
+
+def decay(x: Value) -> Value:
+    """exp(x) for x up to 0, and quicker. What would not be a normal number is zero. The error grows with |x|."""
+    form = _FORMATS[str(x.element)]
+    x = x * math.log2(math.e)
+    is_zero = x < 2.0 - form.bias
+    return is_zero.select(0.0, _exp2(is_zero.select(0.0, x), form))
+
+
+def log(x: Value) -> Value:
+    """With x = 2**e * (1 + f), as e * ln(2) + 2 * atanh(f / (2 + f))."""
+    form = _FORMATS[str(x.element)]
+    is_tiny = x < 2.0 ** (1 - form.bias)
+    bits = _integers(is_tiny.select(x * 2.0**form.fraction_bits, x), form)
+    # The exponent is rounded up from the square root of 2 on, so that f lies around zero.
+    biased = (bits + (_integers(x.like(1.0), form) - _integers(x.like(math.sqrt(0.5)), form))) >> form.fraction_bits
+    f = (bits - ((biased - form.bias) << form.fraction_bits)).convert("bitcast", x.type) - 1.0
+    e = (biased + _integers(x.like(form.rounder - form.bias), form)).convert("bitcast", x.type) - form.rounder
+    e = is_tiny.select(e - float(form.fraction_bits), e)
+    s, half_square = f / (f + 2.0), f * f * 0.5
+    tail = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(form.series_terms - 2)])
+    small = s.multiply_add(half_square + tail, e * form.ln2[1]) - half_square
+    result = e.multiply_add(form.ln2[0], small + f)
+    unusual = (x < 0.0).select(math.nan, x.equals(0.0).select(-math.inf, x))
+    return ((x > 0.0) & (x < math.inf)).select(result, unusual)
+
+
+def tanh(x: Value) -> Value:
+    """As t / (t + 2) with t = exp(2 * |x|) - 1, which keeps its accuracy near zero."""
+    form = _FORMATS[str(x.element)]
+    shifted, _, rest = _reduced(_at_most(x.intrinsic("fabs") * 2.0, 0.8 * form.fraction_bits), form)
+    power = _power(_integers(shifted, form), x, form)
+    t = power.multiply_add((rest * rest).multiply_add(_polynomial(rest, form.expm1), rest), power - 1.0)
+    return (t / (t + 2.0)).intrinsic("copysign", x)
+
+
+def erf(x: Value) -> Value:
+    terms = range(_FORMATS[str(x.element)].series_terms)
+    series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in terms]
+    return (x.intrinsic("fabs") < 0.5).select(x * _polynomial(x * x, series), _rough_erf(x))
+
+
+def gelu(x: Value) -> Value:
+    return x * 0.5 * (_rough_erf(x * math.sqrt(0.5)) + 1.0)
+
+
+def _rough_erf(x: Value) -> Value:
+    """As 1 - 2**log2(erfc(|x|)). Its absolute error is under one epsilon, which is too much only near zero."""
+    form = _FORMATS[str(x.element)]
+    size = _at_most(x.intrinsic("fabs"), form.erf_is_one)
+    erfc = _exp2(size * _polynomial(size, form.log2_erfc), form)
+    return (1.0 - erfc).intrinsic("copysign", x)
+
+
+def _exp2(x: Value, form: _Format) -> Value:
+    """2**x, for results in the normal range."""
+    shifted = x + form.rounder
+    return _polynomial(x - (shifted - form.rounder), (1.0, *form.exp2)) * _power(_integers(shifted, form), x, form)
+
+
+def _reduced(x: Value, form: _Format) -> tuple[Value, Value, Value]:
+    """x as whole * ln(2) + rest. It gives `whole` plus the rounder, `whole`, and `rest`."""
+    shifted = x.multiply_add(math.log2(math.e), form.rounder)
+    whole = shifted - form.rounder
+    return shifted, whole, whole.multiply_add(-form.ln2[1], whole.multiply_add(-form.ln2[0], x))
+
+
+def _scaled(x: Value, exponent: Value, intrinsic: str) -> Value:
+    """AVX-512's form also takes a vector to blend with, a mask, and a rounding mode, of which 4 is the usual."""
+    arguments = [x.raw, exponent.raw, x.raw, ir.IntType(x.lanes)(-1), I32(4)]
+    return call(x.builder, intrinsic, x.type, arguments)
+
+
+def _power(biased: Value, like: Value, form: _Format) -> Value:
+    return (biased << form.fraction_bits).convert("bitcast", like.type)
+
+
+def _integers(x: Value, form: _Format) -> Value:
+    return x.each("bitcast", ir.IntType(form.bits))
+
+
+def _at_most(x: Value, limit: float) -> Value:
+    """NaN stays NaN."""
+    return (x > limit).select(limit, x)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    value = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        value = value.multiply_add(x, coefficient)
+    return value

@@ -1,0 +1,84 @@
+"""Attention: `softmax(scale * q @ k.T + mask) @ v` for every head."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from .dtypes import F32, DType
+from .errors import SpecError
+from .operand import Operand
+from .workload import Workload, spell_sizes
+
+
+@dataclass(frozen=True)
+class Attention(Workload):
+    operator: ClassVar[str] = "attention"
+
+    batch: int
+    heads: int
+    queries: int
+    depth: int
+    keys: int
+    dtype: DType = F32
+    causal: bool = False
+    """Query i sees the keys up to i."""
+    mask: tuple[int, ...] | None = None
+    """The shape of an additive mask, which broadcasts to (batch, heads, queries, keys)."""
+    scale: float | None = None
+    """None for one over the square root of the depth."""
+    bshd: bool = False
+    """Whether the heads of one token lie side by side, as a projection leaves them."""
+    fast: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.dtype.is_real:
+            raise SpecError(f"attention needs a floating-point type, not {self.dtype}")
+        if self.mask and self.causal:
+            raise SpecError("options causal and mask exclude each other")
+        full = (self.batch, self.heads, self.queries, self.keys)
+        if self.mask and (
+            self.mask[3] != self.keys or any(x not in (1, y) for x, y in zip(self.mask, full, strict=True))
+        ):
+            raise SpecError(f"the mask must have the shape {spell_sizes(*full)}, or 1 in any of the first three places")
+
+    def __str__(self) -> str:
+        options = {
+            f"keys={self.keys}": self.keys != self.queries,
+            f"scale={self.scale!r}": self.scale is not None,
+            self.dtype.name: self.dtype != F32,
+            "bshd": self.bshd,
+            "causal": self.causal,
+            "mask": self.mask == (1, 1, self.queries, self.keys),
+            f"mask={spell_sizes(*self.mask or ())}": self.mask not in (None, (1, 1, self.queries, self.keys)),
+            "fast": self.fast,
+        }
+        sizes = spell_sizes(self.batch, self.heads, self.queries, self.depth)
+        return ":".join([self.operator, sizes, *(option for option, is_set in options.items() if is_set)])
+
+    @property
+    def factor(self) -> float:
+        return 1 / math.sqrt(self.depth) if self.scale is None else self.scale
+
+    @property
+    def flops(self) -> int:
+        seen = min(self.queries, self.keys)
+        pairs = seen * (seen + 1) // 2 + (self.queries - seen) * self.keys if self.causal else self.queries * self.keys
+        return 4 * self.batch * self.heads * pairs * self.depth
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        own = [self._heads(name, self.queries if name == "q" else self.keys, self.dtype) for name in "qkv"]
+        if not self.mask:
+            return tuple(own)
+        return (*own, Operand("mask", self.mask[2:] if self.mask[:2] == (1, 1) else self.mask, self.dtype.wide))
+
+    @property
+    def output(self) -> Operand:
+        return self._heads("out", self.queries, self.dtype.wide)
+
+    def lower(self) -> Self:
+        return self
+
+    def _heads(self, name: str, tokens: int, dtype: DType) -> Operand:
+        middle = (tokens, self.heads) if self.bshd else (self.heads, tokens)
+        return Operand(name, (self.batch, *middle, self.depth), dtype)

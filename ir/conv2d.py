@@ -1,0 +1,155 @@
+"""Convolutions: a contraction whose m and k are several axes each, or if depthwise a loop nest."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
+
+from .contraction import Contraction
+from .dtypes import DType
+from .errors import SpecError
+from .expr import Expr, axis, cast, reduce
+from .indexing import load
+from .nest import Nest, Stage, axes_for
+from .operand import Operand
+from .workload import Fused, spell_sizes
+
+Pair: TypeAlias = tuple[int, int]
+
+LAYOUTS = {"nchw": 1, "nhwc": 1, "nchw4c": 4, "nchw8c": 8, "nchw16c": 16}
+"""With the channels in a block. A blocked array has the shape (N, C / block, H, W, block)."""
+
+
+@dataclass(frozen=True)
+class Conv2d(Fused):
+    operator: ClassVar[str] = "conv2d"
+    weights: ClassVar[str] = "w"
+
+    images: int
+    channels: int
+    size: Pair
+    filters: int
+    kernel: Pair
+    stride: Pair = (1, 1)
+    pad: tuple[int, int, int, int] = (0, 0, 0, 0)
+    """Top, left, bottom and right."""
+    dilation: Pair = (1, 1)
+    groups: int = 1
+    layout: str = "nchw"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.channels % self.groups or self.filters % self.groups:
+            raise SpecError(f"groups={self.groups} must divide both the channels and the filters")
+        if min(self.output_size) < 1:
+            raise SpecError("the kernel is larger than the padded image")
+        parts = 1 if self.is_depthwise else self.groups
+        if self.channels // parts % self.block or self.filters // parts % self.block:
+            raise SpecError(f"layout={self.layout} needs channels and filters in multiples of {self.block * parts}")
+
+    def __str__(self) -> str:
+        head = [spell_sizes(self.images, self.channels, *self.size), f"filters={self.filters}"]
+        head.append(f"kernel={spell_sizes(*self.kernel)}")
+        for name, default in (("stride", 1), ("pad", 0), ("dilation", 1)):
+            sizes = getattr(self, name)
+            while len(sizes) > 1 and sizes[: len(sizes) // 2] == sizes[len(sizes) // 2 :]:
+                sizes = sizes[: len(sizes) // 2]
+            head += [f"{name}={spell_sizes(*sizes)}"] * (sizes != (default,))
+        head += [f"groups={self.groups}"] * (self.groups > 1)
+        return self._spell(head, {"nhwc": self.layout == "nhwc", f"layout={self.layout}": self.block > 1})
+
+    @property
+    def block(self) -> int:
+        return LAYOUTS[self.layout]
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.channels == self.filters
+
+    @property
+    def output_size(self) -> tuple[int, ...]:
+        padded = (size + before + after for size, before, after in zip(self.size, self.pad, self.pad[2:], strict=False))
+        sides = zip(padded, self.kernel, self.stride, self.dilation, strict=True)
+        return tuple((size - gap * (taps - 1) - 1) // step + 1 for size, taps, step, gap in sides)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.images * self.inputs[1].size * math.prod(self.output_size)
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        w = Operand("w", (self.filters, self.channels // self.groups, *self.kernel), self.dtype, self.const)
+        return (self._images("x", self.channels, self.size, self.dtype), w, *self.extras(self.filters))
+
+    @property
+    def output(self) -> Operand:
+        return self._images("out", self.filters, self.output_size, self.dtype.wide)
+
+    def lower(self) -> Contraction | Nest:
+        return self._depthwise() if self.is_depthwise else self._contraction()
+
+    def _contraction(self) -> Contraction:
+        x, w, *extras = self.inputs
+        image, group = axis("image", self.images), axis("group", self.groups)
+        row, column = map(axis, ("row", "column"), self.output_size)
+        r, s = map(axis, "rs", self.kernel)
+        channel_axes, channel = self._blocked("channel", w.shape[1])
+        filter_axes, own_filter = self._blocked("filter", self.filters // self.groups)
+        filter_ = group * (self.filters // self.groups) + own_filter
+        is_pointwise = (*self.kernel, *self.stride, *self.pad) == (1, 1, 1, 1, 0, 0, 0, 0)
+        # Where an image's pixels simply follow those of the last one, all images are one tall matrix.
+        is_tall = is_pointwise and self.layout == "nhwc"
+        return Contraction(
+            batch=(group,) if is_tall else (image, group),
+            m=(image, row, column) if is_tall else (row, column),
+            n=filter_axes,
+            k=(r, s, *channel_axes),
+            a=self._at(x, image, group * w.shape[1] + channel, *self._window(row, column, r, s)),
+            b=load(w, filter_, channel, r, s),
+            out=self._at(self.output, image, filter_, row, column),
+            epilogue=self.epilogue,
+            extras=tuple(self._at(each, image, filter_, row, column) for each in extras),
+        )
+
+    def _depthwise(self) -> Nest:
+        """Vectors run along the layout's last axis. If that holds channels, so must the weights' last."""
+        x, w, *extras = self.inputs
+        axes = axes_for(self.output.shape)
+        image, channel, row, column = (axes[i] for i in ((0, 3, 1, 2) if self.layout == "nhwc" else range(4)))
+        channel = channel * self.block + axes[4] if self.block > 1 else channel
+        r, s = map(axis, "rs", self.kernel)
+        stages: tuple[Stage, ...] = ()
+        weight = cast(load(w, channel, 0, r, s), self.dtype.wide)
+        if self.layout != "nchw":
+            taps = Nest.of((*self.kernel, self.channels), lambda i, j, k: cast(load(w, k, 0, i, j), self.dtype.wide))
+            stages = (Stage.of("taps", w, taps),)
+            weight = load(stages[0].copy, r, s, channel)
+        pixel = cast(self._at(x, image, channel, *self._window(row, column, r, s)), self.dtype.wide)
+        given = tuple(self._at(each, image, channel, row, column) for each in extras)
+        return Nest(axes, self.finish(reduce("sum", pixel * weight, r, s), given), stages)
+
+    def _window(self, row: Expr, column: Expr, r: Expr, s: Expr) -> list[Expr]:
+        sides = zip((row, column), (r, s), self.stride, self.dilation, self.pad, strict=False)
+        return [place * step + tap * gap - before for place, tap, step, gap, before in sides]
+
+    def _blocked(self, name: str, count: int) -> tuple[tuple[Expr, ...], Expr]:
+        """The axes that count so many channels in this layout, and the channel that they stand for."""
+        if self.block == 1:
+            return (axis(name, count),), axis(name, count)
+        outer, inner = axis(name, count // self.block), axis(f"{name}_in_block", self.block)
+        return (outer, inner), outer * self.block + inner
+
+    def _images(self, name: str, channels: int, size: tuple[int, ...], dtype: DType) -> Operand:
+        if self.block > 1:
+            return Operand(name, (self.images, channels // self.block, *size, self.block), dtype)
+        return Operand(
+            name, (self.images, *size, channels) if self.layout == "nhwc" else (self.images, channels, *size), dtype
+        )
+
+    def _at(self, operand: Operand, image: Expr, channel: Expr, row: Expr, column: Expr) -> Expr:
+        if len(operand.shape) == 1:
+            return load(operand, channel)
+        if self.block > 1:
+            return load(operand, image, channel // self.block, row, column, channel % self.block)
+        return load(
+            operand, *((image, row, column, channel) if self.layout == "nhwc" else (image, channel, row, column))
+        )

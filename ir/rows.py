@@ -1,0 +1,101 @@
+"""Operators that normalise each row of a matrix. Each is one loop nest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from .errors import SpecError
+from .expr import Expr, apply, axis, cast, reduce
+from .indexing import load
+from .nest import Nest, axes_for
+from .operand import Operand
+from .workload import Fused, spell_sizes
+
+DEFAULT_EPS = 1e-5
+
+Row = Callable[[Expr], Expr]
+"""From a column to the element there."""
+
+
+def softmax(row: Row, column: Expr, r: Expr) -> Expr:
+    """`r` runs over the row. A NaN needs no place in the maximum, since it spoils the sum."""
+    top = reduce("nanmax", row(r), r)
+    return apply("exp", row(column) - top) * (1 / reduce("sum", apply("exp", row(r) - top), r))
+
+
+def standardise(row: Row, column: Expr, r: Expr, eps: float) -> Expr:
+    """The variance is summed about the mean, in a second pass, so a large mean costs no accuracy."""
+    mean = reduce("sum", row(r), r) / r.extent
+    variance = reduce("sum", (row(r) - mean) * (row(r) - mean), r) / r.extent
+    return (row(column) - mean) * (1 / apply("sqrt", variance + eps))
+
+
+@dataclass(frozen=True)
+class _RowOperator(Fused):
+    rows: int
+    columns: int
+
+    def __post_init__(self) -> None:
+        if not self.dtype.is_real:
+            raise SpecError(f"{self.operator} needs a floating-point type, not {self.dtype}")
+
+    def __str__(self) -> str:
+        return self._spell([spell_sizes(self.rows, self.columns)])
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return (replace(self.output, name="x", dtype=self.dtype), *self.extras(self.columns))
+
+    @property
+    def output(self) -> Operand:
+        return Operand("out", (self.rows, self.columns), self.dtype.wide)
+
+    def lower(self) -> Nest:
+        i, j = axes_for(self.output.shape)
+        x, *others = self.inputs
+        given = {each.name: load(each, *(i, j)[-len(each.shape) :]) for each in others}
+        value = self._normalise(lambda at: cast(load(x, i, at), self.dtype.wide), j, axis("r", self.columns), given)
+        return Nest((i, j), self.finish(value, tuple(given.values())))
+
+    def _normalise(self, row: Row, column: Expr, r: Expr, given: dict[str, Expr]) -> Expr:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Softmax(_RowOperator):
+    operator: ClassVar[str] = "softmax"
+
+    @property
+    def flops(self) -> int:
+        return 5 * self.output.size
+
+    def _normalise(self, row: Row, column: Expr, r: Expr, given: dict[str, Expr]) -> Expr:
+        return softmax(row, column, r)
+
+
+@dataclass(frozen=True)
+class LayerNorm(_RowOperator):
+    """It always has a `scale` and a `bias`, which come before any epilogue."""
+
+    operator: ClassVar[str] = "layernorm"
+
+    eps: float = DEFAULT_EPS
+
+    def __str__(self) -> str:
+        return self._spell([spell_sizes(self.rows, self.columns), *[f"eps={self.eps!r}"] * (self.eps != DEFAULT_EPS)])
+
+    @property
+    def flops(self) -> int:
+        return 8 * self.output.size
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        x, *extras = super().inputs
+        own = [Operand(name, (self.columns,), self.dtype.wide, self.const) for name in ("scale", "bias")]
+        return tuple(dict.fromkeys([x, *own, *extras]))
+
+    def _plain(self) -> list["LayerNorm"]:
+        return [each for each in super()._plain() if not each.bias]
+
+    def _normalise(self, row: Row, column: Expr, r: Expr, given: dict[str, Expr]) -> Expr:
+        return standardise(row, column, r, self.eps) * given["scale"] + given["bias"]
