@@ -12,6 +12,7 @@ from ..ir.expr import Expr
 from ..ir.indexing import Affine, bounds
 from ..schedules.loop_form import Address
 from ..schedules.loop_plan import LANES, MAX_STRIDE, LoopPlan
+from ..targets.target import CACHE_LINE
 from .kernel import Frame
 from .places import FIRST, Cell, Position, vector_axis
 from .values import I8, Pointer, Value, both, element_type
@@ -40,6 +41,11 @@ class Memory:
         vectors = Vectors(self._fn, value.element, self._lanes if count else 1)
         pointer = self._pointer(address, self._position(address.offset, cell))
         vectors.store(pointer, value.spread(vectors.lanes), count or 1)
+
+    def prefetch(self, address: Address, cell: Cell, ahead: int) -> None:
+        offset, size = self._position(address.offset, cell), address.operand.dtype.size
+        if offset.constant * size % CACHE_LINE < self._lanes * size:
+            (self._pointer(address, offset) + ahead).prefetch(level=2)
 
     def reload(self, address: Address, cell: Cell, axis: Expr) -> Value:
         return self._read(address, cell, axis)

@@ -121,6 +121,8 @@ class TileValues:
     def _fold(self, node: Expr, sums: Sequence[Value], cells: Sequence[Cell], count: int) -> list[Value]:
         """Fold one more term into the first `count` lanes of each sum."""
         term = node.arguments[0]
+        for (address, ahead), cell in itertools.product(self._plan.prefetches.get(node, ()), cells):
+            self.memory.prefetch(address, cell, ahead)
         if node in self._plan.kept:
             last = self._form.axes[-1]
             steps = tuple((node.detail[0] if axis is last else axis, step) for axis, step in self._result.offset.terms)

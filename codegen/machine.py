@@ -51,12 +51,12 @@ def _optimised(sources: Sequence[str], target: Target, exports: Collection[str] 
             symbol.linkage = "internal"
     module.verify()
 
-    # The generators unroll and vectorise for themselves, so only clean-up is left to do.
+    # The generators unroll and vectorise for themselves, so only clean-up is left to do. NewGVN, the only
+    # value numbering on offer, fails its own assertions on some nests; instruction selection merges repeats anyway.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
-    passes.add_new_gvn_pass()
     with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)) as builder:
         passes.run(module, builder)
     # llvmlite's own `close` misses this, and leaks about 50 KB.

@@ -13,9 +13,6 @@ from .casts import convert
 from .values import I32, Type, Value, call, element_type
 from .vectors import Vectors
 
-_SPARE_REGISTERS = 4
-"""With fewer left over, the order of loads and arithmetic is not left to LLVM."""
-
 
 class _BFloat(ir.Type):  # type: ignore[misc]
     """llvmlite has no name for it."""
@@ -65,12 +62,11 @@ class Multiplier:
         row, column, rows = cache(row), cache(column), len(sums) // width
         lines = [[(i, j) for j in range(width)] for i in range(rows)]
         by_column = holds_rows(rows, width, self.instruction)
-        is_tight = len(sums) + (rows if by_column else width) + _SPARE_REGISTERS > self.vectors.unit.registers
         for line in zip(*lines, strict=True) if by_column else lines:
             for i, j in line:
                 y, x = column(j), row(i)
                 sums[i * width + j] = accumulate(sums[i * width + j], x, y)
-            if is_tight or not self.source.wide.is_real:  # Integer sums would also be reordered.
+            if 3 * len(sums) > self.vectors.unit.registers:
                 self.vectors.settle([sums[i * width + j] for i, j in line])
 
     def _native(self, total: Value, row: Value, column: Value) -> Value:

@@ -57,6 +57,7 @@ def _(plan: LoopPlan, cold: bool) -> dict[str, float]:
         "row stride aliasing": log2(1 + (schedule.rows - 1) * max(gcd(stride, 4096) for stride in strides) / 4096),
         "edge waste": log2(prod(plan.tiles(axis) * plan.tile[axis] / form.extents[axis] for axis in form.axes)),
         "dense run": log2(min(run * results.dtype.size, 16384)),
+        "prefetches": schedule.prefetch,
         "blocked": schedule.block > 0,
         "terms written out": log2(
             1 + sum(prod(form.extents[x] for x in plan.loops(node)[1]) for node in form.reductions)

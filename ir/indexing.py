@@ -123,7 +123,7 @@ def load(operand: Operand, *indices: Term) -> Expr:
 def pad(element: Expr, fill: Term) -> Expr:
     if element.op != "load":
         raise SpecError("pad takes an element of an operand, as in pad(x[i-1],0)")
-    return Expr("pad", typed("pad", (element, fill)), element.dtype) if guards(element) else element
+    return Expr("pad", typed("pad", (element, fill)), element.dtype)
 
 
 def offset(element: Expr) -> Affine:
@@ -167,4 +167,4 @@ def _rebuilt(node: Expr, arguments: Sequence[Expr]) -> Expr:
         return node
     if node.op == "load":
         return load(node.operand, *arguments)
-    return pad(*arguments) if node.op == "pad" else Expr(node.op, tuple(arguments), node.dtype, node.detail)
+    return Expr(node.op, tuple(arguments), node.dtype, node.detail)

@@ -11,6 +11,7 @@ from .product import Product
 
 _LATENCY = 4
 _TILE_OVERHEAD = 10
+_USUAL_DEPTH = 384
 _CYCLES_PER_LOAD = 0.12
 """What a load costs even when the ports have room for it: it may miss, and it takes a slot to issue."""
 _ADDRESS_REGISTERS = 8
@@ -44,8 +45,10 @@ def core_cycles(product: Product, instruction: Instruction, microkernel: str, ro
                 finish = tile_rows * 2 * (width + stages)
             elif interleaves:
                 finish = 2 * sums
+            elif transposes:  # After every block along k, and into as many cache lines as the tile has columns.
+                finish = width * lanes * (stages + 3) * ceil_div(tile_rows, lanes) * ceil_div(steps, _USUAL_DEPTH)
             else:
-                finish = width * lanes * (stages + 1) * ceil_div(tile_rows, lanes) if transposes else sums
+                finish = sums
             cycles += row_tiles * column_tiles * (steps * step + finish + _TILE_OVERHEAD)
     for access, axis in ((product.a, "m"), (product.b, "n")):
         if not access.constant and must_pack(product, access, microkernel):

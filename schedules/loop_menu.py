@@ -29,6 +29,8 @@ class LoopMenu:
         self._last = form.axes[-1]
         self._operations = sum(min(cost(node), 40) + (node.op == "load") for node in form.nodes)
         self._has_rows = any(self._last not in node.axes and form.live(node.detail) for node in form.reductions)
+        is_large = sum(operand.nbytes for operand in nest.operands) > target.caches.l2 // 4
+        self._prefetches = self._has_rows and is_large and len(form.axes) > 1
         self._columns = [form.live(node.detail) for node in form.reductions if self._last in node.axes]
 
     @property
@@ -41,6 +43,7 @@ class LoopMenu:
             "rows": self._rows,
             "vectors": self._vectors,
             "block": self._blocks,
+            "prefetch": lambda _: (False, True) if self._prefetches else (False,),
             "share": self._shares,
         }
 
@@ -61,11 +64,12 @@ class LoopMenu:
 
         def cycles(wish: Chosen) -> float:
             # Of tiles that look equally fast, the smaller is the safer.
-            return loop_costs(self.plan(self.schedule(wish))).total * (1 + 0.002 * wish["rows"] * wish["vectors"])
+            size = wish["rows"] * wish["vectors"] * max(5, self._operations)
+            return loop_costs(self.plan(self.schedule(wish))).total * (1 + size / 2500)
 
         best = []
         for along in self.knobs["along"]({}):
-            head: dict[str, Any] = {"along": along, "block": 0, "share": (0, 1)}
+            head: dict[str, Any] = {"along": along, "block": 0, "prefetch": self._prefetches, "share": (0, 1)}
             head["lanes"] = self._lanes(head)[-1]
             head["unroll"] = max(each for each in self._unrolls(head) if each < 2 or self._written(each) <= 9)
             for row_axis in self._row_axes(head):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..ir.errors import ScheduleError
-from ..ir.expr import Expr
+from ..ir.expr import Expr, nodes, operations
 from ..ir.operand import Operand
 from ..targets.limits import MAX_THREADS
 from ..targets.target import Target
@@ -40,6 +40,8 @@ class LoopSchedule(Knobs):
     """How many of each reduction's last axes are written out."""
     block: int = 0
     """If not 0, so many tiles of the last axis are done for all other indices before the next so many."""
+    prefetch: bool = False
+    """During a row's costliest reduction, fetch what the next tile of rows will read there."""
     split_axis: int = 0
     split: int = 1
     """The threads that share that axis."""
@@ -54,6 +56,7 @@ class LoopSchedule(Knobs):
             f"rows={self.rows}@{self.row_axis}" * (self.rows > 1),
             f"unroll={self.unroll}" * (self.unroll > 0),
             f"block={self.block}" * (self.block > 0),
+            "prefetch" * self.prefetch,
             f"threads={self.split}@{self.split_axis}" * (self.split > 1),
         ]
         return " ".join(filter(None, words))
@@ -109,6 +112,19 @@ class LoopPlan:
         if stride and is_square and address.stride(self.row_axis) == 1:
             return "transposed"
         return "strided" if stride and 1 < stride <= MAX_STRIDE else "gathered"
+
+    @cached_property
+    def prefetches(self) -> dict[Expr, list[tuple[Address, int]]]:
+        """For a reduction, what it fetches with each term, and how many elements ahead."""
+        form = self.form
+        across = {node: axis for node in form.reductions if (axis := self.loops(node)[2])}
+        outer = form.axes[: -1 if self.vector_axis else None]
+        if not (self.schedule.prefetch and across and outer):
+            return {}
+        node = max(across, key=lambda each: operations(each.arguments[0]))
+        read = [form.addresses[x] for x in nodes(node, children=form.parts) if x.op == "load"]
+        dense = [x for x in read if x.stride(across[node]) == 1 and not x.atoms and x.stride(outer[-1])]
+        return {node: [(x, x.offset.coefficient(outer[-1]) * self.tile[outer[-1]]) for x in dense]}
 
     @cached_property
     def storage(self) -> Storage:

@@ -98,9 +98,8 @@ def depth_tile(microkernel: str, lanes: int, unroll: int, packs: bool) -> int:
 
 def tile_sides(product: Product, microkernel: str) -> tuple[str, str]:
     """The axes of a tile's rows and of its columns. A dot product's columns lie densely in the result."""
-    swapped = microkernel == "outer-m" or (
-        microkernel == "dot" and (product.extents["n"] == 1 or product.out.stride("n") != 1)
-    )
+    is_along_m = product.out.stride("m") == 1 and (product.extents["n"] == 1 or product.out.stride("n") != 1)
+    swapped = microkernel == "outer-m" or (microkernel == "dot" and is_along_m)
     return ("n", "m") if swapped else ("m", "n")
 
 
