@@ -11,6 +11,7 @@ import numpy as np
 
 from ..ir.dtypes import Array
 from ..ir.errors import Error
+from ..ir.loops import Loops
 from ..ir.reference import reference, sample_inputs
 from ..ir.workload import Fused
 from ..schedules.key import Key
@@ -41,7 +42,7 @@ def installed_frameworks() -> list[Any]:
 def framework_contestants(key: Key) -> Iterator[Contestant]:
     """A framework keeps its own weights, which cannot be made cold. So a cold key gets none."""
     workload = key.workload
-    if key.setting.cache == "cold" or not workload.inputs or (isinstance(workload, Fused) and workload.formula):
+    if key.setting.cache == "cold" or isinstance(workload, Loops) or (isinstance(workload, Fused) and workload.formula):
         return
     inputs = sample_inputs(workload)
     expected = reference(workload, inputs)

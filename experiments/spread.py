@@ -57,7 +57,7 @@ def _sizes(workload: Workload) -> object:
         return workload.m, workload.n, workload.k
     if isinstance(workload, Conv2d):
         return replace(workload.bare, layout="nchw", dtype=F32)
-    return str(workload).split(":")[:2]
+    return tuple(str(workload).split(":")[:2])
 
 
 def _matmul(rng: random.Random, types: Sequence[str] = ("f32",) * 11 + ("f64",)) -> str:

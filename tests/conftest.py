@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 
@@ -24,6 +25,12 @@ def _campaign(tmp_path_factory):
 def tuned_db(_campaign, tmp_path):
     """A database of its own in which the workloads of `TUNED` have 12 real trials each, on one thread."""
     return shutil.copy(_campaign, tmp_path / "tuned.db")
+
+
+@pytest.fixture
+def library():
+    """Imports an optional package, under the same rule as `tool`."""
+    return importlib.import_module if os.environ.get("CI") else pytest.importorskip
 
 
 @pytest.fixture

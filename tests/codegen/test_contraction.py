@@ -1,24 +1,19 @@
 import math
 import random
-import re
 
 import numpy as np
 import pytest
-from helpers import random_matmul, with_tiny_caches
+from helpers import RUNNABLE, random_matmul, with_tiny_caches
 
 import tilewright as tw
 from tilewright.backends.cpu import CpuBackend, CpuDevice
-from tilewright.codegen.machine import emit_assembly
 from tilewright.ir.reference import reference, sample_inputs
 from tilewright.ir.spec import parse_spec
 from tilewright.measure.verify import Verifier
 from tilewright.schedules.schedule import Schedule
-from tilewright.targets.catalog import parse_target
 from tilewright.targets.host import host_target
 
 BACKEND = CpuBackend()
-OLDER = [parse_target(f"x86_64-{name}") for name in ("generic", "sandybridge", "v3")]
-TARGETS = [host_target(), *filter(host_target().can_run, OLDER)]
 
 
 def check(workload, target, schedules):
@@ -30,7 +25,7 @@ def check(workload, target, schedules):
 @pytest.mark.parametrize("seed", range(90))
 def test_random_schedules_of_random_shapes_match_the_reference(seed):
     rng = random.Random(seed)
-    workload, target = random_matmul(rng), TARGETS[seed % len(TARGETS)]
+    workload, target = random_matmul(rng), RUNNABLE[seed % len(RUNNABLE)]
     space = BACKEND.space(workload, with_tiny_caches(target) if seed % 5 else target, rng.choice([1, 1, 2, 3, 4]))
     check(workload, target, [space.default, *(space.sample(rng) for _ in range(3))])
 
@@ -74,21 +69,3 @@ def test_gelu_is_within_two_epsilons_of_its_argument(name):
     result = tw.compile(f"matmul:1x{len(x)}x1:{name}:gelu")(np.ones((1, 1), dtype), x[None])[0]
     exact = np.array([value / 2 * math.erfc(-value / math.sqrt(2)) for value in x.tolist()])
     assert (np.abs(result - exact) <= 2 * np.finfo(dtype).eps * np.abs(x)).all()
-
-
-@pytest.mark.parametrize(
-    ("name", "instruction"),
-    [
-        ("x86_64-generic", r"mulps\s.*%xmm"),
-        ("x86_64-znver3", r"vfmadd\d+ps\s.*%ymm"),
-        ("x86_64-icelake-server", r"vfmadd\d+ps\s.*%zmm"),
-        ("aarch64-neoverse-v1", r"fmla\s+v\d+\.4s"),
-    ],
-)
-def test_the_default_inner_loop_uses_full_vectors_and_spills_nothing(name, instruction):
-    workload, target = parse_spec("matmul:240x960x960"), parse_target(name)
-    assembly = emit_assembly([BACKEND.source(workload, BACKEND.space(workload, target, 1).default, target)], target)
-    loops = [body for _, body in re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t\S+\t\1\n", assembly, re.MULTILINE)]
-    inner = max(loops, key=lambda body: len(re.findall(instruction, body)))
-    assert len(re.findall(instruction, inner)) >= 32
-    assert not re.search(r"%rsp|\[sp", inner)

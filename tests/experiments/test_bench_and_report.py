@@ -2,7 +2,7 @@ import json
 from html.parser import HTMLParser
 
 import pytest
-from helpers import TUNED, cli, key_of, sql
+from helpers import TUNED, cli, cli_json, key_of, sql
 
 import tilewright as tw
 from tilewright.compiler.lookup import Choice
@@ -95,3 +95,19 @@ def test_a_report_on_another_machines_export_says_what_it_could_not_time(tuned_d
     cli("report", "--db", tmp_path / "winners.jsonl", "-o", tmp_path / "r.html")
     text = Page(tmp_path / "r.html").text
     assert "Not timed: the report was made on" in text and "no trials" in text
+
+
+def test_other_operators_are_timed_against_the_frameworks(library, tmp_path):
+    library("torch")
+    both = [
+        "conv2d:1x16x9x9:filters=32:kernel=3x3:pad=1:nhwc:const:bias:residual:relu",
+        "conv2d:1x16x9x9:filters=16:kernel=3x3:stride=2:pad=0x0x1x1:groups=16:const:gelu",
+        "softmax:8x40",
+        "layernorm:8x40:const",
+        "attention:1x2x20x16:bshd:causal",
+        "attention:1x2x20x16:mask",
+        "matmul:32x32x32:int8:const:bias",
+    ]
+    others = ["matmul:8x16x32:bf16:tb:const", "loops:8:x=f32[8]:out=-x[i]"]
+    rows = cli_json("bench", *both, *others, "--threads", 1, "--rounds", 2, "--plot", tmp_path / "p.png")
+    assert [list(row["peers"]) for row in rows] == [["PyTorch", "ONNX Runtime"]] * len(both) + [["PyTorch"], []]

@@ -16,11 +16,14 @@ from tilewright.ir.matmul import Matmul
 from tilewright.ir.spec import parse_spec
 from tilewright.schedules.key import Key, Setting
 from tilewright.targets.catalog import parse_target
+from tilewright.targets.host import host_target
 from tilewright.targets.target import Caches
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-P", "-m", "tilewright"]
 TUNED = ["matmul:24x40x32", "matmul:9x33x17:const:bias:relu"]
+_OLDER = [parse_target(f"x86_64-{name}") for name in ("generic", "sandybridge", "v3")]
+RUNNABLE = [host_target(), *filter(host_target().can_run, _OLDER)]
 
 
 def cli(*arguments, status=0, **options):

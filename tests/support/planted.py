@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.backends.registry import backend_for
+from tilewright.backends.registry import backend_for, space_for
 from tilewright.codegen.builder import Module
 from tilewright.codegen.contraction import operand_views
 from tilewright.codegen.kernel import ENTRY
@@ -64,7 +64,11 @@ def plant(key, schedule, fault):
     backend = backend_for(target)
     module = Module(target)
     fn = module.function(ENTRY, [PTR], exported=True)
-    fault(fn, operand_views(fn, key.workload.lower()), lambda: fn.call("real", VOID, Pointer(fn.arguments[0], PTR)))
+    fault(
+        fn,
+        operand_views(frame, space_for(key).plan(schedule).product),
+        lambda: fn.call("real", VOID, Pointer(fn.arguments[0], PTR)),
+    )
     fn.ret()
     real = backend.source(key.workload, schedule, target).replace(ENTRY, "real")
     return replace(backend.compile(key.workload, schedule, target), code=emit_object([str(module), real], target))
