@@ -8,7 +8,12 @@ DEMO := matmul:128x768x768 matmul:128x3072x768:const:bias:relu matmul:128x128x64
 # Some machines pin OpenBLAS to slow kernels through these variables.
 FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: demo test lint benchmarks
+STUDIES := $(BIN)/python -m tilewright.experiments.studies
+SURVEY := $(BIN)/python -m tilewright.experiments.survey
+# Each workload of the prior draws its threads and its target from these. Add --target x86_64-v3 on a newer machine.
+DRAWS ?= --threads 1 --threads 1 --threads 1 --threads 2 --target host
+
+.PHONY: demo test lint benchmarks studies prior
 
 demo: .venv/.installed
 	$(TW) tune $(DEMO) --time 50s --db out/demo.db
@@ -25,9 +30,23 @@ lint: .venv/.dev
 	ln -s $(abspath $(wildcard api/*.py) $(filter-out api/,$(dir $(wildcard */__init__.py)))) build/typed/tilewright
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p tilewright
 
-benchmarks: .venv/.installed
-	$(BIN)/pip install --quiet --editable '.[mkl]'
+benchmarks: .venv/.dev
+	$(BIN)/pip install --quiet --editable '.[mkl]' torch==2.13.0 transformers
 	$(FAIR) sh benchmarks/against_blas.sh $(TW) out/benchmarks
+	$(FAIR) sh benchmarks/operators.sh $(TW) out/benchmarks
+	$(FAIR) sh benchmarks/models.sh $(TW) out/benchmarks
+
+studies: .venv/.installed
+	$(STUDIES) live out/study benchmarks/cost_model.txt
+	$(STUDIES) replay out/study/random.db out/study/replay.png --seeds 5 --trials 64
+	$(TW) db merge out/study/guided.db out/study/guided-no-prior.db out/study/tpe.db out/study/random.db --db out/study/all.db
+	$(TW) model --db out/study/all.db --plot out/study/model.png
+	$(BIN)/python benchmarks/search_share.py out/study/all.db
+
+prior: .venv/.installed
+	$(SURVEY) measure out/prior/products.db --minutes 60 --seed 1 --kind matmul $(DRAWS)
+	$(SURVEY) measure out/prior/others.db --minutes 30 --seed 2 $(DRAWS)
+	$(SURVEY) fit out/prior/products.db out/prior/others.db
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

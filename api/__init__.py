@@ -13,20 +13,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._compile import compile
+    from ._compile import DynamicModel, compile
     from ._database import Database
+    from ._jit import jit
     from ._tune import tune
     from .compiler.kernel import Kernel
+    from .compiler.model import Model
+    from .frontends.tracing import take
     from .ir.errors import Error
 
 __version__ = "0.1.0"
-__all__ = ["Database", "Error", "Kernel", "compile", "tune"]
+__all__ = ["Database", "DynamicModel", "Error", "Kernel", "Model", "compile", "jit", "take", "tune"]
 
 _HOMES = {
     "Database": "._database",
+    "DynamicModel": "._compile",
     "Error": ".ir.errors",
     "Kernel": ".compiler.kernel",
+    "Model": ".compiler.model",
     "compile": "._compile",
+    "jit": "._jit",
+    "take": ".frontends.tracing",
     "tune": "._tune",
 }
 

@@ -1,29 +1,42 @@
-"""Benchmarking the workloads of some sources, as a database would have them compiled."""
+"""Benchmarking some sources, as a database would have them compiled. A model is timed as a whole."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
 
+from ._compile import Compiler
 from ._tune import usable_keys
+from .backends.registry import device_for
 from .compiler.lookup import look_up
-from .database.files import PathLike, database_path
+from .database.files import database_path
 from .database.store import Store
-from .experiments.bench import Comparison, compare
-from .frontends.sources import Source, read_sources
-from .schedules.key import Setting
+from .experiments.bench import Comparison, compare, compare_model
+from .frontends.models import Shapes, is_model, open_model, shapes_for
+from .frontends.sources import read_sources
 
 
 def run_bench(
-    sources: Iterable[Source], setting: Setting, db: PathLike | None, rounds: int, say: Callable[[str], None]
+    sources: Sequence[str], shapes: Shapes, compiler: Compiler, rounds: int, say: Callable[[str], None]
 ) -> list[Comparison]:
-    tally = read_sources(sources)
-    keys = usable_keys(tally, lambda _: [setting])
+    setting, models = compiler.setting, [open_model(each) for each in sources if is_model(each)]
+    given, tally = shapes_for(models, shapes), read_sources([each for each in sources if not is_model(each)])
+    device_for(setting.target)
+    programs = [compiler.program(model.specialise(given)) for model in models]
+    keys = usable_keys(tally, lambda _: [setting]) if tally.counts or not models else []
     for message in tally.notes():
         say(message)
-    with Store.for_reading(database_path(db), missing_ok=True) as store:
+    with Store.for_reading(database_path(compiler.db), missing_ok=True) as store:
         choices = [look_up(store, key) for key in keys]
+
+    def timed() -> Iterator[tuple[Comparison, str]]:
+        for choice, comparison in zip(choices, compare(choices, rounds), strict=True):
+            yield comparison, f" (not tuned: {choice.reason})" * choice.is_miss
+        for model, program in zip(models, programs, strict=True):
+            misses = sum(choice.is_miss for choice in program.choices.values())
+            comparison = compare_model(model.name, program.graph, program.choices, setting, rounds)
+            yield comparison, f" ({misses} of its {len(program.choices)} kernels are not tuned)" * (misses > 0)
+
     comparisons = []
-    for choice, comparison in zip(choices, compare(choices, rounds), strict=True):
+    for comparison, remark in timed():
         comparisons.append(comparison)
-        miss = f" (not tuned: {choice.reason})" if choice.is_miss else ""
         rate = comparison.gflops(comparison.seconds)
-        say(f"[{len(comparisons)}/{len(keys)}] {choice.key.workload}: {rate:.1f} GFLOP/s{miss}")
+        say(f"[{len(comparisons)}/{len(keys) + len(models)}] {comparison.key.workload}: {rate:.1f} GFLOP/s{remark}")
     return comparisons

@@ -12,6 +12,7 @@ from .database.exports import export_lines
 from .database.files import PathLike, database_path, kind_of, output_path
 from .database.records import Record
 from .database.store import Store
+from .frontends.models import Shapes
 from .frontends.sources import Source, read_sources
 from .ir.text import write_file
 
@@ -30,6 +31,8 @@ class Database:
         self,
         sources: Source | Iterable[Source] | None = None,
         *,
+        shapes: Shapes | None = None,
+        inputs: object = None,
         operator: str | None = None,
         target: str | None = None,
         threads: int | None = None,
@@ -42,6 +45,8 @@ class Database:
         """The winners. Each argument narrows them only if it is given."""
         where = make_filter(
             sources,
+            shapes,
+            inputs,
             operator=operator,
             target=target,
             threads=threads,
@@ -69,7 +74,10 @@ class Database:
     def export(self, path: PathLike, sources: Source | Iterable[Source] | None = None, **filters: Any) -> int:
         """Write the winners as sorted JSON Lines, and count them. It takes the filters of `best`."""
         with Store.for_reading(self.path) as store:
-            lines = export_lines(queries.winners(store, make_filter(sources, **filters)), queries.machines(store))
+            where = make_filter(sources, **filters)
+            lines = export_lines(
+                [*queries.winners(store, where), *queries.overrides(store, where)], queries.machines(store)
+            )
         write_file(output_path(path, may_be_export=True), "".join(lines).encode())
         return len(lines)
 
@@ -86,8 +94,12 @@ class Database:
         return f"tilewright.Database({str(self.path)!r})"
 
 
-def make_filter(sources: Source | Iterable[Source] | None, **filters: Any) -> queries.Filter:
-    workloads = None if sources is None else [str(workload) for workload in read_sources(sources).counts]
+def make_filter(
+    sources: Source | Iterable[Source] | None, shapes: Shapes | None = None, inputs: object = None, **filters: Any
+) -> queries.Filter:
+    workloads = (
+        None if sources is None else [str(workload) for workload in read_sources(sources, shapes, inputs).counts]
+    )
     return queries.Filter(workloads=workloads, **filters)
 
 

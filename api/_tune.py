@@ -1,16 +1,18 @@
 """`tilewright.tune`."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from time import monotonic
 from typing import Any
 
 from .backends.registry import backend_for, device_for, space_for
+from .compiler.program import keys_of
 from .database import queries
 from .database.files import PathLike, database_path
 from .database.records import goal_columns, key_columns
 from .database.store import Store
+from .frontends.models import Shapes
 from .frontends.sources import Source, read_sources
 from .frontends.tally import Tally
 from .ir.arguments import one_of, whole_number
@@ -22,11 +24,15 @@ from .schedules.key import Key, Setting
 
 STRATEGIES = ("guided", "tpe", "random")
 DEFAULT_TRIALS = 128
+REFINING_SECONDS = 45
 
 
 def tune(
     sources: Source | Iterable[Source],
     *,
+    shapes: Shapes | None = None,
+    inputs: object = None,
+    constants: Mapping[str, object] | None = None,
     db: PathLike | None = None,
     trials: int | None = None,
     time: str | float | timedelta | None = None,
@@ -44,7 +50,8 @@ def tune(
     Every trial is stored at once, so an interrupted campaign loses nothing.
 
     Args:
-        sources: Specs, suites (`suite:paper`), shape lists or logs: one, or a list of them.
+        sources: Specs, suites (`suite:paper`), shape lists, logs, ONNX models or functions: one, or a list of them.
+        shapes, inputs, constants: For a model or a function, as `compile` takes them.
         db: By default `TILEWRIGHT_DB`, or a file in the user's data folder.
         trials: The total for each workload, stored ones included. 128 if there is no `time` either.
             With 0, the cost model's pick is stored as a prediction, for any target.
@@ -53,7 +60,8 @@ def tune(
         seed: For the search. Measurements vary, so two runs still differ.
         target: `host` (the default), or another processor whose code this machine can run.
         threads: By default, the cores that this process may use.
-        cache: `hot` (the default), or `cold` if the weights will come from memory on every call.
+        cache: `cold` if the weights will come from memory on every call. By default `hot`, but cold for a model
+            whose weights exceed the cache.
         objective: `latency` (the default), or `memory` for the fastest schedule with the least workspace.
         max_workspace: A cap on the workspace, in bytes or as in `"64K"`.
         quiet: Show warnings only, and no progress.
@@ -63,7 +71,12 @@ def tune(
     limit = limit if trials is None else whole_number("trials", trials, 0, 10**9)
     strategy, seed = one_of("strategy", strategy, STRATEGIES), whole_number("seed", seed, 0, 2**63 - 1)
     setting = Setting.resolve(target, threads, cache, objective, max_workspace)
-    tally = read_sources(sources)
+    tally = read_sources(sources, shapes, inputs, constants)
+    models = [(source.name, graph, keys_of(graph, setting, cache is not None)) for source, graph in tally.models]
+    for key in (key for _, _, keys in models for key in keys.values()):
+        space_for(key)  # A model cannot do without a kernel, so one that cannot meet the goal is no mere skip.
+    # A part of the time is kept for timing whole models.
+    searching = deadline - (min(REFINING_SECONDS, 0.15 * (deadline - monotonic())) if models else 0)
 
     def settings_of(workload: Workload) -> list[Setting]:
         """A recorded miss is tuned as it was missed, except where the caller says otherwise."""
@@ -76,7 +89,8 @@ def tune(
         }
         overrides = {name: value for name, value in given.items() if value is not None}
         missed = sorted(tally.missed_with.get(workload, ()), key=str)
-        return [Setting.resolve(**(each._asdict() | overrides)) for each in missed] or [setting]
+        in_models = [keys[workload].setting for _, _, keys in models if workload in keys]
+        return [*(Setting.resolve(**(each._asdict() | overrides)) for each in missed), *in_models] or [setting]
 
     keys = usable_keys(tally, settings_of, measures=limit > 0)
 
@@ -87,6 +101,7 @@ def tune(
         from .tuner.experience import Experience
         from .tuner.predict import predict
         from .tuner.progress import Progress
+        from .tuner.refine import refine
         from .tuner.standing import Standing
 
         standings = [Standing(key, min(tally.counts[key.workload], 2**62), tally.name(key.workload)) for key in keys]
@@ -95,7 +110,10 @@ def tune(
                 progress.say(note)
             if limit:
                 experience = Experience(store, shipped_prior())
-                Campaign(standings, store, runner, experience, progress, Budget(limit, deadline), strategy, seed).run()
+                Campaign(standings, store, runner, experience, progress, Budget(limit, searching), strategy, seed).run()
+                for name, graph, keys_of_model in models:
+                    until = min(deadline, monotonic() + REFINING_SECONDS)
+                    progress.tell(f"{name}: {refine(graph, keys_of_model, setting, store, until)}")
             else:
                 for standing, pick in predict(standings, store, seed):
                     progress.predicted(standing, pick)

@@ -2,30 +2,39 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-from ..ir.errors import OperandError, quote
-from .options import Cache, Db, Format, MaxWorkspace, Objective, Output, Target, Threads
+from ..ir.errors import Error
+from .options import Cache, Constant, Db, Format, MaxWorkspace, Objective, Output, Shape, Target, Threads
+from .pairs import load_constants, read_shapes
 
 
 class Emit(StrEnum):
     obj = "obj"
+    shared = "shared"
+    graph = "graph"
     llvm = "llvm"
     asm = "asm"
 
 
-def compile_kernel(
-    source: Annotated[str, Argument(metavar="SOURCE", help="A spec, such as matmul:128x768x768:const:bias.")],
-    output: Annotated[Path, Option("-o", "--output", metavar="DIR/NAME", help="NAME also names the C function.")],
-    constant: Annotated[
-        list[str] | None, Option(metavar="b=FILE.npy", help="A constant of a const workload. Give one for each.")
+def compile_source(
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="A spec, such as matmul:128x768x768:const, or a model.onnx.")
+    ],
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="DIR/NAME", help="NAME also names the C function.")
     ] = None,
-    emit: Annotated[Emit, Option(help="NAME.o with NAME.h, or the kernel as NAME.ll or NAME.s.")] = Emit.obj,
-    strict: Annotated[bool, Option("--strict", help="Refuse unless the database has the exact winner.")] = False,
+    constant: Constant = None,
+    shape: Shape = None,
+    emit: Annotated[
+        Emit, Option(help="NAME.o or NAME.so with NAME.h; or as text, NAME.graph, NAME.ll or NAME.s.")
+    ] = Emit.obj,
+    passes: Annotated[bool, Option("--passes", help="With --emit graph, show the graph after every pass.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Refuse unless the database has every exact winner.")] = False,
     record_misses: Annotated[
-        Path | None, Option(metavar="FILE", help="Append a missed workload to this shape list, which tune takes.")
+        Path | None, Option(metavar="FILE", help="Append missed workloads to this shape list, which tune takes.")
     ] = None,
     db: Db = None,
     target: Target = None,
@@ -35,30 +44,71 @@ def compile_kernel(
     max_workspace: MaxWorkspace = None,
     form: Output = Format.table,
 ) -> None:
-    """Compile one kernel from the database into an object and a header."""
-    from .._compile import build, choose
-    from ..compiler.export import export_text, function_name
+    """Compile a kernel or a model from the database into an object and a header.
+
+    Without -o, --emit graph prints to standard output.
+    """
+    from .._compile import Compiler
+    from ..compiler.header import function_name
+    from ..frontends.models import is_model
     from ..schedules.key import Setting
+    from . import emitting
+    from .output import print_rows
+
+    if output is None and emit is not Emit.graph:
+        raise Error("say where to write, as in -o out/layer1")
+    if output and emit in (Emit.obj, Emit.shared):
+        function_name(output)
+    setting = Setting.resolve(target, threads, cache, objective, max_workspace)
+    compiler = Compiler(setting, cache is not None, db, strict, record_misses)
+    given = source, read_shapes(shape), load_constants(constant)
+    if emit is Emit.graph or output is None:
+        row = emitting.graph(*given, passes, output)
+    else:
+        row = (emitting.model if is_model(source) else emitting.kernel)(*given, compiler, emit.value, output)
+    if form is not Format.table and output:
+        print_rows([row], form, list(row), {})
+    elif output:
+        print(*row["files"], sep="\n")
+
+
+def profile(
+    model: Annotated[str, Argument(metavar="MODEL", help="A model.onnx.")],
+    shape: Shape = None,
+    constant: Constant = None,
+    rounds: Annotated[int, Option(metavar="N", min=1, max=100_000, help="How often the model is run.")] = 11,
+    db: Db = None,
+    target: Target = None,
+    threads: Threads = None,
+    cache: Cache = None,
+    objective: Objective = None,
+    max_workspace: MaxWorkspace = None,
+    form: Output = Format.table,
+) -> None:
+    """Show where a model's time and memory go, kernel by kernel."""
+    from .._compile import Compiler
+    from ..compiler.model import Model
+    from ..frontends.models import is_model
+    from ..ir.interpreter import example_inputs
+    from ..ir.units import show_seconds
+    from ..schedules.key import Setting
+    from . import emitting, tables
     from .output import note, print_rows
 
-    if emit is Emit.obj:
-        function_name(output)
-    choice = choose(
-        source, Setting.resolve(target, threads, cache, objective, max_workspace), db, strict, record_misses
+    if not is_model(model):
+        raise Error("profile takes a model.onnx; to time a workload, use `tilewright bench`")
+    compiler = Compiler(
+        Setting.resolve(target, threads, cache, objective, max_workspace), cache is not None, db, False, None
     )
-    if emit is Emit.obj:
-        kernel = build(choice, _load_constants(constant or []))
-        written = kernel.export(output)
-        for line in kernel.explain().splitlines():
-            note(line)
-    else:
-        written = export_text(choice, emit.value, output)
-        note(f"{choice.key.workload} ({choice.origin}): {choice.schedule}")
-    if form is Format.table:
-        print(*written, sep="\n")
-    else:
-        row = {"workload": str(choice.key.workload), "origin": choice.origin, "schedule": choice.schedule.knobs()}
-        print_rows([row | {"files": list(map(str, written))}], form, [*row, "files"], {})
+    program = compiler.program(emitting.read_graph(model, read_shapes(shape), load_constants(constant)))
+    compiled = Model(program, model)
+    rows = compiled.profile(*example_inputs(program.graph).values(), rounds=rounds)
+    print_rows(rows, form, list(rows[0]) if rows else [], tables.PROFILE)
+    for line in [
+        *compiled.explain().splitlines()[:4],
+        f"  time:      {show_seconds(sum(row['seconds'] for row in rows))}",
+    ]:
+        note(line)
 
 
 def targets(form: Output = Format.table) -> None:
@@ -86,20 +136,3 @@ def targets(form: Output = Format.table) -> None:
     if form is Format.table:
         print(f"This machine is {host}: {processor_name()}, {usable_cores()} usable cores\n")
     print_rows(rows, form, list(rows[0]), tables.TARGETS)
-
-
-def _load_constants(arguments: list[str]) -> dict[str, Any]:
-    import numpy as np
-
-    constants = {}
-    for argument in arguments:
-        name, _, path = argument.partition("=")
-        if not path or name in constants:
-            raise OperandError(f"bad --constant {quote(argument)}; give each constant once, as in b=weights.npy")
-        try:
-            # Mapped, so that a header that claims a huge shape is refused before anything is read.
-            constants[name] = np.lib.format.open_memmap(Path(path).expanduser(), mode="r")
-        except Exception as error:  # NumPy's header parser lets many kinds through.
-            cause = error.strerror if isinstance(error, OSError) else f"it is not a .npy file of numbers ({error})"
-            raise OperandError(f"cannot read the constant {quote(name)} from {path}: {cause}") from None
-    return constants

@@ -24,7 +24,8 @@ app = typer.Typer(
 )
 for command in (tuning.tasks, tuning.tune, querying.best, querying.log, tuning.bench, querying.model, querying.report):
     app.command()(command)
-app.command("compile")(deploying.compile_kernel)
+app.command("compile")(deploying.compile_source)
+app.command()(deploying.profile)
 app.command()(deploying.targets)
 
 db = typer.Typer(help="Export and merge tuning databases.", no_args_is_help=True, rich_markup_mode=None)

@@ -13,7 +13,7 @@ class Format(StrEnum):
     csv = "csv"
 
 
-_SOURCE = "A spec (matmul:128x768x768), a suite (suite:paper), a shape list or a BLAS log."
+_SOURCE = "A spec (matmul:128x768x768), a suite (suite:paper), a shape list, a BLAS log, or a model.onnx."
 
 Sources = Annotated[list[str], Argument(metavar="SOURCE...", help=_SOURCE, show_default=False)]
 AnySources = Annotated[list[str] | None, Argument(metavar="[SOURCE...]", help="Only these sources' workloads.")]
@@ -36,6 +36,14 @@ MaxWorkspace = Annotated[
     str | None, Option("--max-workspace", metavar="BYTES", help="A cap on scratch memory, such as 0, 64K or 2MiB.")
 ]
 Plot = Annotated[Path | None, Option(metavar="FILE", help="Also plot the result, as .png, .svg or .pdf.")]
+Shape = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="NAME=1x128", help="The shape of a model's input, or the value of a symbolic size."),
+]
+Constant = Annotated[
+    list[str] | None,
+    Option("--constant", metavar="NAME=FILE.npy", help="A const workload's weights, or an input of a model to fix."),
+]
 Output = Annotated[Format, Option("--format", help="How to print the result.")]
 
 OnlyOperator = Annotated[str | None, Option("--operator", metavar="NAME", help="Only this operator.")]

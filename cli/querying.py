@@ -19,13 +19,16 @@ from .options import (
     OnlyThreads,
     Output,
     Plot,
+    Shape,
     Since,
     Until,
 )
+from .pairs import read_shapes
 
 
 def best(
     sources: AnySources = None,
+    shape: Shape = None,
     db: Db = None,
     operator: OnlyOperator = None,
     target: OnlyTarget = None,
@@ -45,6 +48,7 @@ def best(
 
     where = make_filter(
         sources,
+        read_shapes(shape),
         operator=operator,
         target=target,
         threads=threads,
@@ -60,6 +64,7 @@ def best(
 
 def log(
     sources: AnySources = None,
+    shape: Shape = None,
     db: Db = None,
     operator: OnlyOperator = None,
     target: OnlyTarget = None,
@@ -82,6 +87,7 @@ def log(
 
     where = make_filter(
         sources,
+        read_shapes(shape),
         operator=operator,
         target=target,
         threads=threads,
@@ -99,6 +105,7 @@ def log(
 def report(
     output: Annotated[Path, Option("-o", "--output", metavar="FILE.html", help="The page to write.")],
     sources: AnySources = None,
+    shape: Shape = None,
     db: Db = None,
     target: OnlyTarget = None,
     threads: OnlyThreads = None,
@@ -116,7 +123,13 @@ def report(
 
     output = output_path(output)
     where = make_filter(
-        sources, target=target, threads=threads, cache=cache, objective=objective, max_workspace=max_workspace
+        sources,
+        read_shapes(shape),
+        target=target,
+        threads=threads,
+        cache=cache,
+        objective=objective,
+        max_workspace=max_workspace,
     )
     with read_store(db) as store:
         page = render_report(store, where, bench, note)
@@ -126,6 +139,7 @@ def report(
 
 def model(
     sources: AnySources = None,
+    shape: Shape = None,
     plot: Plot = None,
     db: Db = None,
     operator: OnlyOperator = None,
@@ -144,7 +158,7 @@ def model(
 
     if plot:
         plot_format(plot)
-    where = make_filter(sources, operator=operator, target=target, threads=threads, cache=cache)
+    where = make_filter(sources, read_shapes(shape), operator=operator, target=target, threads=threads, cache=cache)
     with read_store(db) as store:
         accuracy = assess(store, where)
     if not accuracy.rankings:
@@ -170,6 +184,7 @@ def model(
 def export(
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")],
     sources: AnySources = None,
+    shape: Shape = None,
     db: Db = None,
     target: OnlyTarget = None,
     threads: OnlyThreads = None,
@@ -182,7 +197,14 @@ def export(
     from .output import note
 
     count = Database(db).export(
-        output, sources, target=target, threads=threads, cache=cache, objective=objective, max_workspace=max_workspace
+        output,
+        sources,
+        shapes=read_shapes(shape),
+        target=target,
+        threads=threads,
+        cache=cache,
+        objective=objective,
+        max_workspace=max_workspace,
     )
     note(f"wrote {count} winner{'s' * (count != 1)} to {output}")
 

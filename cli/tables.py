@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from ..ir.errors import SpecError
 from ..ir.spec import parse_spec
-from ..ir.units import gflops, show_seconds
+from ..ir.units import gflops, show_bytes, show_seconds
 from ..schedules.families import show_schedule
 from ..schedules.goal import Goal
 from .output import Columns, Row, show_factor
@@ -20,7 +20,8 @@ def _flops(spec: str) -> int:
 
 
 def _rate(row: Row, seconds: float | None) -> str:
-    return f"{gflops(_flops(row['workload']), seconds):.1f}" if seconds and _flops(row["workload"]) else "-"
+    flops = round(row["gflops"] * row["seconds"] * 1e9) if "gflops" in row else _flops(row["workload"])
+    return f"{gflops(flops, seconds):.1f}" if seconds and flops else "-"
 
 
 def _remarks(winner: Row) -> str:
@@ -89,6 +90,17 @@ def bench_columns(peers: Sequence[str]) -> Columns:
         ">speedup": lambda row: show_factor(row["speedup"]),
     }
 
+
+PROFILE: Columns = {
+    ">share": lambda row: f"{row['share']:.1%}",
+    ">time": lambda row: show_seconds(row["seconds"]),
+    ">count": lambda row: row["count"],
+    ">GFLOP/s": lambda row: f"{row['gflops']:.1f}",
+    ">result": lambda row: show_bytes(row["result_bytes"]),
+    ">workspace": lambda row: show_bytes(row["workspace_bytes"]),
+    "schedule": lambda row: row["origin"],
+    "workload": lambda row: row["workload"],
+}
 
 TARGETS: Columns = {
     "target": lambda row: row["target"],

@@ -4,11 +4,14 @@ from typing import Annotated
 
 from typer import Option
 
-from .options import Cache, Db, Format, MaxWorkspace, Objective, Output, Plot, Sources, Target, Threads
+from .options import Cache, Constant, Db, Format, MaxWorkspace, Objective, Output, Plot, Shape, Sources, Target, Threads
+from .pairs import load_constants, read_shapes
 
 
 def tasks(
     sources: Sources,
+    constant: Constant = None,
+    shape: Shape = None,
     db: Db = None,
     target: Target = None,
     threads: Threads = None,
@@ -25,7 +28,7 @@ def tasks(
     from . import tables
     from .output import note, print_rows
 
-    tally = read_sources(sources)
+    tally = read_sources(sources, read_shapes(shape), constants=load_constants(constant))
     rows = [{"workload": str(each), "count": count, "name": tally.name(each)} for each, count in tally.counts.items()]
     print_rows(rows, form, ("workload", "count", "name"), tables.TASKS)
     for message in tally.notes():
@@ -45,6 +48,8 @@ def tune(
     time: Annotated[str | None, Option(metavar="8h", help="This run's wall time, as in 90s, 20m or 8h.")] = None,
     strategy: Annotated[str, Option(metavar="guided|tpe|random", help="How to search.")] = "guided",
     seed: Annotated[int, Option(metavar="N", help="The search's random seed.")] = 0,
+    constant: Constant = None,
+    shape: Shape = None,
     db: Db = None,
     target: Target = None,
     threads: Threads = None,
@@ -62,6 +67,8 @@ def tune(
 
     winners = run(
         sources,
+        shapes=read_shapes(shape),
+        constants=load_constants(constant),
         db=db,
         trials=trials,
         time=time,
@@ -81,6 +88,7 @@ def bench(
     sources: Sources,
     plot: Plot = None,
     rounds: Annotated[int, Option(metavar="N", min=1, max=1000, help="How often each contestant is timed.")] = 21,
+    shape: Shape = None,
     db: Db = None,
     target: Target = None,
     threads: Threads = None,
@@ -91,6 +99,7 @@ def bench(
 ) -> None:
     """Time the stored schedules against the installed peers: BLAS libraries, PyTorch and ONNX Runtime."""
     from .._bench import run_bench
+    from .._compile import Compiler
     from ..experiments.bench import mean_speedup, peer_versions, rivals
     from ..schedules.key import Setting
     from . import tables
@@ -100,9 +109,10 @@ def bench(
         from ..experiments.style import plot_format
 
         plot_format(plot)
-    comparisons = run_bench(
-        sources, Setting.resolve(target, threads, cache, objective, max_workspace), db, rounds, note
+    compiler = Compiler(
+        Setting.resolve(target, threads, cache, objective, max_workspace), cache is not None, db, False, None
     )
+    comparisons = run_bench(sources, read_shapes(shape), compiler, rounds, note)
     rows, peers = [each.row() for each in comparisons], list(peer_versions(comparisons))
     if form is Format.csv:
         rows = [row | {f"{name}_seconds": row["peers"].get(name) for name in peers} for row in rows]

@@ -57,7 +57,7 @@ class Module:
 
     def external(self, name: str, type_: Type) -> Any:
         """The address of data that another module defines."""
-        variable = ir.GlobalVariable(self.raw, type_, name)
+        variable = self.raw.globals.get(name) or ir.GlobalVariable(self.raw, type_, name)
         variable.type = PTR
         return variable
 

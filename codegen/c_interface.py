@@ -1,45 +1,44 @@
-"""The function that C programs call: it gathers its arguments and the constants, and runs the kernel."""
+"""The function that C programs call: it gathers its arguments and the constants, and runs a kernel or a program."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from ..ir.dtypes import Array
-from ..ir.workload import Workload
 from ..targets.target import CACHE_LINE, Target
 from .builder import Module
-from .kernel import ENTRY
-from .values import I8, I32, I64, PTR, VOID
+from .values import I8, I32, I64, PTR, VOID, Pointer
 
 NULL_ARGUMENT = 1
+"""A failed check gives this plus its number."""
 
 
 def generate_interface(
-    workload: Workload, target: Target, name: str, constants: Mapping[str, Array], needs_workspace: bool
-) -> list[str]:
-    """Modules that define `int name(inputs..., out, workspace)` and hold the constants, already packed."""
+    target: Target, name: str, entry: str, slots: Sequence[str | None], optional: Collection[int], has_status: bool
+) -> Module:
+    """`int name(...)`, which fills each of the entry's slots from a constant's symbol or, for None, a parameter.
+
+    Parameters whose slots are `optional` may be null.
+    """
     module = Module(target)
-    operands = workload.operands
-    fn = module.function(name, [PTR] * (len(operands) - len(constants) + 1), I32, exported=True, baseline=True)
-    arguments = fn.local(PTR, len(operands) + 1)
-    for pointer in fn.arguments if needs_workspace else fn.arguments[:-1]:
-        with fn.when(pointer.convert("ptrtoint", I64).equals(0)):
-            fn.ret(NULL_ARGUMENT)
-    passed = iter(fn.arguments)
-    for slot, operand in enumerate(operands):
-        is_constant = operand.name in constants
-        (arguments + slot).store(fn.value(module.external(_symbol(operand.name), I8)) if is_constant else next(passed))
-    (arguments + len(operands)).store(next(passed))
-    fn.call(ENTRY, VOID, arguments)
+    fn = module.function(name, [PTR] * slots.count(None), I32, exported=True, baseline=True)
+    arguments, passed = fn.local(PTR, len(slots)), iter(fn.arguments)
+    for slot, symbol in enumerate(slots):
+        pointer = fn.value(module.external(symbol, I8)) if symbol else next(passed)
+        if not symbol and slot not in optional:
+            with fn.when(pointer.convert("ptrtoint", I64).equals(0)):
+                fn.ret(NULL_ARGUMENT)
+        (arguments + slot).store(pointer)
+    fn.call(entry, VOID, arguments)
+    if has_status:
+        status = Pointer(fn.arguments[-1], I32).load()
+        with fn.when(status > 0):
+            fn.ret(status + NULL_ARGUMENT)
     fn.ret(0)
-    return [str(module), *(_data(target, _symbol(name), array) for name, array in constants.items())]
+    return module
 
 
-def _symbol(name: str) -> str:
-    return f"tilewright_constant_{name}"
-
-
-def _data(target: Target, symbol: str, array: Array) -> str:
+def generate_data(target: Target, symbol: str, array: Array) -> str:
     """Written as text directly: llvmlite would spell out megabytes of weights byte by byte in Python."""
     escaped = np.ascontiguousarray(array).tobytes().hex("\\")
     return (

@@ -11,12 +11,11 @@ from ..codegen.kernel import ENTRY
 from ..database.files import PathLike
 from ..database.queries import is_stale
 from ..ir.dtypes import Array
-from ..ir.units import gflops, show_seconds
 from ..runtime.buffers import aligned_copy, allocate
 from ..runtime.loader import load
 from ..runtime.pycall import Parameter, bind
 from ..targets.host import host_target
-from .export import export_object
+from .export import export_kernel
 from .lookup import Choice
 from .operands import checked_output, dense, match_arguments
 
@@ -70,7 +69,7 @@ class Kernel:
     def explain(self) -> str:
         """The workload, its schedule, and where that came from."""
         choice = self._choice
-        lines = {"for": str(choice.key.setting), "schedule": str(choice.schedule), "source": self._source()}
+        lines = {"for": str(choice.key.setting), "schedule": str(choice.schedule), "source": choice.explanation}
         if (record := choice.record) and choice.origin != "predicted" and is_stale(record):
             lines["stale"] = "it was measured under another generator; the next campaign re-times it"
         elif record and not choice.is_miss and record["code_hash"] != self.code_hash:
@@ -78,24 +77,12 @@ class Kernel:
         lines["code"] = f"{self.code_hash}, with {self.workspace_bytes:,} bytes of workspace"
         return "\n".join([self.workload, *(f"  {name + ':':10}{text}" for name, text in lines.items())])
 
-    def export(self, path: PathLike) -> list[Path]:
-        """Write `PATH.o` and `PATH.h`, for a C program. The last part of the path names the function."""
-        return export_object(self._choice, self._constants, self.workspace_bytes, Path(path).expanduser())
+    def export(self, path: PathLike, shared: bool = False) -> list[Path]:
+        """Write `PATH.o`, or if `shared` `PATH.so`, and `PATH.h`. The last part of the path names the function."""
+        return export_kernel(self._choice, self._constants, self.workspace_bytes, Path(path).expanduser(), shared)
 
     def __repr__(self) -> str:
         return f"<tilewright.Kernel {self.workload} ({self.origin})>"
-
-    def _source(self) -> str:
-        choice, record = self._choice, self._choice.record
-        if record is None:
-            return f"miss, so the default schedule: {choice.reason}"
-        if choice.origin == "predicted":
-            return f"miss, so predicted by the cost model and never measured: {choice.reason}"
-        if choice.is_miss:
-            return f"miss, so borrowed from {record['workload']} ({record['cache']} cache): {choice.reason}"
-        seconds = record["seconds"]
-        speed = f", {show_seconds(seconds)} ({gflops(self._workload.flops, seconds):.1f} GFLOP/s)" if seconds else ""
-        return f"hit, tuned in {choice.database} on {record['created'][:10]}{speed}"
 
     def _bind(self) -> Callable[..., bool]:
         """The function that takes the inputs and the result, and says whether it could use them."""

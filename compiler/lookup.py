@@ -1,5 +1,6 @@
 """Choosing a workload's schedule from the tuning database."""
 
+import contextlib
 import os
 import shlex
 from dataclasses import dataclass
@@ -7,8 +8,9 @@ from pathlib import Path
 
 from ..backends.registry import space_for
 from ..database.records import Record, goal_columns, key_columns, read_knobs, to_json
-from ..database.store import Store
+from ..database.store import KEY_OF, Store
 from ..ir.errors import Error, MissError, ScheduleError
+from ..ir.units import gflops, show_seconds
 from ..schedules.goal import Goal
 from ..schedules.key import Key
 from ..schedules.knobs import Knobs
@@ -30,11 +32,48 @@ class Choice:
         return self.origin != "tuned"
 
     @property
+    def explanation(self) -> str:
+        record = self.record
+        if record is None:
+            return f"miss, so the default schedule: {self.reason}"
+        if self.origin == "predicted":
+            return f"miss, so predicted by the cost model and never measured: {self.reason}"
+        if self.is_miss:
+            return f"miss, so borrowed from {record['workload']} ({record['cache']} cache): {self.reason}"
+        if record["model"]:
+            return f"hit, chosen by timing this whole model, in {self.database} on {record['created'][:10]}"
+        seconds = record["seconds"]
+        speed = f", {show_seconds(seconds)} ({gflops(self.key.workload.flops, seconds):.1f} GFLOP/s)" if seconds else ""
+        return f"hit, tuned in {self.database} on {record['created'][:10]}{speed}"
+
+    @property
     def tune_command(self) -> str:
-        return f"tilewright tune {self.key.workload} {self.key.setting.flags} --db {shlex.quote(str(self.database))}"
+        workload, database = shlex.quote(str(self.key.workload)), shlex.quote(str(self.database))
+        return f"tilewright tune {workload} {self.key.setting.flags} --db {database}"
 
 
-def look_up(store: Store, key: Key) -> Choice:
+def look_up(store: Store, key: Key, model: str = "") -> Choice:
+    """A model's own override, by its graph's digest, unless the workload has had a new winner since."""
+    choice = _look_up(store, key)
+    overrides = (
+        store.select(
+            f"""SELECT * FROM overrides WHERE key = {KEY_OF} AND model = :model AND created > :since
+            AND objective = :objective AND max_workspace IS :max_workspace ORDER BY created DESC, id LIMIT 1""",
+            key_columns(key)
+            | goal_columns(key)
+            | {"model": model, "since": choice.record["created"] if choice.record and not choice.is_miss else ""},
+        )
+        if model
+        else []
+    )
+    with contextlib.suppress(ScheduleError):
+        for row in overrides:
+            if (schedule := space_for(key).read(read_knobs(row["schedule"]))) != choice.schedule:
+                return Choice(key, schedule, "tuned", store.path, row)
+    return choice
+
+
+def _look_up(store: Store, key: Key) -> Choice:
     """The exact winner; else one for another goal, cache mode or epilogue; else a prediction; else the default."""
     setting, space, exact = key.setting, space_for(key), key_columns(key) | goal_columns(key)
     relatives = list(map(str, key.workload.relatives()))
@@ -47,10 +86,11 @@ def look_up(store: Store, key: Key) -> Choice:
         exact | {"relatives": to_json(relatives)},
     )
     reason = _why_missing(store.path, key, rows)
+    tighter = []
     for row in rows:
         is_exact, is_measured = exact.items() <= row.items(), row["ratio"] is not None
         is_here = (row["target"], row["threads"]) == (setting.target.name, setting.threads)
-        if not is_here or not setting.goal.may_borrow_from(Goal(row["objective"], row["max_workspace"])):
+        if not is_here:
             continue
         try:
             schedule = space.read(read_knobs(row["schedule"]))
@@ -59,15 +99,25 @@ def look_up(store: Store, key: Key) -> Choice:
             continue
         if is_exact and is_measured:
             return Choice(key, schedule, "tuned", store.path, row)
-        return Choice(key, schedule, "borrowed" if is_measured else "predicted", store.path, row, reason)
-    return Choice(key, space.default, "default", store.path, None, reason)
+        choice = Choice(key, schedule, "borrowed" if is_measured else "predicted", store.path, row, reason)
+        if setting.goal.may_borrow_from(Goal(row["objective"], row["max_workspace"])):
+            if is_measured:
+                return choice
+            break
+        if is_measured:
+            tighter.append((choice, row["workspace_bytes"] if row["objective"] == "memory" else row["max_workspace"]))
+    else:
+        choice = Choice(key, space.default, "default", store.path, None, reason)
+    # A winner under a tighter cap has met the likes of this choice only if that fits the cap too.
+    needed = space.plan(choice.schedule).workspace_bytes
+    return next((winner for winner, cap in tighter if needed <= (cap or 0)), choice)
 
 
-def refuse_miss(choice: Choice) -> None:
+def refuse_miss(choice: Choice, others: int = 0) -> None:
     if choice.is_miss:
         raise MissError(
             f"strict: no tuned schedule for {choice.key.workload} on {choice.key.setting}: {choice.reason}; "
-            f"run `{choice.tune_command}`"
+            f"run `{choice.tune_command}`" + f", or tune the whole model, in which {others} more miss" * (others > 0)
         )
 
 

@@ -1,6 +1,7 @@
 """Checking the arrays that users pass, and saying what is wrong with them."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ..ir.operand import Operand
 from ..ir.workload import Workload
 
 
-def checked(workload: Workload, operand: Operand, given: object) -> Array:
+def checked(workload: Workload | str, operand: Operand, given: object) -> Array:
     """`given` as an array of the operand's shape and type, in whatever layout it came. Nothing is converted."""
     name = f"{operand.name} of {workload}"
     if isinstance(given, np.ma.MaskedArray):
@@ -34,7 +35,7 @@ def checked(workload: Workload, operand: Operand, given: object) -> Array:
 def dense(operand: Operand, array: Array) -> Array:
     """The array as a kernel reads it: row-major, aligned and in this machine's byte order."""
     usable = np.require(array, operand.dtype.numpy, ["C_CONTIGUOUS", "ALIGNED"])
-    return usable.view(operand.dtype.numpy).reshape(operand.shape)
+    return usable.reshape(-1).view(operand.dtype.numpy).reshape(operand.shape)
 
 
 def checked_output(workload: Workload, out: object, inputs: Mapping[str, Array]) -> Array:
@@ -52,13 +53,20 @@ def checked_output(workload: Workload, out: object, inputs: Mapping[str, Array])
 
 
 def match_arguments(
-    workload: Workload, operands: Sequence[Operand], arrays: Sequence[object], named: Mapping[str, object]
+    workload: Workload | str, operands: Sequence[Operand], arrays: Sequence[object], named: Mapping[str, object]
 ) -> dict[str, Array]:
     """Pair the arguments of a call with the operands that are not constant, and check each."""
-    names = [operand.name for operand in operands]
+    given = name_arguments(workload, [operand.name for operand in operands], arrays, named)
+    return {operand.name: checked(workload, operand, given[operand.name]) for operand in operands}
+
+
+def name_arguments(
+    workload: Workload | str, names: Sequence[str], arrays: Sequence[object], named: Mapping[str, object]
+) -> dict[str, Any]:
     takes = f"{workload} takes the input{'s' * (len(names) > 1)} {', '.join(names)}"
     if len(arrays) > len(names):
-        raise OperandError(f"{takes}, but got {len(arrays)} arrays; pass a result array as out=")
+        hint = "; pass a result array as out=" * isinstance(workload, Workload)
+        raise OperandError(f"{takes}, but got {len(arrays)} arrays{hint}")
     given = dict(zip(names, arrays, strict=False))
     for name in named:
         if name in given or name not in names:
@@ -66,7 +74,7 @@ def match_arguments(
     given |= named
     if missing := [name for name in names if name not in given]:
         raise OperandError(f"{takes}, but {' and '.join(missing)} {'are' if len(missing) > 1 else 'is'} missing")
-    return {operand.name: checked(workload, operand, given[operand.name]) for operand in operands}
+    return given
 
 
 def checked_constants(workload: Workload, constants: Mapping[str, object]) -> dict[str, Array]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -57,7 +57,7 @@ class Accuracy:
         return _geometric_mean([ranking.chance for ranking in self.held_out])
 
 
-def cross_validate(prior: Prior, lessons: Sequence[Lesson]) -> Accuracy:
+def cross_validate(prior: Prior, lessons: Sequence[Lesson], only: Container[Key] | None = None) -> Accuracy:
     """Rank each key's trials by a model that has seen nothing of its workload, under any setting or epilogue."""
     seen = {survey.key.workload.bare for survey in prior.surveys}
     rankings, damage = [], Counter[str]()
@@ -66,7 +66,7 @@ def cross_validate(prior: Prior, lessons: Sequence[Lesson]) -> Accuracy:
         fold_of = {workload: number % FOLDS for number, workload in enumerate(workloads)}
         trials: dict[tuple[int, str], list[Lesson]] = {}
         for lesson in related:
-            if len(lesson.times) >= MIN_TRIALS:
+            if len(lesson.times) >= MIN_TRIALS and (only is None or lesson.key in only):
                 trials.setdefault((fold_of[lesson.key.workload.bare], lesson.key.setting.target.name), []).append(
                     lesson
                 )

@@ -21,6 +21,7 @@ _FIELDS: Mapping[str, tuple[type, ...]] = {
     "cache": (str,),
     "objective": (str,),
     "max_workspace": (int, NoneType),
+    "model": (str,),
     "schedule": (dict,),
     "seconds": _NUMBER,
     "ratio": _NUMBER,

@@ -19,6 +19,7 @@ from ..schedules.key import CACHE_MODES
 from ..targets.host import resolve_target
 from ..targets.limits import MAX_THREADS
 from .records import Record, timestamp, to_json
+from .schema import counts_within
 from .store import Store
 
 BEST_COLUMNS = (
@@ -72,14 +73,18 @@ class Filter:
 def winners(store: Store, where: Filter) -> list[Record]:
     """The winning promotions as stored, with the present counts of the trials that their goals allow."""
     condition, parameters = where.sql(of_winners=True)
-    trials = "SELECT count(*) FROM trials WHERE trials.key = winners.key"
-    cap = "iif(objective = 'memory', winners.workspace_bytes, max_workspace)"
+    counts = counts_within("iif(objective = 'memory', winners.workspace_bytes, max_workspace)")
     rows = store.select(
-        f"""SELECT *, iif({cap} IS NULL, ({trials}), ({trials} AND coalesce(workspace_bytes <= {cap}, 1))) AS logged
+        f"""SELECT *, (SELECT count(*) FROM trials WHERE trials.key = winners.key AND {counts}) AS logged
             FROM winners WHERE {condition} ORDER BY workload, target, threads, cache, objective, max_workspace""",
         parameters,
     )
     return [row | {"trials": max(row["trials"], row["logged"])} for row in rows]
+
+
+def overrides(store: Store, where: Filter) -> list[Record]:
+    condition, parameters = where.sql(of_winners=True)
+    return store.select(f"SELECT * FROM overrides WHERE {condition}", parameters)
 
 
 def best(store: Store, where: Filter) -> list[Record]:

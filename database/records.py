@@ -51,6 +51,7 @@ class Measurement:
             "code_hash": self.artifact and self.artifact.code_hash,
             "workspace_bytes": self.artifact and self.artifact.workspace_bytes,
             "machine": machine_id(this_machine()),
+            "model": "",
             **more,
         }
 

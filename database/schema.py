@@ -31,14 +31,20 @@ STATEMENTS = (
         UNIQUE (workload, target, threads, cache)
     )""",
     "CREATE TABLE machines (machine TEXT PRIMARY KEY, description TEXT NOT NULL)",
-    f"CREATE TABLE trials ({_MEASUREMENT}, status TEXT NOT NULL, detail TEXT NOT NULL, strategy TEXT NOT NULL)",
+    f"""CREATE TABLE trials ({_MEASUREMENT},
+        status TEXT NOT NULL,
+        detail TEXT NOT NULL,
+        strategy TEXT NOT NULL,
+        searched_within INTEGER
+    )""",
     f"CREATE TABLE retimings ({_MEASUREMENT}, status TEXT NOT NULL, detail TEXT NOT NULL)",
     f"""CREATE TABLE promotions ({_MEASUREMENT},
         objective TEXT NOT NULL,
         max_workspace INTEGER,
         default_ratio REAL,
         trials INTEGER NOT NULL,
-        replaces TEXT NOT NULL
+        replaces TEXT NOT NULL,
+        model TEXT NOT NULL DEFAULT ''
     )""",
     """CREATE TABLE uses (
         id TEXT NOT NULL UNIQUE,
@@ -48,13 +54,14 @@ STATEMENTS = (
         created TEXT NOT NULL
     )""",
     "CREATE INDEX trials_by_key ON trials (key)",
+    "CREATE INDEX trials_by_workspace ON trials (key, workspace_bytes, searched_within)",
     "CREATE INDEX trials_by_time ON trials (created, id)",
     "CREATE INDEX retimings_by_key ON retimings (key)",
     "CREATE INDEX promotions_by_key ON promotions (key)",
     "CREATE VIEW log AS SELECT * FROM keys JOIN trials USING (key)",
     # Of the promotions that no other replaces, the best by a ranking that no order of merging can change.
     """CREATE VIEW contenders AS
-        SELECT * FROM promotions AS own WHERE NOT EXISTS (
+        SELECT * FROM promotions AS own WHERE model = '' AND NOT EXISTS (
             SELECT 1 FROM promotions AS later, json_each(later.replaces)
             WHERE later.key = own.key AND json_each.value = own.id
         )""",
@@ -65,9 +72,21 @@ STATEMENTS = (
                 AND rival.max_workspace IS own.max_workspace
             ORDER BY rival.ratio IS NULL, rival.anchor_version DESC, rival.ratio, rival.id LIMIT 1
         )""",
+    # What timing a whole model chose for it alone. Of one key's, the latest holds.
+    """CREATE VIEW overrides AS
+        SELECT * FROM keys JOIN promotions AS own USING (key) WHERE model != '' AND NOT EXISTS (
+            SELECT 1 FROM promotions AS later
+            WHERE later.key = own.key AND later.model = own.model AND later.objective = own.objective
+                AND later.max_workspace IS own.max_workspace AND (later.created, later.id) > (own.created, own.id)
+        )""",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
 
 RECORD_TABLES = ("trials", "retimings", "promotions", "uses")
 KEY_COLUMNS = ("workload", "target", "threads", "cache")
+
+
+def counts_within(cap: str) -> str:
+    """SQL for whether a trial counts for a goal with this cap: it fits, and came from no narrower search."""
+    return f"coalesce(workspace_bytes <= {cap}, 1) AND coalesce(searched_within >= {cap}, searched_within IS NULL)"

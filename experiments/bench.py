@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +10,16 @@ from ..backends.registry import backend_for, space_for
 from ..compiler.lookup import Choice
 from ..database.records import key_columns
 from ..ir.errors import Error
+from ..ir.graph import Graph
 from ..ir.units import gflops
+from ..ir.workload import Workload
 from ..measure.verdict import relative_time
 from ..measure.worker import Lost, Worker
-from ..schedules.key import Key
-from .contest import FAIR_ENVIRONMENT, Outcome, contest
+from ..schedules.key import Key, Setting
+from .contest import DEFAULT, FAIR_ENVIRONMENT, OURS, Outcome, contest
+from .model_contest import WholeModel, model_contest
 
 ROUNDS = 21
-_OURS, _DEFAULT = "tuned", "default"
 
 
 @dataclass(frozen=True)
@@ -58,19 +61,34 @@ def compare(choices: Sequence[Choice], rounds: int = ROUNDS) -> Iterator[Compari
             key, target = choice.key, choice.key.setting.target
             backend = backend_for(target)
             schedules = {
-                _OURS: choice.schedule,
-                _DEFAULT: space_for(key).default,
+                OURS: choice.schedule,
+                DEFAULT: space_for(key).default,
             }
-            if schedules[_DEFAULT] == choice.schedule:
-                del schedules[_DEFAULT]
+            if schedules[DEFAULT] == choice.schedule:
+                del schedules[DEFAULT]
             artifacts = {name: backend.compile(key.workload, schedule, target) for name, schedule in schedules.items()}
             worker.submit(120 + rounds * (5 + key.workload.flops / 1e8), contest, key, artifacts, rounds)
             outcome = worker.result()
             if isinstance(outcome, Lost):
                 raise Error(f"cannot benchmark {key.workload}: {outcome.detail}")
-            yield _summarise(choice, outcome)
+            yield _summarise(key, choice.origin, outcome)
     finally:
         worker.close()
+
+
+def compare_model(
+    path: str, graph: Graph, choices: Mapping[Workload, Choice], setting: Setting, rounds: int
+) -> Comparison:
+    """Its origin is that of the kernel with the most work."""
+    flops = sum(node.workload.flops for node in graph.steps if node.workload)
+    heaviest = choices[max(choices, key=lambda workload: workload.flops)]
+    shapes = {name: tensor.shape for name, tensor in graph.inputs.items()}
+    with closing(Worker(FAIR_ENVIRONMENT)) as worker:
+        worker.submit(600 + rounds * (5 + flops / 1e8), model_contest, path, shapes, choices, setting, rounds)
+        outcome = worker.result()
+    if isinstance(outcome, Lost):
+        raise Error(f"cannot benchmark {path}: {outcome.detail}")
+    return _summarise(Key(WholeModel(path, flops), heaviest.key.setting), heaviest.origin, outcome)
 
 
 def mean_speedup(comparisons: Sequence[Comparison]) -> float | None:
@@ -88,8 +106,8 @@ def rivals(comparisons: Sequence[Comparison]) -> str:
     return f"the fastest installed {'BLAS' if is_blas else 'peer'}"
 
 
-def _summarise(choice: Choice, outcome: Outcome) -> Comparison:
-    ours = outcome.samples[_OURS]
+def _summarise(key: Key, origin: str, outcome: Outcome) -> Comparison:
+    ours = outcome.samples[OURS]
     seconds = statistics.median(ours)
 
     def paired(name: str) -> float:
@@ -98,6 +116,4 @@ def _summarise(choice: Choice, outcome: Outcome) -> Comparison:
 
     peers = {name: paired(name) for name in outcome.versions}
     speedup = min(peers.values()) / seconds if peers else None
-    return Comparison(
-        choice.key, choice.origin, seconds, paired(_DEFAULT), peers, speedup, outcome.peak_gflops, outcome.versions
-    )
+    return Comparison(key, origin, seconds, paired(DEFAULT), peers, speedup, outcome.peak_gflops, outcome.versions)

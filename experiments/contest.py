@@ -8,7 +8,7 @@ import contextlib
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ import numpy as np
 from ..backends.cpu import CpuDevice
 from ..backends.protocols import Artifact
 from ..codegen.probes import generate_peak, peak_flops
-from ..ir.dtypes import F32, F64
+from ..ir.dtypes import F32, F64, DType
 from ..ir.errors import Error
 from ..ir.matmul import Matmul
 from ..ir.reference import agrees, expectation, sample_inputs
@@ -32,7 +32,7 @@ from .blas import installed
 from .frameworks import Contestant, framework_contestants
 from .peers import peer_kernels
 
-PEAK = "peak"
+OURS, DEFAULT, PEAK = "tuned", "default", "peak"
 SAMPLE_SECONDS = 4e-3
 
 # Thread pools keep spinning after a call, some for 0.2 s, and would steal a core from the next contestant.
@@ -62,7 +62,19 @@ def contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
         if failure := verifier.check(artifact):
             raise Error(f"the {name} kernel is wrong: {failure.detail}")
         runs.append((name, device.load(artifact, stage.arguments(artifact, offsets=(0,)))))
-    runs.append((PEAK, device.probe(generate_peak(device.target, dtype, threads), threads)))
+    return run_rounds(runs, {peer.name: peer.version for peer in peers}, dtype, threads, rounds)
+
+
+def run_rounds(
+    contestants: Sequence[tuple[str, Callable[[int], float]]],
+    versions: Mapping[str, str],
+    dtype: DType,
+    threads: int,
+    rounds: int,
+) -> Outcome:
+    """Of contestants with one name, the fastest counts."""
+    device = CpuDevice(host_target())
+    runs = [*contestants, (PEAK, device.probe(generate_peak(device.target, dtype, threads), threads))]
 
     def stopwatch(run: Callable[[int], float]) -> Stopwatch:
         _wait_until_quiet(threads)
@@ -81,7 +93,7 @@ def contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
     for (name, _), times in zip(runs, samples, strict=True):
         fastest[name] = min(fastest.get(name, times), times, key=statistics.median)
     peak = peak_flops(device.target, dtype, threads) / min(fastest.pop(PEAK)) / 1e9
-    return Outcome(fastest, peak, {peer.name: peer.version for peer in peers})
+    return Outcome(fastest, peak, versions)
 
 
 def _blas_contestants(key: Key, stage: Stage) -> Iterator[Contestant]:

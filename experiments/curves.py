@@ -24,11 +24,12 @@ class Step:
 
 
 def mean_curve(runs: Sequence[Sequence[Step]]) -> list[Step]:
-    """Geometric means at each checkpoint that all runs reached."""
-    mean = statistics.geometric_mean
+    """Geometric means at each checkpoint. A run whose space ran out keeps its last result."""
+    mean, longest = statistics.geometric_mean, max(runs, key=len)
+    columns = zip(*([*run, *[run[-1]] * (len(longest) - len(run))] for run in runs), strict=True)
     return [
-        Step(steps[0].trials, mean(step.seconds for step in steps), mean(step.share for step in steps))
-        for steps in zip(*runs, strict=False)
+        Step(step.trials, mean(each.seconds for each in column), mean(each.share for each in column))
+        for step, column in zip(longest, columns, strict=True)
     ]
 
 

@@ -1,7 +1,5 @@
 """The installed frameworks as peers, for the workloads that no BLAS computes."""
 
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import import_module, util
@@ -14,6 +12,7 @@ from ..ir.errors import Error
 from ..ir.loops import Loops
 from ..ir.reference import reference, sample_inputs
 from ..ir.workload import Fused
+from ..measure.timing import timed
 from ..schedules.key import Key
 
 _PEERS = {".torch_peer": ("torch",), ".ort_peer": ("onnx", "onnxruntime")}
@@ -53,21 +52,3 @@ def framework_contestants(key: Key) -> Iterator[Contestant]:
             if not (np.abs(variant.read(variant.run()) - expected) <= allowed).all():
                 raise Error(f"{peer.NAME} {peer.VERSION} gives a wrong result")
             yield Contestant(peer.NAME, peer.VERSION, timed(variant.run, peer.idle(key.setting.threads)))
-
-
-def timed(call: Callable[[], object], idle: Callable[[], object] | None = None) -> Callable[[int], float]:
-    """Our kernels are timed in a native loop, so a peer is not charged for what an `idle` call from Python takes."""
-
-    def seconds(function: Callable[[], object], calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            function()
-        return time.perf_counter() - start
-
-    overhead = statistics.median(seconds(idle, 20) / 20 for _ in range(9)) if idle else 0.0
-
-    def run(calls: int) -> float:
-        elapsed = seconds(call, calls)
-        return max(elapsed - calls * overhead, elapsed / 4)
-
-    return run

@@ -25,14 +25,15 @@ FIELDS = ("workload", "target", "threads", "cache", "trials", "top1", "top5", "c
 
 
 def assess(store: Store, where: queries.Filter) -> Accuracy:
-    counts = queries.trial_counts(store, where)
-    fullest = sorted(counts, key=counts.__getitem__, reverse=True)[:MAX_KEYS]
+    """The model learns from every key, and is tested on those that the filter picks."""
+    tested, counts = (queries.trial_counts(store, each) for each in (where, queries.Filter()))
+    fullest = sorted(counts, key=lambda key: (key in tested, counts[key]), reverse=True)[:MAX_KEYS]
     most = MAX_TRIALS
     while sum(min(counts[key], most) for key in fullest) > MAX_TRIALS:
         most = most * 7 // 8
     shelves = [shelf for shelf in Library(store).shelves() if shelf.number in fullest]
     lessons = [Lesson.of(shelf.key, times) for shelf in shelves if len(times := shelf.take(store, most)) > 1]
-    return cross_validate(shipped_prior(), lessons)
+    return cross_validate(shipped_prior(), lessons, {shelf.key for shelf in shelves if shelf.number in tested})
 
 
 def summary(accuracy: Accuracy) -> dict[str, Any]:

@@ -19,6 +19,9 @@ from ..tuner.guide import Guide
 from ..tuner.search import Search, next_batch
 from .curves import CHECKPOINTS, UNAIDED, Step
 
+_TURN = 24
+"""As in a campaign, each turn ends in local descent."""
+
 
 class RecordedSpace(Space):
     """A space in which every move lands on the recorded schedule that differs least from it."""
@@ -55,7 +58,9 @@ def replay(key: Key, recorded: Mapping[Knobs, float], name: str, seed: int, tria
     times = [recorded[space.default]]
     search, steps = Search(space, strategy, seed, {space.default: times[0]}, lambda _: False), []
     for count in (count for count in CHECKPOINTS if count <= trials):
-        while len(times) < count and (batch := search.propose(next_batch(len(times), trials))):
+        while len(times) < count and (
+            batch := search.propose(next_batch(len(times), trials), len(times) % _TURN >= 0.75 * _TURN)
+        ):
             for schedule in batch:
                 search.observe(schedule, recorded[schedule])
                 times.append(recorded[schedule])

@@ -172,8 +172,12 @@ def _plots(store: Store, section: Section, setting: Setting | None) -> dict[str,
             )
         elif entry.workload and entry.gflops:
             points.append(Point(str(number), entry.workload, entry.gflops, entry.gflops / entry.gain))
-        sql = f"SELECT schedule, ratio FROM trials WHERE key = ? ORDER BY created, id LIMIT {MAX_CURVE_TRIALS}"
-        trials = store.select(sql, [entry.winner["key"]])
+        cap = entry.winner["workspace_bytes" if section.goal.objective == "memory" else "max_workspace"]
+        trials = store.select(
+            f"""SELECT schedule, ratio FROM trials WHERE key = ? AND coalesce(workspace_bytes <= ?, 1)
+                ORDER BY created, id LIMIT {MAX_CURVE_TRIALS}""",
+            [entry.winner["key"], cap],
+        )
         ratios = [trial["ratio"] for trial in trials if trial["ratio"]]
         if len(ratios) > 1 and len(curves) < MAX_CURVES:
             default = entry.winner["default_ratio"] or ratios[0]

@@ -62,7 +62,7 @@ def record(db: Path, sources: Sources, trials: int = 2000, threads: int = 1) -> 
 def replay(db: Path, plot: Path, seeds: int = 10, trials: int = 96) -> None:
     """Replay every strategy over each recorded space."""
     with Store.for_reading(db) as store:
-        recordings = [(shelf.key, shelf.take(store, shelf.stored)) for shelf in Library(store).shelves()]
+        recordings = [(x.key, times) for x in Library(store).shelves() if (times := x.take(store, x.stored))]
     with on_one_thread():
         curves = {
             name: mean_curve([replaying.replay(*x, name, seed, trials) for x in recordings for seed in range(seeds)])

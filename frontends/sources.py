@@ -1,25 +1,41 @@
-"""Telling sources apart: a spec, a built-in suite, or a file."""
+"""Telling sources apart: a spec, a built-in suite, a model, or a file of shapes."""
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from ..compiler.pipeline import optimise
 from ..ir.errors import SpecError
 from ..ir.spec import OPERATORS, parse_spec
+from .models import Shapes, is_model, open_model, shapes_for
 from .shape_lists import read_shape_list
 from .suites import suite
 from .tally import Tally
 
-Source: TypeAlias = str | os.PathLike[str]
+Source: TypeAlias = str | os.PathLike[str] | Callable[..., Any]
 
 
-def read_sources(sources: Source | Iterable[Source]) -> Tally:
-    tally = Tally()
-    for source in sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]:
+def read_sources(
+    sources: Source | Iterable[Source],
+    shapes: Shapes | None = None,
+    inputs: object = None,
+    constants: Mapping[str, object] | None = None,
+) -> Tally:
+    """A model gives the workloads that are left after its graph's passes."""
+    tally, is_one = Tally(), isinstance(sources, str) or callable(sources) or not isinstance(sources, Iterable)
+    listed: list[Any] = [sources] if is_one else list(sources)  # type: ignore[arg-type]
+    models = {place: open_model(source, inputs, constants) for place, source in enumerate(listed) if is_model(source)}
+    given = shapes_for(list(models.values()), shapes, inputs)
+    for place, source in enumerate(listed):
+        if place in models:
+            tally.add_model(models[place], optimise(models[place].specialise(given)))
+            continue
         if not isinstance(source, str | os.PathLike):
-            raise SpecError(f"a source is a spec, suite:NAME or the path of a file, not {type(source).__name__}")
+            raise SpecError(
+                f"a source is a spec, suite:NAME, the path of a file or a function, not {type(source).__name__}"
+            )
         head, colon, rest = str(source).strip().lower().partition(":")
         is_text = isinstance(source, str) and colon
         if is_text and head == "suite":

@@ -2,10 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from ..ir.errors import Error
+from ..ir.graph import Graph
 from ..ir.workload import Workload
+from .models import ModelSource
 
 MAX_WORKLOADS = 100_000
 MAX_NAMES, MAX_NAME = 4, 200
@@ -41,6 +44,15 @@ class Tally:
 
     missed_with: dict[Workload, set[Missed]] = field(default_factory=dict)
     """The setting of each recorded miss."""
+
+    models: list[tuple[ModelSource, Graph]] = field(default_factory=list)
+    """With their graphs after the passes."""
+
+    def add_model(self, source: ModelSource, graph: Graph) -> None:
+        self.models.append((source, graph))
+        for node in graph.steps:
+            assert node.workload
+            self.add(node.workload, 1, Path(source.name).name)
 
     def add(self, workload: Workload, count: int = 1, *names: str) -> None:
         self.counts[workload] += count

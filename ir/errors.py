@@ -13,6 +13,10 @@ class UnsupportedError(Error):
     """A workload is well formed, but no backend generates code for it."""
 
 
+class GraphError(Error):
+    """A model or a traced function cannot be read, or its shapes or types do not fit together."""
+
+
 class OperandError(Error):
     """An array does not fit the kernel that it was given to."""
 

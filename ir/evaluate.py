@@ -114,6 +114,8 @@ class _Grid:
 
     def _inside(self, element: Expr) -> Array:
         inside = np.array(True)
+        if not guards(element):
+            return inside
         for index, size in zip(element.arguments, element.operand.shape, strict=True):
             inside = inside & (self.values[index] >= 0) & (self.values[index] < size)
         return inside
@@ -131,26 +133,33 @@ class _PreciseGrid(_Grid):
 
     def _node(self, node: Expr) -> Array:
         value = super()._node(node)
-        value = value.astype(np.float64) if node.dtype.is_real else value
-        self.errors[node] = self._error(node, value)
+        if not node.dtype.is_real:
+            self.errors[node] = self._error(node, value)
+            return value
+        value = value.astype(np.float64)
+        if node.op != "load" and (overflows := np.isinf(value.astype(node.dtype.numpy))).any():
+            value = np.where(overflows, np.copysign(np.inf, value), value)
+            self.errors[node] = np.where(overflows, 0, self._error(node, value))
+        else:
+            self.errors[node] = self._error(node, value)
         return value
 
     def _error(self, node: Expr, value: Array) -> Array | float:
         if node.op in ("constant", "axis", "load"):
-            is_unsure = any(np.any(self.errors[index]) for index in self._needs(node))
-            return np.inf if is_unsure else 0.0
+            doubt = sum(self.errors[index] for index in self._needs(node))
+            return np.where(doubt, np.inf, 0.0) if np.any(doubt) else 0.0
         arguments, epsilon = [self.values[each] for each in node.arguments], node.dtype.epsilon
+        smallest = 2.0**-24 if node.dtype.name == "f16" else 2.0**-126 if node.dtype.size < 8 else 2.0**-1022
         error: Array | float = 0.0
         if node.op in ("sum", "prod") and epsilon:
             count = math.prod(each.extent for each in node.detail)
             if node.op == "sum":
                 error = (ULPS + math.sqrt(count)) * epsilon * self._meaning(node)(np.abs(arguments[0]))
             else:
-                error = count * epsilon * np.abs(value)
+                error = count * epsilon * np.abs(value) + smallest
         elif epsilon and node.op not in ("where", "pad", "bits"):
             is_approximate = node.op in FUNCTIONS and FUNCTIONS[node.op].cost > 12
             size = np.abs(arguments[0] if node.op == "gelu" else value)
-            smallest = 2.0**-24 if node.dtype.name == "f16" else 2.0**-126 if node.dtype.size < 8 else 2.0**-1022
             error = (ULPS if is_approximate else 1) * epsilon * size + smallest
         for place, argument in enumerate(node.arguments):
             if np.any(doubt := self.errors[argument]):

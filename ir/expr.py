@@ -43,6 +43,8 @@ class Expr:
     reduces: bool
     """Whether there is a reduction anywhere in it."""
     depth: int
+    form: Any = None
+    """Its affine form, once `indexing.affine` has found it."""
 
     def __new__(cls, op: str, arguments: tuple[Expr, ...], dtype: DType, detail: Any = None) -> Expr:
         identity = (op, tuple(map(id, arguments)), dtype, repr(detail) if op == "constant" else detail)

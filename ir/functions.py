@@ -40,7 +40,23 @@ def _gelu(x: Array) -> Array:
     return np.asarray(x * 0.5 * (1 + _erf(np.asarray(x * math.sqrt(0.5)))))
 
 
-LIBM = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log1p")
+LIBM = (
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "asinh",
+    "acosh",
+    "atanh",
+    "expm1",
+    "log1p",
+    "log2",
+    "log10",
+)
 """These call the C library for each element, as `pow` and `fmod` do."""
 
 FUNCTIONS: Mapping[str, Function] = {

@@ -63,10 +63,10 @@ class Affine:
 
 
 def affine(index: Expr) -> Affine:
-    forms: dict[Expr, Affine] = {}
-    for node in nodes(index, children=lambda node: node.arguments if node.op in _ARITHMETIC else ()):
-        forms[node] = _form(node, [forms[each] for each in node.arguments] if node.op in _ARITHMETIC else [])
-    return forms[index]
+    if index.form is None:
+        index.form = _form(index, list(map(affine, index.arguments)) if index.op in _ARITHMETIC else [])
+    form: Affine = index.form
+    return form
 
 
 _ARITHMETIC = ("add", "sub", "neg", "mul", "floordiv", "mod")

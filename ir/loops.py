@@ -5,7 +5,10 @@ from functools import cached_property
 from typing import ClassVar
 
 from .errors import SpecError
-from .nest import Nest
+from .expr import Expr
+from .functions import REDUCTIONS
+from .indexing import load, rewrite
+from .nest import Nest, Stage
 from .notation import show
 from .operand import Operand
 from .workload import Workload, spell_sizes
@@ -44,4 +47,17 @@ class Loops(Workload):
         return self.nest.operations
 
     def lower(self) -> Nest:
-        return self.nest
+        """A reduction that does not depend on some outer axis would be repeated along it, so it is staged."""
+        axes, stages = [each for each in self.nest.axes if each.extent > 1], list[Stage]()
+
+        def staged(node: Expr) -> Expr:
+            own = [each for each in axes if each in node.axes]
+            if node.op not in REDUCTIONS or own == axes[: len(own)] or not node.axes <= set(self.nest.axes):
+                return node
+            nest = Nest((*own, *(each for each in self.nest.axes if each.extent == 1)), node)
+            copy = Operand(f"reduction {len(stages)}", nest.shape, node.dtype)
+            stages.append(Stage(copy, copy, nest))
+            return load(copy, *nest.axes)
+
+        value = rewrite(self.nest.value, staged)
+        return Nest(self.nest.axes, value, tuple(stages)) if stages else self.nest

@@ -46,6 +46,8 @@ def _parse(spec: str) -> Workload:
     options = _Options(fields[1:])
     workload = _OPERATORS[operator](fields[0], options)
     options.refuse_the_rest()
+    if len(str(workload)) > MAX_LENGTH:
+        raise SpecError(f"its canonical spelling is longer than {MAX_LENGTH} characters")
     if workload.nbytes > MAX_BYTES:
         raise SpecError(f"its operands take {workload.nbytes:.3g} bytes, too large for any machine's memory")
     return workload

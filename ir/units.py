@@ -41,6 +41,11 @@ def show_seconds(seconds: float | None) -> str:
     return f"{value:.{max(0, 3 - len(str(int(value))))}f} {unit}"
 
 
+def show_bytes(nbytes: int) -> str:
+    scale, unit = next((s, u) for s, u in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (0, "bytes")) if nbytes >= s)
+    return f"{nbytes / scale:.1f} {unit}" if scale else f"{nbytes} {unit}"
+
+
 def show_duration(seconds: float) -> str:
     return str(timedelta(seconds=round(max(0.0, seconds))))
 

@@ -90,8 +90,8 @@ class Fused(Workload):
         """Spelled with plain options wherever they can."""
         if epilogue.dtype != self.dtype.wide:
             raise SpecError(f"the epilogue must give {self.dtype.wide}, not {epilogue.dtype}")
-        if any(node.op in REDUCTIONS for node in nodes(epilogue)):
-            raise SpecError("an epilogue cannot hold a reduction")
+        if any(node.op in (*REDUCTIONS, "axis", "pad") for node in nodes(epilogue)):
+            raise SpecError("an epilogue is elementwise, so it cannot hold a reduction, an axis or pad")
         if symbol(SUM, epilogue.dtype) not in loads(epilogue):
             raise SpecError(f"the epilogue {quote(show(epilogue))} does not use {SUM}")
         plain = next((each for each in self._plain() if each.epilogue is epilogue), None)

@@ -18,6 +18,8 @@ NUMPY_OFFSET = 16
 
 _MAX_COPIES = 1 << 16
 _NOISE = 1 << 16
+_WORKSPACE = "the workspace"
+"""No operand can have this name."""
 
 
 def cold_bytes(key: Key) -> int:
@@ -49,12 +51,12 @@ class Stage:
         weights = workload.weights or "out"
         stride = round_up(sizes[weights] + max(offsets), CACHE_LINE)
         copies = max(1, math.ceil(cold_bytes(self._key) / stride))
-        sizes |= {weights: copies * stride, "workspace": workspace}
+        sizes |= {weights: copies * stride, _WORKSPACE: workspace}
 
         # Cold weights are visited in a shuffled order, which no hardware prefetcher can follow.
         places = np.random.default_rng(0).permutation(copies)[:_MAX_COPIES] * stride
         turns = np.arange(math.lcm(len(places), len(offsets)))
-        ours = {"workspace", *(operand.name for operand in workload.inputs if operand.constant)}
+        ours = {_WORKSPACE, *(operand.name for operand in workload.inputs if operand.constant)}
         columns = []
         for name, nbytes in sizes.items():
             column = np.full(len(turns), self._buffer(name, nbytes + CACHE_LINE).address)

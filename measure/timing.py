@@ -1,6 +1,7 @@
 """Timing in alternation. A machine's speed drifts, so a time only counts beside one taken next to it."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 
@@ -84,6 +85,24 @@ class Clock:
         # The best is forgotten slowly, in case the machine has settled at a lower speed.
         self._best_anchor = min(self._best_anchor * 1.0001, seconds)
         return seconds
+
+
+def timed(call: Callable[[], object], idle: Callable[[], object] | None = None) -> Callable[[int], float]:
+    """A Python function in the form that a stopwatch takes. It is not charged for what an `idle` call takes."""
+
+    def seconds(function: Callable[[], object], calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        return time.perf_counter() - start
+
+    overhead = statistics.median(seconds(idle, 20) / 20 for _ in range(9)) if idle else 0.0
+
+    def run(calls: int) -> float:
+        elapsed = seconds(call, calls)
+        return max(elapsed - calls * overhead, elapsed / 4)
+
+    return run
 
 
 def turning_order(count: int, turn: int) -> list[int]:

@@ -28,11 +28,14 @@ class Loaded:
     """A function in memory. Its code is unloaded when this object is collected."""
 
     address: int
-    _library: Any
+    _owners: Any
 
 
-def load(code: bytes, symbol: str, imports: Mapping[str, int] | None = None) -> Loaded:
-    """Load an object. If it calls the thread pool, it gets the one that all kernels of this process share."""
+def load(code: bytes, symbol: str, imports: Mapping[str, int] | None = None, keep: object = None) -> Loaded:
+    """Load an object. If it calls the thread pool, it gets the one that all kernels of this process share.
+
+    `keep` is whatever owns the addresses that it imports.
+    """
     with _lock:
         library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
         for name, address in (imports or {}).items():
@@ -40,7 +43,7 @@ def load(code: bytes, symbol: str, imports: Mapping[str, int] | None = None) -> 
         if symbol != PARALLEL and PARALLEL.encode() in code:
             library.import_symbol(PARALLEL, _pool().address)
         tracker = library.link(_jit(), f"library{next(_names)}")
-        return Loaded(tracker[symbol], tracker)
+        return Loaded(tracker[symbol], (tracker, keep))
 
 
 def load_module(module: Module, symbol: str, imports: Mapping[str, int] | None = None) -> Loaded:

@@ -22,7 +22,7 @@ from .loader import Loaded, immortal, load_module
 
 _SYMBOL = "tilewright_call"
 _METH_FASTCALL = 0x80
-_MAX_SLOTS = 40
+MAX_SLOTS = 1024
 
 # Words of PyObject and of PyArrayObject_fields (numpy/ndarraytypes.h), whose layout is part of NumPy's ABI.
 _HEAD = object.__basicsize__ // 8
@@ -47,7 +47,7 @@ def bind(
     """
     slots = 1 + max([*fixed, *(parameter.slot for parameter in parameters)])
     words = [kernel.address, int(releases_gil), len(parameters), slots]
-    words += [fixed[slot].ctypes.data if slot in fixed else 0 for slot in range(_MAX_SLOTS)]
+    words += [fixed[slot].ctypes.data if slot in fixed else 0 for slot in range(slots + 1)]
     for parameter in reversed(parameters):
         operand = parameter.operand
         flags = _C_CONTIGUOUS | _ALIGNED | (_WRITEABLE if parameter is parameters[-1] else 0)
@@ -81,7 +81,7 @@ def _generate() -> Module:
     module = Module(host_target())
     fn = module.function(_SYMBOL, [PTR, PTR, I64], PTR, exported=True, baseline=True)
     description, objects, given = fn.arguments
-    arguments = fn.local(I64, _MAX_SLOTS)
+    arguments = fn.local(I64, MAX_SLOTS + 1)
     words = (Pointer(description, I64) + _DATA).follow(I64)
     count, slots = (words + 2).load(), (words + 3).load()
 
@@ -96,7 +96,7 @@ def _generate() -> Module:
     for place in fn.loop(0, slots + 1):
         (arguments + place).store((words + 4 + place).load())
     # The result comes first, so that each input can be compared with it.
-    state = [fn.index(4 + _MAX_SLOTS), fn.index(0), fn.index(0)]
+    state = [slots + 5, fn.index(0), fn.index(0)]
     for index in fn.loop(0, count, carry=state):
         position, out_start, out_stop = state
         slot, descr, flags, nbytes, rank = ((words + position + field).load() for field in range(5))

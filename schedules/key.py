@@ -39,9 +39,13 @@ class Setting:
     def flags(self) -> str:
         return " ".join([f"--target {self.target} --threads {self.threads} --cache {self.cache}", *self.goal.flags])
 
+    @property
+    def machine(self) -> str:
+        return f"{self.target}, {self.threads} thread{'s' * (self.threads > 1)}"
+
     def __str__(self) -> str:
         goal = f", for {self.goal}" if self.goal.flags else ""
-        return f"{self.target}, {self.threads} thread{'s' * (self.threads > 1)}, {self.cache} cache{goal}"
+        return f"{self.machine}, {self.cache} cache{goal}"
 
 
 @dataclass(frozen=True)

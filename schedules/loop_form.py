@@ -83,14 +83,19 @@ class LoopForm:
             if {outer, inner} & set(node.detail) and (outer, inner) not in pairwise(self.live(node.detail)):
                 return False
         forms = (form for address in self.addresses.values() for form in address.forms)
-        return all(form.coefficient(outer) == form.coefficient(inner) * inner.extent for form in forms)
+        return all(form.coefficient(outer) == form.coefficient(inner) * self.extents[inner] for form in forms)
 
     def _kept(self) -> Mapping[Expr, Expr]:
         *outer, last = self.axes
         for node in self.reductions:
             (term,), r = node.arguments, node.detail[0]
             is_row = len(node.detail) == 1 and self.extents[r] == r.extent == self.extents[last] == last.extent > 1
-            if is_row and set(self.live(node.axes)) == set(outer) and term.dtype == self.nest.value.dtype:
+            if (
+                is_row
+                and term.dtype.is_real
+                and set(self.live(node.axes)) == set(outer)
+                and term.dtype == self.nest.value.dtype
+            ):
                 # A reduction inside the term may run over the same axis, and must keep it.
                 inner = {each: each for each in self.reductions if r not in each.axes}
                 again = substitute(term, inner | {r: last})

@@ -107,7 +107,7 @@ class LoopMenu:
         """With -1 for none. Rows help where they share loads, hide a reduction's latency, or are what lies densely."""
         form, first = self._form, int(chosen["along"] == "result")
         transposes = any(stride not in (0, 1) for stride in form.strides(form.nest.value, self._last))
-        axes = list(enumerate(reversed(form.axes)))[first:]
+        axes = list(enumerate(reversed(form.live(form.axes))))[first:]
         useful = [at for at, each in axes if at == first or (transposes and 1 in form.strides(form.nest.value, each))]
         return [-1, *useful] if self._cells(chosen) > 1 else [-1]
 

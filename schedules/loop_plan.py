@@ -98,7 +98,7 @@ class LoopPlan:
             dense = [each for each in axes if set(self.form.strides(reduction.arguments[0], each)) == {1}]
             last = (dense or axes)[-1]
             return tuple(each for each in axes if each is not last), (), last
-        count = max(0, len(axes) - self.schedule.unroll)
+        count = max(0, len(axes) - self.schedule.unroll * (self.vector_axis in reduction.axes))
         return axes[:count], axes[count:], None
 
     def reading(self, address: Address, axis: Expr | None) -> str:

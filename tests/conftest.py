@@ -9,7 +9,8 @@ import tilewright as tw
 
 
 @pytest.fixture(autouse=True)
-def private_default_database(tmp_path, monkeypatch):
+def private_default_database(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setenv("TILEWRIGHT_DB", str(tmp_path / "default.db"))
     monkeypatch.delenv("TILEWRIGHT_RECORD_MISSES", raising=False)
 

@@ -14,11 +14,12 @@ LAYERS = [
 
 def imports(folder):
     """The folders and the libraries that a folder's files import."""
-    for path in (ROOT / folder).glob("*.py"):
+    for path in (ROOT / folder).rglob("*.py"):
+        depth = len(path.relative_to(ROOT / folder).parts)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.split(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and (node.level != 1 or folder == "api"):
+            elif isinstance(node, ast.ImportFrom) and (not 0 < node.level <= depth or folder == "api"):
                 first = (node.module or "").split(".")[0]
                 yield "api" if node.level and first not in LAYERS else first
 
@@ -54,5 +55,5 @@ def test_help_imports_neither_numpy_nor_llvm():
 
 
 def test_the_public_names_load():
-    assert tw.__all__ == ["Database", "Error", "Kernel", "compile", "tune"]
+    assert tw.__all__ == ["Database", "DynamicModel", "Error", "Kernel", "Model", "compile", "jit", "take", "tune"]
     assert all(callable(getattr(tw, name)) for name in tw.__all__)

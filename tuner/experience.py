@@ -30,9 +30,8 @@ class Experience:
         self._lessons: dict[int, Lesson] = {}
         self._models: dict[tuple[str, str], CostModel] = {}
 
-    def earn(self) -> None:
-        """Take note of one more trial."""
-        self._allowance = min(self._allowance + ROWS_PER_TRIAL, MAX_ROWS)
+    def earn(self, rows: int = ROWS_PER_TRIAL) -> None:
+        self._allowance = min(self._allowance + rows, MAX_ROWS)
 
     def advise(self, key: Key, space: Space) -> Advice:
         distances = [(distance(key, shelf.key), shelf) for shelf in self._library.shelves()]

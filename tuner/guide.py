@@ -49,14 +49,19 @@ class Guide:
         self._pool = Candidates(key, space, advice.model, first)
         self._suggested = 0
 
-    def pick(self, rounds: int = 8) -> Knobs:
-        """The schedule to use unmeasured: the default, unless another is forecast to gain more than is in doubt."""
+    def pick(self, times: Mapping[Knobs, float], rounds: int = 8) -> Knobs | None:
+        """The schedule to use with no more trials: the fastest of any that were made.
+
+        Otherwise it is the default, unless another is forecast to gain more than is in doubt.
+        """
+        if any(map(math.isfinite, times.values())):
+            return min(times, key=times.__getitem__)
         pool, belief = self._pool, self._believe({})
         for _ in range(rounds):
             self._climb(belief, 3)
         cautious = pool.points.scores - pool.points.doubts / 2
         cautious[0] = pool.points.scores[0]
-        return pool.schedules[int(cautious.argmax())]
+        return next((each for at in np.argsort(-cautious) if (each := pool.schedules[at]) not in times), None)
 
     def suggest(
         self, times: Mapping[Knobs, float], is_new: Callable[[Knobs], bool], count: int, descend: bool = False

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..backends.registry import backend_for
 from ..codegen.probes import ANCHOR_VERSION
 from ..database.records import Record, goal_columns, key_columns, read_knobs, write_schedule
+from ..database.schema import counts_within
 from ..database.store import KEY_OF, Store
 from ..ir.errors import ScheduleError
 from ..schedules.key import Key
@@ -42,7 +43,7 @@ class History:
 
     def catch_up(self) -> None:
         """Take note of the trials stored since the last look, by this campaign or another."""
-        sql = f"""SELECT rowid, schedule, generator_version, {_FITS} AS fits FROM trials
+        sql = f"""SELECT rowid, schedule, generator_version, {counts_within(":cap")} AS fits FROM trials
             WHERE key = {KEY_OF} AND rowid > :position"""
         for row in self._store.select(sql, self._columns | {"position": self._position}):
             text = row["schedule"]
@@ -94,7 +95,7 @@ class History:
 
     def promotion_ids(self) -> list[str]:
         """Every promotion that a new one replaces, including those known only by having been replaced."""
-        rows = self._select(f"SELECT id, replaces FROM promotions WHERE {_FOR_GOAL}")
+        rows = self._select(f"SELECT id, replaces FROM promotions WHERE {_FOR_GOAL} AND model = ''")
         return sorted({str(each) for row in rows for each in (row["id"], *json.loads(row["replaces"]))})
 
     def _select(self, sql: str) -> list[Record]:

@@ -9,7 +9,7 @@ from ..costmodel.prior import shipped_prior
 from ..database.records import new_record, prediction, this_machine
 from ..database.store import Store
 from ..schedules.knobs import Knobs
-from .experience import Experience
+from .experience import FIRST_ROWS, Experience
 from .guide import Guide
 from .history import History
 from .standing import Standing
@@ -20,14 +20,15 @@ STUDIED_ROWS = 20_000
 
 def predict(standings: Sequence[Standing], store: Store, seed: int) -> Iterator[tuple[Standing, Knobs | None]]:
     """Store a pick for each key, and give it. A key that has a measured winner keeps that, and gives None."""
-    experience = Experience(store, shipped_prior(), STUDIED_ROWS)
+    experience = Experience(store, shipped_prior(), rows=0)
     store.add_machine(this_machine())
     for standing in standings:
         key, space = standing.key, space_for(standing.key)
         history, pick = History(store, key, space), None
         if not history.incumbents():
+            experience.earn(max(FIRST_ROWS // 4, STUDIED_ROWS // len(standings)))
             with on_one_thread():
-                pick = Guide(key, space, experience.advise(key, space), random.Random(seed)).pick()
+                pick = Guide(key, space, experience.advise(key, space), random.Random(seed)).pick(history.times())
         with store.writing():
             store.add("uses", [new_record(key) | {"count": standing.count, "name": standing.name}])
             earlier = history.predictions()

@@ -50,6 +50,10 @@ class Progress:
     def say(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
 
+    def tell(self, message: str) -> None:
+        if not self._quiet:
+            self.say(message)
+
     def measured(self, standing: Standing, trial: Measurement) -> None:
         if isinstance(trial.outcome, Failure):
             self.say(
@@ -61,8 +65,7 @@ class Progress:
         self.update(standing)
 
     def predicted(self, standing: Standing, pick: Knobs | None) -> None:
-        if not self._quiet:
-            self.say(f"{standing.key.workload}: {'predicted, not measured' if pick else 'keeps its measured winner'}")
+        self.tell(f"{standing.key.workload}: {'predicted, not measured' if pick else 'keeps its measured winner'}")
 
     def update(self, current: Standing) -> None:
         now = time.monotonic()

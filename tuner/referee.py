@@ -42,7 +42,9 @@ class Referee:
         times, retimed = self.history.times(), self.history.retimed()
         incumbents = [incumbent.schedule for incumbent in self.history.incumbents()]
         bar = WITHIN_NOISE * times.get(incumbents[0], math.inf) if incumbents else math.inf
-        return any(times[s] <= bar and s not in retimed and s not in incumbents for s in self._finalists(times))
+        # One that has been re-timed has lost already, unless that was for another goal, and it is clearly faster.
+        rivals = (each for each in self._finalists(times) if each not in incumbents)
+        return any(times[each] <= (bar / WITHIN_NOISE**2 if each in retimed else bar) for each in rivals)
 
     def race_seconds(self) -> float:
         """About how long a race takes: starting a process, the reference, and every entrant's rounds."""

@@ -116,7 +116,10 @@ class Task:
         with self.store.writing():
             self.history.catch_up()  # Another campaign may have got there first.
             if self.history.trials < trials and not self.history.was_tried(trial.schedule):
-                self.store.add("trials", [trial.record(**trial.verdict, strategy=self.strategy)])
+                self.store.add(
+                    "trials",
+                    [trial.record(**trial.verdict, strategy=self.strategy, searched_within=self.space.max_workspace)],
+                )
                 self.history.catch_up()
         self.standing.trials = self.history.trials
         self.standing.trials_made += 1

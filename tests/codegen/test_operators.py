@@ -80,9 +80,16 @@ def test_every_point_of_every_space_is_legal_and_the_least_workspace_is_reached(
         "layernorm:1x1",
         "attention:1x1x1x1:causal",
         "loops:1:out=f32(2)",
+        "loops:4:x=f32[8]:out=max(pad(x[2*i+r],-inf),r=2)",
+        "loops:8:x=f32[3,8]:z=f32[6,4096]:out=sum(x[r,i],r=3)/sum(max(z[s,t],t=4096),s=6)",
+        "loops:1:x=f32[3,4]:out=sum(x[r+s,t],r=2,s=2,t=4)+sum(x[r+s,t],u=2,r=2,s=2,t=4)",
+        "loops:4x64:x=f32[4,64]:out=(exp(x[i,j])>1)&max(exp(x[i,r])>1,r=64)",
+        "loops:64:x=f32[1000,64]:out=prod(x[r,i],r=1000)",
+        "loops:256:x=int8[256]:out=log(1+exp(f32(x[i])))",
+        "loops:1:x=f32[8]:out=sum(where(r<=i,x[r],0),r=8)",
     ],
 )
-def test_size_one_and_padding_larger_than_the_filter(spec):
+def test_corners_such_as_size_one_and_padding_larger_than_the_filter(spec):
     for seed in range(3):
         check_at_random(parse_spec(spec), random.Random(seed))
 
@@ -126,6 +133,10 @@ def test_no_window_and_no_score_matrix_is_ever_stored():
     assert tw.compile("attention:1x1x16384x64", threads=1).workspace_bytes < 200_000
     with pytest.raises(tw.Error, match="no schedule fits in 1,000 bytes of workspace; the least is"):
         tw.compile("conv2d:1x64x56x56:filters=64:kernel=3:pad=1:nhwc", max_workspace=1000)
+
+
+def test_a_reduction_down_columns_is_computed_once_and_kept():
+    assert tw.compile("loops:400x400:x=f32[400,400]:out=x[i,j]-max(x[r,j],r=400)").workspace_bytes == 400 * 4 + 64
 
 
 def test_layernorm_keeps_its_accuracy_far_from_zero():

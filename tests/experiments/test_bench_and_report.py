@@ -5,7 +5,6 @@ import pytest
 from helpers import TUNED, cli, cli_json, key_of, sql
 
 import tilewright as tw
-from tilewright.compiler.lookup import Choice
 from tilewright.experiments.bench import Comparison, _summarise
 from tilewright.experiments.contest import Outcome
 from tilewright.experiments.speed_plot import speed_plot
@@ -50,10 +49,9 @@ def test_bench_prints_a_table_for_two_threads():
     assert "OpenBLAS" in lines[0] and "geometric mean" in lines[2]
 
 
-def test_speedups_come_from_paired_rounds(tmp_path):
+def test_speedups_come_from_paired_rounds():
     samples = {"tuned": [1.0, 2.0, 2.0], "OpenBLAS": [1.5, 3.0, 1.0], "MKL": [4.0, 8.0, 8.0]}
-    choice = Choice(key_of(TUNED[0]), None, "tuned", tmp_path)
-    assert _summarise(choice, Outcome(samples, 1.0, {"OpenBLAS": "", "MKL": ""})).speedup == 1.5
+    assert _summarise(key_of(TUNED[0]), "tuned", Outcome(samples, 1.0, {"OpenBLAS": "", "MKL": ""})).speedup == 1.5
 
 
 @pytest.mark.parametrize(("name", "magic"), [("p.svg", b"<?xml"), ("p.PDF", b"%PDF")])

@@ -68,6 +68,7 @@ def test_an_epilogue_is_spelled_with_options_where_they_can():
         ("loops:3", "needs a result"),
         ("matmul:2x3x4:epilogue=bias", "does not use sum"),
         ("matmul:2x3x4:epilogue=sum<0", "must give f32"),
+        ("matmul:2x3x4:epilogue=sum+pad(bias,0)", "elementwise"),
         ("matmul:2x3x4:relu:epilogue=sum", "replaces"),
         ("matmul:2x3x4:int8:gelu", "floating-point"),
         ("softmax:2x3:int8", "floating-point"),
@@ -163,7 +164,13 @@ def test_convolution_matches_its_definition():
 
 
 @pytest.mark.parametrize(
-    "spec", ["softmax:9x70", "layernorm:9x70", "attention:1x2x30x16", X + "tanh(x[i,j])/sum(exp(x[i,r]),r=4)"]
+    "spec",
+    [
+        "softmax:9x70",
+        "layernorm:9x70",
+        "attention:1x2x30x16",
+        X + "tanh(x[i,j])/sum(exp(where(r<=i,x[i,r],-inf)-1),r=4)",
+    ],
 )
 def test_the_tolerance_admits_rounding_and_little_more(spec):
     workload = parse_spec(spec)

@@ -5,9 +5,10 @@ from dataclasses import replace
 from tilewright.backends.registry import backend_for, space_for
 from tilewright.codegen.builder import Module
 from tilewright.codegen.contraction import operand_views
-from tilewright.codegen.kernel import ENTRY
+from tilewright.codegen.kernel import ENTRY, Frame
 from tilewright.codegen.machine import emit_object
 from tilewright.codegen.values import I32, PTR, VOID, Pointer
+from tilewright.schedules.storage import Storage
 
 M, N, K = 24, 40, 32
 SPEC = f"matmul:{M}x{N}x{K}"
@@ -64,6 +65,7 @@ def plant(key, schedule, fault):
     backend = backend_for(target)
     module = Module(target)
     fn = module.function(ENTRY, [PTR], exported=True)
+    frame = Frame(fn, key.workload.operands, Storage([]), {})
     fault(
         fn,
         operand_views(frame, space_for(key).plan(schedule).product),

@@ -69,14 +69,20 @@ def test_each_goal_has_its_own_winner_within_its_limit(tmp_path):
     assert {row["workspace_bytes"] for row in cli_json("log", "--db", db, "--max-workspace", 0)} == {0}
 
 
-def test_a_winner_is_borrowed_only_from_a_looser_goal_and_only_if_it_fits(tuned_db):
+def test_a_winner_is_borrowed_from_another_goal_only_if_it_fits_and_has_met_the_default(tuned_db):
     spec, options = TUNED[0], {"db": tuned_db, "threads": 1}
     sql(tuned_db, "UPDATE promotions SET schedule = json_set(schedule, '$.pack_b', 'block', '$.block_k', 32)")
     assert tw.compile(spec, max_workspace="1M", **options).origin == "borrowed"
     kernel = tw.compile(spec, max_workspace=0, **options)
     assert (kernel.origin, kernel.workspace_bytes) == ("default", 0)
-    sql(tuned_db, "UPDATE promotions SET objective = 'memory'")
-    assert tw.compile(spec, **options).origin == "default"
+    tw.tune(LARGE, trials=1, objective="memory", quiet=True, **options)
+    assert [tw.compile(LARGE, max_workspace=cap, **options).origin for cap in (None, 0)] == ["default", "borrowed"]
+
+
+def test_trials_under_a_tighter_goal_do_not_use_up_a_looser_ones_budget(tmp_path):
+    options = {"db": tmp_path / "t.db", "trials": 3, "threads": 1, "quiet": True}
+    assert [tw.tune(LARGE, **options, **goal)[0]["trials"] for goal in ({"max_workspace": 0}, {})] == [3, 3]
+    assert len(tw.Database(tmp_path / "t.db").trials()) == 6
 
 
 def test_a_recorded_miss_keeps_its_goal(tmp_path):

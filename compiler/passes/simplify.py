@@ -1,0 +1,57 @@
+"""Give common functions their names, and drop arithmetic that changes nothing."""
+
+import math
+
+from ...ir.expr import Expr, apply, nodes
+from ...ir.formula import Formula
+from ...ir.graph import Graph, Node
+from ...ir.indexing import rewrite
+from ...ir.loops import Loops
+from .patterns import Factors, beside, is_near, scaled
+
+
+def simplify(graph: Graph) -> Graph:
+    def change(node: Node, _: object) -> Node | None:
+        if not isinstance(node.workload, Loops) or all(_simpler(x) is x for x in nodes(node.workload.nest.value)):
+            return None
+        formula = Formula.of(node)
+        return formula and Formula(formula.axes, rewrite(formula.value, _simpler)).node()
+
+    return graph.rewrite(change)
+
+
+def _simpler(node: Expr) -> Expr:
+    if not node.dtype.is_real:
+        return node
+    if found := beside(node, "maximum", lambda each: _is(each, 0)):
+        return apply("relu", found[1])
+    for op, neutral in (("mul", 1), ("maximum", -math.inf), ("minimum", math.inf)):
+        if found := beside(node, op, lambda each: _is(each, neutral)):  # noqa: B023
+            return found[1]
+    if node.op == "div" and _is(node.arguments[1], 1):
+        return node.arguments[0]
+    if node.op == "pow" and node.arguments[1].op == "constant":
+        x, power = node.arguments[0], node.arguments[1].detail
+        return {1: x, 2: x * x, 3: x * x * x, 4: x * x * (x * x), -1: 1 / x, -2: 1 / (x * x)}.get(power, node)
+    return _gelu(node) or node
+
+
+def _gelu(node: Expr) -> Expr | None:
+    """x * (1 + erf(x / sqrt(2))) / 2, among any other factors."""
+    for factor in Factors.of(node).above if node.op in ("mul", "div") else ():
+        found = beside(factor, "add", lambda each: each.op == "erf")
+        if found and _is(found[1], 1):
+            x, number = scaled(found[0].arguments[0])
+            factors = Factors.of(node, whole=x)
+            is_exact = (
+                is_near(number, math.sqrt(0.5))
+                if node.dtype.size == 4
+                else math.isclose(number, math.sqrt(0.5), rel_tol=1e-15)
+            )
+            if is_exact and x in factors.above and factor in factors.above and factors.number == 0.5:
+                return factors.replaced(apply("gelu", x), [x, factor], number=0.5)
+    return None
+
+
+def _is(node: Expr, value: float) -> bool:
+    return node.op == "constant" and node.detail == value

@@ -1,0 +1,1 @@
+"""Reading ONNX models. It needs the extra `onnx`."""

@@ -1,0 +1,101 @@
+"""Timing a whole model with other schedules for its heaviest kernels, and storing those that help as its overrides.
+
+A kernel that wins alone may lose among its neighbours, which decide what it finds in each core's caches.
+"""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ..backends.registry import device_for, space_for
+from ..compiler.lookup import Choice, look_up
+from ..compiler.model import Model
+from ..compiler.program import Program
+from ..database.records import Measurement, goal_columns
+from ..database.store import Store
+from ..ir.errors import OperandError
+from ..ir.graph import Graph
+from ..ir.interpreter import example_inputs
+from ..ir.units import show_seconds
+from ..ir.workload import Workload
+from ..measure.results import Timing
+from ..measure.timing import MIN_RACE_ROUNDS, Clock, Stopwatch, timed
+from ..measure.verdict import beats, relative_time
+from ..schedules.key import Key, Setting
+from ..schedules.knobs import Knobs
+from .history import History
+
+RUNNERS_UP = 3
+LEAST_SHARE = 0.02
+"""A kernel with less of the model's time could not gain enough to be told from noise."""
+RACE_SECONDS = 0.6
+
+
+def refine(graph: Graph, keys: Mapping[Workload, Key], setting: Setting, store: Store, until: float) -> str:
+    """It says what came of it. `until` is on the clock of `time.monotonic`."""
+    choices = {workload: look_up(store, key) for workload, key in keys.items()}
+    if time.monotonic() > until or any(choice.is_miss for choice in choices.values()):
+        return "not timed as a whole, since the time ran out first"
+    arrays, clock = list(example_inputs(graph).values()), Clock(device_for(setting.target).anchor(setting.threads))
+
+    def build(chosen: Mapping[Workload, Choice]) -> Model:
+        return Model(Program(graph, chosen, setting), "the model")
+
+    def race(models: Sequence[Model]) -> list[Timing]:
+        return clock.race([Stopwatch(timed(lambda model=model: model(*arrays))) for model in models], RACE_SECONDS)  # type: ignore[misc]
+
+    holder = build(choices)
+    try:
+        profile = holder.profile(*arrays, rounds=3)
+    except OperandError as error:
+        return f"not timed as a whole, since made-up inputs do not suit it: {error}"
+    seconds, gain, changed = sum(row["seconds"] for row in profile), 1.0, 0
+    by_spec = {str(workload): workload for workload in keys}
+    for workload in (by_spec[row["workload"]] for row in profile if row["share"] >= LEAST_SHARE):
+        choice, stored = choices[workload], look_up(store, keys[workload], graph.digest)
+        rivals = _rivals(store, choice, stored.schedule)
+        if time.monotonic() + 2 * RACE_SECONDS + seconds * (len(rivals) + 3) * (MIN_RACE_ROUNDS + 2) > until:
+            break
+        models = [build({**choices, workload: replace(choice, schedule=each)}) for each in rivals]
+        timing, *others = race([holder, *models])
+        best = min(range(len(rivals)), key=lambda at: relative_time(others[at].samples, timing.samples), default=None)
+        if best is not None and beats(others[best], timing):
+            timing, again = race([holder, models[best]])
+            if beats(again, timing):
+                gain, changed = gain * relative_time(timing.samples, again.samples), changed + 1
+                holder, timing, choices[workload] = models[best], again, replace(choice, schedule=rivals[best])
+        if choices[workload].schedule != stored.schedule:
+            _store_override(store, choices[workload], timing, graph.digest)
+    overrides = f"{changed} override{'s' * (changed != 1)}" + f", for a gain of {gain - 1:.1%}" * (changed > 0)
+    return f"{show_seconds(seconds / gain)} as a whole, with {overrides}"
+
+
+def _rivals(store: Store, choice: Choice, override: Knobs) -> list[Knobs]:
+    """The present override, the default, and the fastest others. Only verified schedules run in this process."""
+    space = space_for(choice.key)
+    times = History(store, choice.key, space).times()
+    ranked = sorted((each for each in times if math.isfinite(times[each])), key=times.__getitem__)
+    # How threads share a kernel decides where its neighbours find their data, so the best of each way competes.
+    by_sharing = {
+        str([v for name, v in each.knobs().items() if name.startswith(("threads", "split"))]): each
+        for each in reversed(ranked)
+    }
+    default = [space.default] * (space.default in ranked)
+    rivals = dict.fromkeys(
+        [override, *default, *ranked[: RUNNERS_UP + 1], *sorted(by_sharing.values(), key=ranked.index)[:3]]
+    )
+    return [each for each in rivals if each != choice.schedule]
+
+
+def _store_override(store: Store, choice: Choice, timing: Timing, digest: str) -> None:
+    """Its times are the whole model's. One with the winner's own schedule ends an earlier override."""
+    record = Measurement(choice.key, choice.schedule, None, timing).record(
+        **goal_columns(choice.key),
+        workspace_bytes=space_for(choice.key).plan(choice.schedule).workspace_bytes,
+        default_ratio=None,
+        trials=0,
+        replaces="[]",
+        model=digest,
+    )
+    store.add("promotions", [record])
