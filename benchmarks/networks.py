@@ -81,7 +81,7 @@ class FirstResult(nn.Module):
         self.inner = inner
 
     def forward(self, x: Any) -> Any:
-        return self.inner(x)[0]
+        return self.inner(x, **({} if x.is_floating_point() else {"attention_mask": torch.ones_like(x)}))[0]
 
 
 def distilgpt2(path: Path) -> None:

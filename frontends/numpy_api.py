@@ -31,15 +31,8 @@ def _truth(x: Expr) -> Expr:
     return cast(x, BOOL)
 
 
-def _remainder(x: Expr, y: Expr) -> Expr:
-    if not x.dtype.is_real:
-        return x % y
-    rest = apply("fmod", x, y)
-    return where(apply("ne", rest, 0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
-
-
 def _floor_divide(x: Expr, y: Expr) -> Expr:
-    return where(apply("eq", y, 0), x / y, apply("round", (x - _remainder(x, y)) / y)) if x.dtype.is_real else x // y
+    return where(apply("eq", y, 0), x / y, apply("round", (x - ops.remainder(x, y)) / y)) if x.dtype.is_real else x // y
 
 
 def _if_real(name: str) -> Callable[[Expr], Expr]:
@@ -59,7 +52,7 @@ _ELEMENTWISE: Mapping[str, Callable[..., Expr]] = {
     "ceil": _if_real("ceil"),
     "trunc": lambda x: where(x < 0, apply("ceil", x), apply("floor", x)) if x.dtype.is_real else x,
     "floor_divide": _floor_divide,
-    "remainder": _remainder,
+    "remainder": ops.remainder,
     "power": ops.power,
     "square": lambda x: x * x,
     "reciprocal": lambda x: ops.quotient(cast(1, x.dtype), x),

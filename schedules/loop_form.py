@@ -87,7 +87,7 @@ class LoopForm:
 
     def _kept(self) -> Mapping[Expr, Expr]:
         *outer, last = self.axes
-        for node in self.reductions:
+        for node in sorted(self.reductions, key=lambda each: -operations(each.arguments[0])):
             (term,), r = node.arguments, node.detail[0]
             is_row = len(node.detail) == 1 and self.extents[r] == r.extent == self.extents[last] == last.extent > 1
             if (

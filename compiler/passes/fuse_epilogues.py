@@ -24,6 +24,11 @@ def fuse_epilogues(graph: Graph) -> Graph:
     return graph.rewrite(fuse)
 
 
+def is_open(node: Node) -> bool:
+    """Whether it is a contraction with no epilogue yet."""
+    return isinstance(node.workload, Matmul | Conv2d) and node.workload.epilogue.op == "load"
+
+
 def contraction_in(node: Node, is_sole: Callable[[Node], bool]) -> tuple[Node, Expr, dict[str, Node]] | None:
     """If a loop nest could be an input's epilogue: that input, the epilogue, and the nodes that this names."""
     if not isinstance(node.workload, Loops) or node.workload.nest.value.reduces:
@@ -31,7 +36,7 @@ def contraction_in(node: Node, is_sole: Callable[[Node], bool]) -> tuple[Node, E
     for source in reversed(node.inputs):
         workload = source.workload
         fits = (source.size, source.dtype) == (node.size, node.dtype) and is_sole(source)
-        if fits and isinstance(workload, Matmul | Conv2d) and workload.epilogue.op == "load":
+        if fits and isinstance(workload, Matmul | Conv2d) and is_open(source):
             formula = Formula.of(node)
             if formula and (found := _epilogue(formula, source, workload)):
                 return source, *found

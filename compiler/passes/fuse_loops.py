@@ -11,11 +11,11 @@ from ...ir.graph import Graph, Node
 from ...ir.loops import Loops
 from ...ir.nest import Nest
 from ...schedules.loop_form import form_of
-from .fuse_epilogues import contraction_in
+from .fuse_epilogues import contraction_in, is_open
 from .inlining import inline, is_copy
 
-_TRAFFIC = 6
-"""The operations that storing an element and loading it again are worth."""
+_TRAFFIC, _ROW_TRAFFIC = 6, 16
+"""The operations that storing an element and loading it again are worth, and the passes over a row that follow."""
 _MAX_NODES, _MAX_DEPTH, _MAX_INPUTS, _MAX_SPEC = 160, 50, 16, 3000
 
 
@@ -43,11 +43,14 @@ def _fuse(keeps_epilogues: bool, refused: set[object], node: Node, is_sole: Call
             continue
         is_free = is_copy(producer) or inner.nest.value.op == "constant"
         finishes = keeps_epilogues and not is_free and contraction_in(producer, is_sole) is not None
+        if finishes and any(map(is_open, filter(is_sole, node.inputs))):
+            continue  # One nest cannot finish two contractions.
         attempt = (reader, inner, node.inputs.index(producer), finishes)
         if not (is_free or is_sole(producer)) or attempt in refused:
             continue
         fused = _try(node, producer, finishes)
-        if fused and (is_free or _work(fused) <= _work(node) + _work(producer) + _TRAFFIC * producer.size):
+        allowance = producer.size * (_ROW_TRAFFIC if inner.nest.value.reduces else _TRAFFIC)
+        if fused and (is_free or _work(fused) <= _work(node) + _work(producer) + allowance):
             if fused in producer.inputs:
                 return fused
             node = fused

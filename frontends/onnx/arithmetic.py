@@ -11,6 +11,7 @@ from ...ir.functions import LIBM
 from ...ir.graph import Tensor
 from ..ops import elementwise as ops
 from ..ops.elementwise import each, fold
+from ..ops.layers import log_sum_below_top
 from ..ops.movement import pad, take_ranges
 from .node import TRANSLATORS, Call, element_type, translates
 
@@ -18,7 +19,8 @@ _SAME_NAME = (
     "Abs",
     "Neg",
     "Exp",
-    "Log",
+    "Log1p",
+    "Expm1",
     "Sqrt",
     "Tanh",
     "Erf",
@@ -69,7 +71,7 @@ _WITH_ATTRIBUTES: Mapping[str, Callable[..., Expr]] = {
         | (apply("eq", x, -math.inf) & call.get("detect_negative", 1))
     ),
     "BitShift": lambda call, x, y: apply("shl" if call.get("direction") == "LEFT" else "shr", x, y),
-    "Mod": lambda call, x, y: apply("fmod" if call.get("fmod", 0) else "mod", x, y),
+    "Mod": lambda call, x, y: apply("fmod", x, y) if call.get("fmod", 0) else ops.remainder(x, y),
 }
 
 TRANSLATORS.update({name: lambda call, f=f: each(f, *call.all) for name, f in _PLAIN.items()})  # type: ignore[misc]
@@ -128,10 +130,35 @@ _REDUCTIONS: Mapping[str, tuple[Callable[[Expr], Expr] | None, str, str | None]]
 }
 
 
+def _reduced_axes(call: Call) -> list[int]:
+    every = [] if call.get("noop_with_empty_axes", 0) else range(call[0].rank)
+    return sorted(ops.axes_of(call.integers(1, "axes") or every, call[0].rank))
+
+
+@translates("Log")
+def _log(call: Call) -> Tensor:
+    """A log-softmax that is written out gets the accuracy of the operator."""
+    total = call.source(0, "ReduceSum")
+    powers = total and total.source(0, "Exp")
+    shifted = powers and powers.source(0, "Sub")
+    top = shifted and shifted.source(1, "ReduceMax")
+    if (
+        total
+        and powers
+        and shifted
+        and top
+        and top[0] == shifted[0]
+        and top.get("keepdims", 1)
+        and _reduced_axes(top) == _reduced_axes(total)
+    ):
+        return ops.convert(Tensor(log_sum_below_top(powers[0], _reduced_axes(top)).node, call[0].shape), call[0].dtype)
+    return each(partial(apply, "log"), call[0])
+
+
 @translates(*_REDUCTIONS, "ReduceMean", "ReduceLogSumExp")
 def _reduce(call: Call) -> Tensor:
     x, operator, keepdims = call[0], call.proto.op_type, bool(call.get("keepdims", 1))
-    axes = call.integers(1, "axes") or ([] if call.get("noop_with_empty_axes", 0) else list(range(x.rank)))
+    axes = _reduced_axes(call)
     if operator == "ReduceMean":
         return ops.mean(x, axes, keepdims)
     dtype, x = x.dtype, ops.convert(x, F32) if x.dtype.kind == "half" else x

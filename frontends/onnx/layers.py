@@ -9,7 +9,7 @@ from ...ir.expr import apply, cast
 from ...ir.graph import Tensor
 from ..ops import layers as ops
 from ..ops.elementwise import axis_of, convert, each, fold, full, mean
-from ..ops.movement import broadcast_to, reshape, transpose
+from ..ops.movement import broadcast_to, reshape, swap_axes
 from ..ops.products import einsum, matmul
 from .node import Call, translates
 
@@ -34,8 +34,8 @@ def _matmul_integer(call: Call) -> Tensor:
 @translates("Gemm")
 def _gemm(call: Call) -> Tensor:
     a, b = (
-        transpose(call[place], (1, 0) if call.get(flag, 0) else (0, 1))
-        for place, flag in enumerate(("transA", "transB"))
+        swap_axes(x, -1, -2) if call.get(flag, 0) and x.rank > 1 else x
+        for x, flag in ((call[0], "transA"), (call[1], "transB"))
     )
     y, alpha, beta = matmul(a, b, wide=True), call.get("alpha", 1.0), call.get("beta", 1.0)
     y = y if alpha == 1 else each(lambda v: v * alpha, y)
@@ -43,7 +43,7 @@ def _gemm(call: Call) -> Tensor:
         y = each(
             lambda v, w: v + (w if beta == 1 else w * beta),
             y,
-            broadcast_to(c, y.shape) if c.node.size > y.node.size or c.rank > 2 else c,
+            broadcast_to(c, y.shape) if c.node.size > y.node.size or c.rank > y.rank else c,
         )
     return convert(y, a.dtype)
 

@@ -1,6 +1,6 @@
 """One ONNX node as its translator sees it, and the table of translators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -23,6 +23,8 @@ class Call:
     inputs: Sequence[Tensor | None]
     checks: list[Check]
     """The graph's, to add to."""
+    earlier: Mapping[Tensor, "Call"]
+    """What gave each tensor."""
 
     def __getitem__(self, place: int) -> Tensor:
         if (tensor := self.optional(place)) is None:
@@ -39,6 +41,11 @@ class Call:
 
     def optional(self, place: int) -> Tensor | None:
         return self.inputs[place] if place < len(self.inputs) else None
+
+    def source(self, place: int, operator: str) -> "Call | None":
+        """What gave an input, if it was this operator."""
+        call = self.earlier.get(self[place])
+        return call if call and call.proto.op_type == operator else None
 
     def wants(self, output: int) -> bool:
         return output < len(self.proto.output) and bool(self.proto.output[output])

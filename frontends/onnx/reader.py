@@ -36,6 +36,8 @@ class OnnxModel(ModelSource):
             self._opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
             if not model.graph.output:
                 raise GraphError("it has no outputs; it may not be an ONNX model, or be cut short")
+            if any(isinstance(each.name, bytes) for each in (*model.graph.input, *model.graph.output)):
+                raise GraphError("it is damaged: the name of an input or an output is not text")
             self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
             self._refuse_unsupported(model.graph.node)
             if model.graph.node and not OLDEST_OPSET <= self._opset <= onnx.defs.onnx_opset_version() and self._opset:
@@ -95,6 +97,7 @@ class _Translation:
     def __init__(self, functions: Mapping[tuple[str, str, str], Any]) -> None:
         self._functions, self._count = functions, 0
         self.checks: list[Check] = []
+        self._earlier: dict[Tensor, Call] = {}
 
     def run(self, nodes: Sequence[Any], known: MutableMapping[str, Tensor], opset: int, depth: int) -> None:
         self._count += len(nodes)
@@ -102,8 +105,15 @@ class _Translation:
             raise GraphError(f"its functions nest more than {MAX_NESTING} deep, or expand to over {MAX_NODES:,} nodes")
         for node in nodes:
             try:
-                call = Call(node, opset, [_named(known, name) if name else None for name in node.input], self.checks)
+                call = Call(
+                    node,
+                    opset,
+                    [_named(known, name) if name else None for name in node.input],
+                    self.checks,
+                    self._earlier,
+                )
                 results = self._translate(call, known, depth)
+                self._earlier.update((result, call) for result in results if result and result not in call.inputs)
                 if any(name for name in node.output[len(results) :]):
                     raise GraphError(f"only its first {len(results)} outputs are supported")
             except Error as error:

@@ -125,6 +125,16 @@ def mean(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
     return each(lambda v: v / count if v.dtype.is_real else quotient(v, constant(count, v.dtype)), total, dtype=x.dtype)
 
 
+def remainder(x: Expr, y: Expr) -> Expr:
+    """It has the sign of `y`."""
+    if not x.dtype.is_real:
+        return x % y
+    rest = apply("fmod", x, y)
+    return where(
+        apply("eq", rest, 0), where(y < 0, cast(-0.0, x.dtype), 0), where((rest < 0) ^ (y < 0), rest + y, rest)
+    )
+
+
 def quotient(x: Expr, y: Expr) -> Expr:
     """Integers round towards zero, as in C."""
     return x / y if x.dtype.is_real else (x - apply("fmod", x, y)) // y

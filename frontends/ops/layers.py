@@ -83,6 +83,8 @@ def max_pool(x: Tensor, window: Window, rounds_up: bool) -> Tensor:
 
 def average_pool(x: Tensor, window: Window, rounds_up: bool, counts_padding: bool) -> Tensor:
     sizes, taps = window.sizes(x, rounds_up), list(map(fresh, window.kernel))
+    if counts_padding and max(window.dilation) > 1 and sizes != window.sizes(x):
+        raise GraphError("a dilated window that counts padding and overhangs it has no agreed divisor")
 
     def count(*places: Expr) -> Expr:
         counted = cast(1, x.dtype.wide)
@@ -102,17 +104,27 @@ def average_pool(x: Tensor, window: Window, rounds_up: bool, counts_padding: boo
 
 def softmax(x: Tensor, axis: int) -> Tensor:
     axis = axis_of(axis, x.rank)
-    if math.prod(x.shape[axis + 1 :]) == 1 and x.node.size:
+    if math.prod(x.shape[axis + 1 :]) == 1 and x.node.size and x.dtype.kind != "half":
         workload = Softmax(x.node.size // x.shape[axis], x.shape[axis], dtype=x.dtype)
         return convert(Tensor(Node.of(workload, x.node), x.shape), x.dtype)
-    powers = each(lambda v: apply("exp", v), _below_the_top(x, axis))
+    # Halves are rounded after each step, as in ONNX's definition of it.
+    powers = each(lambda v: apply("exp", v), convert(_below_the_top(x, axis), x.dtype))
     return each(lambda v, total: v / total, powers, fold("sum", powers, [axis], keepdims=True), dtype=x.dtype)
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = _below_the_top(x, axis)
-    total = fold("sum", each(lambda v: apply("exp", v), shifted), [axis], keepdims=True)
-    return each(lambda v, s: v - s, shifted, each(lambda s: apply("log", s), total), dtype=x.dtype)
+    return each(lambda v, total: v - total, shifted, log_sum_below_top(shifted, [axis]), dtype=x.dtype)
+
+
+def log_sum_below_top(shifted: Tensor, axes: Sequence[int]) -> Tensor:
+    """log(sum(exp(shifted))), where the largest is 0. Its 1 is kept out of the sum, which would drown small terms."""
+    wide = shifted.dtype.wide
+    tops = fold("sum", each(lambda v: apply("eq", v, 0), shifted, dtype=wide), axes, keepdims=True)
+    rest = fold(
+        "sum", each(lambda v: where(apply("eq", v, 0), 0, apply("exp", v)), shifted, dtype=wide), axes, keepdims=True
+    )
+    return each(lambda count, total: apply("log1p", count - 1 + total), tops, rest)
 
 
 def _below_the_top(x: Tensor, axis: int) -> Tensor:

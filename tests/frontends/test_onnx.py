@@ -107,7 +107,9 @@ def test_a_damaged_file_gets_an_error_or_still_runs(tmp_path):
 def test_what_pytorch_exports_is_fused_and_agrees(library, tmp_path, opset):
     torch = library("torch")
     torch.manual_seed(0)
-    encoder = torch.nn.TransformerEncoderLayer(32, 4, 64, activation="gelu", batch_first=True).eval()
+    encoder = torch.nn.Sequential(
+        torch.nn.TransformerEncoderLayer(32, 4, 64, activation="gelu", batch_first=True)
+    ).eval()
     x = torch.randn(1, 12, 32)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(encoder, (x,), tmp_path / "m.onnx", opset_version=opset, dynamo=False)
