@@ -68,7 +68,7 @@ class Jitted:
         self, arguments: Sequence[Any], named: dict[str, Any]
     ) -> tuple[Model, Callable[[Sequence[Any]], Any]]:
         def trace() -> tuple[Model, Callable[[Sequence[Any]], Any]]:
-            source = TracedFunction(self.traced_function, {**dict(enumerate(arguments)), **named})
+            source = TracedFunction(self.traced_function, dict([*enumerate(arguments), *named.items()]))
             return self._compiler.model(source.specialise({}), source.name), source.rebuild
 
         return self._models.get((*map(_signature, (*arguments, *named.values())), *named), trace)

@@ -87,7 +87,7 @@ def tune(
             "objective": objective,
             "max_workspace": max_workspace,
         }
-        overrides = {name: value for name, value in given.items() if value is not None}
+        overrides: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         missed = sorted(tally.missed_with.get(workload, ()), key=str)
         in_models = [keys[workload].setting for _, _, keys in models if workload in keys]
         return [*(Setting.resolve(**(each._asdict() | overrides)) for each in missed), *in_models] or [setting]

@@ -67,8 +67,8 @@ class _Block:
         self._transpose("q", self.token_stride, "queries", Span.whole(attention.depth))
         for line, value in ((_TOP, -math.inf), (_NEW_TOP, -math.inf), (_TOTAL, 0.0)):
             self._store("state", line, [self.vectors.zero().like(value) for _ in self.columns])
-        for line in fn.loop(0, attention.depth):
-            self._store("results", line, [self.vectors.zero() for _ in self.columns])
+        for depth in fn.loop(0, attention.depth):
+            self._store("results", depth, [self.vectors.zero() for _ in self.columns])
         stop: Index = attention.keys
         if attention.causal:
             stop = minimum(

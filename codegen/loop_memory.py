@@ -121,7 +121,7 @@ class Memory:
         squares: dict[Any, list[Cell]] = {}
         for cell in cells:
             squares.setdefault(tuple(place for each, place in cell.items() if each is not row_axis), []).append(cell)
-        values = {}
+        values: dict[Any, Value] = {}
         for square in squares.values():
             top = square[0]
             rows = {row_axis: top[row_axis].moved(0, square[-1][row_axis].offset - top[row_axis].offset + 1)}

@@ -154,7 +154,7 @@ def _operand(plan: Plan, source: Source, other: Source, peak: int, cold: bool) -
     }
 
 
-def _crowded(layout: Layout, nbytes: int, size: int, cache: int) -> float:
+def _crowded(layout: Layout, nbytes: float, size: int, cache: int) -> float:
     """The room that so many bytes take in a cache, when a stride of a power of two confines them to few sets."""
     if layout.padded or layout.depth_stride == 1:
         return nbytes

@@ -1,10 +1,12 @@
 """Search strategies on the real machine. Each run starts from an empty database, and every result is re-timed."""
 
+import itertools
 import math
 import statistics
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from ..tuner.campaign import Budget, Campaign
 from ..tuner.experience import Experience
 from ..tuner.predict import predict
 from ..tuner.progress import Progress
+from ..tuner.referee import FINALISTS
 from ..tuner.standing import Standing
 from ..tuner.task import Task
 from .curves import CHECKPOINTS, UNAIDED, Step
@@ -31,8 +34,6 @@ from .curves import CHECKPOINTS, UNAIDED, Step
 TRIALS = {"guided": 128, UNAIDED: 128, "tpe": 256, "random": 512}
 SHORT_TRIALS, SHORT_SEEDS = 24, 3
 TURN = 32
-LEADERS = 5
-"""So many of each strategy's fastest trials compete to be the reference."""
 RACES = 3
 
 
@@ -44,18 +45,19 @@ def study(key: Key, folder: Path) -> dict[str, Any]:
         "pick": [_campaign(key, 0, 0)],
         "short": [_campaign(key, SHORT_TRIALS, seed) for seed in range(SHORT_SEEDS)],
     }
-    best_by = {
-        name: {count: _fastest(run[:count])[0] for count in CHECKPOINTS if count <= len(run)}
+    finalists = {
+        name: {count: _fastest(run[:count])[:FINALISTS] for count in CHECKPOINTS if count <= len(run)}
         for name, run in runs.items()
     }
-    judged = [each for group in (*results.values(), *(x.values() for x in best_by.values())) for each in group]
-    leaders = [each for run in runs.values() for each in _fastest(run)[:LEADERS]]
+    given = [each for group in results.values() for each in group]
+    leaders = [each for by_count in finalists.values() for group in by_count.values() for each in group]
     with Runner() as runner:
-        # The reference is chosen in races of its own: the luckiest of the races that judge would be too fast.
-        times = _race(runner, key, [*judged, *leaders], 1)
+        # Winners are chosen in races of their own: the luckiest of the races that judge would be too fast.
+        times = _race(runner, key, [*given, *leaders], 1)
+        best_by = {name: _winners(by_count, times) for name, by_count in finalists.items()}
         times = _race(runner, key, sorted(times, key=times.__getitem__)[:8], 2)
         reference = min(times, key=times.__getitem__)
-        times = _race(runner, key, [reference, *judged], RACES)
+        times = _race(runner, key, [reference, *given, *(x for best in best_by.values() for x in best.values())], RACES)
     curves = {
         name: [vars(Step(count, runs[name][count - 1][2], 1 / times[each])) for count, each in best.items()]
         for name, best in best_by.items()
@@ -98,6 +100,12 @@ def _campaign(key: Key, trials: int, seed: int) -> Knobs:
 
 def _fastest(run: Sequence[tuple[Knobs, float, float]]) -> list[Knobs]:
     return [schedule for schedule, _, _ in sorted(run, key=lambda trial: trial[1])]
+
+
+def _winners(finalists: Mapping[int, Sequence[Knobs]], times: Mapping[Knobs, float]) -> dict[int, Knobs]:
+    """As in a campaign, each checkpoint's finalists race the winner so far."""
+    fastest = partial(min, key=times.__getitem__)
+    return dict(zip(finalists, itertools.accumulate(map(fastest, finalists.values()), fastest), strict=True))
 
 
 def _race(runner: Runner, key: Key, entrants: Sequence[Knobs], races: int) -> Mapping[Knobs, float]:

@@ -32,7 +32,7 @@ class RecordedSpace(Space):
         self._places = np.array([self._place(schedule) for schedule in recorded])
 
     def admit(self, schedule: Knobs) -> Knobs:
-        return self._recorded[np.minimum(np.abs(self._places - self._place(schedule)), 1).sum(axis=1).argmin()]
+        return self._recorded[int(np.minimum(np.abs(self._places - self._place(schedule)), 1).sum(axis=1).argmin())]
 
     def __iter__(self) -> Iterator[Knobs]:
         return iter(self._recorded)

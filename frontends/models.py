@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import util
 from numbers import Integral
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -147,7 +147,7 @@ def _shape(name: str, given: object) -> tuple[int, ...]:
     if isinstance(given, str):
         parts = [each.strip() for each in given.lower().replace(",", "x").split("x")] if given.strip() else []
         given = [int(each) if each.isascii() and each.isdigit() and len(each) < 12 else each for each in parts]
-    sizes = list(given) if isinstance(given, Sequence | np.ndarray) else [given]
+    sizes: list[Any] = list(given) if isinstance(given, Sequence | np.ndarray) else [given]
     if not all(isinstance(each, Integral) and not isinstance(each, bool) and 0 <= int(each) < 2**31 for each in sizes):
         raise OperandError(f"the shape of {name} must be whole numbers, as in (1, 128) or 1x128, not {quote(given)}")
     return tuple(map(int, sizes))

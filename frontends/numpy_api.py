@@ -41,7 +41,7 @@ def _if_real(name: str) -> Callable[[Expr], Expr]:
 
 _ELEMENTWISE: Mapping[str, Callable[..., Expr]] = {
     **{name: partial(apply, ours) for name, ours in _RENAMED.items()},
-    **{f"logical_{name}": lambda *xs, name=name: apply(name, *map(_truth, xs)) for name in ("and", "or", "xor", "not")},  # type: ignore[misc]
+    **{f"logical_{name}": lambda *xs, name=name: apply(name, *map(_truth, xs)) for name in ("and", "or", "xor", "not")},
     "add": lambda x, y: x | y if x.dtype == BOOL else x + y,
     "multiply": lambda x, y: x & y if x.dtype == BOOL else x * y,
     "absolute": lambda x: x if x.dtype == BOOL else apply("abs", x),
@@ -125,7 +125,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     if ord is not None and (ord != 2 or len(_axes(axis, x.ndim)) > 1):
         raise GraphError("only the Euclidean norm can be traced")
     x = x if x.tensor.dtype.is_real else x.astype(np.float64)
-    return np.sqrt(_accumulate("sum", x * x, axis, keepdims=keepdims))  # type: ignore[call-overload]
+    return np.sqrt(_accumulate("sum", x * x, axis, keepdims=keepdims))
 
 
 def _position(name: str, a: Any, axis: int | None = None, *, keepdims: bool = False) -> Traced:
@@ -246,7 +246,7 @@ def _repeat(a: Any, repeats: int, axis: int | None = None) -> Traced:
 UFUNCS.update(dict.fromkeys([*_ELEMENTWISE, "matmul"], _ufunc))
 UFUNCS.update(
     {
-        f"{name}.reduce": lambda _, a, axis=0, function=function, **options: function(a, axis, **options)  # type: ignore[misc]
+        f"{name}.reduce": lambda _, a, axis=0, function=function, **options: function(a, axis, **options)
         for name, function in {"add": np.sum, "multiply": np.prod, "maximum": np.max, "minimum": np.min}.items()
     }
 )

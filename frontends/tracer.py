@@ -15,7 +15,7 @@ from .ops import movement
 from .ops.elementwise import convert
 
 UFUNCS: dict[str, Callable[..., Any]] = {}
-FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """`numpy_api.py` fills both."""
 
 
@@ -47,7 +47,7 @@ def tensor_of(value: object, dtype: object = None) -> Tensor:
     return constants[identity][1]
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *arguments, **options: function(self, *arguments, **options)
 
 
@@ -73,16 +73,16 @@ class Traced(NDArrayOperatorsMixin):
     )
 
     def reshape(self, *shape: Any) -> Any:
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[call-overload]
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Any:
-        return np.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)  # type: ignore[call-overload]
+        return np.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
 
     def flatten(self) -> Any:
         return self.ravel().copy()
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
-        return np.clip(self, min, max)  # type: ignore[call-overload]
+        return np.clip(self, min, max)
 
     def astype(self, dtype: Any, copy: bool = True) -> "Traced":
         return Traced(tensor_of(self, dtype)) if copy or self.dtype != dtype else self

@@ -40,7 +40,7 @@ class TracedFunction(ModelSource):
         self._names = {
             key: _parameter(self._function, key) for key, value in self._arguments.items() if is_array(value)
         }
-        arrays = {name: self._arguments[key] for key, name in self._names.items()}
+        arrays: dict[str, Any] = {name: self._arguments[key] for key, name in self._names.items()}
         self.inputs = {name: Declared(supported(array.dtype), array.shape) for name, array in arrays.items()}
         self.rebuild: Callable[[Sequence[Any]], Any] = tuple
         """After tracing: from the graph's outputs to what the function returned them in."""

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DType:
+    """There is one object for each type."""
+
     name: str
     size: int
     kind: str
@@ -19,6 +21,9 @@ class DType:
 
     def __str__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> str:
+        return self.name.upper()
 
     @property
     def bits(self) -> int:
@@ -33,7 +38,8 @@ class DType:
         if self == BF16:
             import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return np.dtype(self.numpy_name)
 
     @property

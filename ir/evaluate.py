@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -90,7 +91,7 @@ class _Grid:
     def _meaning(self, node: Expr) -> Callable[..., Array]:
         if node.op in REDUCTIONS:
             return lambda term: self._reduce(node, REDUCTIONS[node.op].meaning, term)
-        special: dict[str, Callable[..., Array]] = {
+        special: dict[str, Callable[..., Any]] = {
             "where": np.where,
             "pad": lambda element, fill: np.where(self._inside(node.arguments[0]), element, fill),
             "cast": lambda x: convert(x, node.dtype),

@@ -135,6 +135,7 @@ def _rebind(value: Expr, axes: dict[Expr, Expr], operand: Callable[[Operand], Op
     for node in nodes(value):
         if node not in new:
             detail = operand(node.operand) if node.op == "load" else node.detail
-            detail = tuple(axes.get(each, each) for each in detail) if node.op in REDUCTIONS else detail
+            if node.op in REDUCTIONS:
+                detail = tuple(axes.get(each, each) for each in node.detail)
             new[node] = Expr(node.op, tuple(new[each] for each in node.arguments), node.dtype, detail)
     return new[value]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from .dtypes import INT64
 from .errors import SpecError
@@ -41,12 +42,12 @@ class Affine:
     def is_plain(self) -> bool:
         return all(atom.op == "axis" for atom, _ in self.terms)
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[int, int]:
         ends = [sorted(coefficient * end for end in bounds(atom)) for atom, coefficient in self.terms]
         return self.constant + sum(low for low, _ in ends), self.constant + sum(high for _, high in ends)
 
-    @property
+    @cached_property
     def expr(self) -> Expr:
         if any(abs(number) > MAX_STEP for number in (self.constant, *(factor for _, factor in self.terms))):
             raise SpecError(f"an index has a number beyond {MAX_STEP}")
@@ -89,6 +90,8 @@ def _form(node: Expr, parts: Sequence[Affine]) -> Affine:
 
 def _divide(form: Affine, divisor: int) -> tuple[Affine, Affine]:
     """The quotient and the remainder. Only what is left of `form` after its whole multiples is really divided."""
+    if divisor == 1:
+        return form, Affine()
     whole = Affine(tuple((atom, c // divisor) for atom, c in form.terms if c % divisor == 0), form.constant // divisor)
     rest = Affine.sum([(form, 1), (whole, -divisor)])
     low, high = (end // divisor for end in rest.bounds)
@@ -139,7 +142,8 @@ def guards(element: Expr) -> list[tuple[Affine, int]]:
 
 def unravel(position: Expr, shape: Sequence[int]) -> list[Expr]:
     """The indices of the element at this row-major position."""
-    return [affine(position // math.prod(shape[at + 1 :]) % size).expr for at, size in enumerate(shape)]
+    form = affine(position)
+    return [_divide(_divide(form, math.prod(shape[at + 1 :]))[0], size)[1].expr for at, size in enumerate(shape)]
 
 
 def rewrite(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:

@@ -22,7 +22,8 @@ class Knobs:
     @classmethod
     def from_knobs(cls, knobs: Mapping[str, Any]) -> Self:
         """Read stored knobs, which are data from outside and may be anything."""
-        types = _types(cls)
+        family: type = cls
+        types = _types(family)
         for name, value in knobs.items():
             if type(value) is not types.get(name):
                 raise ScheduleError(f"knob {quote(name)} is unknown, or cannot be {quote(value)}")
@@ -33,5 +34,5 @@ class Knobs:
 
 
 @cache
-def _types(family: type[Knobs]) -> dict[str, object]:
+def _types(family: type) -> dict[str, object]:
     return {field.name: field.type for field in fields(family)}

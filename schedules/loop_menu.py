@@ -50,7 +50,8 @@ class LoopMenu:
     def schedule(self, chosen: Chosen) -> LoopSchedule:
         knobs = dict(chosen)
         knobs["split_axis"], knobs["split"] = knobs.pop("share")
-        return LoopSchedule(**knobs | {"row_axis": max(0, chosen["row_axis"])})
+        knobs["row_axis"] = max(0, knobs["row_axis"])
+        return LoopSchedule(**knobs)
 
     def chosen(self, schedule: LoopSchedule) -> dict[str, Any]:
         row_axis = schedule.row_axis if schedule.rows > 1 else -1
@@ -64,7 +65,7 @@ class LoopMenu:
 
         def cycles(wish: Chosen) -> float:
             # Of tiles that look equally fast, the smaller is the safer.
-            size = wish["rows"] * wish["vectors"] * max(5, self._operations)
+            size: int = wish["rows"] * wish["vectors"] * max(5, self._operations)
             return loop_costs(self.plan(self.schedule(wish))).total * (1 + size / 2500)
 
         best = []

@@ -37,7 +37,7 @@ class Experience:
         distances = [(distance(key, shelf.key), shelf) for shelf in self._library.shelves()]
         related = [(gap, shelf) for gap, shelf in sorted(distances, key=lambda each: each[0]) if math.isfinite(gap)]
         self._study([shelf for _, shelf in related])
-        target, winners, hints = key.setting.target.name, [], []
+        target, winners, hints = key.setting.target.name, list[Knobs](), list[Knobs]()
         for gap, shelf in related[: WINNERS + HINTS]:
             is_close = gap <= VERY_SIMILAR and shelf.key.setting.target.name == target and len(winners) < WINNERS
             (winners if is_close else hints).extend(self._winner(shelf))

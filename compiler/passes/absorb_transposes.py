@@ -1,6 +1,7 @@
 """Let a matrix product read a transposed operand where it lies."""
 
 from dataclasses import replace
+from typing import Any
 
 from ...ir.graph import Graph, Node
 from ...ir.matmul import Matmul
@@ -18,7 +19,8 @@ def absorb_transposes(graph: Graph) -> Graph:
             if found and [each for each in found[1] if shape[each] > 1] == [
                 each for each in (0, 2, 1) if shape[each] > 1
             ]:
-                workload, inputs[place] = replace(workload, **{flag: not getattr(workload, flag)}), found[0].node
+                flipped: dict[str, Any] = {flag: not getattr(workload, flag)}
+                workload, inputs[place] = replace(workload, **flipped), found[0].node
         return Node.of(workload, *inputs) if workload is not node.workload else None
 
     return graph.rewrite(absorb)

@@ -61,14 +61,15 @@ def _recognise(node: Node, is_sole: Callable[[Node], bool]) -> Node | None:
         return sum(len(each.workload.output.shape) for each in layout[1] if each.workload and is_copy(each))
 
     divisors = [heads for heads in range(2, min(second.batch, 256) + 1) if second.batch % heads == 0]
-    attention, operands = min(
-        [laid_out(second.batch, False), *(laid_out(each, True) for each in divisors)], key=copying
-    )
-    masked = _masked(attention, operands, found[1])
+    best = laid_out(second.batch, False)
+    for heads in reversed(divisors):
+        if copying(best):
+            best = min(best, laid_out(heads, True), key=copying)
+    attention, masks = _masked(best[0], found[1])
     # Adding a mask would let a hidden NaN through, where choosing does not. The causal kernel chooses.
-    if found[2] and not masked[0].causal:
+    if found[2] and not attention.causal:
         return None
-    result = Node.of(*masked)
+    result = Node.of(attention, *best[1], *masks)
     return transposed(result, attention.output.shape, _SWAP) if attention.bshd else result
 
 
@@ -115,19 +116,20 @@ def _scale_and_mask(scores: Node, product: Node) -> tuple[float, Formula | None,
         mask = inner[1] + mask if inner[1] else mask
         return number * inner[0], mask if number == 1 else mask * number
 
-    found = split(formula.value)
+    if not (found := split(formula.value)):
+        return None
     chooses = any(node.op == "where" and has_product(node) for node in nodes(formula.value))
-    return found and (found[0], found[1] and Formula(formula.axes, found[1]), chooses)
+    return found[0], Formula(formula.axes, found[1]) if found[1] else None, chooses
 
 
-def _masked(attention: Attention, operands: list[Node], mask: Formula | None) -> tuple[Attention, *tuple[Node, ...]]:
+def _masked(attention: Attention, mask: Formula | None) -> tuple[Attention, list[Node]]:
     if not mask:
-        return attention, *operands
+        return attention, []
     *outer, key = axes = list(map(fresh, (attention.batch, attention.heads, attention.queries, attention.keys)))
     value = mask.reshaped(axes).value
     kept = (*(each if each in value.axes else fresh(1) for each in outer), key)
     node, shape = Formula(kept, value).node(), tuple(each.extent for each in kept)
     fixed = constant_value(node) if shape == (1, 1, attention.queries, attention.keys) else None
-    if fixed is not None and np.where(np.tri(*shape[2:], dtype=bool).ravel(), fixed == 0, fixed <= _HIDDEN).all():
-        return replace(attention, causal=True), *operands
-    return replace(attention, mask=shape), *operands, node
+    if fixed is not None and np.where(np.tri(shape[2], shape[3]).ravel(), fixed == 0, fixed <= _HIDDEN).all():
+        return replace(attention, causal=True), []
+    return replace(attention, mask=shape), [node]

@@ -15,7 +15,7 @@ def simplify(graph: Graph) -> Graph:
         if not isinstance(node.workload, Loops) or all(_simpler(x) is x for x in nodes(node.workload.nest.value)):
             return None
         formula = Formula.of(node)
-        return formula and Formula(formula.axes, rewrite(formula.value, _simpler)).node()
+        return Formula(formula.axes, rewrite(formula.value, _simpler)).node() if formula else None
 
     return graph.rewrite(change)
 

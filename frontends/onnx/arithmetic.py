@@ -74,8 +74,8 @@ _WITH_ATTRIBUTES: Mapping[str, Callable[..., Expr]] = {
     "Mod": lambda call, x, y: apply("fmod", x, y) if call.get("fmod", 0) else ops.remainder(x, y),
 }
 
-TRANSLATORS.update({name: lambda call, f=f: each(f, *call.all) for name, f in _PLAIN.items()})  # type: ignore[misc]
-TRANSLATORS.update({name: lambda call, f=f: each(partial(f, call), *call.all) for name, f in _WITH_ATTRIBUTES.items()})  # type: ignore[misc]
+TRANSLATORS.update({name: lambda call, f=f: each(f, *call.all) for name, f in _PLAIN.items()})
+TRANSLATORS.update({name: lambda call, f=f: each(partial(f, call), *call.all) for name, f in _WITH_ATTRIBUTES.items()})
 
 
 def _between(x: Expr, low: float, high: float) -> Expr:

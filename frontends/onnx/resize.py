@@ -23,7 +23,7 @@ def _resize(call: Call) -> Tensor:
     for axis, given in zip(axes, call.value(2 if by_scale else 3).tolist(), strict=True):
         old = x.shape[axis]
         (new,), scale = (
-            checked_shape([np.float32(old) * np.float32(given) if by_scale else given]),
+            checked_shape([int(np.float32(old) * np.float32(given)) if by_scale else given]),
             given if by_scale else given / old,
         )
         if new > _MAX_SIDE:
