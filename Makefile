@@ -13,7 +13,15 @@ SURVEY := $(BIN)/python -m tilewright.experiments.survey
 # Each workload of the prior draws its threads and its target from these. Add --target x86_64-v3 on a newer machine.
 DRAWS ?= --threads 1 --threads 1 --threads 1 --threads 2 --target host
 
-.PHONY: demo test lint benchmarks studies prior
+# The first three are plain products, and the rest are small fused layers.
+GPU ?= cuda-sm_90
+GPU_SHAPES := matmul:4096x4096x4096 matmul:4096x4096x4096:bf16 matmul:1024x1024x1024:int8:tb \
+	matmul:128x768x768:const:bias:relu matmul:128x3072x768:const:bias:gelu matmul:16x1536x384:const:bias
+
+# Tests start many interpreters, and each would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint benchmarks studies prior gpu-check
 
 demo: .venv/.installed
 	$(TW) tune $(DEMO) --time 50s --db out/demo.db
@@ -35,6 +43,12 @@ benchmarks: .venv/.dev
 	$(FAIR) sh benchmarks/against_blas.sh $(TW) out/benchmarks
 	$(FAIR) sh benchmarks/operators.sh $(TW) out/benchmarks
 	$(FAIR) sh benchmarks/models.sh $(TW) out/benchmarks
+
+gpu-check: .venv/.installed
+	$(BIN)/pip install --quiet --editable '.[cuda]' nvidia-cublas
+	$(BIN)/python -m tilewright.backends.conformance $(GPU)
+	$(TW) tune $(GPU_SHAPES) --target $(GPU) --time 4m --db out/gpu.db
+	$(TW) bench $(GPU_SHAPES) --target $(GPU) --db out/gpu.db --plot out/gpu.png
 
 studies: .venv/.installed
 	$(STUDIES) live out/study benchmarks/cost_model.txt

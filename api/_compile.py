@@ -13,6 +13,7 @@ from .compiler.dynamic import Specialisations
 from .compiler.kernel import Kernel
 from .compiler.lookup import Choice, look_up, record_miss, refuse_miss
 from .compiler.model import Model
+from .compiler.offload import kernel_for, model_for
 from .compiler.operands import checked_constants, name_arguments
 from .compiler.pipeline import optimise
 from .compiler.program import Program, keys_of
@@ -52,7 +53,7 @@ def compile(
         inputs: Example inputs, which a function needs, and which also give a model its shapes.
         constants: The weights of a `const` workload, or inputs of a model that are fixed for good. They are copied.
         db: A database or an export. By default `TILEWRIGHT_DB`, or a file in the user's data folder.
-        target: The processor, by default `host`. Code for another machine can be exported but not called.
+        target: A processor or a GPU, by default `host`. Code for another machine can be exported but not called.
         threads: By default, the cores that this process may use.
         cache: `hot` or `cold`, as it was tuned. By default hot, but cold for a model whose weights exceed the cache.
         objective: `latency` (the default), or `memory` for the least workspace.
@@ -94,7 +95,7 @@ class Compiler:
         )
 
     def model(self, graph: Graph, name: str) -> Model:
-        return Model(self.program(graph), name)
+        return model_for(self.program(graph), name)
 
     def _look_up(self, keys: Sequence[Key], model: str = "") -> list[Choice]:
         for key in keys:
@@ -112,7 +113,7 @@ def build(choice: Choice, constants: Mapping[str, object]) -> Kernel:
     workload = choice.key.workload
     if host_target().can_run(choice.key.setting.target):
         require_memory(workload.nbytes, f"running {workload}")
-    return Kernel(choice, checked_constants(workload, constants))
+    return kernel_for(choice, checked_constants(workload, constants))
 
 
 class DynamicModel:

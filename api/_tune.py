@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from .backends.registry import backend_for, device_for, space_for
+from .backends.registry import device_for, space_for
 from .compiler.program import keys_of
 from .database import queries
 from .database.files import PathLike, database_path
@@ -19,6 +22,7 @@ from .ir.arguments import one_of, whole_number
 from .ir.errors import Error
 from .ir.units import parse_duration
 from .ir.workload import Workload
+from .measure.cluster import Cluster
 from .measure.runner import Runner, check_memory
 from .schedules.key import Key, Setting
 
@@ -43,6 +47,7 @@ def tune(
     cache: str | None = None,
     objective: str | None = None,
     max_workspace: int | str | None = None,
+    cluster: str | None = None,
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Run a campaign, or resume one, and return the winners as `tilewright best` lists them.
@@ -58,46 +63,68 @@ def tune(
         time: This run's wall time, in seconds or as in `"8h"`.
         strategy: `guided` by the cost model, or optuna's `tpe` or `random`.
         seed: For the search. Measurements vary, so two runs still differ.
-        target: `host` (the default), or another processor whose code this machine can run.
+        target: `host` (the default), or another processor or a GPU whose code this machine can run.
         threads: By default, the cores that this process may use.
         cache: `cold` if the weights will come from memory on every call. By default `hot`, but cold for a model
             whose weights exceed the cache.
         objective: `latency` (the default), or `memory` for the fastest schedule with the least workspace.
         max_workspace: A cap on the workspace, in bytes or as in `"64K"`.
+        cluster: The address of a Dask scheduler, whose workers then make the trials. The target and the threads
+            are by default the workers'.
         quiet: Show warnings only, and no progress.
     """
     deadline = math.inf if time is None else monotonic() + parse_duration(time)
     limit = DEFAULT_TRIALS if time is None else math.inf
     limit = limit if trials is None else whole_number("trials", trials, 0, 10**9)
     strategy, seed = one_of("strategy", strategy, STRATEGIES), whole_number("seed", seed, 0, 2**63 - 1)
-    setting = Setting.resolve(target, threads, cache, objective, max_workspace)
+    flags = {
+        "target": target,
+        "threads": threads,
+        "cache": cache,
+        "objective": objective,
+        "max_workspace": max_workspace,
+    }
+    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    Setting.resolve(**given)  # Mistakes are reported before any slow step.
     tally = read_sources(sources, shapes, inputs, constants)
-    models = [(source.name, graph, keys_of(graph, setting, cache is not None)) for source, graph in tally.models]
+    with Cluster(cluster) if cluster is not None and limit else nullcontext() as remote:
+        if remote:
+            given["target"], given["threads"] = remote.settle(target, threads)
+        return _run(tally, given, database_path(db), remote, limit, deadline, strategy, seed, quiet)
+
+
+def _run(
+    tally: Tally,
+    given: Mapping[str, Any],
+    path: Path,
+    cluster: Cluster | None,
+    limit: float,
+    deadline: float,
+    strategy: str,
+    seed: int,
+    quiet: bool,
+) -> list[dict[str, Any]]:
+    setting = Setting.resolve(**given)
+    models = [(source.name, graph, keys_of(graph, setting, "cache" in given)) for source, graph in tally.models]
     for key in (key for _, _, keys in models for key in keys.values()):
         space_for(key)  # A model cannot do without a kernel, so one that cannot meet the goal is no mere skip.
-    # A part of the time is kept for timing whole models.
-    searching = deadline - (min(REFINING_SECONDS, 0.15 * (deadline - monotonic())) if models else 0)
+    # A part of the time is kept for timing whole models, which only this machine can do.
+    refined = [] if cluster else models
+    searching = deadline - (min(REFINING_SECONDS, 0.15 * (deadline - monotonic())) if refined else 0)
 
     def settings_of(workload: Workload) -> list[Setting]:
         """A recorded miss is tuned as it was missed, except where the caller says otherwise."""
-        given = {
-            "target": target,
-            "threads": threads,
-            "cache": cache,
-            "objective": objective,
-            "max_workspace": max_workspace,
-        }
-        overrides: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         missed = sorted(tally.missed_with.get(workload, ()), key=str)
         in_models = [keys[workload].setting for _, _, keys in models if workload in keys]
-        return [*(Setting.resolve(**(each._asdict() | overrides)) for each in missed), *in_models] or [setting]
+        return [*(Setting.resolve(**{**each._asdict(), **given}) for each in missed), *in_models] or [setting]
 
-    keys = usable_keys(tally, settings_of, measures=limit > 0)
+    keys = usable_keys(tally, settings_of, measures=limit > 0 and not cluster)
 
-    with Store.for_writing(database_path(db)) as store, Runner() as runner:
+    with Store.for_writing(path) as store, Runner() as runner:
         # optuna takes a second to import, so mistakes are reported first.
         from .costmodel.prior import shipped_prior
         from .tuner.campaign import Budget, Campaign
+        from .tuner.cluster_campaign import ClusterCampaign
         from .tuner.experience import Experience
         from .tuner.predict import predict
         from .tuner.progress import Progress
@@ -109,9 +136,10 @@ def tune(
             for note in tally.notes():
                 progress.say(note)
             if limit:
-                experience = Experience(store, shipped_prior())
-                Campaign(standings, store, runner, experience, progress, Budget(limit, searching), strategy, seed).run()
-                for name, graph, keys_of_model in models:
+                campaign = partial(ClusterCampaign, cluster=cluster) if cluster else Campaign
+                experience, budget = Experience(store, shipped_prior()), Budget(limit, searching)
+                campaign(standings, store, runner, experience, progress, budget, strategy, seed).run()
+                for name, graph, keys_of_model in refined:
                     until = min(deadline, monotonic() + REFINING_SECONDS)
                     progress.tell(f"{name}: {refine(graph, keys_of_model, setting, store, until)}")
             else:
@@ -127,12 +155,11 @@ def usable_keys(tally: Tally, settings_of: Callable[[Workload], list[Setting]], 
     """The keys that can be compiled, and if need be measured here. The others join the tally's skipped calls."""
     keys, errors = [], []
     for workload, count in tally.counts.items():
-        for setting in dict.fromkeys(settings_of(workload)):
+        for key in (Key(workload, setting) for setting in dict.fromkeys(settings_of(workload))):
             try:
-                key = Key(backend_for(setting.target).accept(workload), setting)
                 space_for(key)
                 if measures:
-                    device_for(setting.target)
+                    device_for(key.setting.target)
                     check_memory(key)
                 keys.append(key)
             except Error as error:

@@ -1,6 +1,6 @@
 """The backend for x86 and ARM processors, and the device that is this machine's own."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,18 +15,20 @@ from ..codegen.machine import emit_object
 from ..ir.attention import Attention
 from ..ir.contraction import Contraction
 from ..ir.dtypes import Array
+from ..ir.errors import TargetError
 from ..ir.nest import Nest
 from ..ir.workload import Workload
 from ..runtime.buffers import address_of, allocate, allocate_fenced
-from ..runtime.loader import load, load_module
-from ..runtime.timer import Timer
+from ..runtime.loader import Loaded, load, load_module
+from ..runtime.timer import NativeTimer
 from ..schedules.attention_menu import AttentionMenu
 from ..schedules.contraction_menu import ContractionMenu
 from ..schedules.knobs import Knobs
 from ..schedules.loop_menu import LoopMenu
 from ..schedules.space import Space
-from ..targets.target import Target
-from .protocols import Artifact
+from ..targets.host import host_target
+from ..targets.target import CpuTarget
+from .protocols import Artifact, Executable, Timer
 
 _MENUS: dict[type, Any] = {Contraction: ContractionMenu, Nest: LoopMenu, Attention: AttentionMenu}
 
@@ -37,20 +39,30 @@ class CpuBackend:
     def accept(self, workload: Workload) -> Workload:
         return workload
 
-    def space(self, workload: Workload, target: Target, threads: int) -> Space:
+    def space(self, workload: Workload, target: CpuTarget, threads: int) -> Space:
         lowered = workload.lower()
         return Space(_MENUS[type(lowered)](lowered, target, threads))
 
-    def source(self, workload: Workload, schedule: Knobs, target: Target) -> str:
+    def source(self, workload: Workload, schedule: Knobs, target: CpuTarget) -> str:
         return str(generate(self._plan(workload, schedule, target), workload.operands))
 
-    def compile(self, workload: Workload, schedule: Knobs, target: Target, host: Target | None = None) -> Artifact:
+    def compile(
+        self, workload: Workload, schedule: Knobs, target: CpuTarget, host: CpuTarget | None = None
+    ) -> Artifact:
         """With a `host`, instructions that it lacks are replaced by their portable meaning."""
         plan = self._plan(workload, schedule, target)
         code = emit_object([str(generate(plan, workload.operands, host))], host or target)
         return Artifact(code, plan.workspace_bytes, plan.packings(workload.operands))
 
-    def _plan(self, workload: Workload, schedule: Knobs, target: Target) -> Any:
+    def device(self, target: CpuTarget) -> "CpuDevice":
+        if not host_target().can_run(target):
+            raise TargetError(
+                f"this machine, {host_target()}, cannot run code for {target}; "
+                "run on such a machine, or export the kernel for it"
+            )
+        return CpuDevice(target)
+
+    def _plan(self, workload: Workload, schedule: Knobs, target: CpuTarget) -> Any:
         return self.space(workload, target, schedule.threads).plan(schedule)
 
 
@@ -65,24 +77,36 @@ class HostBuffer:
     def write(self, data: Array, offset: int = 0) -> None:
         self.memory[offset : offset + data.nbytes] = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
 
-    def read(self) -> Array:
-        return self.memory
+    def read(self, offset: int = 0, nbytes: int | None = None) -> Array:
+        return self.memory[offset:][:nbytes]
+
+
+@dataclass(frozen=True)
+class HostExecutable:
+    loaded: Loaded
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        NativeTimer(self.loaded, [addresses])(1)
 
 
 @dataclass(frozen=True)
 class CpuDevice:
-    target: Target
+    target: CpuTarget
 
     def allocate(self, nbytes: int, *, fenced: bool = False) -> HostBuffer:
         return HostBuffer(allocate_fenced(nbytes) if fenced else allocate(nbytes))
 
-    def load(self, artifact: Artifact, arguments: ArrayLike) -> Callable[[int], float]:
-        return Timer(load(artifact.code, ENTRY), arguments)
+    def load(self, artifact: Artifact) -> HostExecutable:
+        return HostExecutable(load(artifact.code, ENTRY))
 
-    def anchor(self, threads: int) -> Callable[[int], float]:
+    def timer(self, executable: Executable, arguments: ArrayLike) -> Timer:
+        assert isinstance(executable, HostExecutable)
+        return NativeTimer(executable.loaded, arguments)
+
+    def anchor(self, threads: int) -> Timer:
         return self.probe(probes.generate_anchor(self.target, threads), threads)
 
-    def probe(self, module: Module, threads: int, nbytes: int = probes.PROBE_BYTES) -> Callable[[int], float]:
+    def probe(self, module: Module, threads: int, nbytes: int = probes.PROBE_BYTES) -> Timer:
         zeros = allocate(nbytes * threads)
         zeros[:] = 0  # Pages that were never written all share one page of memory.
-        return Timer(load_module(module, ENTRY), [[address_of(zeros)]], keep=zeros)
+        return NativeTimer(load_module(module, ENTRY), [[address_of(zeros)]], keep=zeros)

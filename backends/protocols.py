@@ -1,9 +1,9 @@
 """The two protocols. They are apart so that code compiles for hardware that is not at hand."""
 
 import hashlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import ArrayLike
 
@@ -12,17 +12,35 @@ from ..ir.workload import Workload
 from ..schedules.knobs import Knobs
 from ..schedules.space import Space
 from ..schedules.storage import Packing
-from ..targets.target import Target
+
+Executable: TypeAlias = Callable[[Sequence[int]], None]
+"""Starts a kernel on the addresses of the workload's inputs, its output, then the workspace."""
+
+Timer: TypeAlias = Callable[[int], float]
+"""Makes so many calls, and gives the seconds that they took in all."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One function of a device's kernel, and how it is started."""
+
+    name: str
+    blocks: int
+    threads: int
+    """In each block."""
+    shared_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Artifact:
-    """A compiled kernel, as plain data. It takes the workload's inputs, its output, then the workspace."""
+    """A compiled kernel, as plain data."""
 
     code: bytes
-    workspace_bytes: int
-    packings: Mapping[str, Packing]
+    workspace_bytes: int = 0
+    packings: Mapping[str, Packing] = field(default_factory=dict)
     """The constants that it expects already packed."""
+    launches: tuple[Launch, ...] = ()
+    """On a device, what one call runs, in order."""
 
     @property
     def code_hash(self) -> str:
@@ -33,8 +51,37 @@ class Artifact:
         return self.packings[name].apply(array) if name in self.packings else array
 
 
+class Buffer(Protocol):
+    @property
+    def address(self) -> int:
+        """Adding to it must give the addresses of the later bytes. They need not mean anything to the host."""
+
+    def write(self, data: Array, offset: int = 0) -> None: ...
+
+    def read(self, offset: int = 0, nbytes: int | None = None) -> Array:
+        """Its bytes, once all that was started has ended. They are valid until the buffer next changes."""
+
+
+class Device(Protocol):
+    def allocate(self, nbytes: int, *, fenced: bool = False) -> Buffer:
+        """Zeroed memory. Going past the end of a `fenced` buffer faults, where the device can see to that."""
+
+    def load(self, artifact: Artifact) -> Executable:
+        """Calls run in the order in which they were started."""
+
+    def timer(self, executable: Executable, arguments: ArrayLike) -> Timer:
+        """Its calls take one row of addresses after another."""
+
+    def anchor(self, threads: int) -> Timer:
+        """For a fixed kernel of a few microseconds, with which all times are compared."""
+
+
 class Backend(Protocol):
-    """Pure: the same arguments give the same result on any machine."""
+    """Pure, but for `device`: the same arguments give the same result on any machine.
+
+    It may also have `listing(kernels, target, form)`, which gives a file's suffix and its text for some pairs of a
+    workload and a schedule. `form` is `llvm` or `asm`.
+    """
 
     version: int
     """Of its generator. Records made under another version are stale."""
@@ -42,30 +89,10 @@ class Backend(Protocol):
     def accept(self, workload: Workload) -> Workload:
         """The workload itself, or an `UnsupportedError` if this backend cannot compile it."""
 
-    def space(self, workload: Workload, target: Target, threads: int) -> Space: ...
+    def space(self, workload: Workload, target: Any, threads: int) -> Space:
+        """Here and below, `target` is one whose `backend` names this one."""
 
-    def source(self, workload: Workload, schedule: Knobs, target: Target) -> str:
-        """The kernel's LLVM IR, for linking into an export."""
+    def compile(self, workload: Workload, schedule: Knobs, target: Any) -> Artifact: ...
 
-    def compile(self, workload: Workload, schedule: Knobs, target: Target) -> Artifact: ...
-
-
-class Buffer(Protocol):
-    @property
-    def address(self) -> int: ...
-
-    def write(self, data: Array, offset: int = 0) -> None: ...
-
-    def read(self) -> Array:
-        """Its bytes, valid until the buffer next changes."""
-
-
-class Device(Protocol):
-    def allocate(self, nbytes: int, *, fenced: bool = False) -> Buffer:
-        """Zeroed memory. Going past the end of a `fenced` buffer faults, where the device can see to that."""
-
-    def load(self, artifact: Artifact, arguments: ArrayLike) -> Callable[[int], float]:
-        """A function that makes some calls, on one row of addresses after another, and gives their seconds."""
-
-    def anchor(self, threads: int) -> Callable[[int], float]:
-        """The same for the fixed kernel that all times are compared with."""
+    def device(self, target: Any) -> Device:
+        """Raises `TargetError` if this machine cannot run the target's code."""

@@ -1,21 +1,26 @@
 """Which backend and device serve a target."""
 
+from functools import cache
+from importlib import metadata
+
 from ..ir.errors import Error, TargetError
 from ..schedules.key import Key
 from ..schedules.space import Space
-from ..targets.host import host_target
+from ..targets.lookup import load_plug_in
 from ..targets.target import Target
-from .cpu import CpuBackend, CpuDevice
 from .protocols import Backend, Device
+
+_GROUP = "tilewright.backends"
+_BUILT_IN = {"cpu": "tilewright.backends.cpu:CpuBackend", "cuda": "tilewright.backends.cuda:CudaBackend"}
 
 
 def backend_for(target: Target) -> Backend:
-    return CpuBackend()
+    return _backend(target.backend)
 
 
 def space_for(key: Key) -> Space:
-    setting = key.setting
-    space = backend_for(setting.target).space(key.workload, setting.target, setting.threads)
+    setting, backend = key.setting, backend_for(key.setting.target)
+    space = backend.space(backend.accept(key.workload), setting.target, setting.threads)
     try:
         return space.within(setting.goal)
     except Error as error:
@@ -23,9 +28,21 @@ def space_for(key: Key) -> Space:
 
 
 def device_for(target: Target) -> Device:
-    if not host_target().can_run(target):
-        raise TargetError(
-            f"this machine, {host_target()}, cannot run code for {target}; "
-            "run on such a machine, or export the kernel for it"
-        )
-    return CpuDevice(target)
+    return backend_for(target).device(target)
+
+
+def runs_here(target: Target) -> bool:
+    try:
+        device_for(target)
+    except TargetError:
+        return False
+    return True
+
+
+@cache
+def _backend(name: str) -> Backend:
+    ours = [metadata.EntryPoint(name, _BUILT_IN[name], _GROUP)] if name in _BUILT_IN else []
+    for point in ours or metadata.entry_points(group=_GROUP, name=name):
+        backend: Backend = load_plug_in(point)()
+        return backend
+    raise TargetError(f"no backend is called {name!r}; install the plug-in that has it")

@@ -27,7 +27,7 @@ def speedup(db: Path, wide: Key, narrow: Key) -> float:
     with Store.for_reading(db) as store:
         for key, stage in zip((wide, narrow), stages, strict=True):
             artifact = backend_for(target).compile(key.workload, look_up(store, key).schedule, target)
-            watches.append(Stopwatch(device.load(artifact, stage.arguments(artifact)), period=2))
+            watches.append(Stopwatch(device.timer(device.load(artifact), stage.arguments(artifact)), period=2))
     first, second = Clock(device.anchor(1)).race(watches, seconds=0.5)
     return relative_time(first.samples, second.samples)
 

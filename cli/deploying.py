@@ -29,7 +29,7 @@ def compile_source(
     constant: Constant = None,
     shape: Shape = None,
     emit: Annotated[
-        Emit, Option(help="NAME.o or NAME.so with NAME.h; or as text, NAME.graph, NAME.ll or NAME.s.")
+        Emit, Option(help="NAME.o or NAME.so with NAME.h; or as text, NAME.graph, NAME.ll, and NAME.s or NAME.ptx.")
     ] = Emit.obj,
     passes: Annotated[bool, Option("--passes", help="With --emit graph, show the graph after every pass.")] = False,
     strict: Annotated[bool, Option("--strict", help="Refuse unless the database has every exact winner.")] = False,
@@ -87,7 +87,7 @@ def profile(
 ) -> None:
     """Show where a model's time and memory go, kernel by kernel."""
     from .._compile import Compiler
-    from ..compiler.model import Model
+    from ..compiler.offload import model_for
     from ..frontends.models import is_model
     from ..ir.interpreter import example_inputs
     from ..ir.units import show_seconds
@@ -101,7 +101,7 @@ def profile(
         Setting.resolve(target, threads, cache, objective, max_workspace), cache is not None, db, False, None
     )
     program = compiler.program(emitting.read_graph(model, read_shapes(shape), load_constants(constant)))
-    compiled = Model(program, model)
+    compiled = model_for(program, model)
     rows = compiled.profile(*example_inputs(program.graph).values(), rounds=rounds)
     print_rows(rows, form, list(rows[0]) if rows else [], tables.PROFILE)
     for line in [
@@ -113,26 +113,30 @@ def profile(
 
 def targets(form: Output = Format.table) -> None:
     """Show this machine as detected, and the targets that it can compile for."""
-    from ..targets.catalog import TARGET_NAMES
-    from ..targets.host import host_target, processor_name, resolve_target
+    from ..backends.registry import runs_here
+    from ..targets.host import host_target, processor_name
     from ..targets.limits import usable_cores
+    from ..targets.lookup import known_targets
+    from ..targets.target import CpuTarget
     from . import tables
     from .output import print_rows
 
-    host = host_target()
-    rows = [
-        {
-            "target": target.name,
-            "host": target == host,
-            "runs_here": host.can_run(target),
-            "vector_unit": target.unit.name,
-            "vector_bits": target.vector_bits,
-            "registers": target.unit.registers,
-            **{f"{level}_bytes": size for level, size in vars(target.caches).items()},
-            "features": sorted(target.features),
-        }
-        for target in map(resolve_target, dict.fromkeys([host.name, *TARGET_NAMES]))
-    ]
+    host, rows = host_target(), []
+    for target in known_targets():
+        cpu = target if isinstance(target, CpuTarget) else None
+        rows.append(
+            {
+                "target": target.name,
+                "backend": target.backend,
+                "host": target == host,
+                "runs_here": runs_here(target),
+                "vector_unit": cpu and cpu.unit.name,
+                "vector_bits": cpu and cpu.vector_bits,
+                "registers": cpu and cpu.unit.registers,
+                **{f"{level}_bytes": size for level, size in vars(target.caches).items()},
+                "features": sorted(cpu.features if cpu else ()),
+            }
+        )
     if form is Format.table:
         print(f"This machine is {host}: {processor_name()}, {usable_cores()} usable cores\n")
     print_rows(rows, form, list(rows[0]), tables.TARGETS)

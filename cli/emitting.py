@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .._compile import Compiler, build
-from ..compiler.export import export_program, export_text, kernel_source, program_sources, write_beside
+from ..compiler.export import export_program, export_text, write_beside
 from ..compiler.pipeline import optimise, stages
 from ..frontends.models import Shapes, is_model, open_model, shapes_for
 from ..ir.graph import Graph, Node, Tensor
@@ -41,7 +41,7 @@ def kernel(
     shapes_for([], shapes)
     choice = compiler.choose(source)
     if form in _TEXT:
-        written = export_text([kernel_source(choice)], compiler.setting.target, form, output)
+        written = export_text([choice], compiler.setting.target, form, output)
         note(f"{choice.key.workload} ({choice.origin}): {choice.schedule}")
     else:
         compiled = build(choice, constants)
@@ -57,7 +57,7 @@ def model(
 ) -> dict[str, Any]:
     program = compiler.program(read_graph(source, shapes, constants))
     if form in _TEXT:
-        written = export_text(program_sources(program), compiler.setting.target, form, output)
+        written = export_text(list(program.choices.values()), compiler.setting.target, form, output, program)
     else:
         written = export_program(program, output, shared=form == "shared")
     misses = [choice for choice in program.choices.values() if choice.is_miss]

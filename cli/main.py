@@ -11,7 +11,7 @@ import typer
 
 from .. import __version__
 from ..ir.errors import Error
-from . import deploying, querying, tuning
+from . import deploying, querying, serving, tuning
 
 app = typer.Typer(
     help="Tune tensor kernels for your exact shapes, store the winners, and compile from them.",
@@ -27,6 +27,8 @@ for command in (tuning.tasks, tuning.tune, querying.best, querying.log, tuning.b
 app.command("compile")(deploying.compile_source)
 app.command()(deploying.profile)
 app.command()(deploying.targets)
+app.command()(serving.scheduler)
+app.command()(serving.worker)
 
 db = typer.Typer(help="Export and merge tuning databases.", no_args_is_help=True, rich_markup_mode=None)
 db.command()(querying.export)

@@ -86,7 +86,7 @@ def bench_columns(peers: Sequence[str]) -> Columns:
         ">GFLOP/s": lambda row: _rate(row, row["seconds"]),
         ">default": lambda row: _rate(row, row["default_seconds"]),
         **{heading: cell for name in peers for heading, cell in peer(name).items()},
-        ">peak": lambda row: f"{row['peak_gflops']:.1f}",
+        ">peak": lambda row: f"{row['peak_gflops']:.1f}" if row["peak_gflops"] else "-",
         ">speedup": lambda row: show_factor(row["speedup"]),
     }
 
@@ -104,7 +104,10 @@ PROFILE: Columns = {
 
 TARGETS: Columns = {
     "target": lambda row: row["target"],
-    "vectors": lambda row: f"{row['vector_unit']}, {row['registers']} x {row['vector_bits']} bits",
+    "backend": lambda row: row["backend"],
+    "vectors": lambda row: (
+        "{vector_unit}, {registers} x {vector_bits} bits".format_map(row) if row["registers"] else "-"
+    ),
     ">L1 KiB": lambda row: row["l1_bytes"] // 1024,
     ">L2 KiB": lambda row: row["l2_bytes"] // 1024,
     ">L3 KiB": lambda row: row["l3_bytes"] // 1024,

@@ -56,6 +56,9 @@ def tune(
     cache: Cache = None,
     objective: Objective = None,
     max_workspace: MaxWorkspace = None,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Send the trials to this scheduler's workers.")
+    ] = None,
     quiet: Annotated[bool, Option("--quiet", help="Show warnings, but no progress.")] = False,
     form: Output = Format.table,
 ) -> None:
@@ -79,6 +82,7 @@ def tune(
         cache=cache,
         objective=objective,
         max_workspace=max_workspace,
+        cluster=cluster,
         quiet=quiet,
     )
     print_rows(winners, form, BEST_COLUMNS, tables.BEST)
@@ -97,7 +101,7 @@ def bench(
     max_workspace: MaxWorkspace = None,
     form: Output = Format.table,
 ) -> None:
-    """Time the stored schedules against the installed peers: BLAS libraries, PyTorch and ONNX Runtime."""
+    """Time the stored schedules against the installed peers: BLAS libraries, cuBLAS, PyTorch and ONNX Runtime."""
     from .._bench import run_bench
     from .._compile import Compiler
     from ..experiments.bench import mean_speedup, peer_versions, rivals

@@ -9,7 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..targets.target import Target
+from ..targets.target import CpuTarget
 from .values import I8, I32, I64, PTR, VOID, Index, Pointer, Type, Value, call
 
 
@@ -27,7 +27,7 @@ class Span:
 
 
 class Module:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: CpuTarget) -> None:
         self.target = target
         self.raw = ir.Module("tilewright", ir.Context())
         self.raw.triple = target.triple
@@ -49,7 +49,8 @@ class Module:
         raw.linkage = "" if exported else "internal"
         raw.attributes.add("nounwind")
         if not baseline:
-            names = sorted({*self.target.features, *self.target.unit.llvm_options})
+            target = self.target
+            names = sorted({*target.architecture.baseline_features, *target.features, *target.unit.llvm_options})
             features = ",".join(f"+{feature}" for feature in names)
             for key, value in {"target-features": features, "tune-cpu": self.target.cpu}.items():
                 set.add(raw.attributes, f'"{key}"="{value}"')  # llvmlite's `add` knows no string attributes.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ..ir.dtypes import Array
-from ..targets.target import CACHE_LINE, Target
+from ..targets.target import CACHE_LINE, CpuTarget
 from .builder import Module
 from .values import I8, I32, I64, PTR, VOID, Pointer
 
@@ -14,7 +14,7 @@ NULL_ARGUMENT = 1
 
 
 def generate_interface(
-    target: Target, name: str, entry: str, slots: Sequence[str | None], optional: Collection[int], has_status: bool
+    target: CpuTarget, name: str, entry: str, slots: Sequence[str | None], optional: Collection[int], has_status: bool
 ) -> Module:
     """`int name(...)`, which fills each of the entry's slots from a constant's symbol or, for None, a parameter.
 
@@ -38,7 +38,7 @@ def generate_interface(
     return module
 
 
-def generate_data(target: Target, symbol: str, array: Array) -> str:
+def generate_data(target: CpuTarget, symbol: str, array: Array) -> str:
     """Written as text directly: llvmlite would spell out megabytes of weights byte by byte in Python."""
     escaped = np.ascontiguousarray(array).tobytes().hex("\\")
     return (

@@ -3,13 +3,13 @@
 from llvmlite import ir
 
 from ..ir.dtypes import BF16, BOOL, F32, DType
-from ..targets.target import Target
+from ..targets.target import CpuTarget
 from .values import I32, Value, call, element_type, mangle
 
 _I16, _FLOAT = ir.IntType(16), ir.FloatType()
 
 
-def convert(x: Value, old: DType, new: DType, target: Target) -> Value:
+def convert(x: Value, old: DType, new: DType, target: CpuTarget) -> Value:
     """A bool is one bit here, and a byte in memory."""
     if old == new:
         return x
@@ -34,11 +34,11 @@ def convert(x: Value, old: DType, new: DType, target: Target) -> Value:
     return x.each("sext" if old.kind == "int" else "zext", element)
 
 
-def _converts_f16(target: Target) -> bool:
-    return bool({"f16c", "neon"} & target.features)
+def _converts_f16(target: CpuTarget) -> bool:
+    return bool({"f16c", "neon", "ptx78"} & target.features)
 
 
-def _widen(x: Value, old: DType, target: Target) -> Value:
+def _widen(x: Value, old: DType, target: CpuTarget) -> Value:
     bits = x.each("zext", I32)
     if old == BF16:
         return (bits << 16).each("bitcast", _FLOAT)
@@ -50,7 +50,7 @@ def _widen(x: Value, old: DType, target: Target) -> Value:
     return ((size >= 0x7C00 << 13).select(size | 0x7F800000, scaled) | (bits >> 15 << 31)).each("bitcast", _FLOAT)
 
 
-def _narrow(x: Value, new: DType, target: Target) -> Value:
+def _narrow(x: Value, new: DType, target: CpuTarget) -> Value:
     """To nearest, ties to even: adding just under half a unit, and the last bit that is kept, carries into it."""
     bits = x.each("bitcast", I32)
     if new == BF16:

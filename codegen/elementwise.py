@@ -13,7 +13,7 @@ from .casts import convert
 from .values import I1, Value, constant_vector, element_type
 
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "roundeven", "pow": "pow"}
+_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "roundeven"}
 _PLAIN: Mapping[str, Callable[..., Value]] = {
     "add": lambda x, y: x + y,
     "sub": lambda x, y: x - y,
@@ -87,15 +87,14 @@ def _compare(fn: Function, sign: str, dtype: DType, x: Value, y: Value) -> Value
 def _real(fn: Function, name: str, dtype: DType, x: Value, *others: Value) -> Value:
     if name == "exp":
         target = fn.module.target
-        scale = target.unit.scale if x.lanes * dtype.bits == target.vector_bits else None
+        scale = target.unit.scale if target.unit.scale and x.lanes * dtype.bits == target.vector_bits else None
         return transcendental.exp(x, scale and scale.format("ps" if dtype == F32 else "pd"))
-    if name in LIBM:
+    if name in (*LIBM, "pow", "fmod"):
         result = x
         for lane in range(x.lanes):
-            result = result.with_lane(lane, fn.call(name + "f" * (dtype == F32), x.element, x.lane(lane)))
+            scalars = (each.lane(lane) for each in (x, *others))
+            result = result.with_lane(lane, fn.call(name + "f" * (dtype == F32), x.element, *scalars))
         return result
-    if name == "fmod":
-        return x.binary(others[0], "", "frem")
     if name == "fmax":
         return ((others[0] > x) | ~x.equals(x)).select(others[0], x)
     if name == "neg":

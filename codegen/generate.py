@@ -8,7 +8,7 @@ from ..schedules.attention_plan import AttentionPlan
 from ..schedules.loop_menu import LoopMenu
 from ..schedules.loop_plan import LoopPlan
 from ..schedules.plan import Plan
-from ..targets.target import Target
+from ..targets.target import CpuTarget
 from .attention import attend
 from .builder import Module
 from .contraction import contraction_phases
@@ -16,7 +16,9 @@ from .kernel import Phase, kernel_module
 from .loops import run_loops
 
 
-def generate(plan: Plan | LoopPlan | AttentionPlan, operands: Sequence[Operand], host: Target | None = None) -> Module:
+def generate(
+    plan: Plan | LoopPlan | AttentionPlan, operands: Sequence[Operand], host: CpuTarget | None = None
+) -> Module:
     """With a `host`, the code is for that, and runs what it lacks of the plan's target by its portable meaning."""
     phases: list[tuple[Phase, int]] = []
     for stage in plan.storage.stages:

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from ..ir.dtypes import DType
 from ..ir.operand import Operand
 from ..schedules.storage import Packing, Storage
-from ..targets.target import CACHE_LINE, Target
+from ..targets.target import CACHE_LINE, CpuTarget
 from .builder import Function, Module
 from .pool import call_on_threads
 from .values import I8, I64, PTR, Index, Pointer, element_type
@@ -51,7 +51,7 @@ Phase: TypeAlias = Callable[[Frame, Index], None]
 
 
 def kernel_module(
-    target: Target,
+    target: CpuTarget,
     operands: Sequence[Operand],
     storage: Storage,
     packings: Mapping[str, Packing],

@@ -6,21 +6,21 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from ..targets.target import Target
+from ..targets.target import Architecture, CpuTarget
 
 
-def emit_object(sources: Sequence[str], target: Target, exports: Collection[str] | None = None) -> bytes:
+def emit_object(sources: Sequence[str], target: CpuTarget, exports: Collection[str] | None = None) -> bytes:
     """Link modules of IR into one object. With `exports`, every other symbol that they define is private."""
     with _optimised(sources, target, exports) as module:
-        return bytes(_machine(target.triple, target.architecture.baseline_cpu).emit_object(module))
+        return bytes(_machine(target.triple, target.architecture).emit_object(module))
 
 
-def emit_assembly(sources: Sequence[str], target: Target) -> str:
+def emit_assembly(sources: Sequence[str], target: CpuTarget) -> str:
     with _optimised(sources, target) as module:
-        return str(_machine(target.triple, target.architecture.baseline_cpu).emit_assembly(module))
+        return str(_machine(target.triple, target.architecture).emit_assembly(module))
 
 
-def emit_llvm(sources: Sequence[str], target: Target) -> str:
+def emit_llvm(sources: Sequence[str], target: CpuTarget) -> str:
     with _optimised(sources, target) as module:
         return str(module)
 
@@ -32,13 +32,16 @@ def initialise_llvm() -> None:
 
 
 @cache
-def _machine(triple: str, cpu: str) -> Any:
+def _machine(triple: str, architecture: Architecture) -> Any:
     initialise_llvm()
-    return llvm.Target.from_triple(triple).create_target_machine(cpu, opt=2, reloc="pic", codemodel="small")
+    features = ",".join(f"+{feature}" for feature in architecture.baseline_features)
+    return llvm.Target.from_triple(triple).create_target_machine(
+        architecture.baseline_cpu, features, opt=2, reloc="pic", codemodel="small", abiname=architecture.abi
+    )
 
 
-def _optimised(sources: Sequence[str], target: Target, exports: Collection[str] | None = None) -> Any:
-    machine = _machine(target.triple, target.architecture.baseline_cpu)
+def _optimised(sources: Sequence[str], target: CpuTarget, exports: Collection[str] | None = None) -> Any:
+    machine = _machine(target.triple, target.architecture)
     # A context keeps every constant that it has seen, so each compilation gets its own.
     context = llvm.create_context()
     module, *others = (llvm.parse_assembly(source, context) for source in sources)
@@ -58,8 +61,12 @@ def _optimised(sources: Sequence[str], target: Target, exports: Collection[str] 
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)) as builder:
-        passes.run(module, builder)
+        run_passes(passes, module, builder)
+    return module
+
+
+def run_passes(passes: Any, module: Any, builder: Any) -> None:
+    passes.run(module, builder)
     # llvmlite's own `close` misses this, and leaks about 50 KB.
     llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
     passes.detach()
-    return module

@@ -13,7 +13,7 @@ workers are owned, under a process id. A forked child therefore sees both as som
 from enum import IntEnum
 
 from ..targets.limits import MAX_THREADS
-from ..targets.target import CACHE_LINE, Target
+from ..targets.target import CACHE_LINE, CpuTarget
 from .builder import Function, Module
 from .values import I32, I64, PTR, VOID, Index, Pointer, Value
 
@@ -53,7 +53,7 @@ def call_on_threads(caller: Function, task: Function, threads: int) -> None:
         caller.call(PARALLEL, VOID, caller.address_of(task), caller.arguments[0], threads)
 
 
-def generate_pool(target: Target) -> Module:
+def generate_pool(target: CpuTarget) -> Module:
     module = Module(target)
     slots = module.variable(_POOL, I64, MAX_THREADS * _Slot.WORDS, 2 * CACHE_LINE)
     worker = _worker(module)
@@ -144,8 +144,8 @@ def _sleep(fn: Function, slot: _Slot) -> None:
 
 
 def _has_spun_enough(fn: Function, polls: Pointer) -> Value:
-    hint, arguments = fn.module.target.architecture.spin_hint
-    fn.call(hint, VOID, *(fn.value(I32(argument)) for argument in arguments))
+    if hint := fn.module.target.architecture.spin_hint:
+        fn.call(hint[0], VOID, *(fn.value(I32(argument)) for argument in hint[1]))
     polls.store(polls.load() + 1)
     return polls.load() > SPINS
 

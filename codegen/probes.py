@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from ..ir.dtypes import F32, DType
-from ..targets.target import Target
+from ..targets.target import CpuTarget
 from .builder import Module
 from .kernel import ENTRY
 from .pool import call_on_threads
@@ -23,7 +23,7 @@ _STEPS = 4096
 """Rounds of multiply-accumulates in one call of a probe."""
 
 
-def generate_repeat(target: Target) -> Module:
+def generate_repeat(target: CpuTarget) -> Module:
     """`repeat(kernel, table, rows, width, first, calls)` calls a kernel on one row of arguments after another."""
     module = Module(target)
     fn = module.function(REPEAT, [PTR, PTR, I64, I64, I64, I64], exported=True)
@@ -36,7 +36,7 @@ def generate_repeat(target: Target) -> Module:
     return module
 
 
-def generate_anchor(target: Target, threads: int) -> Module:
+def generate_anchor(target: CpuTarget, threads: int) -> Module:
     """A microkernel fed from the first-level cache, which a busy machine slows as it slows real ones.
 
     Bare arithmetic would not do: a neighbour on the same core takes far less from it.
@@ -58,7 +58,7 @@ def generate_anchor(target: Target, threads: int) -> Module:
     return _probe(target, F32, threads, work)
 
 
-def generate_peak(target: Target, dtype: DType, threads: int) -> Module:
+def generate_peak(target: CpuTarget, dtype: DType, threads: int) -> Module:
     """Independent multiply-accumulates on registers, and nothing else."""
 
     def work(vectors: Vectors, data: Pointer, sums: list[Value]) -> None:
@@ -69,7 +69,7 @@ def generate_peak(target: Target, dtype: DType, threads: int) -> Module:
     return _probe(target, dtype, threads, work)
 
 
-def generate_stream(target: Target, threads: int, nbytes: int) -> Module:
+def generate_stream(target: CpuTarget, threads: int, nbytes: int) -> Module:
     """Each thread reads its own `nbytes` of the argument once, as several sequential streams."""
 
     def work(vectors: Vectors, data: Pointer, sums: list[Value]) -> None:
@@ -81,17 +81,17 @@ def generate_stream(target: Target, threads: int, nbytes: int) -> Module:
     return _probe(target, F32, threads, work, nbytes)
 
 
-def peak_flops(target: Target, dtype: DType, threads: int) -> int:
+def peak_flops(target: CpuTarget, dtype: DType, threads: int) -> int:
     """The operations in one call of the peak kernel."""
     return 2 * (target.vector_bits // dtype.bits) * math.prod(_tile(target)) * _STEPS * 16 * threads
 
 
-def _tile(target: Target) -> tuple[int, int]:
+def _tile(target: CpuTarget) -> tuple[int, int]:
     return (6, 4) if target.unit.registers >= 32 else (4, 3)
 
 
 def _probe(
-    target: Target,
+    target: CpuTarget,
     dtype: DType,
     threads: int,
     work: Callable[[Vectors, Pointer, list[Value]], None],

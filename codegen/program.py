@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ..targets.target import CACHE_LINE, Target
+from ..targets.target import CACHE_LINE, CpuTarget
 from .builder import Module
 from .values import I8, I32, I64, PTR, VOID, Pointer
 
@@ -44,7 +44,7 @@ def constant_symbol(number: int | str) -> str:
     return f"tilewright_constant_{number}"
 
 
-def generate_program(target: Target, arrays: int, calls: Sequence[Call], clock: int | None = None) -> Module:
+def generate_program(target: CpuTarget, arrays: int, calls: Sequence[Call], clock: int | None = None) -> Module:
     """With the id of a `clock`, its time before each call and after the last is written to `CLOCKS`."""
     module = Module(target)
     fn = module.function(PROGRAM, [PTR], exported=True, baseline=True)

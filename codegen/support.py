@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ..targets.catalog import X86_64
-from ..targets.target import Target
+from ..targets.target import CpuTarget
 from .builder import Function, Module
 from .values import I32, I64, PTR, VOID, Value
 
@@ -49,12 +49,10 @@ _X86_TESTS: Mapping[str, tuple[tuple[int, int, int, int], ...]] = {
     "avxvnni": ((7, 1, _EAX, 1 << 4),),
 }
 
-# Linux's auxiliary vector entry (AT_HWCAP or AT_HWCAP2) and the bit in it.
-_ARM_TESTS = {"dotprod": (16, 1 << 20), "i8mm": (26, 1 << 13), "bf16": (26, 1 << 14)}
 _MACOS_NAMES = {"dotprod": "FEAT_DotProd", "i8mm": "FEAT_I8MM", "bf16": "FEAT_BF16"}
 
 
-def generate_supported(target: Target, name: str) -> list[str]:
+def generate_supported(target: CpuTarget, name: str) -> list[str]:
     """Modules that define `int name(void)`."""
     module = Module(target)
     fn = module.function(name, [], I32, exported=True, baseline=True)
@@ -71,8 +69,9 @@ def generate_supported(target: Target, name: str) -> list[str]:
     elif "apple" in target.triple:
         _test_macos(fn, features[1:])
     else:
-        for entry, bit in (_ARM_TESTS[feature] for feature in features[1:]):
-            _require(fn, (fn.call("getauxval", I64, entry) & bit).equals(bit))
+        for feature, entry, bit in target.architecture.hwcaps:
+            if feature in features:
+                _require(fn, (fn.call("getauxval", I64, entry) >> bit & 1).equals(1))
     fn.ret(1)
     return [str(module), *helpers]
 

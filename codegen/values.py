@@ -33,6 +33,10 @@ def mangle(type_: Type) -> str:
     return str(type_.intrinsic_name)
 
 
+def bits_of(type_: Type) -> int:
+    return int(type_.count * bits_of(type_.element) if isinstance(type_, ir.VectorType) else type_.intrinsic_name[1:])
+
+
 def constant_vector(element: Type, values: tuple[float, ...]) -> Any:
     return _constant_vector(element, values, repr(values[0]))  # Minus zero equals zero, and must not be found as it.
 
@@ -231,19 +235,19 @@ class Pointer:
     def to(self, element: Type) -> Pointer:
         return Pointer(self.address, element)
 
-    def load(self, lanes: int | None = None) -> Value:
-        """Read one element, or a vector of them. No alignment is assumed, since a word may be made of bytes."""
+    def load(self, lanes: int | None = None, aligned: bool = False) -> Value:
+        """Read one element, or a vector of them. Unless it is `aligned` to its whole size, it may lie anywhere."""
         type_ = self.element if lanes is None else ir.VectorType(self.element, lanes)
         builder = self.base.builder
-        return Value(builder, builder.load(self.address.raw, typ=type_, align=1))
+        return Value(builder, builder.load(self.address.raw, typ=type_, align=bits_of(type_) // 8 if aligned else 1))
 
     def follow(self, element: Type) -> Pointer:
         """Read the pointer that is stored here."""
         return Pointer(self.to(PTR).load(), element)
 
-    def store(self, value: Value | int) -> None:
+    def store(self, value: Value | int, aligned: bool = False) -> None:
         raw = self.element(value) if isinstance(value, int) else value.raw
-        self.base.builder.store(raw, self.address.raw, align=1)
+        self.base.builder.store(raw, self.address.raw, align=bits_of(raw.type) // 8 if aligned else 1)
 
     def prefetch(self, level: int, write: bool = False) -> None:
         """Ask for this cache line in cache level 1 or 2. The address need not be valid."""

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from ..targets.instructions import VectorUnit
 from .builder import Function
-from .values import I1, VOID, Pointer, Type, Value, call, constant_vector, mangle
+from .values import I1, VOID, Pointer, Type, Value, bits_of, call, constant_vector, mangle
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,9 @@ class Vectors:
 
     def settle(self, values: Sequence[Value]) -> None:
         """Compute these before any later load. It emits nothing, but stops LLVM from loading early and spilling."""
-        if values[0].type.count * _bits(values[0].element) > self.fn.module.target.vector_bits:
-            return  # Another target's code is being emulated.
+        is_emulated = bits_of(values[0].type) > self.fn.module.target.vector_bits
+        if is_emulated or not self.unit.constraint:
+            return
         signature = ir.FunctionType(VOID, [value.type for value in values])
         constraints = ",".join([self.unit.constraint] * len(values) + ["~{memory}"])
         self.fn.builder.asm(signature, "", constraints, [value.raw for value in values], side_effect=True)
@@ -110,10 +111,6 @@ class Vectors:
 
     def _mask(self, count: int) -> object:
         return self.flags([True] * count).raw
-
-
-def _bits(element: Type) -> int:
-    return int(element.intrinsic_name[1:])
 
 
 def _pieces(count: int) -> list[tuple[int, int]]:

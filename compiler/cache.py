@@ -5,13 +5,11 @@ import hashlib
 import os
 import random
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 
-import llvmlite
 import platformdirs
 
-from .. import codegen, ir, schedules, targets
+from ..codegen.digest import generator_digest
 from ..ir.errors import Error
 from ..ir.text import write_file
 
@@ -24,7 +22,7 @@ def cached(identity: str, make: Callable[[], bytes]) -> bytes:
     chosen = os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_path("tilewright")
     if chosen == "off":
         return make()
-    name = hashlib.sha256(f"{_generator()}\n{identity}".encode()).hexdigest()
+    name = hashlib.sha256(f"{generator_digest()}\n{identity}".encode()).hexdigest()
     path = Path(chosen).expanduser() / (name + _SUFFIX)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -48,13 +46,3 @@ def _seal(name: str, code: bytes) -> bytes:
 def _prune(folder: Path) -> None:
     for path in sorted(folder.glob(f"*{_SUFFIX}"), key=lambda each: -each.stat().st_mtime)[MAX_ENTRIES:]:
         path.unlink(missing_ok=True)
-
-
-@cache
-def _generator() -> str:
-    """Any change to the source that makes code, or to LLVM, starts a new set of entries."""
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for package in (ir, targets, schedules, codegen):
-        for path in sorted(Path(str(package.__file__)).parent.glob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ..backends.cpu import CpuBackend
 from ..backends.registry import backend_for
 from ..codegen.c_interface import generate_data, generate_interface
 from ..codegen.kernel import ENTRY
@@ -19,7 +20,7 @@ from ..ir.dtypes import Array
 from ..ir.errors import Error
 from ..ir.text import write_file
 from ..targets.host import host_target
-from ..targets.target import Target
+from ..targets.target import CpuTarget, Target
 from .header import function_name, header
 from .lookup import Choice
 from .program import Program
@@ -32,11 +33,11 @@ def export_kernel(
     choice: Choice, constants: Mapping[str, Array], workspace_bytes: int, stem: Path, shared: bool
 ) -> list[Path]:
     """`constants` are already packed as the kernel expects them."""
-    name, workload, target = function_name(stem), choice.key.workload, choice.key.setting.target
+    name, workload, target = function_name(stem), choice.key.workload, _processor(choice.key.setting.target)
     _check_size(sum(each.nbytes for each in constants.values()))
     slots = [*(constant_symbol(x.name) if x.constant else None for x in workload.operands), None]
     modules = [
-        kernel_source(choice),
+        _kernel_source(choice),
         str(generate_interface(target, name, ENTRY, slots, [] if workspace_bytes else [len(slots) - 1], False)),
         *(generate_data(target, constant_symbol(each), array) for each, array in constants.items()),
     ]
@@ -51,14 +52,14 @@ def export_kernel(
 
 
 def export_program(program: Program, stem: Path, shared: bool) -> list[Path]:
-    name, graph, target = function_name(stem), program.graph, program.setting.target
+    name, graph, target = function_name(stem), program.graph, _processor(program.setting.target)
     _check_size(sum(each.nbytes for each in program.constants))
     inputs, outputs = (
         [tensor.operand(name) for name, tensor in each.items()] for each in (graph.inputs, graph.outputs)
     )
     empty = [slot for slot, operand in enumerate([*inputs, *outputs]) if not operand.size]
     modules = [
-        *program_sources(program),
+        *_program_sources(program),
         str(generate_interface(target, name, PROGRAM, [None] * (len(inputs) + len(outputs) + 1), empty, True)),
         *(generate_data(target, constant_symbol(number), each.make()) for each, number in program.constants.items()),
     ]
@@ -69,21 +70,36 @@ def export_program(program: Program, stem: Path, shared: bool) -> list[Path]:
     return _export(modules, target, any(x.schedule.threads > 1 for x in program.choices.values()), text, stem, shared)
 
 
-def export_text(sources: Sequence[str], target: Target, form: str, stem: Path) -> list[Path]:
-    """The code without its constants, as `llvm` IR or as `asm`."""
-    suffix, emit = {"llvm": (".ll", emit_llvm), "asm": (".s", emit_assembly)}[form]
-    return [write_beside(stem, suffix, emit(sources, target).encode())]
+def export_text(
+    choices: Sequence[Choice], target: Target, form: str, stem: Path, program: Program | None = None
+) -> list[Path]:
+    """The code without its constants, as `llvm` IR or as `asm`: that of one kernel, or of a `program`."""
+    if isinstance(target, CpuTarget):
+        suffix, emit = {"llvm": (".ll", emit_llvm), "asm": (".s", emit_assembly)}[form]
+        text = emit(_program_sources(program) if program else list(map(_kernel_source, choices)), target)
+    elif (listing := getattr(backend_for(target), "listing", None)) and choices:
+        suffix, text = listing([(each.key.workload, each.schedule) for each in choices], target, form)
+    else:
+        raise Error(f"the backend for {target} has no code to show for this")
+    return [write_beside(stem, suffix, text.encode())]
 
 
-def kernel_source(choice: Choice) -> str:
-    target = choice.key.setting.target
-    return backend_for(target).source(choice.key.workload, choice.schedule, target)
+def _processor(target: Target) -> CpuTarget:
+    if not isinstance(target, CpuTarget):
+        raise Error(
+            f"only code for a CPU is exported for C; call it from Python, or see it for {target} with --emit asm"
+        )
+    return target
 
 
-def program_sources(program: Program) -> list[str]:
+def _kernel_source(choice: Choice) -> str:
+    return CpuBackend().source(choice.key.workload, choice.schedule, _processor(choice.key.setting.target))
+
+
+def _program_sources(program: Program) -> list[str]:
     arrays = len(program.graph.inputs) + len(program.graph.outputs)
-    kernels = (kernel_source(each).replace(ENTRY, kernel_symbol(n)) for n, each in enumerate(program.choices.values()))
-    return [str(generate_program(program.setting.target, arrays, program.calls)), *kernels]
+    kernels = (_kernel_source(each).replace(ENTRY, kernel_symbol(n)) for n, each in enumerate(program.choices.values()))
+    return [str(generate_program(_processor(program.setting.target), arrays, program.calls)), *kernels]
 
 
 def write_beside(stem: Path, suffix: str, content: bytes) -> Path:
@@ -99,7 +115,9 @@ def _check_size(nbytes: int) -> None:
         )
 
 
-def _export(modules: list[str], target: Target, is_threaded: bool, text: str, stem: Path, shared: bool) -> list[Path]:
+def _export(
+    modules: list[str], target: CpuTarget, is_threaded: bool, text: str, stem: Path, shared: bool
+) -> list[Path]:
     linker = _linker(target) if shared else None
     exports = (stem.name, f"{stem.name}_supported")
     modules += [*generate_supported(target, exports[1]), *[str(generate_pool(target))] * is_threaded]
@@ -111,7 +129,7 @@ def _export(modules: list[str], target: Target, is_threaded: bool, text: str, st
     ]
 
 
-def _linker(target: Target) -> list[str]:
+def _linker(target: CpuTarget) -> list[str]:
     usual = "cc" if target.triple == host_target().triple else f"{target.architecture.name}-linux-gnu-gcc"
     command = shlex.split(os.environ.get("CC", "")) or [usual]
     if not shutil.which(command[0]):
@@ -121,7 +139,7 @@ def _linker(target: Target) -> list[str]:
     return command
 
 
-def _link(linker: list[str], code: bytes, target: Target) -> bytes:
+def _link(linker: list[str], code: bytes, target: CpuTarget) -> bytes:
     """The library is never unloaded, since its threads would be left running nothing."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in.o").write_bytes(code)

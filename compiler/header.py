@@ -8,7 +8,7 @@ from ..codegen.c_interface import NULL_ARGUMENT
 from ..ir.errors import Error, quote
 from ..ir.functions import LIBM
 from ..ir.operand import Operand
-from ..targets.target import Target
+from ..targets.target import CpuTarget
 
 _C_TYPES = {"f32": "float", "f64": "double", "bf16": "uint16_t", "f16": "uint16_t", "bool": "uint8_t"}
 """The integer types have the names of <stdint.h>."""
@@ -39,7 +39,7 @@ def function_name(stem: Path) -> str:
 
 def header(
     name: str,
-    target: Target,
+    target: CpuTarget,
     about: Sequence[str],
     inputs: Sequence[Operand],
     outputs: Sequence[Operand],

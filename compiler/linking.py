@@ -14,7 +14,7 @@ from ..runtime.buffers import address_of, allocate
 from ..runtime.loader import Loaded, load
 from ..schedules.layout import round_up
 from ..targets.limits import require_memory
-from ..targets.target import CACHE_LINE
+from ..targets.target import CACHE_LINE, CpuTarget
 from .cache import cached
 from .program import Constant, Program
 
@@ -40,6 +40,7 @@ class Linked:
 
     def _link(self, clocks: Array | None = None) -> Loaded:
         graph, target, calls = self._program.graph, self._program.setting.target, self._program.calls
+        assert isinstance(target, CpuTarget)
         arrays, clock = len(graph.inputs) + len(graph.outputs), None if clocks is None else time.CLOCK_MONOTONIC
 
         def make() -> bytes:

@@ -114,19 +114,7 @@ class Model:
 
     def profile(self, /, *arrays: Any, rounds: int = 11, **named: Any) -> list[dict[str, Any]]:
         """The rows of `kernels`, slowest first, with the `seconds` that all calls of each take within the model."""
-        device_for(self._program.setting.target)
-        entry, clocks = self._linked.with_clocks()
-        buffers = [
-            *self._usable(arrays, named),
-            *(np.empty(*each) for each in self._results),
-            allocate(self.workspace_bytes),
-        ]
-        addresses, samples = np.array(list(map(address_of, buffers)), np.uint64), []
-        for _ in range(1 + whole_number("rounds", rounds, 1, 100_000)):
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry.address)(address_of(addresses))
-            self._raise_failed_check(buffers[-1])
-            samples.append(np.diff(clocks @ [10**9, 1]) / 1e9)
-        steps = np.median(samples[1:], axis=0)
+        steps = np.median(self._time_calls(arrays, named, 1 + whole_number("rounds", rounds, 1, 100_000))[1:], axis=0)
         totals = np.bincount([call.kernel for call in self._program.calls], steps) if len(steps) else steps
         rows = [
             row
@@ -144,6 +132,21 @@ class Model:
         return (
             f"<tilewright.Model {self._name}: {', '.join(f'{n} {x}' for n, x in self._program.graph.inputs.items())}>"
         )
+
+    def _time_calls(self, arrays: tuple[Any, ...], named: dict[str, Any], rounds: int) -> Array:
+        device_for(self._program.setting.target)
+        entry, clocks = self._linked.with_clocks()
+        buffers = [
+            *self._usable(arrays, named),
+            *(np.empty(*each) for each in self._results),
+            allocate(self.workspace_bytes),
+        ]
+        addresses, samples = np.array(list(map(address_of, buffers)), np.uint64), []
+        for _ in range(rounds):
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry.address)(address_of(addresses))
+            self._raise_failed_check(buffers[-1])
+            samples.append(np.diff(clocks @ [10**9, 1]) / 1e9)
+        return np.array(samples)
 
     def _usable(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> list[Array]:
         given = match_arguments(self._name, self._inputs, arrays, named)

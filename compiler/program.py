@@ -11,6 +11,7 @@ from ..ir.graph import Graph, Node
 from ..ir.workload import Workload
 from ..schedules.key import Key, Setting
 from ..schedules.storage import Packing
+from ..targets.target import CpuTarget
 from .arena import Lifetime, lay_out, peak_bytes
 from .cache import cached
 from .lookup import Choice
@@ -79,6 +80,7 @@ class Program:
     def objects(self) -> list[bytes]:
         """Each kernel's code, by its number."""
         target = self.setting.target
+        assert isinstance(target, CpuTarget)
 
         def compiled(choice: Choice) -> bytes:
             def make() -> bytes:

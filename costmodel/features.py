@@ -3,27 +3,31 @@
 from collections import Counter
 from functools import singledispatch
 from math import gcd, log2, prod
+from typing import Any
 
 from ..ir.attention import Attention
 from ..ir.contraction import Contraction
 from ..ir.indexing import offset
 from ..ir.nest import Nest
 from ..schedules.attention_plan import AttentionPlan
+from ..schedules.gpu.plan import GpuPlan
 from ..schedules.layout import ceil_div
 from ..schedules.loop_estimate import loop_costs
 from ..schedules.loop_form import form_of
 from ..schedules.loop_plan import LoopPlan
 from ..schedules.plan import Plan
 from .contraction_features import contraction_features
+from .gpu_features import gpu_features
 
 
 @singledispatch
-def features(plan: object, cold: bool) -> dict[str, float]:
-    """`cold` says that the weights come from memory on every call."""
-    raise NotImplementedError(type(plan))
+def features(plan: Any, cold: bool) -> dict[str, float]:
+    """`cold` says that the weights come from memory on every call. A plug-in's plan describes itself."""
+    return dict(plan.features())
 
 
 features.register(Plan, contraction_features)
+features.register(GpuPlan, gpu_features)
 
 
 @features.register

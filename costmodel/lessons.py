@@ -30,7 +30,7 @@ class Table:
 def describe(key: Key, space: Space, schedules: Sequence[Knobs]) -> Table:
     described = [features(space.plan(schedule), key.setting.cache == "cold") for schedule in schedules]
     rows = np.array([list(each.values()) for each in described], np.float32)
-    return Table(space.menu.family.__name__, tuple(described[0]), rows)
+    return Table(space.family, tuple(described[0]), rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +99,7 @@ def distance(a: Key, b: Key) -> float:
     if ours.keys() != theirs.keys():
         return math.inf
     x, y = a.setting.target, b.setting.target
-    machines = 0 if x.name == y.name else 2 if x.unit == y.unit else 6
+    machines = 0 if x.name == y.name else 2 if getattr(x, "unit", None) == getattr(y, "unit", None) else 6
     return machines + sum(abs(value - theirs[name]) for name, value in ours.items())
 
 
@@ -107,6 +107,7 @@ def distance(a: Key, b: Key) -> float:
 def _traits(key: Key) -> dict[str, float]:
     setting = key.setting
     return traits(key.workload.lower()) | {
+        f"on {setting.target.backend}": 0,
         "threads": 2 * math.log2(setting.threads),
         "cold": 2 * (setting.cache == "cold"),
     }

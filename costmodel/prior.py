@@ -16,7 +16,7 @@ from ..ir.spec import parse_spec
 from ..ir.text import write_file
 from ..schedules.key import Key, Setting
 from ..schedules.knobs import Knobs
-from ..targets.catalog import parse_target
+from ..targets.lookup import resolve_target
 from ..targets.target import Caches
 from .lessons import Course, Lesson, by_family
 from .network import Network
@@ -44,7 +44,7 @@ class Survey:
     @classmethod
     def parse(cls, line: str) -> Self:
         row = json.loads(line)
-        target = replace(parse_target(row["target"]), caches=Caches(*row["caches"]))
+        target = replace(resolve_target(row["target"]), caches=Caches(*row["caches"]))
         workload = backend_for(target).accept(parse_spec(row["workload"]))
         key = Key(workload, Setting(target, row["threads"], row["cache"]))
         return cls(key, row["processor"], row["knobs"], row["trials"])

@@ -16,8 +16,8 @@ from ..ir.units import parse_bytes
 from ..measure.results import STATUSES
 from ..schedules.goal import OBJECTIVES
 from ..schedules.key import CACHE_MODES
-from ..targets.host import resolve_target
 from ..targets.limits import MAX_THREADS
+from ..targets.lookup import resolve_target
 from .records import Record, timestamp, to_json
 from .schema import counts_within
 from .store import Store

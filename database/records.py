@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import platform
 import secrets
@@ -35,6 +36,8 @@ class Measurement:
     artifact: Artifact | None
     outcome: Timing | Failure | None
     """None for a schedule that was only predicted."""
+    machine: str | None = None
+    """The description of the one that measured it, if that is not this one."""
 
     def record(self, **more: Any) -> Record:
         """The columns that trials, re-timings and promotions share, under a new id."""
@@ -50,10 +53,15 @@ class Measurement:
             "generator_version": backend_for(self.key.setting.target).version,
             "code_hash": self.artifact and self.artifact.code_hash,
             "workspace_bytes": self.artifact and self.artifact.workspace_bytes,
-            "machine": machine_id(this_machine()),
+            "machine": machine_id(self.machine or this_machine()),
             "model": "",
             **more,
         }
+
+    @property
+    def ratio(self) -> float:
+        """Infinite for a failure."""
+        return self.outcome.ratio if isinstance(self.outcome, Timing) else math.inf
 
     @property
     def verdict(self) -> dict[str, str]:

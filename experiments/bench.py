@@ -16,7 +16,9 @@ from ..ir.workload import Workload
 from ..measure.verdict import relative_time
 from ..measure.worker import Lost, Worker
 from ..schedules.key import Key, Setting
+from ..targets.target import CpuTarget
 from .contest import DEFAULT, FAIR_ENVIRONMENT, OURS, Outcome, contest
+from .device_contest import device_contest
 from .model_contest import WholeModel, model_contest
 
 ROUNDS = 21
@@ -33,7 +35,8 @@ class Comparison:
     peers: Mapping[str, float]
     speedup: float | None
     """Over the peer against which it is least: the median over the rounds of its time over ours."""
-    peak_gflops: float
+    peak_gflops: float | None
+    """It is only measured on a CPU."""
     versions: Mapping[str, str]
 
     def gflops(self, seconds: float) -> float:
@@ -67,7 +70,8 @@ def compare(choices: Sequence[Choice], rounds: int = ROUNDS) -> Iterator[Compari
             if schedules[DEFAULT] == choice.schedule:
                 del schedules[DEFAULT]
             artifacts = {name: backend.compile(key.workload, schedule, target) for name, schedule in schedules.items()}
-            worker.submit(120 + rounds * (5 + key.workload.flops / 1e8), contest, key, artifacts, rounds)
+            job = contest if isinstance(target, CpuTarget) else device_contest
+            worker.submit(120 + rounds * (5 + key.workload.flops / 1e8), job, key, artifacts, rounds)
             outcome = worker.result()
             if isinstance(outcome, Lost):
                 raise Error(f"cannot benchmark {key.workload}: {outcome.detail}")
@@ -80,6 +84,10 @@ def compare_model(
     path: str, graph: Graph, choices: Mapping[Workload, Choice], setting: Setting, rounds: int
 ) -> Comparison:
     """Its origin is that of the kernel with the most work."""
+    if not isinstance(setting.target, CpuTarget):
+        raise Error(
+            f"a whole model is only compared on a CPU; for its time on {setting.target}, use `tilewright profile`"
+        )
     flops = sum(node.workload.flops for node in graph.steps if node.workload)
     heaviest = choices[max(choices, key=lambda workload: workload.flops)]
     shapes = {name: tensor.shape for name, tensor in graph.inputs.items()}
@@ -102,7 +110,7 @@ def peer_versions(comparisons: Sequence[Comparison]) -> dict[str, str]:
 
 def rivals(comparisons: Sequence[Comparison]) -> str:
     """What the speed-ups are over."""
-    is_blas = peer_versions(comparisons).keys() <= {"OpenBLAS", "MKL", "BLIS"}
+    is_blas = peer_versions(comparisons).keys() <= {"OpenBLAS", "MKL", "BLIS", "cuBLAS"}
     return f"the fastest installed {'BLAS' if is_blas else 'peer'}"
 
 

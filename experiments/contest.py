@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from ..backends.cpu import CpuDevice
-from ..backends.protocols import Artifact
+from ..backends.protocols import Artifact, Timer
+from ..backends.verify import Verifier
 from ..codegen.probes import generate_peak, peak_flops
 from ..ir.dtypes import F32, F64, DType
 from ..ir.errors import Error
@@ -23,9 +24,8 @@ from ..ir.matmul import Matmul
 from ..ir.reference import agrees, expectation, sample_inputs
 from ..measure.stage import Stage
 from ..measure.timing import Stopwatch, turning_order
-from ..measure.verify import Verifier
 from ..runtime.buffers import address_of, aligned_copy
-from ..runtime.timer import Timer
+from ..runtime.timer import NativeTimer
 from ..schedules.key import Key
 from ..targets.host import host_target
 from .blas import installed
@@ -46,7 +46,7 @@ FAIR_ENVIRONMENT = BRIEF_SPINNING | dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MA
 class Outcome:
     samples: Mapping[str, list[float]]
     """Seconds a call in each round, for each of our kernels and each library's faster routine."""
-    peak_gflops: float
+    peak_gflops: float | None
     versions: Mapping[str, str]
 
 
@@ -57,12 +57,15 @@ def contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
     is_blas = isinstance(workload, Matmul) and workload.dtype.kind == "float"
     peers = list(_blas_contestants(key, stage) if is_blas else framework_contestants(key))
     runs, dtype = [(peer.name, peer.run) for peer in peers], F64 if workload.output.dtype == F64 else F32
-    verifier = Verifier(workload, device)
-    for name, artifact in ours.items():
-        if failure := verifier.check(artifact):
-            raise Error(f"the {name} kernel is wrong: {failure.detail}")
-        runs.append((name, device.load(artifact, stage.arguments(artifact, offsets=(0,)))))
+    runs += our_contestants(ours, Verifier(workload, device), stage)
     return run_rounds(runs, {peer.name: peer.version for peer in peers}, dtype, threads, rounds)
+
+
+def our_contestants(ours: Mapping[str, Artifact], verifier: Verifier, stage: Stage) -> Iterator[tuple[str, Timer]]:
+    for name, artifact in ours.items():
+        if fault := verifier.check(artifact):
+            raise Error(f"the {name} kernel is wrong: {fault}")
+        yield name, verifier.device.timer(verifier.device.load(artifact), stage.arguments(artifact, offsets=(0,)))
 
 
 def run_rounds(
@@ -72,9 +75,16 @@ def run_rounds(
     threads: int,
     rounds: int,
 ) -> Outcome:
-    """Of contestants with one name, the fastest counts."""
+    """On the host, beside its arithmetic peak."""
     device = CpuDevice(host_target())
-    runs = [*contestants, (PEAK, device.probe(generate_peak(device.target, dtype, threads), threads))]
+    probe = device.probe(generate_peak(device.target, dtype, threads), threads)
+    samples = take_turns([*contestants, (PEAK, probe)], threads, rounds)
+    peak = peak_flops(device.target, dtype, threads) / min(samples.pop(PEAK)) / 1e9
+    return Outcome(samples, peak, versions)
+
+
+def take_turns(runs: Sequence[tuple[str, Timer]], threads: int, rounds: int) -> dict[str, list[float]]:
+    """Of contestants with one name, the fastest counts."""
 
     def stopwatch(run: Callable[[int], float]) -> Stopwatch:
         _wait_until_quiet(threads)
@@ -92,8 +102,7 @@ def run_rounds(
     fastest: dict[str, list[float]] = {}
     for (name, _), times in zip(runs, samples, strict=True):
         fastest[name] = min(fastest.get(name, times), times, key=statistics.median)
-    peak = peak_flops(device.target, dtype, threads) / min(fastest.pop(PEAK)) / 1e9
-    return Outcome(fastest, peak, versions)
+    return fastest
 
 
 def _blas_contestants(key: Key, stage: Stage) -> Iterator[Contestant]:
@@ -106,10 +115,10 @@ def _blas_contestants(key: Key, stage: Stage) -> Iterator[Contestant]:
         blas.set_threads(key.setting.threads)
         for kernel in peer_kernels(blas, workload):
             out[...] = np.nan
-            Timer(kernel, [[address_of(array) for array in (*inputs.values(), out, out)]])(1)
+            NativeTimer(kernel, [[address_of(array) for array in (*inputs.values(), out, out)]])(1)
             if not agrees(out, expected).all():
                 raise Error(f"{blas.name} {blas.version} gives a wrong result")
-            yield Contestant(blas.name, blas.version, Timer(kernel, stage.arguments(None, offsets=(0,))))
+            yield Contestant(blas.name, blas.version, NativeTimer(kernel, stage.arguments(None, offsets=(0,))))
 
 
 def _wait_until_quiet(threads: int) -> None:

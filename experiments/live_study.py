@@ -71,8 +71,7 @@ def _search(key: Key, name: str, kept: Path) -> list[tuple[Knobs, float, float]]
     run: list[tuple[Knobs, float, float]] = []
 
     def note(_: Standing, trial: Measurement) -> None:
-        ratio = trial.outcome.ratio if isinstance(trial.outcome, Timing) else math.inf
-        run.append((trial.schedule, ratio, time.monotonic() - start))
+        run.append((trial.schedule, trial.ratio, time.monotonic() - start))
 
     with tempfile.TemporaryDirectory() as scratch, Store.for_writing(Path(scratch, "db")) as store, Runner() as runner:
         experience, start = Experience(store, NO_PRIOR if name == UNAIDED else shipped_prior()), time.monotonic()

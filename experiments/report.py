@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from ..backends.registry import backend_for
+from ..backends.registry import backend_for, runs_here
 from ..compiler.lookup import look_up
 from ..costmodel.importance import knob_importance
 from ..database import queries
@@ -144,7 +144,10 @@ def _time_against_blas(store: Store, section: Section, say: Callable[[str], None
     """Gives the section's setting, if this machine can stand in for the one that it was tuned on."""
     try:
         setting = Setting.resolve(section.target, section.threads, section.cache, **vars(section.goal))
-        if setting.target.cpu not in ("generic", host_target().cpu) or not host_target().can_run(setting.target):
+        if not runs_here(setting.target) or getattr(setting.target, "cpu", "generic") not in (
+            "generic",
+            host_target().cpu,
+        ):
             raise Error(f"the report was made on {host_target()}")
         if setting.threads > usable_cores():
             raise Error(f"the report was made with {usable_cores()} cores")

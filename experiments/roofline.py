@@ -15,6 +15,7 @@ from ..ir.workload import Workload
 from ..measure.timing import Stopwatch
 from ..schedules.key import Setting
 from ..schedules.layout import round_up
+from ..targets.target import CpuTarget
 from .style import DEFAULT, INK, TUNED, styled
 
 
@@ -34,8 +35,10 @@ class Point:
     default_gflops: float
 
 
-def measure_roofs(setting: Setting) -> Roofs:
+def measure_roofs(setting: Setting) -> Roofs | None:
     target, threads = setting.target, setting.threads
+    if not isinstance(target, CpuTarget):
+        return None
     device, caches = CpuDevice(target), target.caches
 
     def fastest(watch: Stopwatch) -> float:

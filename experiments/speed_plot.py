@@ -23,7 +23,9 @@ def speed_plot(comparisons: Sequence[Comparison]) -> Figure:
     series = {label: entry for label, entry in series.items() if not np.isnan(entry[1]).all()}
     rows, thickness = np.arange(len(comparisons)), 0.8 / len(series)
     # The best round of the whole run, for each type: a lower one only shows that the machine was busy.
-    peaks = [max(other.peak_gflops for other in comparisons if _is_f64(other) == _is_f64(each)) for each in comparisons]
+    peaks = [
+        max(other.peak_gflops or 0 for other in comparisons if _is_f64(other) == _is_f64(each)) for each in comparisons
+    ]
     with styled():
         figure = Figure(figsize=(9, 1.7 + len(rows) * (0.1 + 0.085 * len(series))))
         axes = figure.subplots()
@@ -48,7 +50,7 @@ def speed_plot(comparisons: Sequence[Comparison]) -> Figure:
             margin.tick_params(length=0)
             margin.spines["right"].set_visible(False)
         axes.set_title(title)
-        figure.legend(handles=[*bars, peak], loc="outside lower center", ncols=3)
+        figure.legend(handles=[*bars, *[peak] * any(peaks)], loc="outside lower center", ncols=3)
     return figure
 
 

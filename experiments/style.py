@@ -14,7 +14,14 @@ from ..ir.text import write_file
 FORMATS = ("png", "svg", "pdf")
 
 TUNED, DEFAULT, INK, FAINT = "#0b5cad", "#9dc3e6", "#22272e", "#e3e6ea"
-PEERS = {"OpenBLAS": "#e69f00", "MKL": "#8a5a44", "BLIS": "#9aa0a6", "PyTorch": "#d55e00", "ONNX Runtime": "#5f6368"}
+PEERS = {
+    "cuBLAS": "#76b900",
+    "OpenBLAS": "#e69f00",
+    "MKL": "#8a5a44",
+    "BLIS": "#9aa0a6",
+    "PyTorch": "#d55e00",
+    "ONNX Runtime": "#5f6368",
+}
 
 
 @contextmanager

@@ -68,9 +68,8 @@ def measure(
 def fit(databases: Annotated[list[Path] | None, typer.Argument()] = None, folder: Path = FOLDER) -> None:
     """Fit the prior again. Databases measured on this machine replace what it has from this processor."""
     surveys = list(Prior.load(folder).surveys) if folder.exists() else []
-    if databases:
-        surveys = [survey for survey in surveys if survey.processor != host_target().name]
-        surveys += [survey for path in databases for survey in _surveys(path)]
+    new = [survey for path in databases or () for survey in _surveys(path)]
+    surveys = [survey for survey in surveys if survey.processor not in {each.processor for each in new}] + new
     Prior.fit(surveys).save(folder)
     size = sum(path.stat().st_size for path in folder.iterdir())
     print(f"{sum(len(each.trials) for each in surveys):,} trials of {len(surveys)} keys, in {size:,} bytes")
@@ -81,7 +80,11 @@ def _surveys(path: Path) -> list[Survey]:
         if any(read_knobs(text).get("target") != host_target().name for text in queries.machines(store).values()):
             raise Error(f"{path} was measured on another processor, whose caches are not known here; fit it there")
         timed = [(shelf.key, shelf.take(store, shelf.stored)) for shelf in Library(store).shelves()]
-    return [Survey.of(key, host_target().name, times) for key, times in timed if len(times) >= MIN_TRIALS]
+    return [Survey.of(key, _processor(key), times) for key, times in timed if len(times) >= MIN_TRIALS]
+
+
+def _processor(key: Key) -> str:
+    return (host_target() if host_target().can_run(key.setting.target) else key.setting.target).name
 
 
 if __name__ == "__main__":

@@ -25,6 +25,14 @@ class TargetError(Error):
     """A target is unknown, or this machine cannot run its code."""
 
 
+class DeviceError(Error):
+    """A device's driver refused a request, or a kernel faulted on it."""
+
+
+class ClusterError(Error):
+    """A cluster cannot be reached, or has no worker that suits."""
+
+
 class ScheduleError(Error):
     """A schedule is not legal for its workload and target."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from .attention import Attention
 from .contraction import SUM
 from .conv2d import Conv2d
-from .dtypes import BOOL, Array
+from .dtypes import BOOL, F32, Array
 from .evaluate import Estimate, estimate, estimate_epilogue
 from .loops import Loops
 from .matmul import Matmul
@@ -57,7 +57,11 @@ def sample_inputs(workload: Workload, seed: int = 0) -> dict[str, Array]:
     scales = {"x": 4.0} if isinstance(workload, Softmax) else {"q": 4.0} if isinstance(workload, Attention) else {}
     if isinstance(workload, Matmul | Conv2d):
         scales = {workload.inputs[0].name: 2 / math.sqrt(workload.flops / 2 / workload.output.size)}
-    return {operand.name: sample(operand, rng, scales.get(operand.name, 1.0)) for operand in workload.inputs}
+    inputs = {operand.name: sample(operand, rng, scales.get(operand.name, 1.0)) for operand in workload.inputs}
+    if isinstance(workload, Matmul | Conv2d) and workload.fast and workload.dtype == F32:
+        # tf32 holds these exactly, so it is held to the same small error as any other instruction.
+        inputs |= {x.name: (inputs[x.name].view(np.uint32) >> 13 << 13).view(np.float32) for x in workload.inputs[:2]}
+    return inputs
 
 
 def sample(operand: Operand, rng: np.random.Generator, scale: float = 1.0) -> Array:

@@ -5,12 +5,13 @@ from functools import cache
 
 from ..backends.protocols import Artifact
 from ..backends.registry import backend_for, device_for
+from ..backends.verify import Verifier
 from ..schedules.key import Key, Setting
 from ..schedules.knobs import Knobs
+from ..targets.target import CpuTarget
 from .results import Failure, Timing
 from .stage import Stage
 from .timing import Clock, Stopwatch
-from .verify import Verifier
 
 
 class _Fixture:
@@ -20,7 +21,7 @@ class _Fixture:
         self.stage = Stage(key, self.device)
 
     def stopwatch(self, artifact: Artifact) -> Stopwatch:
-        return Stopwatch(self.device.load(artifact, self.stage.arguments(artifact)), period=2)
+        return Stopwatch(self.device.timer(self.device.load(artifact), self.stage.arguments(artifact)), period=2)
 
 
 _fixtures: dict[Key, _Fixture] = {}
@@ -28,7 +29,7 @@ _fixtures: dict[Key, _Fixture] = {}
 
 @cache
 def _clock(setting: Setting) -> Clock:
-    return Clock(device_for(setting.target).anchor(setting.threads))
+    return Clock(device_for(setting.target).anchor(setting.threads), on_host=isinstance(setting.target, CpuTarget))
 
 
 def compile_candidate(key: Key, schedule: Knobs) -> Artifact:
@@ -45,7 +46,8 @@ def prepare(key: Key) -> None:
 
 
 def verify(key: Key, artifact: Artifact) -> Failure | None:
-    return _fixtures[key].verifier.check(artifact)
+    fault = _fixtures[key].verifier.check(artifact)
+    return Failure("wrong", fault) if fault else None
 
 
 def try_candidate(key: Key, artifact: Artifact, best_ratio: float) -> Timing | Failure:

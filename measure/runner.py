@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import wait
 from types import TracebackType
 from typing import Any, Self
@@ -106,6 +106,16 @@ class Runner:
                 alone = together([artifact], 0)
                 failures[index] = alone if isinstance(alone, Failure) else None
         raise Error(f"cannot time the finalists of {key.workload} side by side: {outcome.detail}")
+
+    def race_schedules(
+        self, key: Key, schedules: Sequence[Knobs], seconds: float, compiled: Mapping[Knobs, Artifact]
+    ) -> list[tuple[Artifact | None, Timing | Failure]]:
+        """Compile those that are not `compiled` yet, and race all that compile."""
+        missing = [schedule for schedule in schedules if schedule not in compiled]
+        known = {**compiled, **dict(zip(missing, self.compile(key, missing), strict=True))}
+        built = [known[schedule] for schedule in schedules]
+        outcomes = iter(self.race(key, [each for each in built if isinstance(each, Artifact)], seconds))
+        return [(each, next(outcomes)) if isinstance(each, Artifact) else (None, each) for each in built]
 
     def _run(self, key: Key, seconds: float, job: Callable[..., Any], *arguments: Any) -> Any:
         """Run a job in the worker that times, which is made ready for `key` first."""

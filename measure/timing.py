@@ -48,7 +48,8 @@ class Stopwatch:
 class Clock:
     """Times kernels against the anchor."""
 
-    def __init__(self, anchor: Callable[[int], float]) -> None:
+    def __init__(self, anchor: Callable[[int], float], on_host: bool = True) -> None:
+        self._on_host = on_host
         self._anchor = Stopwatch(anchor, ANCHOR_SECONDS)
         self._best_anchor = math.inf
 
@@ -64,7 +65,7 @@ class Clock:
             if is_sure and min(samples) / max(anchors) > CLEAR_LOSS * best_ratio:
                 break
         preempted = 1 - (time.thread_time() - cpu_start) / (time.perf_counter() - start)
-        return Timing(tuple(samples), tuple(anchors), max(0.0, preempted))
+        return Timing(tuple(samples), tuple(anchors), max(0.0, preempted) if self._on_host else 0.0)
 
     def race(self, entrants: Sequence[Stopwatch], seconds: float) -> list[Timing]:
         """Time every entrant once a round, in an order that turns round, so that samples pair up."""

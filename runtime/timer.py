@@ -15,7 +15,7 @@ from .loader import Loaded, load_module
 _REPEAT_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 
 
-class Timer:
+class NativeTimer:
     """Calls a kernel on each row of addresses in turn, and goes on next time from where it stopped."""
 
     def __init__(self, kernel: Loaded, rows: ArrayLike, keep: object = None) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..ir.attention import Attention
-from ..targets.target import Target
+from ..targets.target import CpuTarget
 from .attention_plan import AttentionPlan, AttentionSchedule
 from .knobs import Knobs
 from .layout import ceil_div, round_up
@@ -21,7 +21,7 @@ class AttentionMenu:
     family: ClassVar[type[Knobs]] = AttentionSchedule
 
     attention: Attention
-    target: Target
+    target: CpuTarget
     threads: int
 
     @property

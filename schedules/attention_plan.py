@@ -15,7 +15,7 @@ from ..ir.indexing import load
 from ..ir.nest import Nest, Stage
 from ..ir.operand import Operand
 from ..targets.limits import MAX_THREADS
-from ..targets.target import CACHE_LINE, Target
+from ..targets.target import CACHE_LINE, CpuTarget
 from .knobs import Knobs
 from .layout import ceil_div, round_up
 from .legality import MAX_UNROLL
@@ -47,7 +47,7 @@ class AttentionSchedule(Knobs):
 
 
 class AttentionPlan:
-    def __init__(self, attention: Attention, schedule: AttentionSchedule, target: Target) -> None:
+    def __init__(self, attention: Attention, schedule: AttentionSchedule, target: CpuTarget) -> None:
         def require(condition: bool, rule: str) -> None:
             if not condition:
                 raise ScheduleError(f"illegal schedule for {target}: {rule}")

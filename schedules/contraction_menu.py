@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from ..ir.contraction import Contraction
-from ..targets.target import Target
+from ..targets.target import CpuTarget
 from .defaults import starting_points
 from .knobs import Knobs
 from .legality import legal_plan
@@ -18,7 +18,7 @@ from .schedule import Schedule
 class ContractionMenu:
     family: ClassVar[type[Knobs]] = Schedule
 
-    def __init__(self, contraction: Contraction, target: Target, threads: int) -> None:
+    def __init__(self, contraction: Contraction, target: CpuTarget, threads: int) -> None:
         self._contraction, self._target = contraction, target
         menus = (
             ProductMenu(name, widths, product_of(contraction, widths[max(widths)]), target, threads)

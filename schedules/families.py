@@ -5,11 +5,14 @@ import json
 
 from ..ir.errors import ScheduleError
 from .attention_plan import AttentionSchedule
+from .choices import Choices
+from .gpu.loops import GpuLoopSchedule
+from .gpu.product import GpuSchedule
 from .knobs import Knobs
 from .loop_plan import LoopSchedule
 from .schedule import Schedule
 
-FAMILIES: tuple[type[Knobs], ...] = (Schedule, LoopSchedule, AttentionSchedule)
+FAMILIES: tuple[type[Knobs], ...] = (Schedule, LoopSchedule, AttentionSchedule, GpuSchedule, GpuLoopSchedule, Choices)
 
 
 def show_schedule(knobs: object) -> str:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from ..ir.arguments import one_of, whole_number
 from ..ir.workload import Workload
-from ..targets.host import resolve_target
 from ..targets.limits import MAX_THREADS, usable_cores
-from ..targets.target import Target
+from ..targets.lookup import resolve_target
+from ..targets.target import CpuTarget, Target
 from .goal import Goal
 
 CACHE_MODES = ("hot", "cold")
@@ -24,7 +24,7 @@ class Setting:
 
     @staticmethod
     def resolve(
-        target: str | None = None,
+        target: Target | str | None = None,
         threads: int | None = None,
         cache: str | None = None,
         objective: str | None = None,
@@ -33,7 +33,9 @@ class Setting:
         """Check what a user asked for, and fill in the defaults."""
         threads = usable_cores() if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
         cache = one_of("cache", cache or "hot", CACHE_MODES)
-        return Setting(resolve_target(target or "host"), threads, cache, Goal.resolve(objective, max_workspace))
+        resolved = target if isinstance(target, Target) else resolve_target(target or "host")
+        threads = threads if isinstance(resolved, CpuTarget) else 1  # A device's threads are part of its schedules.
+        return Setting(resolved, threads, cache, Goal.resolve(objective, max_workspace))
 
     @property
     def flags(self) -> str:
@@ -41,7 +43,8 @@ class Setting:
 
     @property
     def machine(self) -> str:
-        return f"{self.target}, {self.threads} thread{'s' * (self.threads > 1)}"
+        threads = f", {self.threads} thread{'s' * (self.threads > 1)}"
+        return self.target.name + threads * isinstance(self.target, CpuTarget)
 
     def __str__(self) -> str:
         goal = f", for {self.goal}" if self.goal.flags else ""

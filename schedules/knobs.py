@@ -14,7 +14,8 @@ class Knobs:
 
     @property
     def threads(self) -> int:
-        raise NotImplementedError
+        """Of the host."""
+        return 1
 
     def knobs(self) -> dict[str, Any]:
         return dict(vars(self))

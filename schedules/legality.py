@@ -3,7 +3,7 @@
 from ..ir.contraction import Contraction
 from ..ir.errors import ScheduleError
 from ..targets.limits import MAX_THREADS
-from ..targets.target import Target
+from ..targets.target import CpuTarget
 from .plan import Plan, must_pack, registers_needed
 from .product import product_of
 from .schedule import ORDERS, PACKINGS, VECTOR_AXES, Schedule
@@ -12,7 +12,7 @@ MAX_UNROLL = 16
 MAX_PREFETCH_STEPS = 1024
 
 
-def legal_plan(contraction: Contraction, schedule: Schedule, target: Target) -> Plan:
+def legal_plan(contraction: Contraction, schedule: Schedule, target: CpuTarget) -> Plan:
     """The plan of `schedule`, or a `ScheduleError` that says why it has none."""
 
     def require(condition: bool, rule: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from ..ir.expr import cost
 from ..ir.nest import Nest
-from ..targets.target import Target
+from ..targets.target import CpuTarget
 from .knobs import Knobs
 from .layout import ceil_div
 from .loop_estimate import loop_costs
@@ -23,7 +23,7 @@ _WORK_PER_THREAD = 1 << 14
 class LoopMenu:
     family: ClassVar[type[Knobs]] = LoopSchedule
 
-    def __init__(self, nest: Nest, target: Target, threads: int) -> None:
+    def __init__(self, nest: Nest, target: CpuTarget, threads: int) -> None:
         self._form, self._target, self._threads = form_of(nest), target, threads
         form = self._form
         self._last = form.axes[-1]

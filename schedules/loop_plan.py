@@ -9,7 +9,7 @@ from ..ir.errors import ScheduleError
 from ..ir.expr import Expr, nodes, operations
 from ..ir.operand import Operand
 from ..targets.limits import MAX_THREADS
-from ..targets.target import Target
+from ..targets.target import CpuTarget
 from .knobs import Knobs
 from .layout import ceil_div
 from .loop_form import Address, LoopForm
@@ -63,7 +63,7 @@ class LoopSchedule(Knobs):
 
 
 class LoopPlan:
-    def __init__(self, form: LoopForm, schedule: LoopSchedule, target: Target) -> None:
+    def __init__(self, form: LoopForm, schedule: LoopSchedule, target: CpuTarget) -> None:
         def require(condition: bool, rule: str) -> None:
             if not condition:
                 raise ScheduleError(f"illegal schedule for {target}: {rule}")

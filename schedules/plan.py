@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ..ir.operand import Operand
 from ..targets.instructions import Instruction
-from ..targets.target import CACHE_LINE, Target
+from ..targets.target import CACHE_LINE, CpuTarget
 from .layout import Layout, PanelPacking, ceil_div, round_up
 from .product import Access, Product
 from .schedule import VECTOR_AXES, Schedule
@@ -122,7 +122,7 @@ def must_pack(product: Product, access: Access, microkernel: str) -> bool:
 class Plan:
     """A tile has `rows` by `vectors` sums. An outer product broadcasts its rows and loads its columns."""
 
-    def __init__(self, product: Product, schedule: Schedule, target: Target) -> None:
+    def __init__(self, product: Product, schedule: Schedule, target: CpuTarget) -> None:
         self.product, self.schedule, self.target = product, schedule, target
         self.vector_axis = VECTOR_AXES[schedule.microkernel]
         self.instruction = target.instructions(product.source)[schedule.instruction][

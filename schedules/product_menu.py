@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..targets.instructions import Instruction
-from ..targets.target import Target
+from ..targets.target import CpuTarget
 from .layout import ceil_div, round_up
 from .legality import MAX_UNROLL
 from .menu import Chosen, Wish
@@ -37,7 +37,7 @@ class ProductMenu:
     widths: Mapping[int, Instruction]
     """The instruction of that name, by bits."""
     product: Product
-    target: Target
+    target: CpuTarget
     threads: int
 
     @property

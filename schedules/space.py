@@ -29,6 +29,11 @@ class Space:
     def dimensions(self) -> tuple[str, ...]:
         return tuple(self._knobs)
 
+    @property
+    def family(self) -> str:
+        """Spaces of one family have the same features, and share a cost model."""
+        return str(getattr(self.menu, "name", self.menu.family.__name__))
+
     def within(self, goal: Goal) -> "Space":
         """The part that can meet a goal."""
         if goal == Goal():
@@ -162,4 +167,4 @@ def _closest(choices: Sequence[Any], wanted: Any) -> Any:
 
 
 def _distance(a: float, b: float) -> float:
-    return abs(math.log((a + 1.5) / (b + 1.5)))
+    return abs(math.log((abs(a) + 1.5) / (abs(b) + 1.5)))

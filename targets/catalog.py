@@ -7,7 +7,8 @@ Names are stored in tuning databases, so a row's features never change.
 from dataclasses import dataclass
 
 from ..ir.errors import TargetError, quote
-from .target import Architecture, Caches, Target
+from .instructions import INSTRUCTIONS, VECTOR_UNITS
+from .target import Architecture, Caches, CpuTarget
 
 _SSE2 = "sse2"
 _SSE4 = f"{_SSE2} sse4.2"
@@ -19,8 +20,14 @@ _ALL_X86 = f"{_VNNI} avx512bf16 avxvnni"
 _ALL_ARM = "neon dotprod i8mm bf16"
 _MACOS = "arm64-apple-macosx11.0.0"
 
-X86_64 = Architecture("x86_64", "x86-64", tuple(_ALL_X86.split()), ("llvm.x86.sse2.pause", ()))
-AARCH64 = Architecture("aarch64", "generic", tuple(_ALL_ARM.split()), ("llvm.aarch64.isb", (15,)))
+_TABLES = VECTOR_UNITS, INSTRUCTIONS
+_ARM_HWCAPS = ("dotprod", 16, 20), ("i8mm", 26, 13), ("bf16", 26, 14)
+
+# The first feature of each is always present.
+X86_64 = Architecture("x86_64", "x86-64", tuple(_ALL_X86.split()), *_TABLES, ("llvm.x86.sse2.pause", ()))
+AARCH64 = Architecture(
+    "aarch64", "generic", tuple(_ALL_ARM.split()), *_TABLES, ("llvm.aarch64.isb", (15,)), _ARM_HWCAPS
+)
 ARCHITECTURES = {architecture.name: architecture for architecture in (X86_64, AARCH64)}
 
 
@@ -80,7 +87,7 @@ def usual_features(architecture: Architecture, cpu: str) -> frozenset[str]:
     return frozenset(processor.features.split())
 
 
-def describe(architecture: Architecture, cpu: str, features: frozenset[str]) -> Target:
+def describe(architecture: Architecture, cpu: str, features: frozenset[str]) -> CpuTarget:
     """The target for a processor with these features. An unknown processor counts as `generic`."""
     if f"{architecture.name}-{cpu}" not in _PROCESSORS:
         cpu = "generic"
@@ -89,17 +96,17 @@ def describe(architecture: Architecture, cpu: str, features: frozenset[str]) -> 
     for feature in architecture.features:
         if (feature in features) != (feature in processor.features.split()):
             name += f"+{feature}" if feature in features else f"+no-{feature}"
-    return Target(
+    return CpuTarget(
         name,
+        Caches(*(1024 * size for size in processor.cache_kib)),
         architecture,
         processor.llvm_name or cpu,
         features.intersection(architecture.features),
-        Caches(*(1024 * size for size in processor.cache_kib)),
         processor.triple or architecture.linux_triple,
     )
 
 
-def parse_target(name: str) -> Target:
+def parse_target(name: str) -> CpuTarget:
     base, *changes = name.strip().lower().split("+")
     if base not in _PROCESSORS:
         raise TargetError(f"unknown target {quote(name)}; `tilewright targets` lists the known ones")

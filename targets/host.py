@@ -8,22 +8,14 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from ..ir.errors import TargetError
-from .catalog import AARCH64, ARCHITECTURES, describe, parse_target, usual_features
-from .target import Caches, Target
+from .catalog import AARCH64, ARCHITECTURES, describe, usual_features
+from .target import Caches, CpuTarget
 
 _LINUX_ARM_FLAGS = {"asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
 
 
-def resolve_target(name: str) -> Target:
-    """The target that a user named. This machine's own name means this machine, with its real caches."""
-    if name == "host":
-        return host_target()
-    target = parse_target(str(name))
-    return host_target() if target.name == host_target().name else target
-
-
 @cache
-def host_target() -> Target:
+def host_target() -> CpuTarget:
     triple = llvm.get_process_triple()
     machine = triple.partition("-")[0].replace("arm64", "aarch64")
     if machine not in ARCHITECTURES or sys.platform == "win32":

@@ -1,5 +1,7 @@
 """Vector units and their multiply-accumulate instructions."""
 
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..ir.dtypes import BF16, F16, F32, F64, INT8, INT16, DType
@@ -47,12 +49,27 @@ class VectorUnit:
     masked_loads: bool = False
     masked_stores: bool = False
     """Whether a masked store is fast. AVX has one, but AMD's processors run it from microcode."""
-    constraint: str = "x"
-    """What inline assembly calls its registers."""
+    constraint: str = ""
+    """What inline assembly calls its registers. Without it, LLVM is free to reorder a microkernel's loads."""
     scale: str | None = None
     """Its intrinsic for `x * 2**n` on its widest vectors, with `{}` for `ps` or `pd`."""
     llvm_options: tuple[str, ...] = ()
     """LLVM features that steer its code generator, and ask nothing of the hardware."""
+
+
+def widening(fmas: Sequence[Instruction]) -> Iterator[Instruction]:
+    """The portable forms. Halves stay narrow in memory and are widened in registers; bytes are widened beforehand."""
+    for half, each in itertools.product(_HALVES, fmas):
+        yield replace(each, name="widen", sources=(half,), element=half, slots=2, temporaries=each.temporaries + 1)
+    yield from (
+        replace(each, name="widen", sources=(INT8,), slots=2, temporaries=1) for each in fmas if each.bits == 128
+    )
+
+
+def portable_instructions(feature: str, widths: Sequence[int] = (128,)) -> tuple[Instruction, ...]:
+    """For every type, with no intrinsic. They are all that a new architecture needs to begin with."""
+    fmas = [Instruction("fma", bits, _needs(feature), _FLOATS) for bits in sorted({128, *widths}, reverse=True)]
+    return (*fmas, *widening(fmas))
 
 
 def _needs(features: str) -> frozenset[str]:
@@ -67,9 +84,9 @@ _SCALE = f"{_X86}.avx512.mask.scalef.{{}}.512"
 # In both tables, the first row that a target has the features for is the one to use: for each name and width.
 VECTOR_UNITS = (
     VectorUnit("AVX-512", _needs(_AVX512), 32, masked_loads=True, masked_stores=True, constraint="v", scale=_SCALE),
-    VectorUnit("AVX2", _needs("avx2"), 16, masked_loads=True),
-    VectorUnit("AVX", _needs("avx"), 16, masked_loads=True),
-    VectorUnit("SSE", _needs("sse2"), 16),
+    VectorUnit("AVX2", _needs("avx2"), 16, masked_loads=True, constraint="x"),
+    VectorUnit("AVX", _needs("avx"), 16, masked_loads=True, constraint="x"),
+    VectorUnit("SSE", _needs("sse2"), 16, constraint="x"),
     VectorUnit("NEON", _needs("neon"), 32, constraint="w", llvm_options=("disable-latency-sched-heuristic",)),
 )
 
@@ -113,11 +130,5 @@ INSTRUCTIONS = (
     *(replace(each, name=f"{each.name}.lane", by_lane=True) for each in (_FMA[-1], _SDOT, _BFDOT)),
     Instruction("smmla", 128, _needs("i8mm"), (INT8,), INT8, f"{_NEON}.smmla.v4i32.v16i8", rows=2),
     Instruction("bfmmla", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfmmla", rows=2),
-    # The portable forms. Halves stay narrow in memory and are widened in registers; bytes are widened beforehand.
-    *(
-        replace(each, name="widen", sources=(half,), element=half, slots=2, temporaries=each.temporaries + 1)
-        for half in _HALVES
-        for each in _FMA
-    ),
-    *(replace(each, name="widen", sources=(INT8,), slots=2, temporaries=1) for each in _FMA if each.bits == 128),
+    *widening(_FMA),
 )

@@ -1,11 +1,12 @@
-"""A machine that code is generated for."""
+"""The machines that code is generated for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
+from typing import ClassVar
 
 from ..ir.dtypes import F32, DType
-from .instructions import INSTRUCTIONS, VECTOR_UNITS, Instruction, VectorUnit
+from .instructions import Instruction, VectorUnit
 
 CACHE_LINE = 64
 
@@ -20,14 +21,34 @@ class Caches:
 
 
 @dataclass(frozen=True)
+class Target:
+    backend: ClassVar[str]
+    """The name of the backend that compiles for it."""
+
+    name: str
+    """The canonical spelling, which is part of a tuning key."""
+    caches: Caches
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
 class Architecture:
     name: str
     baseline_cpu: str
     """The LLVM processor that code is built on. Only a target's listed features are added to it."""
     features: tuple[str, ...]
-    """The features that tell targets apart, by LLVM's names. The first is always present."""
-    spin_hint: tuple[str, tuple[int, ...]]
+    """The features that tell targets apart, by LLVM's names."""
+    units: tuple[VectorUnit, ...] = field(compare=False, repr=False)
+    instructions: tuple[Instruction, ...] = field(compare=False, repr=False)
+    spin_hint: tuple[str, tuple[int, ...]] | None = None
     """The intrinsic that a waiting thread repeats, and its arguments."""
+    hwcaps: tuple[tuple[str, int, int], ...] = ()
+    """For an optional feature, the entry of Linux's auxiliary vector that tells of it, and the bit there."""
+    baseline_features: tuple[str, ...] = ()
+    """Those that every program on it assumes, and `baseline_cpu` lacks."""
+    abi: str = ""
 
     @property
     def linux_triple(self) -> str:
@@ -35,22 +56,20 @@ class Architecture:
 
 
 @dataclass(frozen=True)
-class Target:
-    name: str
-    """The canonical spelling, which is part of a tuning key. It determines `cpu` and `features`."""
+class CpuTarget(Target):
+    """A processor that LLVM knows. Its name determines `cpu` and `features`."""
+
+    backend: ClassVar[str] = "cpu"
+
     architecture: Architecture
     cpu: str
     """The LLVM processor whose scheduling model is used."""
     features: frozenset[str]
-    caches: Caches
     triple: str
-
-    def __str__(self) -> str:
-        return self.name
 
     @cached_property
     def unit(self) -> VectorUnit:
-        return next(unit for unit in VECTOR_UNITS if unit.features <= self.features)
+        return next(unit for unit in self.architecture.units if unit.features <= self.features)
 
     @cached_property
     def widths(self) -> list[int]:
@@ -63,16 +82,18 @@ class Target:
 
     def instructions(self, dtype: DType) -> Mapping[str, Mapping[int, Instruction]]:
         """Those that multiply operands of this type, by name and then by width in bits."""
-        return _instructions(self.features, dtype)
+        return _instructions(self.architecture, self.features, dtype)
 
-    def can_run(self, other: "Target") -> bool:
-        return self.triple == other.triple and other.features <= self.features
+    def can_run(self, other: Target) -> bool:
+        return isinstance(other, CpuTarget) and self.triple == other.triple and other.features <= self.features
 
 
 @cache
-def _instructions(features: frozenset[str], dtype: DType) -> dict[str, dict[int, Instruction]]:
+def _instructions(
+    architecture: Architecture, features: frozenset[str], dtype: DType
+) -> dict[str, dict[int, Instruction]]:
     found: dict[str, dict[int, Instruction]] = {}
-    for instruction in INSTRUCTIONS:
+    for instruction in architecture.instructions:
         if instruction.features <= features and dtype in instruction.sources:
             found.setdefault(instruction.name, {}).setdefault(instruction.bits, instruction)
     return found

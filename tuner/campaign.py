@@ -1,5 +1,6 @@
 """A campaign: one budget, spent in turns on the workloads where it is expected to save the most time."""
 
+import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -44,18 +45,19 @@ class Campaign:
         with self.store.writing():
             self.store.add_machine(this_machine())
             self.store.add("uses", (new_record(s.key) | {"count": s.count, "name": s.name} for s in self.standings))
-        try:
-            self._begin()
-            candidates = list(self.standings)
-            while candidates := [each for each in candidates if self._is_open(each)]:
-                standing = max(candidates, key=expected_saving)
-                if not self._take_turn(standing, rivals=len(candidates)):
-                    candidates.remove(standing)
-            self._use_the_rest()
-        except OutOfTimeError:
-            pass
+        with contextlib.suppress(OutOfTimeError):
+            self._spend()
         if missing := sum(not math.isfinite(standing.winner_seconds) for standing in self.standings):
             self.progress.say(f"warning: {missing} of {len(self.standings)} workloads have no winner yet")
+
+    def _spend(self) -> None:
+        self._begin()
+        candidates = list(self.standings)
+        while candidates := [each for each in candidates if self._is_open(each)]:
+            standing = max(candidates, key=expected_saving)
+            if not self._take_turn(standing, rivals=len(candidates)):
+                candidates.remove(standing)
+        self._use_the_rest()
 
     def _begin(self) -> None:
         """Give every workload a winner, the heaviest first. Then finish the races that a stop cut off."""

@@ -44,7 +44,7 @@ class Experience:
         surveys = [survey for survey in self._prior.surveys if math.isfinite(distance(key, survey.key))]
         for survey in sorted(surveys, key=lambda survey: distance(key, survey.key))[:HINTS]:
             hints.extend(survey.times(2))
-        return Advice(self._model(key, space.menu.family.__name__), winners, hints)
+        return Advice(self._model(key, space.family), winners, hints)
 
     def _study(self, shelves: Sequence[Shelf]) -> None:
         while unread := [shelf for shelf in shelves if len(shelf.read) < shelf.stored]:

@@ -47,7 +47,7 @@ class Guide:
         sampled = [space.sample(rng) for _ in range(SAMPLES)]
         first = [space.default, *sampled, *starts, *winners, *map(space.nearest, advice.hints)]
         self._pool = Candidates(key, space, advice.model, first)
-        self._suggested = 0
+        self._suggested, self._is_informed = 0, advice.model.is_informed
 
     def pick(self, times: Mapping[Knobs, float], rounds: int = 8) -> Knobs | None:
         """The schedule to use with no more trials: the fastest of any that were made.
@@ -73,7 +73,7 @@ class Guide:
         pool = self._pool
         batch = [schedule for schedule in dict.fromkeys(self._opening) if is_new(schedule)][:count]
         ranked = sorted((each for each in times if math.isfinite(times[each])), key=times.__getitem__)
-        if len(batch) == count or not ranked:
+        if len(batch) == count or not (ranked or self._is_informed):
             return batch
         belief = self._believe(times)
 
@@ -83,7 +83,7 @@ class Guide:
                 pool.schedules[listed[index]] for index in belief.choose(pool.points[listed], wanted, optimism)
             )
 
-        near = pool.around(ranked[0])
+        near = pool.around(ranked[0] if ranked else self._space.default)
         if descend:
             take(near, count - len(batch), OPTIMISM)
         if len(batch) < count:

@@ -24,12 +24,20 @@ WITHIN_NOISE = 1.02
 
 
 @dataclass(frozen=True)
+class LineUp:
+    schedules: Sequence[Knobs]
+    """The incumbents, the default and the finalists."""
+    incumbents: list[Knobs]
+    replaced: list[str]
+    """The promotions so far. A winner that another campaign promotes during the race must not be replaced."""
+
+
+@dataclass(frozen=True)
 class Referee:
     key: Key
     default: Knobs
     history: History
     store: Store
-    runner: Runner
     finalists: int = FINALISTS
 
     def is_unsettled(self) -> bool:
@@ -58,13 +66,21 @@ class Referee:
             if isinstance(trial.outcome, Timing) and not self.history.incumbents():
                 self._promote(trial, trial.outcome.ratio, trial.outcome.ratio, self.history.promotion_ids())
 
-    def race(self, compiled: Mapping[Knobs, Artifact]) -> list[Measurement]:
-        """Re-time the incumbents, the default and the finalists, store the outcome, and give the entrants."""
-        # A winner that another campaign promotes meanwhile is not in this race, so it must not be replaced.
+    def race(self, runner: Runner, compiled: Mapping[Knobs, Artifact]) -> list[Measurement]:
+        """Re-time the line-up here, store the outcome, and give the entrants."""
+        line_up = self.line_up()
+        return self.decide(line_up, runner.race_schedules(self.key, line_up.schedules, RACE_SECONDS, compiled))
+
+    def line_up(self) -> LineUp:
         replaced = self.history.promotion_ids()
         incumbents = [incumbent.schedule for incumbent in self.history.incumbents()]
         schedules = list(dict.fromkeys([*incumbents, self.default, *self._finalists(self.history.times())]))
-        entrants = self._run(schedules, compiled)
+        return LineUp(schedules, incumbents, replaced)
+
+    def decide(
+        self, line_up: LineUp, results: Sequence[tuple[Artifact | None, Timing | Failure]], machine: str | None = None
+    ) -> list[Measurement]:
+        entrants = {s: Measurement(self.key, s, *x, machine) for s, x in zip(line_up.schedules, results, strict=True)}
         timings = {s: entrant.outcome for s, entrant in entrants.items() if isinstance(entrant.outcome, Timing)}
         # The first sound entrant holds the title: the incumbent, or else the default.
         holder = next(iter(timings), None)
@@ -74,8 +90,8 @@ class Referee:
             if holder:
                 faster = [schedule for schedule in timings if beats(timings[schedule], timings[holder])]
                 winner = min(faster, key=ratios.__getitem__, default=holder)
-                if [winner] != incumbents or self.is_unsettled():
-                    self._promote(entrants[winner], ratios[winner], ratios.get(self.default), replaced)
+                if [winner] != line_up.incumbents or self.is_unsettled():
+                    self._promote(entrants[winner], ratios[winner], ratios.get(self.default), line_up.replaced)
         return list(entrants.values())
 
     def _call_seconds(self) -> float:
@@ -90,14 +106,6 @@ class Referee:
         leaders = ranked[: self._places() - 1]
         others = (each for each in (*self.history.quickest(), *ranked) if each in ranked and each not in leaders)
         return [*leaders, *itertools.islice(others, 1)]
-
-    def _run(self, schedules: Sequence[Knobs], compiled: Mapping[Knobs, Artifact]) -> dict[Knobs, Measurement]:
-        missing = [schedule for schedule in schedules if schedule not in compiled]
-        built = {**compiled, **dict(zip(missing, self.runner.compile(self.key, missing), strict=True))}
-        artifacts = {s: artifact for s in schedules if isinstance(artifact := built[s], Artifact)}
-        outcomes: dict[Knobs, Timing | Failure] = {s: x for s in schedules if isinstance(x := built[s], Failure)}
-        outcomes.update(zip(artifacts, self.runner.race(self.key, list(artifacts.values()), RACE_SECONDS), strict=True))
-        return {s: Measurement(self.key, s, artifacts.get(s), outcomes[s]) for s in schedules}
 
     def _promote(self, winner: Measurement, ratio: float, default_ratio: float | None, replaced: list[str]) -> None:
         record = winner.record(

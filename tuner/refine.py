@@ -11,6 +11,7 @@ from dataclasses import replace
 from ..backends.registry import device_for, space_for
 from ..compiler.lookup import Choice, look_up
 from ..compiler.model import Model
+from ..compiler.offload import model_for
 from ..compiler.program import Program
 from ..database.records import Measurement, goal_columns
 from ..database.store import Store
@@ -40,7 +41,7 @@ def refine(graph: Graph, keys: Mapping[Workload, Key], setting: Setting, store: 
     arrays, clock = list(example_inputs(graph).values()), Clock(device_for(setting.target).anchor(setting.threads))
 
     def build(chosen: Mapping[Workload, Choice]) -> Model:
-        return Model(Program(graph, chosen, setting), "the model")
+        return model_for(Program(graph, chosen, setting), "the model")
 
     def race(models: Sequence[Model]) -> list[Timing]:
         return clock.race([Stopwatch(timed(lambda model=model: model(*arrays))) for model in models], RACE_SECONDS)  # type: ignore[misc]

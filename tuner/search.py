@@ -90,8 +90,9 @@ class Search:
 
     def observe(self, schedule: Knobs, time: float) -> None:
         self._times[schedule] = time
-        with _quietly():
-            self._study.tell(self._asked.pop(schedule), time)
+        if trial := self._asked.pop(schedule, None):
+            with _quietly():
+                self._study.tell(trial, time)
 
     def _ask(self) -> Knobs | None:
         for repeat in range(_REPEATS + 1):

@@ -42,22 +42,22 @@ class Task:
         self.key = key = self.standing.key
         self.space = space_for(key)
         self.history = History(self.store, key, self.space)
-        self.referee = Referee(key, self.space.default, self.history, self.store, self.runner)
-        self._best_ratio = math.inf
-        self._read_winner()
+        self.referee = Referee(key, self.space.default, self.history, self.store)
+        self.best_ratio = math.inf
+        self.read_winner()
 
     def begin(self) -> None:
         """Make sure that there is a winner to deploy: the verified default, unless something is stored."""
         if not self.history.trials and not self.history.incumbents():
             for default in self._try([self.space.default]):  # None, if another campaign has just tried it.
                 self.referee.promote_unopposed(default)
-            self._read_winner()
+            self.read_winner()
         if self.referee.is_unsettled():
             self._race()
 
     def explore(self, trials: float, until: float) -> None:
         """Search until this key has `trials` in all, or the clock of `time.monotonic` passes `until`."""
-        history, search = self.history, self._search()
+        history, search = self.history, self.search()
         first, start = history.trials, time.monotonic()
         while history.trials < trials and (now := time.monotonic()) < until:
             count = next_batch(history.trials, trials)
@@ -67,7 +67,7 @@ class Task:
                 self.standing.is_exhausted = True
                 return
             for trial in self._try(batch, trials, until):
-                search.observe(trial.schedule, trial.outcome.ratio if isinstance(trial.outcome, Timing) else math.inf)
+                search.observe(trial.schedule, trial.ratio)
 
     def confirm(self) -> None:
         """Race the challengers, if there are any."""
@@ -76,9 +76,9 @@ class Task:
 
     def retime(self, finalists: int) -> None:
         """Race so many of the fastest trials, which makes their times more exact."""
-        replace(self.referee, finalists=finalists).race(self._compiled)
+        replace(self.referee, finalists=finalists).race(self.runner, self._compiled)
 
-    def _search(self) -> Search:
+    def search(self, is_underway: Callable[[Knobs], bool] = lambda _: False) -> Search:
         seed = zlib.crc32(f"{self.seed} {self.key.workload} {self.history.trials}".encode())
         strategy: str | Guide = self.strategy
         if strategy == "guided":
@@ -86,13 +86,18 @@ class Task:
                 strategy = Guide(
                     self.key, self.space, self.experience.advise(self.key, self.space), random.Random(seed)
                 )
-        return Search(self.space, strategy, seed, self.history.times(), self.history.was_tried)
+        return Search(
+            self.space, strategy, seed, self.history.times(), lambda x: is_underway(x) or self.history.was_tried(x)
+        )
 
     def _race(self) -> None:
-        for entrant in self.referee.race(self._compiled):
+        self.note_race(self.referee.race(self.runner, self._compiled))
+
+    def note_race(self, entrants: Sequence[Measurement]) -> None:
+        for entrant in entrants:
             if isinstance(entrant.outcome, Failure):
                 self.on_measurement(self.standing, entrant)
-        self._read_winner()
+        self.read_winner()
 
     def _try(self, batch: Sequence[Knobs], trials: float = math.inf, until: float = math.inf) -> list[Measurement]:
         done: list[Measurement] = []
@@ -106,13 +111,13 @@ class Task:
                 trial = Measurement(self.key, schedule, None, artifact)
             else:
                 self._compiled[schedule] = artifact
-                outcome = self.runner.measure(self.key, artifact, self._best_ratio)
+                outcome = self.runner.measure(self.key, artifact, self.best_ratio)
                 trial = Measurement(self.key, schedule, artifact, outcome)
-            self._store_trial(trial, trials)
+            self.store_trial(trial, trials)
             done.append(trial)
         return done
 
-    def _store_trial(self, trial: Measurement, trials: float) -> None:
+    def store_trial(self, trial: Measurement, trials: float) -> None:
         with self.store.writing():
             self.history.catch_up()  # Another campaign may have got there first.
             if self.history.trials < trials and not self.history.was_tried(trial.schedule):
@@ -124,12 +129,12 @@ class Task:
         self.standing.trials = self.history.trials
         self.standing.trials_made += 1
         self.experience.earn()
-        if isinstance(trial.outcome, Timing) and trial.outcome.ratio < self._best_ratio:
-            self._best_ratio = trial.outcome.ratio
+        if isinstance(trial.outcome, Timing) and trial.outcome.ratio < self.best_ratio:
+            self.best_ratio = trial.outcome.ratio
             self.standing.best_seconds = min(self.standing.best_seconds, trial.outcome.seconds)
         self.on_measurement(self.standing, trial)
 
-    def _read_winner(self) -> None:
+    def read_winner(self) -> None:
         standing = self.standing
         standing.trials = self.history.trials
         for incumbent in self.history.incumbents()[:1]:
@@ -137,4 +142,4 @@ class Task:
             standing.winner_seconds = standing.best_seconds = record["seconds"]
             standing.gain = gain(record) or 1.0
             standing.last_gain_at = min(record["trials"], standing.trials)  # An export brings no trials.
-            self._best_ratio = math.inf if is_stale(record) else record["ratio"]
+            self.best_ratio = math.inf if is_stale(record) else record["ratio"]

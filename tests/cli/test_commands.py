@@ -33,8 +33,8 @@ def test_names_stay_text_in_csv_and_on_the_terminal(tmp_path):
 
 
 def test_what_cannot_be_tuned_is_listed_as_skipped(tmp_path):
-    result = cli("tune", "matmul:4x4x4", "matmul:4x4x4:bf16", "--trials", 1)
-    assert "skipped (1x): matmul:4x4x4:bf16" in result.stderr
+    result = cli("tune", "matmul:4x4x4", "matmul:500000x500000x4", "--trials", 1)
+    assert "skipped (1x): measuring matmul:500000x500000x4" in result.stderr
     assert len(result.stdout.splitlines()) == 2
 
 

@@ -7,9 +7,9 @@ from helpers import RUNNABLE, random_matmul, with_tiny_caches
 
 import tilewright as tw
 from tilewright.backends.cpu import CpuBackend, CpuDevice
+from tilewright.backends.verify import Verifier
 from tilewright.ir.reference import reference, sample_inputs
 from tilewright.ir.spec import parse_spec
-from tilewright.measure.verify import Verifier
 from tilewright.schedules.schedule import Schedule
 from tilewright.targets.host import host_target
 
@@ -35,7 +35,7 @@ def test_paired_steps_handle_odd_depths_and_half_vectors(spec):
     workload, rng = parse_spec(f"matmul:{spec}"), random.Random(0)
     for packing, tile_n in (("block", 6), ("once" if workload.batch == 1 else "block", 4), ("block", 2)):
         lanes = 128 // workload.dtype.bits
-        check(workload, host_target(), [Schedule("pairs-n", lanes, 4, tile_n, 8, 12, 16, 2, pack_b=packing)])
+        check(workload, host_target(), [Schedule("pairs-n", lanes, 2, tile_n, 8, 12, 16, 2, pack_b=packing)])
     space = BACKEND.space(workload, with_tiny_caches(host_target()), 2)
     offered = (each for each in (space.sample(rng) for _ in range(40)) if each.microkernel == "pairs-n")
     check(workload, host_target(), offered)

@@ -7,11 +7,11 @@ import pytest
 from from_c import check_schedules
 from helpers import cli, with_tiny_caches
 
+from tilewright.backends import verify
 from tilewright.backends.cpu import CpuBackend, CpuDevice
 from tilewright.backends.registry import space_for
 from tilewright.codegen.machine import emit_assembly
 from tilewright.ir.spec import parse_spec
-from tilewright.measure import verify
 from tilewright.schedules.key import Key, Setting
 from tilewright.targets.catalog import TARGET_NAMES, parse_target
 from tilewright.targets.host import host_target
@@ -60,7 +60,7 @@ def scheduled(name, dtype, instruction):
 def assembly(spec, target, instruction=None):
     workload = parse_spec(spec)
     points = BACKEND.space(workload, target, 1).starting_points()
-    schedule = next(each for each in points if instruction in (None, each.instruction))
+    schedule = next(each for each in points if not instruction or each.instruction == instruction)
     return emit_assembly([BACKEND.source(workload, schedule, target)], target)
 
 

@@ -11,9 +11,9 @@ from helpers import RUNNABLE, with_tiny_caches
 import tilewright as tw
 from tilewright.backends.cpu import CpuBackend, CpuDevice
 from tilewright.backends.registry import space_for
+from tilewright.backends.verify import Verifier
 from tilewright.ir.reference import agrees, expectation, sample_inputs
 from tilewright.ir.spec import parse_spec
-from tilewright.measure.verify import Verifier
 from tilewright.schedules.goal import Goal
 from tilewright.schedules.key import Key, Setting
 from tilewright.targets.catalog import parse_target

@@ -114,7 +114,6 @@ def test_constants_are_copied_when_compiling():
         ("matmul:6x7x10", {"constants": {"b": B}}, "add :const"),
         ("matmul:6x7x10:const", {"constants": {"b": A}}, "shape"),
         ("matmul:1000000x1000000x1000000", {}, "GiB of memory"),
-        ("matmul:6x7x10:bf16", {}, "not supported"),
         ("suite:small", {}, "one workload"),
         ("matmul:6x7x10", {"threads": 0}, "threads"),
         ("matmul:6x7x10", {"cache": "warm"}, "hot, cold"),

@@ -11,7 +11,7 @@ from tilewright.backends.registry import space_for
 from tilewright.ir.reference import sample_inputs
 from tilewright.ir.spec import parse_spec
 from tilewright.schedules.key import Key, Setting
-from tilewright.targets.host import resolve_target
+from tilewright.targets.lookup import resolve_target
 
 
 def test_two_threaded_exports_from_the_command_line_link_into_one_program(tool, tmp_path):

@@ -4,8 +4,9 @@ import pytest
 
 import tilewright as tw
 from tilewright.targets.catalog import TARGET_NAMES, X86_64, describe, parse_target
-from tilewright.targets.host import host_target, read_caches, resolve_target
+from tilewright.targets.host import host_target, read_caches
 from tilewright.targets.limits import usable_cores, usable_memory
+from tilewright.targets.lookup import resolve_target
 from tilewright.targets.target import Caches
 
 

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from ..backends.protocols import Artifact, Buffer, Device
 from ..ir.dtypes import Array
 from ..ir.reference import agrees, expectation, sample_inputs
 from ..ir.workload import Workload
-from .results import Failure
+from .protocols import Artifact, Buffer, Device, Executable
 
 GUARD_BYTES = 4096
 POISON = 0xFF
@@ -22,33 +21,34 @@ class Verifier:
         self._expected = expectation(workload, self.inputs)
         self._placed: dict[tuple[str, object], tuple[Array, Buffer]] = {}
 
-    def check(self, artifact: Artifact) -> Failure | None:
+    def check(self, artifact: Artifact, executable: Executable | None = None) -> str | None:
+        """What is wrong with it, if anything. An `executable` runs in place of its code."""
         inputs = {name: self._input(artifact, name) for name in self.inputs}
         written = {"out": self.workload.output.nbytes, "workspace": artifact.workspace_bytes}
         outputs = {name: self._guarded(_poison(nbytes + GUARD_BYTES)) for name, nbytes in written.items()}
         buffers = [buffer for _, buffer in inputs.values()] + list(outputs.values())
-        self.device.load(artifact, [[buffer.address + GUARD_BYTES for buffer in buffers]])(1)
+        executable = executable or self.device.load(artifact)
+        executable([buffer.address + GUARD_BYTES for buffer in buffers])
 
         for name, buffer in outputs.items():
-            if not _is_poison(buffer.read()[:GUARD_BYTES]) or not _is_poison(buffer.read()[-GUARD_BYTES:]):
-                return Failure("wrong", f"wrote out of bounds, next to {name}")
+            if not _is_poison(buffer.read(0, GUARD_BYTES)) or not _is_poison(buffer.read(GUARD_BYTES + written[name])):
+                return f"wrote out of bounds, next to {name}"
         for name, (data, buffer) in inputs.items():
             now = buffer.read()
             if not _is_poison(now[:GUARD_BYTES]) or not np.array_equal(now[GUARD_BYTES:], data):
                 self._placed.clear()
-                return Failure("wrong", f"wrote out of bounds, into its input {name}")
-        return self._compare(outputs["out"].read()[GUARD_BYTES:-GUARD_BYTES])
+                return f"wrote out of bounds, into its input {name}"
+        return self._compare(outputs["out"].read(GUARD_BYTES, written["out"]))
 
-    def _compare(self, result_bytes: Array) -> Failure | None:
+    def _compare(self, result_bytes: Array) -> str | None:
         result = result_bytes.view(self.workload.output.dtype.numpy).reshape(self.workload.output.shape)
         right = agrees(result, self._expected)
         if right.all():
             return None
         first = tuple(map(int, np.unravel_index(right.argmin(), right.shape)))
-        return Failure(
-            "wrong",
+        return (
             f"{right.size - np.count_nonzero(right)} of {right.size} results differ from the reference; "
-            f"at {first}, {float(result[first]):.9g} should be {float(self._expected.value[first]):.9g}",
+            f"at {first}, {float(result[first]):.9g} should be {float(self._expected.value[first]):.9g}"
         )
 
     def _input(self, artifact: Artifact, name: str) -> tuple[Array, Buffer]:

@@ -1,0 +1,18 @@
+"""Telling generators apart by their source, for what must never outlive or cross a change to it."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+
+from .. import codegen, ir, schedules, targets
+
+
+@cache
+def generator_digest() -> str:
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for package in (ir, targets, schedules, codegen):
+        for path in sorted(Path(str(package.__file__)).parent.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

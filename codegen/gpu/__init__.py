@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs: LLVM IR for one thread, and from that PTX."""

@@ -1,0 +1,74 @@
+"""A GPU schedule as the cost model sees it."""
+
+from math import gcd, log2
+
+from ..schedules.gpu.estimate import product_costs
+from ..schedules.gpu.loops import LoopStep
+from ..schedules.gpu.plan import GpuPlan, register_limit, resident_blocks
+from ..schedules.gpu.product import Feed, ProductStep
+from ..schedules.layout import ceil_div, round_up
+from ..targets.gpus import WARP, GpuTarget
+
+_LOOP_REGISTERS = 32
+
+
+def gpu_features(plan: GpuPlan, cold: bool) -> dict[str, float]:
+    step, target = plan.main, plan.target
+    resident = resident_blocks(target, step, step.registers if isinstance(step, ProductStep) else _LOOP_REGISTERS)
+    launch = {
+        "threads in a block": log2(step.threads),
+        "occupancy": log2(min(resident, step.blocks / target.units) * step.threads / target.unit_threads),
+        "waves": log2(step.blocks / (target.units * resident)),
+        "wave waste": log2(round_up(step.blocks, target.units) / step.blocks),
+        "operands over L2": log2(sum(each.nbytes for each in step.operands) / target.caches.l2),
+        "cold": cold,
+    }
+    if isinstance(step, ProductStep):
+        return launch | _product(step, target)
+    assert isinstance(step, LoopStep)
+    rows, team = step.rows, step.schedule.team
+    return launch | {
+        "team": log2(team),
+        "terms for each thread": log2(ceil_div(rows.length, team)),
+        "team waste": log2(round_up(rows.length, team) / rows.length),
+        "coalesced": log2(min(team, WARP) if rows.is_dense_within else max(1, WARP // team)),
+        "joins": len(rows.reductions) * log2(team),
+        "barriers": len(rows.reductions) * (team > WARP),
+        "rows for each team": log2(step.schedule.items),
+    }
+
+
+def _product(step: ProductStep, target: GpuTarget) -> dict[str, float]:
+    s, c, costs = step.schedule, step.contraction, product_costs(step, target)
+    work = c.extent("batch") * c.extent("m") * c.extent("n") * c.extent("k")
+    parts = {name: getattr(costs, name) for name in ("arithmetic", "shared", "fetching", "waiting")}
+    down = min(s.group, step.tiles["m"])
+    across = min(step.tiles["n"], ceil_div(target.units, down))
+    wave = (ceil_div(target.units, across) * s.block_m + across * s.block_n) * c.extent("k") * step.a.size
+    return {
+        "estimated speed": log2(work / costs.total / target.units / target.lanes),
+        "work": log2(work),
+        "tensor cores": s.instruction == "mma",
+        **{f"bound by {name}": cycles / sum(parts.values()) for name, cycles in parts.items()},
+        "register pressure": step.registers / register_limit(step.threads),
+        "shared memory": step.shared_bytes / target.shared_bytes,
+        "reads for each multiply": log2(1 / s.thread_m + 1 / s.thread_n),
+        "fetches for each multiply": log2(1 / s.block_m + 1 / s.block_n),
+        "warp shape": log2(s.warp_m / s.warp_n),
+        "edge waste": log2(step.blocks * step.trips * s.block_m * s.block_n * s.block_k / work),
+        "work between barriers": log2(s.thread_m * s.thread_n * s.block_k),
+        "trips": log2(step.trips),
+        "stages": s.stages,
+        "split": log2(s.split_k),
+        "a wave's panels over L2": log2(wave / target.caches.l2),
+        **{f"{name}: {what}": x for name, feed in (("a", step.a), ("b", step.b)) for what, x in _feed(feed).items()},
+    }
+
+
+def _feed(feed: Feed) -> dict[str, float]:
+    return {
+        "bytes in a copy": log2(feed.width * feed.size),
+        "dense along k": feed.layout == "k",
+        "turned while copied": feed.layout != feed.source.along,
+        "bank conflicts": log2(gcd(feed.pitch * feed.size, 128) / 16),
+    }

@@ -1,0 +1,118 @@
+"""One workload's side-by-side timing on a device. On a GPU, a product's peer is cuBLAS."""
+
+import ctypes
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..backends.cuda import CudaBackend, CudaDevice
+from ..backends.protocols import Artifact, Executable
+from ..backends.registry import device_for
+from ..backends.verify import Verifier
+from ..ir.dtypes import BF16, F16, F32, F64, INT8, INT32
+from ..ir.errors import DeviceError, Error
+from ..ir.indexing import load
+from ..ir.loops import Loops
+from ..ir.matmul import Matmul
+from ..ir.nest import Nest
+from ..measure.stage import Stage
+from ..schedules.key import Key
+from .contest import Outcome, our_contestants, take_turns
+from .frameworks import Contestant
+
+# From library_types.h and cublas_api.h.
+_DATA = {F32: 0, F64: 1, F16: 2, INT8: 3, INT32: 10, BF16: 14}
+_COMPUTE, _COMPUTE_TF32 = {F32: 68, F64: 70, INT32: 72}, 77
+_DEFAULT_ALGORITHM, _NOT_SUPPORTED = -1, 15
+_WORKSPACE_BYTES = 32 << 20
+"""What NVIDIA recommends for sm_90. Within a graph, cuBLAS would otherwise allocate one for each call."""
+
+
+def device_contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
+    device = device_for(key.setting.target)
+    stage, verifier = Stage(key, device), Verifier(key.workload, device)
+    runs, peers = list(our_contestants(ours, verifier, stage)), list(_peers(verifier, stage))
+    samples = take_turns([*runs, *((peer.name, peer.run) for peer in peers)], 1, rounds)
+    return Outcome(samples, None, {peer.name: peer.version for peer in peers})
+
+
+class _NotSupportedError(DeviceError):
+    """cuBLAS has no kernel for these types and sizes."""
+
+
+def _peers(verifier: Verifier, stage: Stage) -> Iterator[Contestant]:
+    device, workload = verifier.device, verifier.workload
+    if not isinstance(device, CudaDevice) or not isinstance(workload, Matmul) or not (library := _open_cublas()):
+        return
+    peer = _Cublas(library, device, workload)
+    try:
+        fault = verifier.check(Artifact(b""), peer)
+    except _NotSupportedError:
+        return
+    if fault:
+        raise Error(f"cuBLAS {peer.version} gives a wrong result: {fault}")
+    yield Contestant("cuBLAS", peer.version, device.timer(peer, stage.arguments(None, offsets=(0,))))
+
+
+def _open_cublas() -> ctypes.CDLL | None:
+    from cuda import pathfinder
+
+    try:
+        return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
+    except (RuntimeError, OSError):
+        return None
+
+
+class _Cublas:
+    """The library's product, and then the whole epilogue as one elementwise kernel."""
+
+    def __init__(self, library: ctypes.CDLL, device: CudaDevice, workload: Matmul) -> None:
+        self._library, self._gpu, self._workload = library, device.gpu, workload
+        self._handle, version = ctypes.c_void_p(), ctypes.c_int()
+        self._workspace, self._sums = device.allocate(_WORKSPACE_BYTES), device.allocate(workload.output.nbytes)
+        self._call("cublasCreate_v2", ctypes.byref(self._handle))
+        self._call("cublasSetStream_v2", self._handle, ctypes.c_void_p(int(self._gpu.stream)))
+        workspace = ctypes.c_void_p(self._workspace.address), ctypes.c_size_t(_WORKSPACE_BYTES)
+        self._call("cublasSetWorkspace_v2", self._handle, *workspace)
+        self._call("cublasGetVersion_v2", self._handle, ctypes.byref(version))
+        self.version = f"{version.value // 10000}.{version.value // 100 % 100}.{version.value % 100}"
+        self._epilogue = None if workload.epilogue.op == "load" else _epilogue_kernel(device, workload)
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        """Its matrices are column-major, so it is asked for the transposed result: b's transpose times a's."""
+        w, (a, b, *extras, out, workspace) = self._workload, addresses
+        wide, result = w.dtype.wide, self._sums.address if self._epilogue else out
+        scalar: Any = {F32: ctypes.c_float, F64: ctypes.c_double, INT32: ctypes.c_int32}[wide]
+
+        def matrix(address: int, slot: int) -> tuple[Any, ...]:
+            operand = w.operands[slot]
+            return (
+                ctypes.c_void_p(address),
+                _DATA[operand.dtype],
+                operand.shape[-1],
+                ctypes.c_int64(operand.size // w.batch),
+            )
+
+        self._call(
+            "cublasGemmStridedBatchedEx",
+            *(self._handle, int(w.tb), int(w.ta), w.n, w.m, w.k, ctypes.byref(scalar(1)), *matrix(b, 1), *matrix(a, 0)),
+            *(ctypes.byref(scalar(0)), *matrix(result, -1), w.batch),
+            *(_COMPUTE_TF32 if w.fast and w.dtype == F32 else _COMPUTE[wide], _DEFAULT_ALGORITHM),
+        )
+        if self._epilogue:
+            self._epilogue([*extras, result, out, workspace])
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if status := self._gpu.within(lambda: self._library[name](*arguments)):
+            raise (_NotSupportedError if status == _NOT_SUPPORTED else DeviceError)(f"{name} gave status {status}")
+
+
+def _epilogue_kernel(device: CudaDevice, workload: Matmul) -> Executable:
+    """A nest takes its inputs in the order of their names, so the sums come after the epilogue's own."""
+
+    def element(*at: Any) -> Any:
+        extras = tuple(load(replace(x, constant=False), *at[-len(x.shape) :]) for x in workload.inputs[2:])
+        return workload.finish(load(replace(workload.output, name="sums"), *at), extras)
+
+    backend, nest = CudaBackend(), Loops(Nest.of(workload.output.shape, element))
+    return device.load(backend.compile(nest, backend.space(nest, device.target, 1).default, device.target))

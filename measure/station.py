@@ -1,0 +1,158 @@
+"""A cluster's worker and its scheduler. A worker does what a local campaign's runner does, one job at a time."""
+
+import asyncio
+import fcntl
+import ipaddress
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+from urllib.parse import urlsplit
+
+import platformdirs
+
+from ..backends.protocols import Artifact
+from ..backends.registry import backend_for
+from ..codegen.digest import generator_digest
+from ..ir.errors import ClusterError, quote
+from ..schedules.key import Key
+from ..schedules.knobs import Knobs
+from ..targets.target import Target
+from .results import Failure, Timing
+from .runner import Runner, check_memory
+
+NAME = "tilewright"
+LOOPBACK = "127.0.0.1"
+CONNECT_SECONDS = 10
+
+# Dask samples its threads a hundred times a second, which would disturb the timings.
+_QUIET = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"}
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a job gives: each schedule's artifact and outcome, and where and how long it ran."""
+
+    results: Sequence[tuple[Artifact | None, Timing | Failure]]
+    machine: str
+    seconds: float
+
+
+class Station:
+    """Dask keeps it with the worker, as a plug-in."""
+
+    name = NAME
+
+    def __init__(self, targets: Sequence[Target], cores: int, machine: str) -> None:
+        self.targets, self.cores, self.machine, self.runner = targets, cores, machine, Runner()
+
+    def describe(self, name: str) -> Target:
+        """With this machine's real caches."""
+        return next(target for target in self.targets if target.name == name)
+
+    def try_schedule(self, key: Key, schedule: Knobs, best_ratio: float) -> Report:
+        with _alone(key) as start:
+            (built,) = self.runner.compile(key, [schedule])
+            result = (
+                (None, built) if isinstance(built, Failure) else (built, self.runner.measure(key, built, best_ratio))
+            )
+            return Report([result], self.machine, time.monotonic() - start)
+
+    def race(self, key: Key, schedules: Sequence[Knobs], seconds: float) -> Report:
+        with _alone(key) as start:
+            return Report(
+                self.runner.race_schedules(key, schedules, seconds, {}), self.machine, time.monotonic() - start
+            )
+
+
+def at_station(method: str, *arguments: Any) -> Any:
+    """The task that Dask is given."""
+    return getattr(dask_module().get_worker().plugins[NAME], method)(*arguments)
+
+
+def offer(target: Target) -> str:
+    """The name of a Dask resource, whose amount is the worker's cores. Only the same code gives the same name."""
+    return f"{NAME} {target} {metadata.version(NAME)}+{generator_digest()[:8]}.{backend_for(target).version}"
+
+
+def dask_module() -> Any:
+    try:
+        import distributed
+    except ImportError:
+        raise ClusterError("a cluster needs Dask; run `pip install 'tilewright[cluster]'`") from None
+    return distributed
+
+
+def parse_address(address: str) -> tuple[str, str, int]:
+    """Its protocol, host and port."""
+    try:
+        parts = urlsplit(address if "://" in str(address) else f"tcp://{address}")
+        if parts.scheme in ("tcp", "tls") and parts.hostname and parts.port is not None:
+            return parts.scheme, parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise ClusterError(f"a scheduler's address is tcp://HOST:PORT or tls://HOST:PORT, not {quote(address)}")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def worker_for(station: Station, address: str, host: str | None = None) -> Any:
+    """It listens on loopback if the scheduler does, and otherwise on the interface that reaches the scheduler."""
+    protocol, scheduler, _ = parse_address(address)
+    return dask_module().Worker(
+        address,
+        **{"protocol": protocol, "host": host or (LOOPBACK if is_loopback(scheduler) else None)},
+        **{
+            "nthreads": 1,
+            "memory_limit": 0,
+            "death_timeout": 3 * CONNECT_SECONDS,
+            "dashboard_address": f"{LOOPBACK}:0",
+        },
+        resources={offer(target): station.cores for target in station.targets},
+        plugins=(station,),
+    )
+
+
+def scheduler_at(address: str) -> Any:
+    protocol, host, port = parse_address(address)
+    return dask_module().Scheduler(protocol=protocol, host=host, port=port, dashboard_address=f"{LOOPBACK}:0")
+
+
+def serve(make: Callable[[], Any], address: str, on_start: Callable[[Any], None]) -> None:
+    """Run a worker or a scheduler until it is stopped."""
+
+    async def run() -> None:
+        async with make() as node:
+            on_start(node)
+            await node.finished()
+
+    dask_module()
+    import dask
+
+    logging.getLogger("distributed").setLevel(logging.WARNING)
+    try:
+        with dask.config.set(_QUIET):
+            asyncio.run(run())
+    except (OSError, RuntimeError, TypeError) as error:
+        raise ClusterError(f"cannot use {address}: {error.__cause__ or error}") from None
+
+
+@contextmanager
+def _alone(key: Key) -> Iterator[float]:
+    """One user's workers on one machine take turns at each device."""
+    check_memory(key)
+    backend = key.setting.target.backend
+    visible = "".join(filter(str.isalnum, os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0]))
+    folder = platformdirs.user_cache_path(NAME, ensure_exists=True)
+    with (folder / f"{os.uname().nodename}-{backend}{(visible or '0') * (backend == 'cuda')}.lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield time.monotonic()

@@ -1,0 +1,56 @@
+"""Attention on a GPU, as three steps with the scores in the workspace. The schedule is the first product's."""
+
+import math
+from functools import cached_property
+
+from ...ir.attention import Attention
+from ...ir.contraction import SUM, Contraction
+from ...ir.expr import Expr, axis, symbol, where
+from ...ir.indexing import load
+from ...ir.operand import Operand
+from ...ir.rows import softmax
+from ...targets.gpus import GpuTarget
+from ..space import Space
+from .loops import Rows, default_step
+from .plan import GpuPlan
+from .product import GpuSchedule
+from .product_menu import GpuProductMenu
+
+
+class GpuAttentionMenu(GpuProductMenu):
+    def __init__(self, attention: Attention, target: GpuTarget) -> None:
+        sizes = attention.batch, attention.heads, attention.queries, attention.keys, attention.depth
+        batch, head, query, key, depth = map(axis, ("batch", "head", "query", "key", "depth"), sizes)
+        (q, k, v, *mask), dtype = attention.inputs, attention.dtype.wide
+        self._scratch = scores, weights = Operand("scores", sizes[:4], dtype), Operand("weights", sizes[:4], dtype)
+
+        def of_token(operand: Operand, token: Expr) -> Expr:
+            return load(operand, batch, *((token, head) if attention.bshd else (head, token)), depth)
+
+        def of_pair(operand: Operand, column: Expr = key) -> Expr:
+            indices = (batch, head, query, column)[-len(operand.shape) :]
+            return load(operand, *(x if size > 1 else 0 for x, size in zip(indices, operand.shape, strict=True)))
+
+        def score(column: Expr) -> Expr:
+            value = sum((of_pair(each, column) for each in mask), of_pair(scores, column) * attention.factor)
+            return where(column <= query, value, -math.inf) if attention.causal else value
+
+        def product(n: Expr, along: Expr, *loads: Expr) -> Contraction:
+            a, b, out = loads
+            return Contraction((batch, head), (query,), (n,), (along,), a, b, out, symbol(SUM, dtype))
+
+        super().__init__(product(key, depth, of_token(q, query), of_token(k, key), of_pair(scores)), target, False)
+        self._softmax = Rows((batch, head, query, key), softmax(score, key, axis("r", key.extent)), of_pair(weights))
+        self._mixing = product(depth, key, of_pair(weights), of_token(v, key), of_token(attention.output, query))
+
+    def plan(self, schedule: GpuSchedule) -> GpuPlan:
+        first, last = super().plan(schedule), self._last
+        steps = (*first.steps, default_step(self._softmax, self._target), *last.steps)
+        return GpuPlan(self._target, steps, first.main, (*self._scratch, *first.scratch, *last.scratch))
+
+    @cached_property
+    def _last(self) -> GpuPlan:
+        menu = GpuProductMenu(self._mixing, self._target, False)
+        default = Space(menu).default
+        assert isinstance(default, GpuSchedule)
+        return menu.plan(default)

@@ -1,0 +1,170 @@
+"""Loop nests on a GPU. A *team* of threads takes one *row*: it shares the row's reductions, then its results."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+from ...ir.errors import ScheduleError
+from ...ir.expr import Expr, loads, nodes
+from ...ir.functions import REDUCTIONS
+from ...ir.indexing import load, offset
+from ...ir.nest import Nest
+from ...ir.operand import Operand
+from ...targets.gpus import BLOCK_THREADS, WARP, GpuTarget
+from ..knobs import Knobs
+from ..layout import ceil_div
+from ..menu import Chosen, Wish
+from .plan import MAX_BLOCKS, GpuPlan
+
+_POWERS = [1 << power for power in range(BLOCK_THREADS.bit_length())]
+_ITEMS = (1, 2, 4, 8)
+
+
+@dataclass(frozen=True)
+class GpuLoopSchedule(Knobs):
+    team: int
+    block: int
+    """Threads."""
+    items: int
+    """The rows that a team takes, one after another."""
+
+    def __str__(self) -> str:
+        return f"blocks of {self.block} threads, in teams of {self.team}, with {self.items} rows each"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A nest, whose result may lie in any affine order."""
+
+    axes: tuple[Expr, ...]
+    value: Expr
+    result: Expr
+    """A load."""
+
+    @staticmethod
+    def of(nest: Nest, result: Operand) -> "Rows":
+        return Rows(nest.axes, nest.value, load(result, *nest.axes))
+
+    @cached_property
+    def outer(self) -> tuple[Expr, ...]:
+        """The axes that pick a row. Unless some reduction serves several results, each result is a row."""
+        live = [each for each in self.axes if each.extent > 1]
+        common = [x for x in nodes(self.value) if x.op in REDUCTIONS and x.axes <= set(self.axes) - set(live[-1:])]
+        if not common:
+            return self.axes
+        return self.axes[: 1 + max((self.axes.index(x) for node in common for x in node.axes if x in live), default=-1)]
+
+    @property
+    def inner(self) -> tuple[Expr, ...]:
+        return self.axes[len(self.outer) :]
+
+    @cached_property
+    def reductions(self) -> list[Expr]:
+        """Those that a team shares, each after those that it needs."""
+        known = {*self.outer, *(each for each in self.axes if each.extent == 1)}
+        return [node for node in nodes(self.value) if node.op in REDUCTIONS and node.axes <= known]
+
+    @property
+    def count(self) -> int:
+        return extent_of(self.outer)
+
+    @property
+    def length(self) -> int:
+        """Of the longest loop that a team shares."""
+        return max(extent_of(each) for each in (self.inner, *(node.detail for node in self.reductions)))
+
+    @cached_property
+    def is_dense_within(self) -> bool:
+        """Whether a team's neighbouring threads would read neighbouring elements."""
+        lasts = [node.detail[-1] for node in self.reductions]
+        return bool(self.inner) or any(offset(x).coefficient(last) == 1 for x in loads(self.value) for last in lasts)
+
+
+@dataclass(frozen=True)
+class LoopStep:
+    rows: Rows
+    schedule: GpuLoopSchedule
+
+    @property
+    def threads(self) -> int:
+        return self.schedule.block
+
+    @property
+    def teams(self) -> int:
+        return self.threads // self.schedule.team
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.rows.count, self.teams * self.schedule.items)
+
+    @property
+    def shared_bytes(self) -> int:
+        """A team of several warps joins their sums through one word each."""
+        return 8 * self.threads // WARP if self.schedule.team > WARP else 0
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return tuple(dict.fromkeys(each.operand for each in (*loads(self.rows.value), self.rows.result)))
+
+
+class GpuLoopMenu:
+    family: ClassVar[type[Knobs]] = GpuLoopSchedule
+
+    def __init__(self, nest: Nest, target: GpuTarget) -> None:
+        self._nest, self._target = nest, target
+        self._rows = Rows.of(nest, Operand("out", nest.shape, nest.value.dtype))
+
+    @property
+    def knobs(self) -> dict[str, Callable[[Chosen], Sequence[Any]]]:
+        rows = self._rows
+
+        def teams(_: Chosen) -> list[int]:
+            return [x for x in _POWERS if x < 2 * rows.length and (x == 1 or x * rows.count <= MAX_BLOCKS)]
+
+        def blocks(chosen: Chosen) -> list[int]:
+            least, most = max(chosen["team"], 2 * WARP), min(512, 2 * rows.count * chosen["team"])
+            return [x for x in _POWERS if least <= x <= max(least, most)]
+
+        def items(chosen: Chosen) -> list[int]:
+            return [x for x in _ITEMS if x == 1 or (chosen["team"] == 1 and x * chosen["block"] <= rows.count)]
+
+        return {"team": teams, "block": blocks, "items": items}
+
+    def schedule(self, chosen: Chosen) -> GpuLoopSchedule:
+        return GpuLoopSchedule(**chosen)
+
+    def chosen(self, schedule: GpuLoopSchedule) -> dict[str, Any]:
+        return schedule.knobs()
+
+    def plan(self, schedule: GpuLoopSchedule) -> GpuPlan:
+        team, block, items = schedule.team, schedule.block, schedule.items
+        if team not in _POWERS or block not in _POWERS or block < max(team, WARP) or items not in _ITEMS:
+            raise ScheduleError("a block is whole warps and whole teams, and all sizes are powers of two")
+        main = LoopStep(self._rows, schedule)
+        if main.blocks > MAX_BLOCKS:
+            raise ScheduleError("it needs more blocks than a launch can have")
+        made = [stage for stage in self._nest.stages if not stage.copy.constant]
+        steps = [default_step(Rows.of(stage.nest, stage.copy), self._target) for stage in made]
+        packed = tuple(stage for stage in self._nest.stages if stage.copy.constant)
+        return GpuPlan(self._target, (*steps, main), main, tuple(stage.copy for stage in made), packed)
+
+    def starting_points(self) -> Iterator[Wish]:
+        yield default_step(self._rows, self._target).schedule.knobs()
+
+    def economies(self, chosen: Chosen) -> Iterator[Wish]:
+        return iter(())
+
+
+def default_step(rows: Rows, target: GpuTarget) -> LoopStep:
+    """Teams grow until they read whole cache lines, and further while the GPU would stand partly idle."""
+    filling = target.units * target.unit_threads // 2 // rows.count
+    wanted = min(max(WARP if rows.is_dense_within else 1, filling), rows.length // 4, BLOCK_THREADS // 2)
+    team = max(x for x in _POWERS if x <= max(1, wanted))
+    is_large = rows.count >= 4 * target.units * target.unit_threads and not rows.reductions
+    return LoopStep(rows, GpuLoopSchedule(team, max(team, 128), 4 if is_large else 1))
+
+
+def extent_of(axes: Sequence[Expr]) -> int:
+    return math.prod(each.extent for each in axes)

@@ -1,0 +1,145 @@
+"""The host's side of the CUDA backend: the real cuda-bindings, over a stand-in driver."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+from emulated_gpu import build_library
+from helpers import ROOT, cli, python
+
+import tilewright as tw
+from tilewright.backends import conformance
+from tilewright.backends.registry import runs_here
+from tilewright.targets.gpus import GPUS
+
+PRELUDE = """
+import numpy as np, pytest, tilewright as tw
+from stand_in_driver import state
+rng, gpu = np.random.default_rng(0), "cuda-sm_90"
+x, w = rng.standard_normal((20, 24), "f"), rng.standard_normal((24, 24), "f")
+def close(a, b): np.testing.assert_allclose(np.asarray(a), b, atol=1e-3, rtol=1e-4)
+"""
+
+
+@pytest.fixture
+def driver(tmp_path, tool, library):
+    """The environment of a process that has the stand-in."""
+    tool("cc"), library("cuda.bindings")
+    build_library("stand_in_driver.c", tmp_path / "libcuda.so.1", "-Wl,-soname,libcuda.so.1")
+    return os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(ROOT / "tests/support")}
+
+
+def test_a_kernel_takes_host_arrays_and_device_arrays(driver):
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+kernel = tw.compile("matmul:20x24x24:const", constants={"b": w}, target=gpu)
+close(kernel(np.asfortranarray(x)), x @ w)
+for y in ThreadPoolExecutor(3).map(kernel, [x] * 3): close(y, x @ w)
+
+from tilewright.backends.registry import device_for
+from tilewright.ir.spec import parse_spec
+from tilewright.runtime.dlpack import DeviceArray
+from tilewright.targets.gpus import GPUS
+buffer = device_for(GPUS[-1]).allocate(x.nbytes)
+buffer.write(x)
+there, before = DeviceArray(buffer, parse_spec("matmul:20x24x24").output, (2, 0)), dict(state)
+once = kernel(there)
+assert kernel(once, out=there) is there and state == before
+close(there, x @ w @ w)
+with pytest.raises(tw.Error, match="overlaps"): kernel(there, out=there)
+with pytest.raises(tw.Error, match="shape"): tw.compile("softmax:24x20", target=gpu)(there)
+with pytest.raises(tw.Error, match="dtype"): tw.compile("softmax:20x24:f64", target=gpu)(there)
+"""
+    python(PRELUDE + script, env=driver)
+
+
+def test_dlpack_is_read_and_written_as_pytorch_does(library):
+    from types import SimpleNamespace
+
+    from tilewright.ir.spec import parse_spec
+    from tilewright.runtime.dlpack import DeviceArray, borrow
+
+    torch, operand = library("torch"), parse_spec("matmul:4x6x6:bf16").inputs[0]
+    tensor = torch.arange(24, dtype=torch.bfloat16).reshape(4, 6)
+    assert borrow(tensor, operand, (1, 0), None).address == tensor.data_ptr()
+    assert torch.equal(
+        torch.from_dlpack(DeviceArray(SimpleNamespace(address=tensor.data_ptr()), operand, (1, 0))), tensor
+    )
+    with pytest.raises(tw.Error, match="row-major"):
+        borrow(tensor.reshape(6, 4).T, operand, (1, 0), None)
+
+
+def test_a_whole_model_runs_on_the_device(driver):
+    script = """
+def model(ids):
+    h = np.tanh(tw.take(x, ids) @ w + 1)
+    scores = np.exp((s := h @ h.T / 5) - s.max(-1, keepdims=True))
+    h = scores / scores.sum(-1, keepdims=True) @ h
+    return (h - h.mean(-1, keepdims=True)) / np.sqrt(h.var(-1, keepdims=True) + 1e-5), h.argmax(-1)
+ids = np.arange(12)
+compiled = tw.compile(model, inputs=[ids], target=gpu)
+assert "attention" in compiled.explain()
+for ours, theirs in zip(compiled(ids), model(ids), strict=True): close(ours, theirs)
+before = state["to_device"]
+compiled(ids)
+assert state["to_device"] - before == ids.nbytes
+assert sum(row["share"] for row in compiled.profile(ids, rounds=1)) == pytest.approx(1)
+with pytest.raises(tw.Error, match="out of range"): compiled(ids + 15)
+"""
+    python(PRELUDE + script, env=driver)
+
+
+def test_the_backend_conforms_and_gets_shared_memory_beyond_48_kib(driver):
+    script = """
+from tilewright.backends import conformance, cuda, verify
+from tilewright.ir.spec import parse_spec
+from tilewright.targets.gpus import GPUS
+assert len(conformance.check(gpu, conformance.SPECS[2::6], samples=0)) == 3
+backend, target, workload = cuda.CudaBackend(), GPUS[-1], parse_spec("matmul:32x32x600:bf16")
+space = backend.space(workload, target, 1)
+artifact = backend.compile(workload, space.read(space.default.knobs() | {"block_k": 128, "stages": 5}), target)
+assert artifact.launches[0].shared_bytes > 48 << 10
+assert verify.Verifier(workload, backend.device(target)).check(artifact) is None
+"""
+    python(PRELUDE + script, env=driver)
+
+
+def test_a_faulting_candidate_costs_one_worker_and_not_the_campaign(driver, tmp_path):
+    flags = ["--target", "cuda-sm_90", "--db", tmp_path / "t.db", "--format", "json"]
+    result = cli("tune", "softmax:4x4", "--trials", 3, *flags, env=driver | {"STAND_IN_FAULTS": '"team": 2'})
+    trials = tw.Database(tmp_path / "t.db").trials()
+    assert sorted(trials["status"]) == ["crash", "ok", "ok"] and "ILLEGAL_ADDRESS" in result.stderr
+    assert json.loads(result.stdout)[0]["schedule"]["team"] != 2
+
+
+def test_cublas_is_given_the_same_product_and_a_separate_epilogue(driver):
+    script = """
+import stand_in_driver
+from tilewright.experiments import device_contest as contest
+from helpers import key_of
+contest._open_cublas = lambda: stand_in_driver.cublas
+for spec in ("matmul:5x12x7:batch=2:ta:bias:residual:relu", "matmul:6x4x8:int8:tb", "matmul:3x5x4:bf16"):
+    outcome = contest.device_contest(key_of(spec, target=gpu), {}, 2)
+    assert outcome.versions == {"cuBLAS": "13.1.2"} and len(outcome.samples["cuBLAS"]) == 2
+"""
+    python(PRELUDE + script, env=driver)
+
+
+@pytest.mark.parametrize(("capability", "message"), [(0, "NO_DEVICE"), (86, "use --target cuda-sm_86")])
+def test_a_driver_without_the_right_gpu_gets_a_clear_error(driver, capability, message):
+    environment = driver | {"STAND_IN_CAPABILITY": str(capability)}
+    assert message in cli("tune", "matmul:8x8x8", "--target", "cuda-sm_90", env=environment, status=2).stderr
+
+
+def test_a_missing_gpu_gets_a_clear_error(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    script = "import numpy as np, tilewright as tw\nk = tw.compile('softmax:2x2', target='cuda-sm_80')\n"
+    printed = python(script + "try: k(np.ones((2, 2), 'f'))\nexcept tw.Error as error: print(error)")
+    assert "cannot run code for cuda-sm_80" in printed
+
+
+def test_every_kernel_family_runs_on_a_real_gpu():
+    target = next(filter(runs_here, reversed(GPUS)), None) or pytest.skip("there is no GPU")
+    assert len(conformance.check(target, samples=1)) == len(conformance.SPECS)
+    assert np.allclose(tw.compile("softmax:3x4", target=target.name)(np.zeros((3, 4), "f")), 0.25)

@@ -1,0 +1,143 @@
+import random
+import re
+import subprocess
+from importlib import metadata
+
+import pytest
+from emulated_gpu import emulated_fault
+from helpers import cli, cli_json
+from workloads import FAMILIES, NESTS, loops, matmul
+
+import tilewright as tw
+from tilewright.backends.cuda import CudaBackend
+from tilewright.ir.spec import parse_spec
+from tilewright.schedules.gpu.product import exceeded
+from tilewright.targets.lookup import resolve_target
+
+BACKEND, AMPERE, HOPPER = CudaBackend(), resolve_target("cuda-sm_80"), resolve_target("cuda-sm_90")
+
+
+@pytest.fixture(autouse=True)
+def _compiler(tool):
+    tool("cc")
+
+
+@pytest.fixture
+def assemble(tmp_path, library):
+    """Gives what ptxas reports."""
+    library("nvidia")
+    ptxas = next(each.locate() for each in metadata.files("nvidia-cuda-nvcc") if each.name == "ptxas")
+
+    def run(ptx, target):
+        (tmp_path / "k.ptx").write_bytes(ptx)
+        command = [ptxas, "-v", f"-arch=sm_{target.capability}", tmp_path / "k.ptx", "-o", tmp_path / "k.cubin"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stderr
+
+    return run
+
+
+def check(workload, rng, **wanted):
+    space = BACKEND.space(workload, HOPPER, 1)
+    sampled = (space.sample(rng) for _ in range(500))
+    schedule = next(each for each in sampled if wanted.items() <= each.knobs().items())
+    assert emulated_fault(workload, schedule, HOPPER) is None, f"{workload} [{schedule}]"
+
+
+@pytest.mark.parametrize("family", ["matmul", "conv2d", "depthwise", "rows", "attention"])
+def test_random_kernels_agree_with_the_reference(family):
+    rng = random.Random(family)
+    for _ in range(5):
+        check(FAMILIES[family](rng) if family != "matmul" else matmul(rng, ("f32", "f32", "f64", "int8")), rng)
+
+
+def test_every_kind_of_nest_agrees_with_the_reference():
+    rng = random.Random(0)
+    for number in range(NESTS):
+        check(loops(rng, number), rng)
+
+
+@pytest.mark.parametrize(
+    ("spec", "wanted"),
+    [
+        ("matmul:40x48x72:bf16:ta", {"layout_a": "line", "layout_b": "line"}),
+        ("matmul:37x41x70:f16:tb:bias:relu", {"layout_a": "k", "layout_b": "k"}),
+        ("matmul:33x20x300:int8:const", {"split_k": 2}),
+        ("matmul:20x36x44:fast:residual", {}),
+    ],
+)
+def test_the_tensor_cores_take_every_type(spec, wanted):
+    check(parse_spec(spec), random.Random(0), instruction="mma", **wanted)
+
+
+def test_f32_only_goes_to_the_tensor_cores_when_fast_allows_it():
+    fast, exact = (BACKEND.space(parse_spec(f"matmul:512x512x512{x}"), HOPPER, 1) for x in (":fast", ""))
+    assert (fast.default.instruction, exact.default.instruction) == ("mma", "fma")
+    with pytest.raises(tw.Error, match="does not multiply"):
+        exact.plan(fast.default)
+
+
+@pytest.mark.parametrize(
+    ("spec", "knobs", "call"),
+    [
+        ("matmul:64x64x128", {"split_k": 1}, "barrier"),
+        ("matmul:64x64x128", {"split_k": 1}, "cp.async.wait"),
+        ("matmul:64x64x256:bf16", {"split_k": 1}, "barrier"),
+        ("matmul:64x64x256:bf16", {"split_k": 1}, "cp.async.commit"),
+        ("softmax:3x700", {"team": 128, "block": 128}, "barrier"),
+    ],
+)
+def test_a_removed_barrier_or_wait_is_caught(spec, knobs, call):
+    workload = parse_spec(spec)
+    space = BACKEND.space(workload, HOPPER, 1)
+    schedule = space.read(space.default.knobs() | knobs)
+    assert emulated_fault(workload, schedule, HOPPER) is None
+    removed = re.compile(rf'^ *call void @"llvm\.nvvm\.{call}.*$', re.MULTILINE)
+    assert "differ from the reference" in emulated_fault(workload, schedule, HOPPER, lambda ir: removed.sub("", ir))
+
+
+@pytest.mark.parametrize("target", [AMPERE, HOPPER], ids=str)
+@pytest.mark.parametrize(
+    ("spec", "instruction"),
+    [
+        ("matmul:4096x4096x4096", "fma.rn.f32"),
+        ("matmul:4096x4096x4096:bf16", "mma.sync.aligned.m16n8k16"),
+        ("matmul:1024x1024x1024:int8:tb", "mma.sync.aligned.m16n8k32"),
+        ("matmul:197x3072x768:const:bias:gelu:fast", "mma.sync.aligned.m16n8k8"),
+        ("conv2d:8x64x56x56:filters=64:kernel=3:pad=1:nhwc:const", "cp.async.cg"),
+        ("layernorm:4096x768", "shfl.sync"),
+    ],
+)
+def test_default_schedules_assemble_with_no_spills(assemble, target, spec, instruction):
+    workload = parse_spec(spec)
+    ptx = BACKEND.compile(workload, BACKEND.space(workload, target, 1).default, target).code
+    assert instruction in ptx.decode()
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", assemble(ptx, target))) == {"0"}
+
+
+@pytest.mark.parametrize("target", [AMPERE, HOPPER], ids=str)
+def test_sampled_schedules_assemble(assemble, target):
+    rng = random.Random(target.name)
+    for workload in [*(make(rng) for make in FAMILIES.values()), loops(rng, NESTS - 2)]:
+        ptx = BACKEND.compile(workload, BACKEND.space(workload, target, 1).sample(rng), target).code
+        assert "registers" in assemble(ptx, target)
+
+
+@pytest.mark.parametrize("spec", ["matmul:4096x4096x4096:f64", "matmul:1x7x100001:int8", "attention:1x8x999x80:bf16"])
+def test_the_space_only_offers_what_fits_the_gpu(spec):
+    target, rng = resolve_target("cuda-sm_86"), random.Random(0)
+    space = BACKEND.space(parse_spec(spec), target, 1)
+    for schedule in [*space.neighbours(space.default), *(space.sample(rng) for _ in range(60))]:
+        assert not exceeded(space.plan(schedule).main, target)
+    with pytest.raises(tw.Error, match="too many"):
+        space.read(space.default.knobs() | {"block_k": 256, "block_m": 512, "stages": 6})
+
+
+def test_ptx_and_predictions_need_no_gpu(assemble, tmp_path):
+    flags = ["--target", "cuda-sm_90", "--db", tmp_path / "t.db"]
+    (winner,) = cli_json("tune", "matmul:200x300x400", "--trials", 0, *flags)
+    assert (winner["origin"], winner["threads"]) == ("predicted", 1)
+    cli("compile", "matmul:200x300x400", "--emit", "asm", "-o", tmp_path / "layer", *flags)
+    assert "registers" in assemble((tmp_path / "layer.ptx").read_bytes(), HOPPER)
+    assert "--emit asm" in cli("compile", "matmul:2x3x4", "-o", tmp_path / "layer", *flags, status=2).stderr
