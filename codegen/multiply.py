@@ -24,6 +24,18 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 _BFLOAT = _BFloat()
 
 
+def lane_of(vectors: Vectors, held: Value, lane: int, instruction: Instruction) -> Value:
+    """One word of a register in every lane, in the form that LLVM folds into the instruction."""
+    if instruction.element == BF16 and instruction.features <= vectors.fn.module.target.features:
+        # It matches BFDOT by lane only on a register that it cannot see the load of.
+        words = ir.VectorType(_BFLOAT, 2 * held.lanes)
+        opaque = held.builder.asm(
+            ir.FunctionType(words, [words]), "", "=w,0", [held.convert("bitcast", words).raw], False
+        )
+        held = Value(held.builder, opaque).convert("bitcast", held.type)
+    return held.shuffle(held, (lane,) * held.lanes)
+
+
 @dataclass(frozen=True)
 class Multiplier:
     vectors: Vectors

@@ -43,10 +43,6 @@ class Report:
 
 
 class Station:
-    """Dask keeps it with the worker, as a plug-in."""
-
-    name = NAME
-
     def __init__(self, targets: Sequence[Target], cores: int, machine: str) -> None:
         self.targets, self.cores, self.machine, self.runner = targets, cores, machine, Runner()
 
@@ -71,7 +67,7 @@ class Station:
 
 def at_station(method: str, *arguments: Any) -> Any:
     """The task that Dask is given."""
-    return getattr(dask_module().get_worker().plugins[NAME], method)(*arguments)
+    return getattr(dask_module().get_worker().extensions[NAME], method)(*arguments)
 
 
 def offer(target: Target) -> str:
@@ -108,18 +104,18 @@ def is_loopback(host: str) -> bool:
 def worker_for(station: Station, address: str, host: str | None = None) -> Any:
     """It listens on loopback if the scheduler does, and otherwise on the interface that reaches the scheduler."""
     protocol, scheduler, _ = parse_address(address)
-    return dask_module().Worker(
+    worker = dask_module().Worker(
         address,
-        **{"protocol": protocol, "host": host or (LOOPBACK if is_loopback(scheduler) else None)},
-        **{
-            "nthreads": 1,
-            "memory_limit": 0,
-            "death_timeout": 3 * CONNECT_SECONDS,
-            "dashboard_address": f"{LOOPBACK}:0",
-        },
+        protocol=protocol,
+        host=host or (LOOPBACK if is_loopback(scheduler) else None),
+        dashboard_address=f"{LOOPBACK}:0",
+        nthreads=1,
+        memory_limit=0,
+        death_timeout=3 * CONNECT_SECONDS,
         resources={offer(target): station.cores for target in station.targets},
-        plugins=(station,),
     )
+    worker.extensions[NAME] = station
+    return worker
 
 
 def scheduler_at(address: str) -> Any:
@@ -143,7 +139,7 @@ def serve(make: Callable[[], Any], address: str, on_start: Callable[[Any], None]
         with dask.config.set(_QUIET):
             asyncio.run(run())
     except (OSError, RuntimeError, TypeError) as error:
-        raise ClusterError(f"cannot use {address}: {error.__cause__ or error}") from None
+        raise ClusterError(f"cannot use {address}: {str(error.__cause__ or '') or error}") from None
 
 
 @contextmanager

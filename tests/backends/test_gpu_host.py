@@ -85,7 +85,7 @@ before = state["to_device"]
 compiled(ids)
 assert state["to_device"] - before == ids.nbytes
 assert sum(row["share"] for row in compiled.profile(ids, rounds=1)) == pytest.approx(1)
-with pytest.raises(tw.Error, match="out of range"): compiled(ids + 15)
+with pytest.raises(tw.Error, match="outside the range"): compiled(ids + 15)
 """
     python(PRELUDE + script, env=driver)
 
