@@ -11,7 +11,7 @@ from ..schedules.layout import Layout, ceil_div
 from ..schedules.plan import Plan
 from .builder import Span
 from .epilogue import Strip, View, apply_epilogue
-from .multiply import Lane, Multiplier
+from .multiply import Multiplier
 from .panels import Lines, Panel
 from .values import Index, Pointer, Value
 from .vectors import Vectors
@@ -97,7 +97,7 @@ class _Words:
             held = self.shared(self.rows(i - lane, step), layout, self.tile.rows - i + lane)
         else:
             return vectors.broadcast(self.rows(i, step))
-        return Lane(held, lane)
+        return held.shuffle(held, (lane,) * vectors.lanes)
 
     def column(self, step: int, j: int) -> Value:
         vectors, plan, layout = self.vectors, self.plan, self.plan.column_source.layout

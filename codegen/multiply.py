@@ -24,14 +24,6 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 _BFLOAT = _BFloat()
 
 
-class Lane(Value):
-    """One word of a register, in every lane."""
-
-    def __init__(self, register: Value, number: int) -> None:
-        super().__init__(register.builder, register.shuffle(register, (number,) * register.lanes).raw)
-        self.register, self.number = register, number
-
-
 @dataclass(frozen=True)
 class Multiplier:
     vectors: Vectors
@@ -80,11 +72,6 @@ class Multiplier:
     def _native(self, total: Value, row: Value, column: Value) -> Value:
         instruction = self.instruction
         assert instruction.element and instruction.intrinsic
-        if instruction.lane_assembly and isinstance(row, Lane):
-            operands = [each.raw for each in (total, column, row.register)]
-            signature = ir.FunctionType(total.type, [each.type for each in operands])
-            text = instruction.lane_assembly.format(row.number)
-            return Value(total.builder, total.builder.asm(signature, text, "=w,0,w,w", operands, side_effect=False))
         element: Type = _BFLOAT if instruction.element == BF16 else element_type(instruction.element)
         words = ir.VectorType(element, instruction.bits // instruction.element.bits)
         # Only the second operand can be a lane, and only the first unsigned.

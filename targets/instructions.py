@@ -32,8 +32,6 @@ class Instruction:
     """With 2, a vector is a matrix of two lines by two words, and the sum is their 2x2 product."""
     by_lane: bool = False
     """One operand is a lane of a register, so one load serves several broadcasts."""
-    lane_assembly: str | None = None
-    """Its spelling by lane, with `{}` for the lane, if LLVM would not choose that form."""
     slots: float = 1
     """Its time on the arithmetic units, in fused multiply-adds."""
     temporaries: int = 0
@@ -129,8 +127,8 @@ INSTRUCTIONS = (
     ),
     _SDOT,
     _BFDOT,
+    # BFDOT has a form by lane too, but LLVM 22 never selects it.
     *(replace(each, name=f"{each.name}.lane", by_lane=True) for each in (_FMA[-1], _SDOT)),
-    replace(_BFDOT, name="bfdot.lane", by_lane=True, lane_assembly="bfdot $0.4s, $2.8h, $3.2h[{}]"),
     Instruction("smmla", 128, _needs("i8mm"), (INT8,), INT8, f"{_NEON}.smmla.v4i32.v16i8", rows=2),
     Instruction("bfmmla", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfmmla", rows=2),
     *widening(_FMA),

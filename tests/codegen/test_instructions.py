@@ -43,7 +43,6 @@ CASES = [
     ("aarch64-neoverse-v1", "int8", "sdot.lane", r"sdot\s+v\d+\.4s.*\.4b\[3\]"),
     ("aarch64-neoverse-v1", "int8", "smmla", r"smmla\s+v\d+\.4s"),
     ("aarch64-neoverse-v1", "bf16", "bfdot", r"bfdot\s+v\d+\.4s"),
-    ("aarch64-neoverse-v1", "bf16", "bfdot.lane", r"bfdot\s+v\d+\.4s.*\.2h\[3\]"),
     ("aarch64-neoverse-v1", "bf16", "bfmmla", r"bfmmla\s+v\d+\.4s"),
 ]
 SHAPES = ["matmul:23x37x131:bias:relu", "matmul:14x70x200:tb:const", "conv2d:1x16x6x7:filters=19:kernel=3:pad=1:const"]
