@@ -17,7 +17,8 @@ def run_bench(
     sources: Sequence[str], shapes: Shapes, compiler: Compiler, rounds: int, say: Callable[[str], None]
 ) -> list[Comparison]:
     setting, models = compiler.setting, [open_model(each) for each in sources if is_model(each)]
-    given, tally = shapes_for(models, shapes), read_sources([each for each in sources if not is_model(each)])
+    tally = read_sources([each for each in sources if not is_model(each)], None if models else shapes)
+    given = shapes_for(models, shapes if models else None)
     device_for(setting.target)
     programs = [compiler.program(model.specialise(given)) for model in models]
     keys = usable_keys(tally, lambda _: [setting]) if tally.counts or not models else []

@@ -42,6 +42,7 @@ def compile(
     max_workspace: int | str | None = None,
     strict: bool = False,
     record_misses: PathLike | None = None,
+    fast: bool = False,
 ) -> Any:
     """Compile a workload or a model with its schedules from the tuning database. This never starts tuning.
 
@@ -61,11 +62,9 @@ def compile(
         strict: Raise an error unless the database has every exact winner.
         record_misses: A shape list to append each missed workload to. By default `TILEWRIGHT_RECORD_MISSES`.
     """
-    setting = Setting.resolve(target, threads, cache, objective, max_workspace)
-    compiler = Compiler(setting, cache is not None, db, strict, record_misses)
+    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, strict, record_misses, fast)
     if not is_model(source):
-        shapes_for([], shapes)
-        return build(compiler.choose(source), {} if constants is None else constants)
+        return build(compiler.choose(source, shapes, inputs), {} if constants is None else constants)
     model = open_model(source, inputs, constants)
     given = shapes_for([model], shapes, inputs)
     if None in model.settle(given).values():
@@ -80,9 +79,25 @@ class Compiler:
     db: PathLike | None
     strict: bool
     misses: PathLike | None
+    fast: bool = False
 
-    def choose(self, source: Source) -> Choice:
-        workloads = list(read_sources(source).counts)
+    @staticmethod
+    def of(
+        db: PathLike | None = None,
+        target: str | None = None,
+        threads: int | None = None,
+        cache: str | None = None,
+        objective: str | None = None,
+        max_workspace: int | str | None = None,
+        strict: bool = False,
+        record_misses: PathLike | None = None,
+        fast: bool = False,
+    ) -> "Compiler":
+        setting = Setting.resolve(target, threads, cache, objective, max_workspace)
+        return Compiler(setting, cache is not None, db, strict, record_misses, fast)
+
+    def choose(self, source: Source, shapes: Shapes | None = None, inputs: object = None) -> Choice:
+        workloads = list(read_sources(source, shapes, inputs).counts)
         if len(workloads) != 1:
             raise SpecError(f"compile takes one workload, but {quote(source)} has {len(workloads)}; give one spec")
         return self._look_up([Key(workloads[0], self.setting)])[0]

@@ -14,6 +14,7 @@ from ..codegen.kernel import ENTRY, VERSION
 from ..codegen.machine import emit_object
 from ..ir.attention import Attention
 from ..ir.contraction import Contraction
+from ..ir.custom import Custom
 from ..ir.dtypes import Array
 from ..ir.errors import TargetError
 from ..ir.nest import Nest
@@ -22,6 +23,7 @@ from ..runtime.buffers import address_of, allocate, allocate_fenced
 from ..runtime.loader import Loaded, load, load_module
 from ..runtime.timer import NativeTimer
 from ..schedules.attention_menu import AttentionMenu
+from ..schedules.block_plan import BlockMenu
 from ..schedules.contraction_menu import ContractionMenu
 from ..schedules.knobs import Knobs
 from ..schedules.loop_menu import LoopMenu
@@ -30,13 +32,15 @@ from ..targets.host import host_target
 from ..targets.target import CpuTarget
 from .protocols import Artifact, Executable, Timer
 
-_MENUS: dict[type, Any] = {Contraction: ContractionMenu, Nest: LoopMenu, Attention: AttentionMenu}
+_MENUS: dict[type, Any] = {Contraction: ContractionMenu, Nest: LoopMenu, Attention: AttentionMenu, Custom: BlockMenu}
 
 
 class CpuBackend:
     version = VERSION
 
     def accept(self, workload: Workload) -> Workload:
+        if isinstance(workload, Custom):
+            _ = workload.definition  # A spec alone has none.
         return workload
 
     def space(self, workload: Workload, target: CpuTarget, threads: int) -> Space:

@@ -38,8 +38,7 @@ def graph(
 def kernel(
     source: str, shapes: Shapes, constants: Mapping[str, Any], compiler: Compiler, form: str, output: Path
 ) -> dict[str, Any]:
-    shapes_for([], shapes)
-    choice = compiler.choose(source)
+    choice = compiler.choose(source, shapes)
     if form in _TEXT:
         written = export_text([choice], compiler.setting.target, form, output)
         note(f"{choice.key.workload} ({choice.origin}): {choice.schedule}")

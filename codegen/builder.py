@@ -103,8 +103,9 @@ class Function:
         return self.value(ir.FormattedConstant(PTR, function.raw.get_reference()))
 
     def local(self, element: Type, count: int) -> Pointer:
-        """An array on the stack. Ask for it before any control flow."""
-        raw = self.builder.alloca(element, I32(count))
+        """An array on the stack."""
+        with self.builder.goto_entry_block():
+            raw = self.builder.alloca(element, I32(count))
         raw.type = PTR
         return Pointer(self.value(raw), element)
 

@@ -6,13 +6,11 @@ from pathlib import Path
 
 import llvmlite
 
-from .. import codegen, ir, schedules, targets
-
 
 @cache
 def generator_digest() -> str:
     digest = hashlib.sha256(llvmlite.__version__.encode())
-    for package in (ir, targets, schedules, codegen):
-        for path in sorted(Path(str(package.__file__)).parent.rglob("*.py")):
+    for folder in ("ir", "targets", "schedules", "codegen"):
+        for path in sorted((Path(__file__).parents[1] / folder).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -89,7 +89,7 @@ def _real(fn: Function, name: str, dtype: DType, x: Value, *others: Value) -> Va
         target = fn.module.target
         scale = target.unit.scale if target.unit.scale and x.lanes * dtype.bits == target.vector_bits else None
         return transcendental.exp(x, scale and scale.format("ps" if dtype == F32 else "pd"))
-    if name in (*LIBM, "pow", "fmod"):
+    if name in LIBM:
         result = x
         for lane in range(x.lanes):
             scalars = (each.lane(lane) for each in (x, *others))

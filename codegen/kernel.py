@@ -5,6 +5,7 @@
 `arguments` holds the workload's operands in order, then the workspace.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -44,6 +45,12 @@ class Frame:
     def pointer(self, name: str, dtype: DType) -> Pointer:
         """To an operand, or to a staged copy."""
         return self._homes[name].to(element_type(dtype))
+
+    def within(self, homes: Mapping[str, Pointer], scratch: Pointer) -> "Frame":
+        """For a part of the kernel that has arrays and scratch of its own."""
+        inner = copy.copy(self)
+        inner._homes, inner.scratch = {**self._homes, **homes}, scratch
+        return inner
 
 
 Phase: TypeAlias = Callable[[Frame, Index], None]

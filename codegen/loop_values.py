@@ -1,7 +1,6 @@
 """A loop nest's expression, computed for all the cells of a tile together."""
 
 import itertools
-import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..ir.expr import Expr, nodes
-from ..ir.functions import REDUCTIONS
+from ..ir.functions import REDUCTIONS, identity
 from ..ir.indexing import Affine
 from ..schedules.layout import ceil_div
 from ..schedules.loop_form import Address
@@ -91,7 +90,7 @@ class TileValues:
         fn, extents, (loops, written, across) = self._fn, self._form.extents, self._plan.loops(node)
         lanes = self._lanes if across or vector_axis(node, cells[0]) else 1
         spread = min(self._plan.schedule.vectors, ceil_div(extents[across], lanes)) if across else 1
-        sums = [constant(fn, _identity(node), node.dtype).spread(lanes)] * (len(cells) * spread)
+        sums = [constant(fn, identity(node.op, node.dtype), node.dtype).spread(lanes)] * (len(cells) * spread)
 
         def run(depth: int, cells: Sequence[Cell]) -> None:
             self.hoist(node.arguments[0], cells)
@@ -153,11 +152,6 @@ class TileValues:
         while half := total.lanes // 2:
             total = self._combine(node, total.shuffle(total, range(half)), total.shuffle(total, range(half, 2 * half)))
         return total
-
-
-def _identity(node: Expr) -> float:
-    low, high = node.dtype.limits
-    return {"sum": -0.0 if node.dtype.is_real else 0, "prod": 1, "max": low, "min": high, "nanmax": -math.inf}[node.op]
 
 
 def _product_among(terms: Sequence[Expr]) -> Expr | None:

@@ -91,7 +91,7 @@ class Nest:
                     depth=depth,
                     stretches=self._stretches,
                     views={name: view.at(**start) for name, view in views.items() if name not in ("a", "b")},
-                    continues=plan.k.blocks > 1 and depth.start > self.shares["k"].start,
+                    continues=plan.product.accumulates or (plan.k.blocks > 1 and depth.start > self.shares["k"].start),
                     completes=plan.k.threads == 1 and depth.stop >= depth.extent,
                 )
                 microkernel(self.vectors, plan, tile)

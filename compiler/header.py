@@ -24,7 +24,7 @@ _RESERVED = re.compile(
     |main|getpid|getauxval|sysctlbyname|memmove|sched_yield|memcpy|memset|pthread_\w+|tilewright_\w+|_[A-Z_]\w*""",
     re.VERBOSE,
 )
-_LIBM = {name + suffix for name in (*LIBM, "pow", "fmod", "floor", "ceil", "roundeven") for suffix in ("", "f")}
+_LIBM = {name + suffix for name in (*LIBM, "floor", "ceil", "roundeven") for suffix in ("", "f")}
 
 
 def function_name(stem: Path) -> str:

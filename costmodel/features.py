@@ -7,6 +7,7 @@ from typing import Any
 
 from ..ir.attention import Attention
 from ..ir.contraction import Contraction
+from ..ir.custom import Custom
 from ..ir.indexing import offset
 from ..ir.nest import Nest
 from ..schedules.attention_plan import AttentionPlan
@@ -139,3 +140,8 @@ def _(lowered: Nest) -> dict[str, float]:
 @traits.register
 def _(lowered: Attention) -> dict[str, float]:
     return {"queries": log2(lowered.queries), "keys": log2(lowered.keys) / 2, "depth": 2 * log2(lowered.depth)}
+
+
+@traits.register
+def _(lowered: Custom) -> dict[str, float]:
+    return {f"{x.name} {axis}": log2(size) for x in lowered.operands for axis, size in enumerate(x.shape)}

@@ -1,5 +1,6 @@
 """The prior: measurements that ship with the package, and the networks fitted to them. Both are plain data."""
 
+import contextlib
 import io
 import json
 import lzma
@@ -12,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..backends.registry import backend_for, space_for
+from ..ir.errors import ScheduleError
 from ..ir.spec import parse_spec
 from ..ir.text import write_file
 from ..schedules.key import Key, Setting
@@ -54,6 +56,15 @@ class Survey:
         row = {"workload": str(self.key.workload), "target": setting.target.name, "processor": self.processor}
         more = {"caches": astuple(setting.target.caches), "threads": setting.threads, "cache": setting.cache}
         return json.dumps(row | more | {"knobs": self.knobs, "trials": self.trials}, separators=(",", ":"))
+
+    def legal(self) -> Self:
+        """Without the trials that the generator no longer accepts."""
+        space, trials = space_for(self.key), []
+        for row in self.trials:
+            with contextlib.suppress(ScheduleError):
+                space.read(dict(zip(self.knobs, row, strict=False)))
+                trials.append(row)
+        return replace(self, trials=trials)
 
     def times(self, count: int | None = None) -> dict[Knobs, float]:
         family = space_for(self.key).menu.family

@@ -69,7 +69,8 @@ def fit(databases: Annotated[list[Path] | None, typer.Argument()] = None, folder
     """Fit the prior again. Databases measured on this machine replace what it has from this processor."""
     surveys = list(Prior.load(folder).surveys) if folder.exists() else []
     new = [survey for path in databases or () for survey in _surveys(path)]
-    surveys = [survey for survey in surveys if survey.processor not in {each.processor for each in new}] + new
+    surveys = [old.legal() for old in surveys if old.processor not in {each.processor for each in new}] + new
+    surveys = [survey for survey in surveys if len(survey.trials) >= MIN_TRIALS]
     Prior.fit(surveys).save(folder)
     size = sum(path.stat().st_size for path in folder.iterdir())
     print(f"{sum(len(each.trials) for each in surveys):,} trials of {len(surveys)} keys, in {size:,} bytes")

@@ -2,7 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import util
 from numbers import Integral
@@ -17,6 +18,20 @@ from ..ir.graph import Graph, Tensor
 
 Shapes: TypeAlias = Mapping[str, Sequence[int] | int | str]
 """For an input's name its shape, and for a symbolic size's name that size. Either may be text, as in `1x128`."""
+
+
+MALFORMED = (ValueError, TypeError, IndexError, KeyError, AttributeError, ArithmeticError, StopIteration)
+"""What a malformed operation can cause in a translator or in NumPy, whichever of its numbers is wrong."""
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{name}: {error}") from None
+    except MALFORMED as error:
+        raise GraphError(f"{name} is damaged ({type(error).__name__}: {str(error)[:200]})") from None
 
 
 @dataclass(frozen=True)
@@ -55,7 +70,7 @@ class ModelSource(ABC):
 
     def settle(self, given: Shapes) -> dict[str, tuple[int, ...] | None]:
         """Each input's shape, or None where a size is still open. One input's shape also settles the names in it."""
-        shapes = {name: _shape(name, each) for name, each in given.items() if name in self.size_names}
+        shapes = {name: parse_shape(name, each) for name, each in given.items() if name in self.size_names}
         named = {name: shape for name, shape in shapes.items() if name not in self.inputs}
         for name, declared in self.inputs.items():
             if name in shapes and not declared.admits(shapes[name]):
@@ -98,26 +113,65 @@ class ModelSource(ABC):
 
 
 def is_model(source: object) -> bool:
-    if isinstance(source, str | os.PathLike):
-        return str(source).lower().endswith(".onnx")
-    return callable(source) or type(source).__name__ == "ModelProto"
+    return _kind(source) is not None
 
 
-def open_model(source: object, inputs: object = None, constants: Mapping[str, object] | None = None) -> ModelSource:
-    """An ONNX file or ModelProto, or a function with example `inputs`."""
-    if callable(source):
+def open_model(source: Any, inputs: object = None, constants: Mapping[str, object] | None = None) -> ModelSource:
+    """A file or an object of ONNX, MLIR, JAX or PyTorch, or a function of NumPy arrays. Code needs example `inputs`."""
+    kind, fixed = _kind(source), {} if constants is None else constants
+    if not isinstance(fixed, Mapping):
+        raise OperandError(f"constants must map names to arrays, not be {type(constants).__name__}")
+    if fixed and kind in ("numpy", "torch"):
+        raise OperandError(
+            "code takes no constants; its weights, and the arrays that it closes over, are its constants"
+        )
+    if kind in _PACKAGES and not util.find_spec(_PACKAGES[kind]):
+        raise Error(f"reading this model needs an extra; run `pip install 'tilewright[{kind}]'`")
+    if kind == "numpy":
         from .tracing import TracedFunction
 
-        if constants:
-            raise OperandError("a function takes no constants; the arrays that it closes over are its constants")
         return TracedFunction(source, inputs)
-    if not util.find_spec("onnx"):
-        raise Error("reading ONNX models needs the package onnx; run `pip install 'tilewright[onnx]'`")
+    if kind == "torch":
+        from .pytorch.module import TorchModel
+
+        return TorchModel(source, inputs)
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and not _is_mlir_text(source)):
+        source = Path(source).expanduser()
+    if kind == "mlir":
+        from .mlir.reader import MlirModel
+
+        return MlirModel(source if isinstance(source, Path | str) else _lowered(source, inputs), fixed)
     from .onnx.reader import OnnxModel
 
-    if not isinstance(constants or {}, Mapping):
-        raise OperandError(f"constants must map names to arrays, not be {type(constants).__name__}")
-    return OnnxModel(Path(source).expanduser() if isinstance(source, str | os.PathLike) else source, constants or {})
+    return OnnxModel(source, fixed)
+
+
+_PACKAGES = {"onnx": "onnx", "mlir": "iree"}
+
+
+def _kind(source: object) -> str | None:
+    """It goes by names, so that no framework is imported for the question."""
+    if isinstance(source, str | os.PathLike):
+        suffix = str(source)[-5:].lower()
+        return suffix[1:] if suffix in (".onnx", ".mlir") else "mlir" if _is_mlir_text(source) else None
+    homes = {each.__module__.partition(".")[0] for each in type(source).__mro__}
+    if "torch" in homes and (callable(source) or hasattr(source, "graph_signature")):
+        return "torch"
+    if homes & {"jax", "jaxlib"} and (hasattr(source, "as_text") or hasattr(source, "lower")):
+        return "mlir"
+    return "numpy" if callable(source) else "onnx" if type(source).__name__ == "ModelProto" else None
+
+
+def _is_mlir_text(source: object) -> bool:
+    return isinstance(source, str) and "func.func" in source
+
+
+def _lowered(source: Any, inputs: object) -> str:
+    if not hasattr(source, "as_text"):
+        if inputs is None:
+            raise OperandError("a JAX function needs example inputs to be traced; pass inputs=(x, ...)")
+        source = source.lower(*inputs) if isinstance(inputs, tuple | list) else source.lower(inputs)
+    return str(source.as_text())
 
 
 def shapes_for(models: Sequence[ModelSource], shapes: Shapes | None, inputs: object = None) -> Shapes:
@@ -143,7 +197,7 @@ def shapes_for(models: Sequence[ModelSource], shapes: Shapes | None, inputs: obj
     return {**{name: np.shape(array) for name, array in examples if is_open}, **(shapes or {})}
 
 
-def _shape(name: str, given: object) -> tuple[int, ...]:
+def parse_shape(name: str, given: object) -> tuple[int, ...]:
     if isinstance(given, str):
         parts = [each.strip() for each in given.lower().replace(",", "x").split("x")] if given.strip() else []
         given = [int(each) if each.isascii() and each.isdigit() and len(each) < 12 else each for each in parts]

@@ -10,7 +10,7 @@ import numpy as np
 from ..ir.dtypes import BOOL
 from ..ir.errors import GraphError
 from ..ir.expr import Expr, apply, cast, where
-from ..ir.functions import LIBM
+from ..ir.functions import IN_NUMPY
 from ..ir.graph import Tensor
 from ..ir.interpreter import constant_value
 from .ops import elementwise as ops
@@ -23,7 +23,7 @@ _RENAMED = {
     **{"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne", "left_shift": "shl", "right_shift": "shr"},
     **{f"bitwise_{name}": name for name in ("and", "or", "xor")},
     **{name: name for name in ("maximum", "minimum", "fmod", "sqrt", "exp", "log", "tanh", "erf")},
-    **{name.replace("a", "arc", 1) if name.startswith("a") else name: name for name in LIBM},
+    **{name.replace("a", "arc", 1) if name.startswith("a") else name: name for name in IN_NUMPY},
 }
 
 
@@ -57,6 +57,7 @@ _ELEMENTWISE: Mapping[str, Callable[..., Expr]] = {
     "square": lambda x: x * x,
     "reciprocal": lambda x: ops.quotient(cast(1, x.dtype), x),
     "sign": ops.sign,
+    "arctan2": lambda y, x: apply("atan2", y, x),
     "exp2": lambda x: apply("pow", 2, x),
     "logaddexp": lambda x, y: (
         apply("maximum", x, y) + apply("log1p", apply("exp", where(apply("eq", x, y), 0, -apply("abs", x - y))))

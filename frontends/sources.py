@@ -2,19 +2,20 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from ..compiler.pipeline import optimise
 from ..ir.errors import SpecError
 from ..ir.spec import OPERATORS, parse_spec
+from .kernels import is_kernel, kernel_workload
 from .models import Shapes, is_model, open_model, shapes_for
 from .shape_lists import read_shape_list
 from .suites import suite
 from .tally import Tally
 
-Source: TypeAlias = str | os.PathLike[str] | Callable[..., Any]
+Source: TypeAlias = str | os.PathLike[str] | Any
 
 
 def read_sources(
@@ -24,17 +25,20 @@ def read_sources(
     constants: Mapping[str, object] | None = None,
 ) -> Tally:
     """A model gives the workloads that are left after its graph's passes."""
-    tally, is_one = Tally(), isinstance(sources, str) or callable(sources) or not isinstance(sources, Iterable)
+    tally, is_one = Tally(), isinstance(sources, str) or is_model(sources) or not isinstance(sources, Iterable)
     listed: list[Any] = [sources] if is_one else list(sources)  # type: ignore[arg-type]
     models = {place: open_model(source, inputs, constants) for place, source in enumerate(listed) if is_model(source)}
-    given = shapes_for(list(models.values()), shapes, inputs)
+    given = shapes_for(list(models.values()), None if any(map(is_kernel, listed)) and not models else shapes, inputs)
     for place, source in enumerate(listed):
         if place in models:
             tally.add_model(models[place], optimise(models[place].specialise(given)))
             continue
+        if is_kernel(source):
+            tally.add(kernel_workload(source, inputs, shapes))
+            continue
         if not isinstance(source, str | os.PathLike):
             raise SpecError(
-                f"a source is a spec, suite:NAME, the path of a file or a function, not {type(source).__name__}"
+                f"a source is a spec, suite:NAME, the path of a file, a model or a kernel, not {type(source).__name__}"
             )
         head, colon, rest = str(source).strip().lower().partition(":")
         is_text = isinstance(source, str) and colon

@@ -32,13 +32,9 @@ class TracedFunction(ModelSource):
     def __init__(self, function: Callable[..., Any], examples: object) -> None:
         self._function = getattr(function, "traced_function", function)
         self.name = getattr(self._function, "__name__", type(self._function).__name__)
-        if examples is None:
-            raise OperandError(f"{self.name} needs example inputs to be traced; pass inputs=(x, ...)")
-        listed = examples if isinstance(examples, tuple | list) else [examples]
-        self._arguments = dict(examples) if isinstance(examples, Mapping) else dict(enumerate(listed))
-        """By position or by keyword."""
+        self._arguments = named_arguments(self.name, examples)
         self._names = {
-            key: _parameter(self._function, key) for key, value in self._arguments.items() if is_array(value)
+            key: parameter_name(self._function, key) for key, value in self._arguments.items() if is_array(value)
         }
         arrays: dict[str, Any] = {name: self._arguments[key] for key, name in self._names.items()}
         self.inputs = {name: Declared(supported(array.dtype), array.shape) for name, array in arrays.items()}
@@ -80,7 +76,15 @@ class TracedFunction(ModelSource):
         return named
 
 
-def _parameter(function: Callable[..., Any], key: int | str) -> str:
+def named_arguments(name: str, examples: object) -> dict[Any, Any]:
+    """By position or by keyword."""
+    if examples is None:
+        raise OperandError(f"{name} needs example inputs to be traced; pass inputs=(x, ...)")
+    listed = examples if isinstance(examples, tuple | list) else [examples]
+    return dict(examples) if isinstance(examples, Mapping) else dict(enumerate(listed))
+
+
+def parameter_name(function: Callable[..., Any], key: int | str) -> str:
     if isinstance(key, str):
         return key
     try:

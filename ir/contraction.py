@@ -30,6 +30,8 @@ class Contraction:
     epilogue: Expr
     extras: tuple[Expr, ...] = ()
     """The loads that the epilogue's other names stand for."""
+    accumulates: bool = False
+    """Whether the sum begins with what `out` holds."""
 
     @property
     def roles(self) -> Mapping[str, Axes]:

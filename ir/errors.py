@@ -17,6 +17,10 @@ class GraphError(Error):
     """A model or a traced function cannot be read, or its shapes or types do not fit together."""
 
 
+class KernelError(Error):
+    """A kernel in `tilewright.language` has a mistake."""
+
+
 class OperandError(Error):
     """An array does not fit the kernel that it was given to."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .dtypes import Array
+from .dtypes import Array, DType
 
 _REAL, _WHOLE = ("float",), ("int", "uint")
 _NUMBER, _BITS = (*_REAL, *_WHOLE), (*_WHOLE, "bool")
@@ -32,32 +32,21 @@ class Reduction:
     meaning: Callable[..., Array]
 
 
-def _erf(x: Array) -> Array:
-    return np.fromiter(map(math.erf, x.flat), x.dtype, x.size).reshape(x.shape)
+def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
+    return lambda x: np.fromiter(map(function, x.flat), x.dtype, x.size).reshape(x.shape)
+
+
+_erf = _each(math.erf)
 
 
 def _gelu(x: Array) -> Array:
     return np.asarray(x * 0.5 * (1 + _erf(np.asarray(x * math.sqrt(0.5)))))
 
 
-LIBM = (
-    "sin",
-    "cos",
-    "tan",
-    "asin",
-    "acos",
-    "atan",
-    "sinh",
-    "cosh",
-    "asinh",
-    "acosh",
-    "atanh",
-    "expm1",
-    "log1p",
-    "log2",
-    "log10",
-)
-"""These call the C library for each element, as `pow` and `fmod` do."""
+_TRIGONOMETRY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+IN_NUMPY = (*_TRIGONOMETRY, "expm1", "log1p", "log2", "log10")
+LIBM = (*IN_NUMPY, "erfc", "atan2", "pow", "fmod")
+"""On floats, these call the C library for each element."""
 
 FUNCTIONS: Mapping[str, Function] = {
     "add": Function(np.add, 2, _NUMBER),
@@ -83,7 +72,9 @@ FUNCTIONS: Mapping[str, Function] = {
     "ceil": Function(np.ceil),
     "round": Function(np.rint),
     "pow": Function(np.power, 2, cost=400),
-    **{name: Function(getattr(np, name), cost=400) for name in LIBM},
+    "atan2": Function(np.atan2, 2, cost=400),
+    "erfc": Function(_each(math.erfc), cost=400),
+    **{name: Function(getattr(np, name), cost=400) for name in IN_NUMPY},
     "lt": Function(np.less, 2, _ORDERED, compares=True),
     "le": Function(np.less_equal, 2, _ORDERED, compares=True),
     "eq": Function(np.equal, 2, _ORDERED, compares=True),
@@ -104,3 +95,9 @@ REDUCTIONS: Mapping[str, Reduction] = {
     # The largest term that is not NaN, or minus infinity. It takes one instruction a vector, where `max` takes three.
     "nanmax": Reduction("fmax", lambda x, **options: np.fmax.reduce(x, initial=-np.inf, **options)),
 }
+
+
+def identity(reduction: str, dtype: DType) -> float:
+    """What a reduction starts from."""
+    low, high = dtype.limits
+    return {"sum": -0.0 if dtype.is_real else 0, "prod": 1, "max": low, "min": high, "nanmax": low}[reduction]

@@ -9,6 +9,7 @@ import numpy as np
 from .attention import Attention
 from .contraction import SUM
 from .conv2d import Conv2d
+from .custom import Custom
 from .dtypes import BOOL, F32, Array
 from .evaluate import Estimate, estimate, estimate_epilogue
 from .loops import Loops
@@ -25,6 +26,8 @@ def expectation(workload: Workload, inputs: Mapping[str, Array]) -> Estimate:
     """The result, and the error that rounding explains in each element, for inputs whose signs are random."""
     if isinstance(workload, Loops):
         return estimate(workload.nest, inputs)
+    if isinstance(workload, Custom):
+        return workload.definition.expectation(inputs)
     values = {name: np.asarray(array).astype(np.float64) for name, array in inputs.items()}
     with np.errstate(all="ignore"):
         result = _operator(workload, values)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from .attention import Attention
 from .contraction import SUM
 from .conv2d import LAYOUTS, Conv2d, Pair
+from .custom import Custom
 from .dtypes import DTYPES, OPERATOR_DTYPES, DType
 from .errors import SpecError, quote
 from .expr import Expr, symbol
@@ -190,17 +191,29 @@ def _loops(sizes: str, options: _Options) -> Workload:
     axes = axes_for([_size(each, "a size") for each in sizes.split("x")])
     known: dict[str, Expr | Operand] = {each.name: each for each in axes}
     for name in options.rest():
-        declared = None if options.is_bare(name) else re.fullmatch(r"(\w+)\s*\[(.*)\]", options.value(name))
-        if not declared or declared[1] not in DTYPES:
-            raise SpecError(f"declare the input {quote(name)} as in x=f32[4,8]; the types are {', '.join(DTYPES)}")
+        operand = _declared(name, options)
         if not re.fullmatch(r"[a-z][a-z0-9_]{0,30}", name) or keyword.iskeyword(name) or name in (*known, "inf", "nan"):
             raise SpecError(f"{quote(name)} cannot name an input")
-        shape = tuple(_size(each, f"a size of {name}") for each in declared[2].split(","))
-        known[name] = Operand(name, tuple(each.extent for each in axes_for(shape)), DTYPES[declared[1]])
+        known[name] = operand
     workload = Loops(Nest(axes, parse(options.value("out"), known)))
     if unused := [name for name, each in known.items() if isinstance(each, Operand) and each not in workload.inputs]:
         raise SpecError(f"the input {unused[0]} is not used")
     return workload
+
+
+def _declared(name: str, options: _Options) -> Operand:
+    declared = None if options.is_bare(name) else re.fullmatch(r"(\w+)\s*\[(.*)\]", options.value(name))
+    if not declared or declared[1] not in DTYPES:
+        raise SpecError(f"declare the input {quote(name)} as in x=f32[4,8]; the types are {', '.join(DTYPES)}")
+    shape = tuple(_size(each, f"a size of {name}") for each in declared[2].split(","))
+    return Operand(name, tuple(each.extent for each in axes_for(shape)), DTYPES[declared[1]])
+
+
+def _kernel(identity: str, options: _Options) -> Workload:
+    found, names = re.fullmatch(r"(\w+)@([0-9a-f]{16})", identity), options.rest()
+    if not found or names[-1:] != ["out"]:
+        raise SpecError("it is not as `tilewright best` prints a kernel; give the kernel itself, as in FILE.py:NAME")
+    return Custom(found[1], found[2], tuple(_declared(name, options) for name in names))
 
 
 _OPERATORS: dict[str, Callable[[str, _Options], Workload]] = {
@@ -210,5 +223,6 @@ _OPERATORS: dict[str, Callable[[str, _Options], Workload]] = {
     "layernorm": _layernorm,
     "attention": _attention,
     "loops": _loops,
+    "kernel": _kernel,
 }
 OPERATORS = tuple(_OPERATORS)

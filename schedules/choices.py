@@ -21,6 +21,11 @@ MAX_COMBINATIONS = 100_000
 class Choices(Knobs):
     values: tuple[tuple[str, Any], ...]
 
+    @property
+    def threads(self) -> int:
+        count = self.knobs().get("threads")
+        return count if type(count) is int else 1
+
     def knobs(self) -> dict[str, Any]:
         return dict(self.values)
 

@@ -67,6 +67,7 @@ class Product:
     epilogue: Expr
     extras: tuple[Access, ...]
     stages: tuple[Stage, ...]
+    accumulates: bool
 
     @property
     def dtype(self) -> DType:
@@ -121,6 +122,7 @@ def product_of(contraction: Contraction, instruction: Instruction) -> Product:
         epilogue,
         tuple(words.access(each.name, each, ()) for each in extras),
         tuple(stages),
+        contraction.accumulates,
     )
 
 

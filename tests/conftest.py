@@ -1,9 +1,8 @@
-import importlib
 import os
 import shutil
 
 import pytest
-from helpers import TUNED
+from helpers import TUNED, optional
 
 import tilewright as tw
 
@@ -30,8 +29,7 @@ def tuned_db(_campaign, tmp_path):
 
 @pytest.fixture
 def library():
-    """Imports an optional package, under the same rule as `tool`."""
-    return importlib.import_module if os.environ.get("CI") else pytest.importorskip
+    return optional
 
 
 @pytest.fixture

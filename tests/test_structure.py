@@ -8,7 +8,7 @@ import tilewright as tw
 
 LAYERS = [
     *("ir", "targets", "schedules", "codegen", "runtime", "backends", "measure", "costmodel", "database"),
-    *("compiler", "frontends", "tuner", "experiments", "api", "cli"),
+    *("compiler", "language", "frontends", "tuner", "experiments", "api", "cli"),
 ]
 
 

@@ -37,11 +37,13 @@ def _simpler(node: Expr) -> Expr:
 
 
 def _gelu(node: Expr) -> Expr | None:
-    """x * (1 + erf(x / sqrt(2))) / 2, among any other factors."""
+    """x * (1 + erf(x / sqrt(2))) / 2, or x * erfc(-x / sqrt(2)) / 2, among any other factors."""
     for factor in Factors.of(node).above if node.op in ("mul", "div") else ():
         found = beside(factor, "add", lambda each: each.op == "erf")
-        if found and _is(found[1], 1):
-            x, number = scaled(found[0].arguments[0])
+        if factor.op == "erfc" or (found and _is(found[1], 1)):
+            x, number = scaled((found[0] if found else factor).arguments[0])
+            x, number = (x.arguments[0], -number) if x.op == "neg" and not found else (x, number)
+            number = number if found else -number
             factors = Factors.of(node, whole=x)
             is_exact = (
                 is_near(number, math.sqrt(0.5))

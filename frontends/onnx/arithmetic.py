@@ -15,26 +15,9 @@ from ..ops.layers import log_sum_below_top
 from ..ops.movement import pad, take_ranges
 from .node import TRANSLATORS, Call, element_type, translates
 
-_SAME_NAME = (
-    "Abs",
-    "Neg",
-    "Exp",
-    "Log1p",
-    "Expm1",
-    "Sqrt",
-    "Tanh",
-    "Erf",
-    "Floor",
-    "Ceil",
-    "Round",
-    "Relu",
-    "Not",
-    "Add",
-    "Sub",
-    "Mul",
-)
+_ARITHMETIC = ("Add", "Sub", "Mul", "Abs", "Neg", "Floor", "Ceil", "Round", "Relu", "And", "Or", "Xor", "Not")
 _PLAIN: Mapping[str, Callable[..., Expr]] = {
-    **{name: partial(apply, name.lower()) for name in (*_SAME_NAME, "And", "Or", "Xor")},
+    **{name: partial(apply, name.lower()) for name in (*_ARITHMETIC, "Exp", "Log1p", "Expm1", "Sqrt", "Tanh", "Erf")},
     **{name.capitalize(): partial(apply, name) for name in LIBM if name.rstrip("h").endswith(("sin", "cos", "tan"))},
     **{f"Bitwise{name}": partial(apply, name.lower()) for name in ("And", "Or", "Xor", "Not")},
     "Div": ops.quotient,
@@ -51,7 +34,7 @@ _PLAIN: Mapping[str, Callable[..., Expr]] = {
     "Sign": ops.sign,
     "IsNaN": ops.is_nan,
     "PRelu": lambda x, slope: where(x < 0, x * slope, x),
-    "HardSwish": lambda x: x * _between(x * (1 / 6) + 0.5, 0, 1),
+    "HardSwish": lambda x: x * ops.clamp(x * (1 / 6) + 0.5, 0, 1),
     "Mish": lambda x: x * apply("tanh", ops.softplus(x)),
 }
 
@@ -63,9 +46,9 @@ _WITH_ATTRIBUTES: Mapping[str, Callable[..., Expr]] = {
         where(x <= 0, apply("expm1", x) * call.get("alpha", 1.6732632423543772), x)
         * call.get("gamma", 1.0507009873554805)
     ),
-    "HardSigmoid": lambda call, x: _between(x * call.get("alpha", 0.2) + call.get("beta", 0.5), 0, 1),
+    "HardSigmoid": lambda call, x: ops.clamp(x * call.get("alpha", 0.2) + call.get("beta", 0.5), 0, 1),
     "ThresholdedRelu": lambda call, x: where(x > call.get("alpha", 1.0), x, 0),
-    "Gelu": lambda call, x: _rough_gelu(x) if call.get("approximate", "none") == "tanh" else apply("gelu", x),
+    "Gelu": lambda call, x: ops.rough_gelu(x) if call.get("approximate", "none") == "tanh" else apply("gelu", x),
     "IsInf": lambda call, x: (
         (apply("eq", x, math.inf) & call.get("detect_positive", 1))
         | (apply("eq", x, -math.inf) & call.get("detect_negative", 1))
@@ -76,14 +59,6 @@ _WITH_ATTRIBUTES: Mapping[str, Callable[..., Expr]] = {
 
 TRANSLATORS.update({name: lambda call, f=f: each(f, *call.all) for name, f in _PLAIN.items()})
 TRANSLATORS.update({name: lambda call, f=f: each(partial(f, call), *call.all) for name, f in _WITH_ATTRIBUTES.items()})
-
-
-def _between(x: Expr, low: float, high: float) -> Expr:
-    return apply("minimum", apply("maximum", x, low), high)
-
-
-def _rough_gelu(x: Expr) -> Expr:
-    return x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
 
 
 @translates("Min", "Max", "Sum", "Mean")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...ir.dtypes import INT8, INT32
 from ...ir.errors import GraphError
-from ...ir.expr import apply, cast
+from ...ir.expr import cast
 from ...ir.graph import Tensor
 from ..ops import layers as ops
 from ..ops.elementwise import axis_of, convert, each, fold, full, mean
@@ -56,7 +56,7 @@ def _einsum(call: Call) -> Tensor:
 @translates("Conv")
 def _conv(call: Call) -> Tensor:
     y = ops.convolve(call[0], call[1], _window(call, call[1].shape[2:]), call.get("group", 1))
-    return each(lambda v, b: v + b, y, _per_channel(bias, y)) if (bias := call.optional(2)) else y
+    return each(lambda v, b: v + b, y, ops.per_channel(bias, y)) if (bias := call.optional(2)) else y
 
 
 @translates("MaxPool")
@@ -93,22 +93,13 @@ def _softmax(call: Call) -> Tensor:
 def _batch_norm(call: Call) -> Tensor:
     if call.get("training_mode", 0):
         raise GraphError("training is not supported")
-    x, wide = call[0], call[0].dtype.wide
-    gamma, beta, middle, variance = (_per_channel(convert(call[place], wide), x) for place in range(1, 5))
-    scale = each(lambda g, v: g / apply("sqrt", v + call.get("epsilon", 1e-5)), gamma, variance)
-    return each(lambda v, s, t: v * s + t, x, scale, each(lambda b, m, s: b - m * s, beta, middle, scale))
+    return ops.batch_norm(call[0], call[1], call[2], call[3], call[4], call.get("epsilon", 1e-5))
 
 
 @translates("InstanceNormalization", "GroupNormalization")
 def _group_norm(call: Call) -> Tensor:
-    x, wide = call[0], call[0].dtype.wide
-    groups = x.shape[1] if call.proto.op_type == "InstanceNormalization" else call.get("num_groups")
-    rows = reshape(x, (x.shape[0], groups, -1))
-    plain = ops.layer_norm(
-        rows, 2, full(rows.shape[2:], 1, wide), full(rows.shape[2:], 0, wide), call.get("epsilon", 1e-5)
-    )
-    shaped = plain if call[1].shape == (groups,) else reshape(plain, x.shape)  # Opset 18 scales whole groups.
-    return reshape(each(lambda v, s, b: v * s + b, shaped, *(_per_channel(call[at], shaped) for at in (1, 2))), x.shape)
+    groups = call[0].shape[1] if call.proto.op_type == "InstanceNormalization" else call.get("num_groups")
+    return ops.group_norm(call[0], groups, call[1], call[2], call.get("epsilon", 1e-5))
 
 
 @translates("LayerNormalization")
@@ -116,10 +107,6 @@ def _layer_norm(call: Call) -> Sequence[Tensor]:
     x, eps, axis = call[0], call.get("epsilon", 1e-5), axis_of(call.get("axis", -1), call[0].rank)
     y = ops.layer_norm(x, axis, call[1], call.optional(2) or full(call[1].shape, 0, call[1].dtype), eps)
     return (y, *ops.statistics(x, range(axis, x.rank), eps)) if call.wants(1) or call.wants(2) else (y,)
-
-
-def _per_channel(values: Tensor, x: Tensor) -> Tensor:
-    return reshape(values, (x.shape[1], *[1] * (x.rank - 2)))
 
 
 def _rounds_up(call: Call) -> bool:

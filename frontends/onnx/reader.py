@@ -1,8 +1,7 @@
 """From an ONNX model to a graph, for given shapes of its inputs."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from onnx import helper
 
 from ...ir.errors import Error, GraphError, UnsupportedError, quote
 from ...ir.graph import Check, Graph, Tensor
-from ..models import Declared, ModelSource
+from ..models import MALFORMED, Declared, ModelSource, blaming
 from . import arithmetic, arrays, layers, resize  # noqa: F401  Each fills the table of translators.
 from .node import TRANSLATORS, Call, element_type, label_of, read_tensor
 
@@ -22,16 +21,13 @@ MAX_NESTING = 32
 MAX_NODES = 1_000_000
 """After functions are expanded."""
 
-# What a malformed node can cause in a translator or in NumPy, whichever of its numbers is wrong.
-_MALFORMED = (ValueError, TypeError, IndexError, KeyError, AttributeError, ArithmeticError, StopIteration)
-
 
 class OnnxModel(ModelSource):
     def __init__(self, source: Path | Any, constants: Mapping[str, object]) -> None:
         """`source` is a file or a ModelProto. `constants` fix some of its inputs."""
         self.name = str(source) if isinstance(source, Path) else "the ONNX model"
         self.source = source
-        with self._blaming():
+        with blaming(self.name):
             model = _load(source) if isinstance(source, Path) else source
             self._opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
             if not model.graph.output:
@@ -56,21 +52,12 @@ class OnnxModel(ModelSource):
             self._outputs = [each.name for each in model.graph.output]
 
     def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
-        with self._blaming():
+        with blaming(self.name):
             inputs = {name: Tensor.input(shapes[name], each.dtype) for name, each in self.inputs.items()}
             translation, known = _Translation(self._functions), ChainMap(dict(inputs), self._weights)
             translation.run(self._nodes, known, self._opset, 0)
             outputs = {name: _named(known, name) for name in self._outputs}
             return Graph(inputs, outputs, tuple(translation.checks))
-
-    @contextmanager
-    def _blaming(self) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            raise type(error)(f"{self.name}: {error}") from None
-        except _MALFORMED as error:
-            raise GraphError(f"{self.name} is damaged ({type(error).__name__}: {str(error)[:200]})") from None
 
     def _refuse_unsupported(self, nodes: Sequence[Any]) -> None:
         missing: dict[str, list[str]] = {}
@@ -118,7 +105,7 @@ class _Translation:
                     raise GraphError(f"only its first {len(results)} outputs are supported")
             except Error as error:
                 raise GraphError(str(error) if depth > 1 else f"{label_of(node)}: {error}") from None
-            except _MALFORMED as error:
+            except MALFORMED as error:
                 given = ", ".join(str(known.get(name, "nothing")) for name in node.input)
                 raise GraphError(f"{label_of(node)} is malformed, given {given} ({str(error)[:200]})") from None
             known.update((name, result) for name, result in zip(node.output, results, strict=False) if name and result)

@@ -7,10 +7,12 @@ import numpy as np
 
 from ...ir.dtypes import BOOL, INT64, DType
 from ...ir.errors import GraphError
-from ...ir.expr import Expr, apply, cast, constant, reduce, where
+from ...ir.expr import Expr, Term, apply, cast, constant, reduce, where
 from ...ir.formula import at, fresh, loops
+from ...ir.functions import REDUCTIONS, identity
 from ...ir.graph import Tensor
 from ...ir.indexing import pad
+from ...ir.loops import Loops
 
 _LONG_SCAN = 32
 
@@ -75,6 +77,30 @@ def convert(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype == dtype else loops(x.shape, lambda *i: cast(at(x, *i), dtype))
 
 
+def uniform_value(x: Tensor) -> float | None:
+    """The number that all its elements are, if that is plain to see."""
+    node = x.node
+    if isinstance(node.workload, Loops) and node.workload.nest.value.op == "constant":
+        number: float = node.workload.nest.value.detail
+        return number
+    if node.value is None or not node.size or (node.value != node.value[0]).any():
+        return None
+    return float(node.value[0]) if x.dtype.is_real else int(node.value[0])
+
+
+def clamp(x: Expr, low: Term, high: Term) -> Expr:
+    return apply("minimum", apply("maximum", x, low), high)
+
+
+def truncate(x: Expr) -> Expr:
+    return where(x < 0, apply("ceil", x), apply("floor", x))
+
+
+def rough_gelu(x: Expr) -> Expr:
+    """The form with tanh."""
+    return x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+
+
 def sigmoid(x: Expr) -> Expr:
     return 1 / (apply("exp", -x) + 1)
 
@@ -109,7 +135,7 @@ def fold(name: str, x: Tensor, axes: Iterable[int], keepdims: bool = False) -> T
     kept = [1 if axis in over else size for axis, size in enumerate(x.shape)]
     shape = tuple(kept if keepdims else (size for axis, size in enumerate(x.shape) if axis not in over))
     if not math.prod(x.shape[axis] for axis in over):
-        return full(shape, {"sum": 0, "prod": 1, "max": x.dtype.limits[0], "min": x.dtype.limits[1]}[name], x.dtype)
+        return full(shape, identity(name, x.dtype) or 0, x.dtype)
 
     def element(*indices: Expr) -> Expr:
         terms = {axis: fresh(x.shape[axis]) for axis in sorted(over)}
@@ -117,6 +143,17 @@ def fold(name: str, x: Tensor, axes: Iterable[int], keepdims: bool = False) -> T
         return cast(reduce(name, term, *terms.values()), x.dtype)
 
     return Tensor(loops(kept, element).node, shape)
+
+
+def combined(name: str, x: Tensor, start: Tensor) -> Tensor:
+    """The results of a reduction, had it begun from `start`, and in that one's type."""
+    if uniform_value(start) == identity(name, start.dtype):
+        return convert(x, start.dtype)
+    return each(lambda v, s: apply(REDUCTIONS[name].combines, v, cast(s, v.dtype)), x, start, dtype=start.dtype)
+
+
+def anywhere(condition: Expr, axes: Sequence[Expr]) -> Tensor:
+    return loops((), lambda: reduce("max", condition, *(each for each in axes if each in condition.axes)))
 
 
 def mean(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...ir.conv2d import Conv2d
-from ...ir.dtypes import OPERATOR_DTYPES
+from ...ir.dtypes import OPERATOR_DTYPES, DType
 from ...ir.errors import GraphError
 from ...ir.expr import Expr, apply, cast, reduce, where
 from ...ir.formula import at, fresh, loops
@@ -13,6 +13,7 @@ from ...ir.graph import Node, Tensor
 from ...ir.indexing import pad
 from ...ir.rows import LayerNorm, Softmax
 from .elementwise import axis_of, convert, each, fold, full, mean, widened
+from .movement import reshape
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,15 @@ class Window:
         return [place * step + tap * gap - before for place, tap, step, gap, before in sides]
 
 
-def convolve(x: Tensor, w: Tensor, window: Window, groups: int) -> Tensor:
+def can_convolve(dtype: DType) -> bool:
+    return dtype.name in OPERATOR_DTYPES
+
+
+def convolve(x: Tensor, w: Tensor, window: Window, groups: int, wide: bool = False) -> Tensor:
+    """If `wide`, the result keeps the type of the sums."""
     if (
         x.dtype != w.dtype
-        or x.dtype.name not in OPERATOR_DTYPES
+        or not can_convolve(x.dtype)
         or x.rank != w.rank
         or groups < 1
         or x.shape[1:2] != (w.shape[1] * groups,)
@@ -58,9 +64,9 @@ def convolve(x: Tensor, w: Tensor, window: Window, groups: int) -> Tensor:
         raise GraphError(f"{x} cannot be convolved with {w} in {groups} groups")
     if x.rank > 4:
         raise GraphError("convolutions over more than two dimensions are not supported")
-    shape = (x.shape[0], w.shape[0], *window.sizes(x))
+    shape, dtype = (x.shape[0], w.shape[0], *window.sizes(x)), x.dtype.wide if wide else x.dtype
     if not x.node.size * w.node.size:
-        return full(shape, 0, x.dtype)
+        return full(shape, 0, dtype)
 
     def pair(sizes: Sequence[int], missing: int = 1) -> tuple[int, int]:
         return (missing, *sizes)[-2], sizes[-1]
@@ -68,7 +74,7 @@ def convolve(x: Tensor, w: Tensor, window: Window, groups: int) -> Tensor:
     pads = (*pair(window.before, 0), *pair(window.after, 0))
     sides = pair(w.shape[2:]), pair(window.stride), pads, pair(window.dilation)
     workload = Conv2d(x.shape[0], x.shape[1], pair(x.shape[2:]), w.shape[0], *sides, groups, dtype=x.dtype)
-    return convert(Tensor(Node.of(workload, x.node, w.node), shape), x.dtype)
+    return convert(Tensor(Node.of(workload, x.node, w.node), shape), dtype)
 
 
 def max_pool(x: Tensor, window: Window, rounds_up: bool) -> Tensor:
@@ -136,6 +142,24 @@ def statistics(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tens
     middle = mean(convert(x, x.dtype.wide), axes, keepdims=True)
     variance = mean(each(lambda v, m: (v - m) * (v - m), x, middle, dtype=x.dtype.wide), axes, keepdims=True)
     return middle, each(lambda v: 1 / apply("sqrt", v + eps), variance)
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return reshape(values, (x.shape[1], *[1] * (x.rank - 2)))
+
+
+def batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, middle: Tensor, variance: Tensor, eps: float) -> Tensor:
+    gamma, beta, middle, variance = (per_channel(convert(v, x.dtype.wide), x) for v in (gamma, beta, middle, variance))
+    scale = each(lambda g, v: g / apply("sqrt", v + eps), gamma, variance)
+    return each(lambda v, s, t: v * s + t, x, scale, each(lambda b, m, s: b - m * s, beta, middle, scale))
+
+
+def group_norm(x: Tensor, groups: int, scale: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """The scale and the bias have a value for each channel, or for each group."""
+    rows, wide = reshape(x, (x.shape[0], groups, -1)), x.dtype.wide
+    plain = layer_norm(rows, 2, full(rows.shape[2:], 1, wide), full(rows.shape[2:], 0, wide), eps)
+    shaped = plain if scale.shape == (groups,) else reshape(plain, x.shape)
+    return reshape(each(lambda v, s, b: v * s + b, shaped, *(per_channel(v, shaped) for v in (scale, bias))), x.shape)
 
 
 def layer_norm(x: Tensor, axis: int, scale: Tensor, bias: Tensor, eps: float) -> Tensor:

@@ -72,6 +72,34 @@ def take_ranges(x: Tensor, ranges: dict[int, range]) -> Tensor:
     )
 
 
+def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return take_ranges(x, {axis: range(x.shape[axis])[::-1] for axis in axes_of(axes, x.rank)})
+
+
+def with_ranges(x: Tensor, ranges: dict[int, range], part: Tensor) -> Tensor:
+    """`x`, with `part` in place of what `take_ranges` would take. The ranges run forwards."""
+    taken = [ranges.get(axis, range(size)) for axis, size in enumerate(x.shape)]
+    part = reshape(part, list(map(len, taken)))
+
+    def element(*indices: Expr) -> Expr:
+        offsets = [(index - own.start, own.step) for index, own in zip(indices, taken, strict=True)]
+        value = padded(at(part, *(offset // step for offset, step in offsets)), at(x, *indices))
+        for offset, step in offsets:
+            value = where(apply("eq", offset % step, 0), value, at(x, *indices)) if step > 1 else value
+        return value
+
+    return loops(x.shape, element) if part.node.size else x
+
+
+def dilate(x: Tensor, steps: Sequence[int], fill: Tensor) -> Tensor:
+    """With its elements so many steps apart."""
+    if max(steps, default=1) == 1:
+        return x
+    shape = checked_shape(max(0, (size - 1) * step + 1) for size, step in zip(x.shape, steps, strict=True))
+    ranges = dict(enumerate(range(0, size, step) for size, step in zip(shape, steps, strict=True)))
+    return with_ranges(broadcast_to(reshape(fill, ()), shape), ranges, x)
+
+
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     first, axis = parts[0], axis_of(axis, parts[0].rank)
     if len({(x.dtype, x.rank, *x.shape[:axis], *x.shape[axis + 1 :]) for x in parts}) > 1:
@@ -151,10 +179,12 @@ def wrapped(index: Expr, size: int) -> Expr:
     return where(wide < 0, wide + size, wide)
 
 
-def index_check(indices: Tensor, size: int, what: str) -> Check:
+def index_check(indices: Tensor, size: int, what: str, wraps: bool = True) -> Check:
+    least = -size if wraps else 0
+
     def is_outside(index: Expr) -> Expr:
         wide = cast(index, INT64)
-        return (wide < (-size if index.dtype.kind == "int" else 0)) | (wide >= size)
+        return (wide < (least if index.dtype.kind == "int" else 0)) | (wide >= size)
 
     failed = fold("max", each(is_outside, indices), range(indices.rank))
-    return Check(failed.node, f"an index of {what} is outside the range from {-size} to {size - 1}")
+    return Check(failed.node, f"an index of {what} is outside the range from {least} to {size - 1}")

@@ -6,7 +6,7 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 
-from ...ir.dtypes import BOOL, OPERATOR_DTYPES
+from ...ir.dtypes import BOOL, OPERATOR_DTYPES, DType
 from ...ir.errors import GraphError, quote
 from ...ir.expr import reduce
 from ...ir.formula import at, fresh, loops
@@ -46,7 +46,15 @@ def matmul(a: Tensor, b: Tensor, wide: bool = False) -> Tensor:
     return Tensor(sums.node, shape)
 
 
-def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
+def contract(equation: str, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+    """An einsum whose sums have at least the precision of `dtype`. Narrow operands stay so where they can."""
+    letters = Counter(filter(str.isalpha, equation))
+    if a.dtype == b.dtype and dtype in (a.dtype, a.dtype.wide) and min(letters.values(), default=2) > 1:
+        return einsum(equation, [a, b], wide=True)
+    return einsum(equation, [convert(a, dtype), convert(b, dtype)], wide=True)
+
+
+def einsum(equation: str, operands: Sequence[Tensor], wide: bool = False) -> Tensor:
     """Operands join one at a time, each by one batched product. The next is that which leaves the least."""
     terms, result = _letters(equation, [x.rank for x in operands])
     sizes: dict[str, int] = {}
@@ -75,7 +83,11 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
             _grouped(total, letters, (batch, rows, depth), sizes),
             _grouped(x, term, (batch, depth, columns), sizes),
         )
-        product = matmul(left, right) if depth else each(lambda p, q: p & q if p.dtype == BOOL else p * q, left, right)
+        product = (
+            matmul(left, right, wide)
+            if depth or wide
+            else each(lambda p, q: p & q if p.dtype == BOOL else p * q, left, right)
+        )
         letters = batch + rows + columns
         total = Tensor(product.node, tuple(sizes[c] for c in letters))
     total, letters = _summed(total, letters, result)

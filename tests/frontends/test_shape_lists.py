@@ -55,7 +55,7 @@ def test_tables_as_people_save_them(read, text, encoding):
     "text",
     [
         "Shapes from the MKL_VERBOSE run\nm,n,k,dtype\n8,8,8,f64 # note\n#old,1,2\n",
-        "matmul:8x8x8:f64  # seen in MKL_VERBOSE output\nsoftmax:8x8\n",
+        "matmul:8x8x8:f64  # seen in MKL_VERBOSE output\n",
         "#,m,n,k,dtype,notes\n1,8,8,8,f64\n,,,,,see above\nTotal,8,8,8\n",
         "```\nworkload,dtype\nmatmul:8x8x8,double\n```\n",
         "workload,m,n,k,dtype\nbert,8,8,8,f64\n",

@@ -49,7 +49,7 @@ def test_the_space_offers_every_kind_of_choice():
     ]
     sampled = [each.sample(rng) for each in spaces for _ in range(300)]
     seen = {knob: {getattr(schedule, knob) for schedule in sampled} for knob in sampled[0].knobs()}
-    assert all(len(values) > 1 for values in seen.values()), seen
+    assert [knob for knob, values in seen.items() if len(values) == 1] == ["instruction"]  # AVX2 has one for f32.
     assert seen["microkernel"] == {"outer-n", "outer-m", "pairs-n", "dot"}
     assert seen["pack_b"] == {"none", "block", "ahead", "once"}
 

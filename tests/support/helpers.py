@@ -1,6 +1,8 @@
 """What tests of several folders share."""
 
+import importlib
 import json
+import os
 import random
 import sqlite3
 import subprocess
@@ -9,6 +11,8 @@ import time
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+
+import pytest
 
 from tilewright.backends.registry import space_for
 from tilewright.ir.dtypes import F32, F64
@@ -96,3 +100,8 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return value
+
+
+def optional(package):
+    """Imports it. Without it a user's test is skipped, but CI fails."""
+    return importlib.import_module(package) if os.environ.get("CI") else pytest.importorskip(package)

@@ -47,7 +47,7 @@ def test_an_unknown_processor_works_from_its_features():
     assert (target.name, target.unit.name) == ("x86_64-generic+avx+fma+avx2", "AVX2")
 
 
-@pytest.mark.parametrize("name", ["x86_64-z80", "cuda-sm_90", "x86_64-v3+neon", "x86_64-v3+no-sse2"])
+@pytest.mark.parametrize("name", ["x86_64-z80", "cuda-sm_9", "x86_64-v3+neon", "x86_64-v3+no-sse2"])
 def test_an_unknown_target_is_refused(name):
     with pytest.raises(tw.Error, match="unknown"):
         resolve_target(name)

@@ -1,0 +1,1 @@
+"""StableHLO and Linalg on tensors, read through the MLIR bindings of `iree-base-compiler`."""

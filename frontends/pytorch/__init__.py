@@ -1,0 +1,1 @@
+"""PyTorch: modules and FX graphs, decomposed into core ATen."""
