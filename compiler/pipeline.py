@@ -7,7 +7,7 @@ from ..ir.graph import Graph
 from .passes.absorb_transposes import absorb_transposes
 from .passes.assign_layouts import assign_layouts
 from .passes.fix_weights import fix_weights
-from .passes.fold_constants import fold_constants
+from .passes.fold_constants import fold_constants, fold_leftovers
 from .passes.fold_scales import fold_scales
 from .passes.fuse_epilogues import fuse_epilogues
 from .passes.fuse_loops import fuse_elementwise, fuse_loops
@@ -30,7 +30,7 @@ PASSES: Sequence[Pass] = (
     fuse_epilogues,
     fold_scales,  # It works on whole epilogues.
     fuse_loops,  # Epilogues have had their pick, so the rest may now fuse with anything.
-    fold_constants,  # Recognition has taken masks and transposes of constants out of larger nests.
+    fold_leftovers,  # Recognition has taken masks and transposes of constants out of larger nests.
     share_results,
     absorb_transposes,  # After folding, since a transposed constant needs no flag.
     fix_weights,

@@ -19,6 +19,8 @@ _NOISE, _NOISE_OF_LOSERS = 0.008, 0.12
 """A timing's deviation, and what is added for each unit of score below the best."""
 _FIRST_GUESS = 4
 """The forecast's own doubts weigh as much as this many trials' errors."""
+_SURPRISE = 1.5
+"""Errors with so many times the expected variance show that the forecast does not fit this machine."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class Belief:
         self._inverse = np.linalg.inv(self._covariance(measured, measured) + np.diag(noise))
         self._pull = self._inverse @ errors
 
+    @property
+    def is_surprised(self) -> bool:
+        return self._scale > _SURPRISE
+
     def scores(self, points: Points) -> Array:
         """The logarithm of each one's expected speed over the best trial's."""
         return np.asarray(points.scores - self._level + self._covariance(points, self._measured) @ self._pull)
@@ -58,7 +64,7 @@ class Belief:
         known = self._covariance(points, self._measured)
         explained = known @ self._inverse
         scores = points.scores + known @ self._pull
-        variance = self._scale * points.doubts**2 + _OFFSET**2 + (_SLOPE * (points.scores - self._level)) ** 2
+        variance = self._scale * (points.doubts**2 + (_SLOPE * (points.scores - self._level)) ** 2) + _OFFSET**2
         variance = variance - np.einsum("ij,ij->i", explained, known)
         chosen: list[int] = []
         settled: list[Array] = []
@@ -75,4 +81,6 @@ class Belief:
     def _covariance(self, a: Points, b: Points) -> Array:
         squares = np.square(a.places).sum(axis=1)[:, None] + np.square(b.places).sum(axis=1) - 2 * a.places @ b.places.T
         alike = np.exp(np.sqrt(np.maximum(squares, 0)) / -_REACH) * np.outer(self._scale * a.doubts, b.doubts)
-        return np.asarray(alike + _OFFSET**2 + _SLOPE**2 * np.outer(a.scores - self._level, b.scores - self._level))
+        return np.asarray(
+            alike + _OFFSET**2 + self._scale * _SLOPE**2 * np.outer(a.scores - self._level, b.scores - self._level)
+        )

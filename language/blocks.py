@@ -77,11 +77,10 @@ class Block:
     def __add__(self, other: Any) -> Any:
         if isinstance(other, Pointers):
             return other + self
-        return (
-            _accumulated(self, other)
-            or _accumulated(other, self)
-            or elementwise(operator.add, self, other, least=INT32)
-        )
+        for product, start in ((self, other), (other, self)):
+            if (sums := _accumulated(product, start)) is not None:
+                return sums
+        return elementwise(operator.add, self, other, least=INT32)
 
     __radd__ = __add__
 

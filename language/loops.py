@@ -23,12 +23,13 @@ MAX_TRIPS = 2**40
 @dataclass(frozen=True)
 class _Carried:
     start: Any
-    step: int | None
+    step: int
     array: Block | None = None
 
     def after(self, trips: Expr) -> Any:
-        block = self.array or _numbers(self.start) + Block((), affine(trips * (self.step or 0)).expr)
-        return _like(self.start, block)
+        if self.array is not None:
+            return _like(self.start, self.array)
+        return _like(self.start, _numbers(self.start) + Block((), affine(trips * self.step).expr))
 
 
 def run_loop(count: Block, names: Collection[str], scope: dict[str, Any], body: Callable[[Block], None]) -> None:
@@ -42,7 +43,8 @@ def run_loop(count: Block, names: Collection[str], scope: dict[str, Any], body: 
     scope |= {name: each.after(variable) for name, each in carried.items()}
     with trace.nested() as statements:
         body(Block((), affine(variable).expr))
-        _hand_on(trace, statements, {each.array: _numbers(scope[name]) for name, each in carried.items() if each.array})
+        kept = {each.array: _numbers(scope[name]) for name, each in carried.items() if each.array is not None}
+        _hand_on(trace, statements, kept)
     trace.add(Loop(variable, trips, tuple(statements)))
     _restore(scope, before)
     made = trips if affine(trips).bounds[0] >= 0 else _at_least_zero(trips)
@@ -77,7 +79,7 @@ def _changes(names: Collection[str], scope: dict[str, Any], body: Callable[[], N
         # A number or a narrower block that a loop begins with takes on what the loop makes of it.
         dtype = max(old.dtype, block.dtype, key=lambda each: (each.is_real, each.size))
         first = as_block(start.offsets if isinstance(start, Pointers) else start, dtype).to(dtype)
-        carried[name] = _Carried(start, None, Block(common_shape(old, block), first.value).kept())
+        carried[name] = _Carried(start, 0, Block(common_shape(old, block), first.value).kept())
     return carried
 
 

@@ -1,5 +1,6 @@
 """The guided strategy's judgement: which untried schedules are most worth measuring."""
 
+import heapq
 import itertools
 import math
 import random
@@ -25,6 +26,9 @@ SHORTLIST = 300
 OPTIMISM, DARING = 1.0, 3.0
 """How many deviations of doubt count in a candidate's favour: usually, and when exploring."""
 EXPLORE_EVERY = 6
+REMEMBERED = 192
+IN_VIEW = 3000
+"""Of more candidates than this, only the newest are scored again."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,11 @@ class Guide:
             )
 
         near = pool.around(ranked[0] if ranked else self._space.default)
+        if descend and ranked and belief.is_surprised:
+            # The forecast is not to be trusted here, so half the steps switch a knob whatever it says.
+            switched = (pool.schedules[number] for number in near)
+            untried = (each for each in switched if _is_switch(ranked[0], each) and is_new(each) and each not in batch)
+            batch += itertools.islice(untried, (count - len(batch)) // 2)
         if descend:
             take(near, count - len(batch), OPTIMISM)
         if len(batch) < count:
@@ -98,8 +107,11 @@ class Guide:
         return batch
 
     def _believe(self, times: Mapping[Knobs, float]) -> Belief:
-        numbers = self._pool.add(times)
-        return Belief(self._pool.points[numbers], np.array(list(times.values())))
+        """From the fastest trials and the latest, since the cost grows with the cube of their number."""
+        kept = [*heapq.nsmallest(REMEMBERED // 2, times, key=times.__getitem__), *reversed(list(times))]
+        kept = list(itertools.islice(dict.fromkeys(kept), REMEMBERED))
+        numbers = self._pool.add(kept)
+        return Belief(self._pool.points[numbers], np.array([times[each] for each in kept]))
 
     def _climb(self, belief: Belief, count: int) -> None:
         """Bring into view the neighbours of some promising, and different, candidates."""
@@ -109,8 +121,14 @@ class Guide:
             pool.around(pool.schedules[listed[index]])
 
     def _shortlist(self, belief: Belief, numbers: Array, is_eligible: Callable[[Knobs], bool]) -> Array:
-        numbers = np.unique(numbers)
+        numbers = np.unique(numbers)[-IN_VIEW:]
         points = self._pool.points[numbers]
         ranked = numbers[np.argsort(-(belief.scores(points) + points.doubts))]
         eligible = (number for number in ranked if is_eligible(self._pool.schedules[number]))
         return np.fromiter(itertools.islice(eligible, SHORTLIST), int)
+
+
+def _is_switch(old: Knobs, new: Knobs) -> bool:
+    """Whether they differ only in knobs that are not sizes."""
+    before = old.knobs()
+    return all(type(value) is not int for name, value in new.knobs().items() if value != before[name])

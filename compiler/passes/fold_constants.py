@@ -11,6 +11,7 @@ from ...ir.formula import Formula
 from ...ir.graph import Graph, Node
 from ...ir.interpreter import MAX_FOLDED, constant_value
 from ...ir.loops import Loops
+from .inlining import is_copy
 
 _SMALL = 4096
 
@@ -24,7 +25,16 @@ def derived(source: Node, recipe: Hashable, make: Callable[[], Array]) -> Node:
 
 
 def fold_constants(graph: Graph) -> Graph:
-    """A fill or a broadcast that is larger than its operands stays a formula, which its readers then take in."""
+    """A fill or a broadcast stays a formula, which its readers then take in."""
+    return _fold(graph, keeps_broadcasts=True)
+
+
+def fold_leftovers(graph: Graph) -> Graph:
+    """Now a small fill or broadcast that nothing took in is stored."""
+    return _fold(graph, keeps_broadcasts=False)
+
+
+def _fold(graph: Graph, keeps_broadcasts: bool) -> Graph:
     fixed: set[Node] = set()
 
     def fold(node: Node, _: object) -> Node | None:
@@ -32,7 +42,10 @@ def fold_constants(graph: Graph) -> Graph:
             is_simpler = any(each.value is not None and each.size == 1 for each in node.inputs)
             return formula.node() if is_simpler and (formula := Formula.of(node)) else None
         points = node.workload.nest.points if isinstance(node.workload, Loops) else node.size
-        if node.size > max(_SMALL, sum(each.size for each in node.inputs)) or points > MAX_FOLDED:
+        is_spread = isinstance(node.workload, Loops) and (is_copy(node) or node.workload.nest.value.op == "constant")
+        small = 1 if keeps_broadcasts and is_spread else _SMALL
+        is_larger = node.size > max(small, sum(each.size for each in node.inputs))
+        if is_larger or (small == 1 and fixed.intersection(node.inputs)) or points > MAX_FOLDED:
             fixed.update([node] * (points <= MAX_FOLDED))
             return None
         recipe = node.workload, *node.inputs[1:]

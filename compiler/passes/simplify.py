@@ -25,6 +25,11 @@ def _simpler(node: Expr) -> Expr:
         return node
     if found := beside(node, "maximum", lambda each: _is(each, 0)):
         return apply("relu", found[1])
+    if node.op == "where":
+        condition, x, y = node.arguments
+        condition, x, y = (condition.arguments[0], y, x) if condition.op == "not" else (condition, x, y)
+        if condition.op in ("lt", "le") and condition.arguments == (y, x) and _is(x, 0):
+            return apply("relu", y)
     for op, neutral in (("mul", 1), ("maximum", -math.inf), ("minimum", math.inf)):
         if found := beside(node, op, lambda each: _is(each, neutral)):  # noqa: B023
             return found[1]

@@ -109,12 +109,10 @@ def _compare_integers(op: Any, x: Expr, y: Expr) -> Expr:
 
 
 def _compare_floats(op: Any, x: Expr, y: Expr) -> Expr:
-    """Codes 1 to 7 are false for a NaN. Codes 8 to 14 are the same relations, and true for one."""
-    code, unordered = op.attributes["predicate"].value, ops.is_nan(x) | ops.is_nan(y)
-    ordered = [constant(0, BOOL), apply("eq", x, y), x > y, x >= y, x < y, x <= y, (x < y) | (x > y)]
-    if code in (7, 15):
-        return apply("not", unordered) if code == 7 else constant(1, BOOL)
-    return ordered[code] if code < 7 else unordered if code == 14 else ordered[code - 7] | unordered
+    """Codes up to 7 are false for a NaN. The others are their opposites."""
+    code, is_ordered = op.attributes["predicate"].value, apply("eq", x, x) & apply("eq", y, y)
+    ordered = [constant(0, BOOL), apply("eq", x, y), x > y, x >= y, x < y, x <= y, (x < y) | (x > y), is_ordered]
+    return ordered[code] if code < 8 else apply("not", ordered[{14: 7, 15: 0}.get(code, 14 - code)])
 
 
 def _same_bits(op: Any, x: Expr) -> Expr:

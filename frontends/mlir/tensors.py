@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ...ir.dtypes import INT64
 from ...ir.errors import GraphError
-from ...ir.expr import Expr, apply, cast
-from ...ir.formula import at, loops
+from ...ir.expr import apply, cast
+from ...ir.formula import at, fresh, loops
 from ...ir.graph import Check, Tensor
 from ..ops import movement as ops
 from ..ops.elementwise import each, full, scalar, uniform_value
@@ -102,13 +102,11 @@ def _generate(step: Step) -> Tensor:
 
 @translates("tensor.pad")
 def _pad(step: Step) -> Tensor:
-    def fill(*indices: Expr) -> Expr:
-        if (value := run_region(step, indices)[0]).axes:
-            raise GraphError("padding that depends on the position is not supported")
-        return cast(value, step.dtype)
-
-    value = ops.take_ranges(loops([2] * step[0].rank, fill), dict.fromkeys(range(step[0].rank), range(1)))
-    return padded(step, step[0], *step.mixed(1, "static_low", "static_high"), fill=value)
+    (value,) = run_region(step, [fresh(2) for _ in step[0].shape])
+    if value.axes:
+        raise GraphError("padding that depends on the position is not supported")
+    before, after = step.mixed(1, "static_low", "static_high")
+    return padded(step, step[0], before, after, loops((), lambda: cast(value, step.dtype)))
 
 
 def padded(step: Step, x: Tensor, before: Sequence[int], after: Sequence[int], fill: Tensor) -> Tensor:

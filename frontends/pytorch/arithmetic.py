@@ -132,6 +132,16 @@ def _mean(call: Call, x: Tensor, dims: object = None, *_: object) -> Tensor:
     return reshape(ops.mean(convert(x, call.dtype), _axes(x, dims)), call.shape)
 
 
+@translates("linalg_vector_norm")
+def _norm(call: Call, x: Tensor, order: float, dims: object, *_: object) -> Tensor:
+    sizes, axes = each(partial(apply, "abs"), convert(x, call.dtype.wide)), _axes(x, dims)
+    if order == 0 or math.isinf(order):
+        terms = sizes if order else convert(convert(sizes, BOOL), sizes.dtype)
+        return reshape(fold("max" if order > 0 else "min" if order else "sum", terms, axes), call.shape)
+    total = fold("sum", _pointwise(_power, sizes.dtype, [sizes, order]), axes)
+    return reshape(_pointwise(_power, sizes.dtype, [total, 1 / order]), call.shape)
+
+
 @translates("var", "var_mean")
 def _variance(call: Call, x: Tensor, dims: object, correction: float | None, _: bool) -> Tensor | Sequence[Tensor]:
     axes, wide = _axes(x, dims), convert(x, x.dtype.wide)

@@ -1,33 +1,66 @@
 """From PyTorch code to a graph of core ATen, with no mutation and with fixed shapes."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions
+from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from .call import TRANSLATORS, name_of
 
 aten = torch.ops.aten
+_RESIZING = [f"upsample_{kind}" for kind in ("nearest1d", "nearest2d", "linear1d", "bilinear2d", "bicubic2d")]
 
 
 def capture(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
     """It is traced on fake tensors, so nothing is computed or changed. What it closes over becomes attributes."""
-    pure = torch.func.functionalize(function)
-    trace = make_fx(lambda *each: pure(*each), _decompositions(), "fake", _allow_non_fake_inputs=True)
     with torch.inference_mode(False), torch.no_grad(), torch.jit.optimized_execution(False):
-        module = trace(*tensors)
+        module = _trace(function, tensors)
+        if any(map(is_mutation, module.graph.nodes)):
+            module = _trace(torch.func.functionalize(module), tensors)
+            _return_changed_inputs(module.graph)
+    for node in module.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        module.graph.erase_node(node)  # Tracing has checked it.
     module.graph.eliminate_dead_code()
     return module
+
+
+def is_mutation(node: Any) -> bool:
+    return bool(hasattr(node.target, "_schema") and node.target._schema.is_mutable)
+
+
+def is_view(node: Any) -> bool:
+    return is_view(node.args[0]) if node.target is operator.getitem else getattr(node.target, "is_view", False)
+
+
+def _trace(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
+    return make_fx(lambda *each: function(*each), _decompositions(), "fake", _allow_non_fake_inputs=True)(*tensors)
+
+
+def _return_changed_inputs(graph: Any) -> None:
+    """A result that was a changed input, or a view of one, becomes that again. Each change is now a final `copy_`."""
+    copies = {node.args[1]: node for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+
+    def restored(node: Any) -> Any:
+        if node in copies or not is_view(node) or (base := restored(node.args[0])) is node.args[0]:
+            return copies.get(node, node)
+        return graph.node_copy(node, lambda each: base if each is node.args[0] else each)
+
+    with graph.inserting_before(output := graph.output_node()):
+        output.args = torch.fx.node.map_arg(output.args, restored)
 
 
 @cache
 def _decompositions() -> dict[Any, Any]:
     """An operator that we translate stays whole."""
-    table = {op: rule for op, rule in core_aten_decompositions().items() if name_of(op) not in TRANSLATORS}
+    resizing = get_decompositions([getattr(aten, name) for name in _RESIZING])
+    table = {
+        op: rule for op, rule in {**core_aten_decompositions(), **resizing}.items() if name_of(op) not in TRANSLATORS
+    }
     fused = {aten._native_multi_head_attention: _multi_head_attention, aten._transformer_encoder_layer_fwd: _encoder}
     return table | {op.default: rule for op, rule in fused.items()}
 

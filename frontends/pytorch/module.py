@@ -1,6 +1,7 @@
 """A module, an exported program or a TorchScript module, as the source of one whole graph."""
 
 import operator
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -46,7 +47,8 @@ class TorchModel(ModelSource):
 
     def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
         try:
-            captured = capture(self._call, [self._arguments[key] for key in self._names])
+            tensors = [self._arguments[key] for key in self._names]
+            captured = capture(self._as_dynamo_sees_it(tensors), tensors)
         except Exception as error:
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
             raise GraphError(f"PyTorch cannot trace {self.name} as one graph ({reason}); use torch.compile") from error
@@ -73,10 +75,30 @@ class TorchModel(ModelSource):
         outputs = {f"out{place if len(results) > 1 else ''}": each for place, each in enumerate(results)}
         return Graph(inputs, outputs, tuple(checks))
 
-    def _call(self, *tensors: Any) -> list[Any]:
-        given = self._arguments | dict(zip(self._names, tensors, strict=True))
-        positional = [value for key, value in given.items() if isinstance(key, int)]
-        result = self._module(*positional, **{key: value for key, value in given.items() if isinstance(key, str)})
+    def _as_dynamo_sees_it(self, tensors: Sequence[Any]) -> Any:
+        """Modules take other paths under other tracers. This one gives the workloads that `torch.compile` will."""
+        flat = _Flat(self._module, self._arguments, list(self._names))
+        if isinstance(self._module, torch.jit.ScriptModule | torch.fx.GraphModule):
+            return flat
+        try:
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                return torch.export.export(flat, tuple(tensors), strict=True).module()
+        except Exception:  # Running the code needs less of it than reading it does.
+            return flat
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc]
+    """From a list of tensors to a list of tensors."""
+
+    def __init__(self, inner: Any, arguments: Mapping[Any, Any], keys: Sequence[Any]) -> None:
+        super().__init__()
+        self.inner = inner
+        self.slots = [(key, keys.index(key), None) if key in keys else (key, -1, x) for key, x in arguments.items()]
+
+    def forward(self, *tensors: Any) -> list[Any]:
+        given = [(key, fixed if place < 0 else tensors[place]) for key, place, fixed in self.slots]
+        positional = [value for key, value in given if isinstance(key, int)]
+        result = self.inner(*positional, **{key: value for key, value in given if isinstance(key, str)})
         return [each for each in _pytree.tree_leaves(result) if torch.is_tensor(each)]
 
 

@@ -18,6 +18,7 @@ from ...ir.graph import Check, Graph, Tensor
 from ..ops.movement import transpose
 from . import arithmetic, arrays, layers  # noqa: F401  Each fills the table of translators.
 from .call import as_array, as_tensor, stand_in, translate
+from .capture import is_mutation, is_view
 
 _NO_WORK = (torch.ops.aten.copy_.default,)
 """It writes a changed input back."""
@@ -86,11 +87,11 @@ class Partition:
             self._turns[node] = ready
             self._views.update([node] * (node.args[0] in self._views))
             return
-        if getattr(node.target, "_schema", None) and node.target._schema.is_mutable and node.target not in _NO_WORK:
+        if is_mutation(node) and node.target not in _NO_WORK:
             raise UnsupportedError(f"{node.target}, which changes a tensor in place")
         if "as_strided" in str(node.target):
             raise UnsupportedError(f"{node.target.overloadpacket}, which depends on how tensors lie in memory")
-        if getattr(node.target, "is_view", False):
+        if is_view(node):
             self._turns[node] = ready
             self._views.add(node)
             return
@@ -140,8 +141,8 @@ def _compiled(part: _Part, build: Callable[[Graph], Callable[..., Any]]) -> tupl
     entering = [_or_none(_memory_order(node.meta["val"])) for node in inputs]
     leaving = [_or_none(_inverse(order)) for order in orders]
 
-    def permuted(arrays: Sequence[Array], orders: Sequence[list[int] | None]) -> list[Array]:
-        return [array.transpose(order) if order else array for array, order in zip(arrays, orders, strict=True)]
+    def permuted(given: Sequence[Array], orders: Sequence[list[int] | None]) -> list[Array]:
+        return [array.transpose(order) if order else array for array, order in zip(given, orders, strict=True)]
 
     def tilewright(*tensors: Any) -> list[Any]:
         results = model(*permuted(list(map(as_array, tensors)), entering))

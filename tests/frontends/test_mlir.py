@@ -104,12 +104,12 @@ def test_what_jax_prints_agrees_with_jax(name):
 def test_the_layers_that_jax_writes_out_are_recognised():
     @jax.jit
     def block(x):
-        heads = jax.nn.gelu(x @ X.T @ X, approximate=False).reshape(4, 2, 3).swapaxes(0, 1)
+        heads = (jax.nn.gelu(x @ X.T, approximate=False) @ X).reshape(4, 2, 3).swapaxes(0, 1)
         return jax.nn.softmax(heads @ heads.mT) @ heads
 
     model = tw.compile(block, inputs=(X,), threads=1)
     agree(model(X), block(X))
-    assert "matmul:4x6x4:const:gelu" in workloads(model) and any(
+    assert "matmul:4x4x6:const:gelu" in workloads(model) and any(
         each.startswith("attention") for each in workloads(model)
     )
 

@@ -83,7 +83,9 @@ def test_transformer_layers_compile_whole_with_fused_attention(first, built):
     close(compiled(layer)(x, **masks), layer(x, **masks))
     assert any(each.startswith("attention:2x4x9x8") for each in built[0])
     close(compiled(attention)(x, x, x), attention(x, x, x))
-    close(torch.from_numpy(tw.compile(layer, inputs={"src": x, **masks})(x, **masks)), layer(x, **masks))
+    model = tw.compile(layer, inputs={"src": x, **masks})
+    close(torch.from_numpy(model(x, **masks)), layer(x, **masks))
+    assert built[-1] == built[0]
 
 
 def test_attention_is_causal_grouped_and_gives_zeros_to_a_query_that_sees_nothing():
