@@ -19,8 +19,6 @@ _NOISE, _NOISE_OF_LOSERS = 0.008, 0.12
 """A timing's deviation, and what is added for each unit of score below the best."""
 _FIRST_GUESS = 4
 """The forecast's own doubts weigh as much as this many trials' errors."""
-_SURPRISE = 1.5
-"""Errors with so many times the expected variance show that the forecast does not fit this machine."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +48,6 @@ class Belief:
         self._scale = max(0.5, (surprise + _FIRST_GUESS) / (len(times) + _FIRST_GUESS))
         self._inverse = np.linalg.inv(self._covariance(measured, measured) + np.diag(noise))
         self._pull = self._inverse @ errors
-
-    @property
-    def is_surprised(self) -> bool:
-        return self._scale > _SURPRISE
 
     def scores(self, points: Points) -> Array:
         """The logarithm of each one's expected speed over the best trial's."""

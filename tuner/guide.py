@@ -26,6 +26,7 @@ SHORTLIST = 300
 OPTIMISM, DARING = 1.0, 3.0
 """How many deviations of doubt count in a candidate's favour: usually, and when exploring."""
 EXPLORE_EVERY = 6
+SWITCH_AFTER = 32
 REMEMBERED = 192
 IN_VIEW = 3000
 """Of more candidates than this, only the newest are scored again."""
@@ -88,8 +89,8 @@ class Guide:
             )
 
         near = pool.around(ranked[0] if ranked else self._space.default)
-        if descend and ranked and belief.is_surprised:
-            # The forecast is not to be trusted here, so half the steps switch a knob whatever it says.
+        if descend and ranked and len(times) >= SWITCH_AFTER:
+            # The forecast may be wrong about a knob on this machine, so some steps switch one whatever it says.
             switched = (pool.schedules[number] for number in near)
             untried = (each for each in switched if _is_switch(ranked[0], each) and is_new(each) and each not in batch)
             batch += itertools.islice(untried, (count - len(batch)) // 2)
