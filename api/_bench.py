@@ -17,7 +17,8 @@ def run_bench(
     sources: Sequence[str], shapes: Shapes, compiler: Compiler, rounds: int, say: Callable[[str], None]
 ) -> list[Comparison]:
     setting, models = compiler.setting, [open_model(each) for each in sources if is_model(each)]
-    tally = read_sources([each for each in sources if not is_model(each)], None if models else shapes)
+    others = [each for each in sources if not is_model(each)]
+    tally = read_sources(others, None if models else shapes, allowance=compiler.allowance)
     given = shapes_for(models, shapes if models else None)
     device_for(setting.target)
     programs = [compiler.program(model.specialise(given)) for model in models]

@@ -21,6 +21,7 @@ from .database.files import PathLike, database_path, output_path
 from .database.store import Store
 from .frontends.models import ModelSource, Shapes, is_model, open_model, shapes_for
 from .frontends.sources import Source, read_sources
+from .ir.allowance import Allowance
 from .ir.errors import GraphError, SpecError, quote
 from .ir.graph import Graph
 from .schedules.key import Key, Setting
@@ -43,15 +44,17 @@ def compile(
     strict: bool = False,
     record_misses: PathLike | None = None,
     fast: bool = False,
+    blas: bool = False,
 ) -> Any:
     """Compile a workload or a model with its schedules from the tuning database. This never starts tuning.
 
-    It gives a `Kernel` for a spec, and otherwise a `Model`, or a `DynamicModel` while some sizes are open.
+    It gives a `Kernel` for a spec or a kernel, and otherwise a `Model`, or a `DynamicModel` while some sizes are open.
 
     Args:
-        source: A spec such as `matmul:128x768x768:const:bias:relu`, an ONNX model, or a function of NumPy arrays.
+        source: A spec such as `matmul:128x768x768:const:bias:relu`; a model from ONNX, MLIR, JAX or PyTorch;
+            a function of NumPy arrays; or a kernel in `tilewright.language`.
         shapes: For a model, the shapes of its inputs or the values of its symbolic sizes, by name.
-        inputs: Example inputs, which a function needs, and which also give a model its shapes.
+        inputs: Example inputs, which code needs, and which also give a model its shapes.
         constants: The weights of a `const` workload, or inputs of a model that are fixed for good. They are copied.
         db: A database or an export. By default `TILEWRIGHT_DB`, or a file in the user's data folder.
         target: A processor or a GPU, by default `host`. Code for another machine can be exported but not called.
@@ -61,8 +64,10 @@ def compile(
         max_workspace: A cap on each kernel's workspace, in bytes or as in `"64K"`. No schedule over it is used.
         strict: Raise an error unless the database has every exact winner.
         record_misses: A shape list to append each missed workload to. By default `TILEWRIGHT_RECORD_MISSES`.
+        fast: Allow algorithms that round differently, such as Winograd's, in every product and convolution.
+        blas: Allow a product to be a call to NumPy's BLAS, where tuning found that faster.
     """
-    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, strict, record_misses, fast)
+    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
     if not is_model(source):
         return build(compiler.choose(source, shapes, inputs), {} if constants is None else constants)
     model = open_model(source, inputs, constants)
@@ -79,7 +84,7 @@ class Compiler:
     db: PathLike | None
     strict: bool
     misses: PathLike | None
-    fast: bool = False
+    allowance: Allowance
 
     @staticmethod
     def of(
@@ -92,18 +97,19 @@ class Compiler:
         strict: bool = False,
         record_misses: PathLike | None = None,
         fast: bool = False,
+        blas: bool = False,
     ) -> "Compiler":
         setting = Setting.resolve(target, threads, cache, objective, max_workspace)
-        return Compiler(setting, cache is not None, db, strict, record_misses, fast)
+        return Compiler(setting, cache is not None, db, strict, record_misses, Allowance(bool(fast), bool(blas)))
 
     def choose(self, source: Source, shapes: Shapes | None = None, inputs: object = None) -> Choice:
-        workloads = list(read_sources(source, shapes, inputs).counts)
+        workloads = list(read_sources(source, shapes, inputs, allowance=self.allowance).counts)
         if len(workloads) != 1:
             raise SpecError(f"compile takes one workload, but {quote(source)} has {len(workloads)}; give one spec")
         return self._look_up([Key(workloads[0], self.setting)])[0]
 
     def program(self, graph: Graph) -> Program:
-        graph = optimise(graph)
+        graph = self.allowance.graph(optimise(graph))
         keys = keys_of(graph, self.setting, self.is_cache_given)
         return Program(
             graph, dict(zip(keys, self._look_up(list(keys.values()), graph.digest), strict=True)), self.setting

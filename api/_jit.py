@@ -12,7 +12,6 @@ from .database.files import PathLike
 from .frontends.tracer import TRACE
 from .frontends.tracing import TracedFunction, is_array
 from .ir.errors import OperandError
-from .schedules.key import Setting
 
 
 def jit(
@@ -26,15 +25,15 @@ def jit(
     max_workspace: int | str | None = None,
     strict: bool = False,
     record_misses: PathLike | None = None,
+    fast: bool = False,
+    blas: bool = False,
 ) -> Any:
     """Compile a function of NumPy arrays, on its first call with each set of shapes and types.
 
     Use it as `@tw.jit` or `@tw.jit(db="tuning.db")`. The keywords are those of `compile`. Arrays that the function
     closes over are constants, copied when it is traced. So is any argument that is not an array.
     """
-    compiler = Compiler(
-        Setting.resolve(target, threads, cache, objective, max_workspace), cache is not None, db, strict, record_misses
-    )
+    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
     return functools.partial(Jitted, compiler=compiler) if function is None else Jitted(function, compiler)
 
 

@@ -18,6 +18,7 @@ from .database.store import Store
 from .frontends.models import Shapes
 from .frontends.sources import Source, read_sources
 from .frontends.tally import Tally
+from .ir.allowance import Allowance
 from .ir.arguments import one_of, whole_number
 from .ir.errors import Error
 from .ir.units import parse_duration
@@ -49,13 +50,15 @@ def tune(
     max_workspace: int | str | None = None,
     cluster: str | None = None,
     quiet: bool = False,
+    fast: bool = False,
+    blas: bool = False,
 ) -> list[dict[str, Any]]:
     """Run a campaign, or resume one, and return the winners as `tilewright best` lists them.
 
     Every trial is stored at once, so an interrupted campaign loses nothing.
 
     Args:
-        sources: Specs, suites (`suite:paper`), shape lists, logs, ONNX models or functions: one, or a list of them.
+        sources: Specs, suites (`suite:paper`), shape lists, logs, or whatever `compile` takes: one, or a list of them.
         shapes, inputs, constants: For a model or a function, as `compile` takes them.
         db: By default `TILEWRIGHT_DB`, or a file in the user's data folder.
         trials: The total for each workload, stored ones included. 128 if there is no `time` either.
@@ -72,6 +75,7 @@ def tune(
         cluster: The address of a Dask scheduler, whose workers then make the trials. The target and the threads
             are by default the workers'.
         quiet: Show warnings only, and no progress.
+        fast, blas: Also try what these allow, as `compile` describes.
     """
     deadline = math.inf if time is None else monotonic() + parse_duration(time)
     limit = DEFAULT_TRIALS if time is None else math.inf
@@ -86,7 +90,7 @@ def tune(
     }
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     Setting.resolve(**given)  # Mistakes are reported before any slow step.
-    tally = read_sources(sources, shapes, inputs, constants)
+    tally = read_sources(sources, shapes, inputs, constants, Allowance(bool(fast), bool(blas)))
     with Cluster(cluster) if cluster is not None and limit else nullcontext() as remote:
         if remote:
             given["target"], given["threads"] = remote.settle(target, threads)

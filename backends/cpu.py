@@ -22,6 +22,7 @@ from ..ir.workload import Workload
 from ..runtime.buffers import address_of, allocate, allocate_fenced
 from ..runtime.loader import Loaded, load, load_module
 from ..runtime.timer import NativeTimer
+from ..schedules.algorithm_menu import AlgorithmMenu, algorithms_for
 from ..schedules.attention_menu import AttentionMenu
 from ..schedules.block_plan import BlockMenu
 from ..schedules.contraction_menu import ContractionMenu
@@ -44,6 +45,8 @@ class CpuBackend:
         return workload
 
     def space(self, workload: Workload, target: CpuTarget, threads: int) -> Space:
+        if len(algorithms_for(workload)) > 1:
+            return Space(AlgorithmMenu(workload, target, threads))
         lowered = workload.lower()
         return Space(_MENUS[type(lowered)](lowered, target, threads))
 

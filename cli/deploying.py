@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..ir.errors import Error
-from .options import Cache, Constant, Db, Format, MaxWorkspace, Objective, Output, Shape, Target, Threads
+from .options import Blas, Cache, Constant, Db, Fast, Format, MaxWorkspace, Objective, Output, Shape, Target, Threads
 from .pairs import load_constants, read_shapes
 
 
@@ -21,7 +21,11 @@ class Emit(StrEnum):
 
 def compile_source(
     source: Annotated[
-        str, Argument(metavar="SOURCE", help="A spec, such as matmul:128x768x768:const, or a model.onnx.")
+        str,
+        Argument(
+            metavar="SOURCE",
+            help="A spec, such as matmul:128x768x768:const, a model (.onnx, .mlir), or FILE.py:KERNEL.",
+        ),
     ],
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="DIR/NAME", help="NAME also names the C function.")
@@ -42,6 +46,8 @@ def compile_source(
     cache: Cache = None,
     objective: Objective = None,
     max_workspace: MaxWorkspace = None,
+    fast: Fast = False,
+    blas: Blas = False,
     form: Output = Format.table,
 ) -> None:
     """Compile a kernel or a model from the database into an object and a header.
@@ -51,7 +57,6 @@ def compile_source(
     from .._compile import Compiler
     from ..compiler.header import function_name
     from ..frontends.models import is_model
-    from ..schedules.key import Setting
     from . import emitting
     from .output import print_rows
 
@@ -59,11 +64,10 @@ def compile_source(
         raise Error("say where to write, as in -o out/layer1")
     if output and emit in (Emit.obj, Emit.shared):
         function_name(output)
-    setting = Setting.resolve(target, threads, cache, objective, max_workspace)
-    compiler = Compiler(setting, cache is not None, db, strict, record_misses)
+    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
     given = source, read_shapes(shape), load_constants(constant)
     if emit is Emit.graph or output is None:
-        row = emitting.graph(*given, passes, output)
+        row = emitting.graph(*given, compiler, passes, output)
     else:
         row = (emitting.model if is_model(source) else emitting.kernel)(*given, compiler, emit.value, output)
     if form is not Format.table and output:
@@ -73,7 +77,7 @@ def compile_source(
 
 
 def profile(
-    model: Annotated[str, Argument(metavar="MODEL", help="A model.onnx.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A .onnx or .mlir file.")],
     shape: Shape = None,
     constant: Constant = None,
     rounds: Annotated[int, Option(metavar="N", min=1, max=100_000, help="How often the model is run.")] = 11,
@@ -83,6 +87,8 @@ def profile(
     cache: Cache = None,
     objective: Objective = None,
     max_workspace: MaxWorkspace = None,
+    fast: Fast = False,
+    blas: Blas = False,
     form: Output = Format.table,
 ) -> None:
     """Show where a model's time and memory go, kernel by kernel."""
@@ -91,15 +97,12 @@ def profile(
     from ..frontends.models import is_model
     from ..ir.interpreter import example_inputs
     from ..ir.units import show_seconds
-    from ..schedules.key import Setting
     from . import emitting, tables
     from .output import note, print_rows
 
     if not is_model(model):
-        raise Error("profile takes a model.onnx; to time a workload, use `tilewright bench`")
-    compiler = Compiler(
-        Setting.resolve(target, threads, cache, objective, max_workspace), cache is not None, db, False, None
-    )
+        raise Error("profile takes a model; to time a workload, use `tilewright bench`")
+    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, fast=fast, blas=blas)
     program = compiler.program(emitting.read_graph(model, read_shapes(shape), load_constants(constant)))
     compiled = model_for(program, model)
     rows = compiled.profile(*example_inputs(program.graph).values(), rounds=rounds)

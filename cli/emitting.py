@@ -26,10 +26,14 @@ def read_graph(source: str, shapes: Shapes, constants: Mapping[str, Any]) -> Gra
 
 
 def graph(
-    source: str, shapes: Shapes, constants: Mapping[str, Any], passes: bool, output: Path | None
+    source: str, shapes: Shapes, constants: Mapping[str, Any], compiler: Compiler, passes: bool, output: Path | None
 ) -> dict[str, Any]:
     read = read_graph(source, shapes, constants)
-    text = "\n\n".join(f"; after {name}\n{each}" for name, each in stages(read)) if passes else str(optimise(read))
+    text = (
+        "\n\n".join(f"; after {name}\n{each}" for name, each in stages(read))
+        if passes
+        else str(compiler.allowance.graph(optimise(read)))
+    )
     if output is None:
         print(text)
     return {"model": source, "files": [str(write_beside(output, ".graph", f"{text}\n".encode()))] if output else []}

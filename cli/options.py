@@ -13,7 +13,7 @@ class Format(StrEnum):
     csv = "csv"
 
 
-_SOURCE = "A spec (matmul:128x768x768), a suite (suite:paper), a shape list, a BLAS log, or a model.onnx."
+_SOURCE = "A spec (matmul:64x64x64), suite:NAME, a shape list or log, a model (.onnx, .mlir), or FILE.py:KERNEL."
 
 Sources = Annotated[list[str], Argument(metavar="SOURCE...", help=_SOURCE, show_default=False)]
 AnySources = Annotated[list[str] | None, Argument(metavar="[SOURCE...]", help="Only these sources' workloads.")]
@@ -44,6 +44,8 @@ Constant = Annotated[
     list[str] | None,
     Option("--constant", metavar="NAME=FILE.npy", help="A const workload's weights, or an input of a model to fix."),
 ]
+Fast = Annotated[bool, Option("--fast", help="Allow algorithms that round differently, such as Winograd's.")]
+Blas = Annotated[bool, Option("--blas", help="Allow a product to be a call to NumPy's BLAS. It cannot be exported.")]
 Output = Annotated[Format, Option("--format", help="How to print the result.")]
 
 OnlyOperator = Annotated[str | None, Option("--operator", metavar="NAME", help="Only this operator.")]

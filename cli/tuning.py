@@ -4,7 +4,22 @@ from typing import Annotated
 
 from typer import Option
 
-from .options import Cache, Constant, Db, Format, MaxWorkspace, Objective, Output, Plot, Shape, Sources, Target, Threads
+from .options import (
+    Blas,
+    Cache,
+    Constant,
+    Db,
+    Fast,
+    Format,
+    MaxWorkspace,
+    Objective,
+    Output,
+    Plot,
+    Shape,
+    Sources,
+    Target,
+    Threads,
+)
 from .pairs import load_constants, read_shapes
 
 
@@ -18,17 +33,22 @@ def tasks(
     cache: Cache = None,
     objective: Objective = None,
     max_workspace: MaxWorkspace = None,
+    fast: Fast = False,
+    blas: Blas = False,
     form: Output = Format.table,
 ) -> None:
     """List the workloads in some sources, and how often each occurs.
 
-    It takes the flags that it shares with tune, so that a script can pass both the same. They change nothing here.
+    It takes the flags that it shares with tune, so that a script can pass both the same. Most change nothing here.
     """
     from ..frontends.sources import read_sources
+    from ..ir.allowance import Allowance
     from . import tables
     from .output import note, print_rows
 
-    tally = read_sources(sources, read_shapes(shape), constants=load_constants(constant))
+    tally = read_sources(
+        sources, read_shapes(shape), constants=load_constants(constant), allowance=Allowance(fast, blas)
+    )
     rows = [{"workload": str(each), "count": count, "name": tally.name(each)} for each, count in tally.counts.items()]
     print_rows(rows, form, ("workload", "count", "name"), tables.TASKS)
     for message in tally.notes():
@@ -56,6 +76,8 @@ def tune(
     cache: Cache = None,
     objective: Objective = None,
     max_workspace: MaxWorkspace = None,
+    fast: Fast = False,
+    blas: Blas = False,
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Send the trials to this scheduler's workers.")
     ] = None,
@@ -84,6 +106,8 @@ def tune(
         max_workspace=max_workspace,
         cluster=cluster,
         quiet=quiet,
+        fast=fast,
+        blas=blas,
     )
     print_rows(winners, form, BEST_COLUMNS, tables.BEST)
 
@@ -99,13 +123,14 @@ def bench(
     cache: Cache = None,
     objective: Objective = None,
     max_workspace: MaxWorkspace = None,
+    fast: Fast = False,
+    blas: Blas = False,
     form: Output = Format.table,
 ) -> None:
     """Time the stored schedules against the installed peers: BLAS libraries, cuBLAS, PyTorch and ONNX Runtime."""
     from .._bench import run_bench
     from .._compile import Compiler
     from ..experiments.bench import mean_speedup, peer_versions, rivals
-    from ..schedules.key import Setting
     from . import tables
     from .output import note, print_rows
 
@@ -113,9 +138,7 @@ def bench(
         from ..experiments.style import plot_format
 
         plot_format(plot)
-    compiler = Compiler(
-        Setting.resolve(target, threads, cache, objective, max_workspace), cache is not None, db, False, None
-    )
+    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, fast=fast, blas=blas)
     comparisons = run_bench(sources, read_shapes(shape), compiler, rounds, note)
     rows, peers = [each.row() for each in comparisons], list(peer_versions(comparisons))
     if form is Format.csv:

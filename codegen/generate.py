@@ -4,22 +4,27 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..ir.operand import Operand
+from ..schedules.algorithm_plans import LibraryPlan, TransformedPlan
 from ..schedules.attention_plan import AttentionPlan
 from ..schedules.block_plan import BlockPlan
 from ..schedules.loop_menu import LoopMenu
 from ..schedules.loop_plan import LoopPlan
 from ..schedules.plan import Plan
 from ..targets.target import CpuTarget
+from .algorithms import transformed_phases
 from .attention import attend
 from .blocks import run_blocks
 from .builder import Module
 from .contraction import contraction_phases
 from .kernel import Phase, kernel_module
+from .library import call_library
 from .loops import run_loops
 
 
 def generate(
-    plan: Plan | LoopPlan | AttentionPlan | BlockPlan, operands: Sequence[Operand], host: CpuTarget | None = None
+    plan: Plan | LoopPlan | AttentionPlan | BlockPlan | TransformedPlan | LibraryPlan,
+    operands: Sequence[Operand],
+    host: CpuTarget | None = None,
 ) -> Module:
     """With a `host`, the code is for that, and runs what it lacks of the plan's target by its portable meaning."""
     phases: list[tuple[Phase, int]] = []
@@ -33,6 +38,10 @@ def generate(
         phases.append((partial(run_loops, plan, "out"), plan.schedule.threads))
     elif isinstance(plan, BlockPlan):
         phases.append((partial(run_blocks, plan), plan.schedule.threads))
+    elif isinstance(plan, TransformedPlan):
+        phases += transformed_phases(plan)
+    elif isinstance(plan, LibraryPlan):
+        phases.append((partial(call_library, plan), 1))
     else:
         phases.append((partial(attend, plan), plan.schedule.threads))
     return kernel_module(host or plan.target, operands, plan.storage, plan.packings(operands), phases)

@@ -93,6 +93,10 @@ def _processor(target: Target) -> CpuTarget:
 
 
 def _kernel_source(choice: Choice) -> str:
+    if choice.calls_library:
+        raise Error(
+            f"the winner for {choice.key.workload} calls BLAS, which an export cannot; leave out the option blas"
+        )
     return CpuBackend().source(choice.key.workload, choice.schedule, _processor(choice.key.setting.target))
 
 

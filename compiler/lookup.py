@@ -11,6 +11,7 @@ from ..database.records import Record, goal_columns, key_columns, read_knobs, to
 from ..database.store import KEY_OF, Store
 from ..ir.errors import Error, MissError, ScheduleError
 from ..ir.units import gflops, show_seconds
+from ..schedules.algorithm_plans import BLAS
 from ..schedules.goal import Goal
 from ..schedules.key import Key
 from ..schedules.knobs import Knobs
@@ -30,6 +31,10 @@ class Choice:
     @property
     def is_miss(self) -> bool:
         return self.origin != "tuned"
+
+    @property
+    def calls_library(self) -> bool:
+        return self.schedule.knobs().get("algorithm") == BLAS
 
     @property
     def explanation(self) -> str:

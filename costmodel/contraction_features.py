@@ -13,6 +13,9 @@ from ..schedules.lookahead import stretch
 from ..schedules.plan import Plan, Source, registers_needed
 from ..targets.target import CACHE_LINE
 
+ALGORITHM_GAIN = "algorithm gain"
+"""The logarithm of another algorithm's estimated speed over the direct one's. It adds to the prior's score."""
+
 _PAGE = 4096
 _HAND_OVER = 1500
 """The cycles that it takes to start other threads and wait for them."""
@@ -51,6 +54,7 @@ def contraction_features(plan: Plan, cold: bool) -> dict[str, float]:
     hand_over = _HAND_OVER * (schedule.threads > 1) / (at_peak * plan.batch.extent)
     return {
         "estimated speed": log2(group) - log2((estimate + staging) * busiest + hand_over),
+        ALGORITHM_GAIN: 0.0,
         "products in a word": log2(group),
         "instruction slots": log2(plan.instruction.slots),
         "integer": not plan.product.dtype.is_real,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import singledispatch
-from math import gcd, log2, prod
+from math import gcd, log, log2, prod
 from typing import Any
 
 from ..ir.attention import Attention
@@ -10,6 +10,7 @@ from ..ir.contraction import Contraction
 from ..ir.custom import Custom
 from ..ir.indexing import offset
 from ..ir.nest import Nest
+from ..schedules.algorithm_plans import LibraryPlan, TransformedPlan
 from ..schedules.attention_plan import AttentionPlan
 from ..schedules.gpu.plan import GpuPlan
 from ..schedules.layout import ceil_div
@@ -17,7 +18,7 @@ from ..schedules.loop_estimate import loop_costs
 from ..schedules.loop_form import form_of
 from ..schedules.loop_plan import LoopPlan
 from ..schedules.plan import Plan
-from .contraction_features import contraction_features
+from .contraction_features import ALGORITHM_GAIN, contraction_features
 from .gpu_features import gpu_features
 
 
@@ -29,6 +30,11 @@ def features(plan: Any, cold: bool) -> dict[str, float]:
 
 features.register(Plan, contraction_features)
 features.register(GpuPlan, gpu_features)
+
+
+@features.register
+def _(plan: TransformedPlan | LibraryPlan, cold: bool) -> dict[str, float]:
+    return contraction_features(plan.inner, cold) | {ALGORITHM_GAIN: log(plan.gain)}
 
 
 @features.register

@@ -11,6 +11,7 @@ from threadpoolctl import ThreadpoolController
 
 from ..ir.dtypes import Array
 from ..schedules.key import Key
+from .contraction_features import ALGORITHM_GAIN
 from .lessons import Course, Lesson, Table
 from .prior import Prior
 
@@ -76,7 +77,8 @@ class CostModel:
         return Forecast(scores, np.sqrt(variance))
 
     def _votes(self, table: Table) -> Array:
-        return self._network.votes(table) if self._network else np.zeros((1, len(table.rows)))
+        votes = self._network.votes(table) if self._network else np.zeros((1, len(table.rows)))
+        return votes + table.rows[:, table.names.index(ALGORITHM_GAIN)] if ALGORITHM_GAIN in table.names else votes
 
     def _correct(self, lessons: Sequence[Lesson], importance: Sequence[float]) -> None:
         from sklearn.ensemble import ExtraTreesRegressor

@@ -22,6 +22,8 @@ from .device_contest import device_contest
 from .model_contest import WholeModel, model_contest
 
 ROUNDS = 21
+LIBRARY = "library call"
+"""The origin of a result that is not all our own code. No mean counts it."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def compare(choices: Sequence[Choice], rounds: int = ROUNDS) -> Iterator[Compari
             outcome = worker.result()
             if isinstance(outcome, Lost):
                 raise Error(f"cannot benchmark {key.workload}: {outcome.detail}")
-            yield _summarise(key, choice.origin, outcome)
+            yield _summarise(key, LIBRARY if choice.calls_library else choice.origin, outcome)
     finally:
         worker.close()
 
@@ -96,11 +98,12 @@ def compare_model(
         outcome = worker.result()
     if isinstance(outcome, Lost):
         raise Error(f"cannot benchmark {path}: {outcome.detail}")
-    return _summarise(Key(WholeModel(path, flops), heaviest.key.setting), heaviest.origin, outcome)
+    origin = LIBRARY if any(each.calls_library for each in choices.values()) else heaviest.origin
+    return _summarise(Key(WholeModel(path, flops), heaviest.key.setting), origin, outcome)
 
 
 def mean_speedup(comparisons: Sequence[Comparison]) -> float | None:
-    speedups = [each.speedup for each in comparisons if each.speedup]
+    speedups = [each.speedup for each in comparisons if each.speedup and each.origin != LIBRARY]
     return statistics.geometric_mean(speedups) if speedups else None
 
 

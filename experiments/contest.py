@@ -28,7 +28,6 @@ from ..runtime.buffers import address_of, aligned_copy
 from ..runtime.timer import NativeTimer
 from ..schedules.key import Key
 from ..targets.host import host_target
-from .blas import installed
 from .frameworks import Contestant, framework_contestants
 from .peers import peer_kernels
 
@@ -111,14 +110,12 @@ def _blas_contestants(key: Key, stage: Stage) -> Iterator[Contestant]:
     inputs = {name: aligned_copy(array) for name, array in sample_inputs(workload).items()}
     expected = expectation(workload, inputs)
     out = aligned_copy(expected.value.astype(workload.dtype.numpy))
-    for blas in installed():
-        blas.set_threads(key.setting.threads)
-        for kernel in peer_kernels(blas, workload):
-            out[...] = np.nan
-            NativeTimer(kernel, [[address_of(array) for array in (*inputs.values(), out, out)]])(1)
-            if not agrees(out, expected).all():
-                raise Error(f"{blas.name} {blas.version} gives a wrong result")
-            yield Contestant(blas.name, blas.version, NativeTimer(kernel, stage.arguments(None, offsets=(0,))))
+    for name, version, kernel in peer_kernels(workload, key.setting.threads):
+        out[...] = np.nan
+        NativeTimer(kernel, [[address_of(array) for array in (*inputs.values(), out, out)]])(1)
+        if not agrees(out, expected).all():
+            raise Error(f"{name} {version} gives a wrong result")
+        yield Contestant(name, version, NativeTimer(kernel, stage.arguments(None, offsets=(0,))))
 
 
 def _wait_until_quiet(threads: int) -> None:

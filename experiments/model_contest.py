@@ -14,6 +14,7 @@ from ..compiler.model import Model
 from ..compiler.pipeline import optimise
 from ..compiler.program import Program
 from ..frontends.models import open_model
+from ..ir.allowance import Allowance
 from ..ir.dtypes import F32
 from ..ir.errors import Error
 from ..ir.interpreter import example_inputs
@@ -51,7 +52,8 @@ def model_contest(
     path: str, shapes: Mapping[str, Sequence[int]], choices: Mapping[Workload, Choice], setting: Setting, rounds: int
 ) -> Outcome:
     """All are called from Python. ONNX Runtime writes into bound buffers, and is not charged for an idle call."""
-    graph = optimise(open_model(path).graph(shapes))
+    allowed = (any(getattr(each, name, False) for each in choices) for name in ("fast", "blas"))
+    graph = Allowance(*allowed).graph(optimise(open_model(path).graph(shapes)))
     defaults = {
         workload: replace(choice, schedule=space_for(choice.key).default) for workload, choice in choices.items()
     }

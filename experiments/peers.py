@@ -1,68 +1,68 @@
-"""A BLAS as a kernel: native code with our kernels' signature, so that the same native loop times both."""
+"""A library as a kernel: native code with our kernels' signature, so that the same native loop times both."""
 
-from collections.abc import Iterator
-
-from llvmlite import ir
+import ctypes
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
 
 from ..codegen.builder import Module
-from ..codegen.contraction import operand_views
-from ..codegen.epilogue import epilogue_pass
 from ..codegen.kernel import ENTRY, Frame
-from ..codegen.values import I32, PTR, VOID, Pointer, Value, element_type
-from ..codegen.vectors import Vectors
-from ..ir.dtypes import F32
+from ..codegen.library import PREFIX, call_blas, routine_name
+from ..codegen.values import PTR, VOID
 from ..ir.matmul import Matmul
+from ..runtime.blas import installed
 from ..runtime.loader import Loaded, load_module
-from ..schedules.product import Product, product_of
 from ..schedules.storage import Storage
 from ..targets.host import host_target
-from .blas import Blas
 
-_ROW_MAJOR, _NO_TRANS, _TRANS = 101, 111, 112
-
-
-def peer_kernels(blas: Blas, workload: Matmul) -> Iterator[Loaded]:
-    """Each way in which this library can compute the workload: gemm, and gemv if one operand is a vector."""
-    prefix = "s" if workload.dtype == F32 else "d"
-    for routine in ("gemm", "gemv") if 1 in (workload.m, workload.n) else ("gemm",):
-        yield load_module(_generate(blas, workload, routine), ENTRY, {routine: blas.address(prefix + routine)})
+XSMM_LIMIT = 128**3
+"""Multiply-adds. libxsmm's kernels are for small products."""
 
 
-def _product(workload: Matmul) -> Product:
-    target = host_target()
-    return product_of(workload.lower(), target.instructions(workload.dtype)["fma"][target.vector_bits])
+def peer_kernels(workload: Matmul, threads: int) -> Iterator[tuple[str, str, Loaded]]:
+    """Each library's name and version, and each way in which it can compute the workload."""
+    for blas in installed():
+        blas.set_threads(threads)
+        for routine in ("gemm", "gemv") if 1 in (workload.m, workload.n) else ("gemm",):
+            name = routine_name(workload, routine)
+            emit = lambda frame: call_blas(frame, workload, routine)  # noqa: B023, E731
+            yield blas.name, blas.version, _kernel(workload, emit, {PREFIX + name: blas.address(name)})
+    is_plain = workload.bare == workload == Matmul(workload.m, workload.n, workload.k, dtype=workload.dtype)
+    if is_plain and workload.flops <= 2 * XSMM_LIMIT and (library := _libxsmm()):
+        dispatch = library[f"libxsmm_{routine_name(workload, 'mmdispatch')}"]
+        dispatch.restype, dispatch.argtypes = ctypes.c_void_p, [ctypes.c_int] * 3 + [ctypes.c_void_p] * 7
+        # It is column-major, so it computes the transpose. The last three are beta, no flags and no prefetching.
+        zero = ctypes.byref(ctypes.c_double(0))
+        if address := dispatch(workload.n, workload.m, workload.k, None, None, None, None, zero, zero, zero):
 
+            def call(frame: Frame) -> None:
+                frame.fn.call("small", VOID, *(frame.pointer(each, workload.dtype) for each in ("b", "a", "out")))
 
-def _generate(blas: Blas, workload: Matmul, routine: str) -> Module:
-    """The library's call for each batch, then one vectorised pass for the whole epilogue."""
-    target, product, element = host_target(), _product(workload), element_type(workload.dtype)
-    module = Module(target)
-    fn = module.function(ENTRY, [PTR], exported=True)
-    views = operand_views(Frame(fn, workload.operands, Storage([]), {}), product)
-
-    def sizes(*values: int) -> list[Value]:
-        return [fn.value(ir.IntType(blas.integer_bits)(value)) for value in values]
-
-    def transposed(flag: bool) -> Value:
-        return fn.value(I32(_TRANS if flag else _NO_TRANS))
-
-    one, zero = fn.value(element(1.0)), fn.value(element(0.0))
-    a_shape, b_shape = (operand.shape[-2:] for operand in workload.inputs[:2])
-    for batch in fn.loop(0, workload.batch):
-        a, b, out = (views[name].at(batch=batch).origin for name in ("a", "b", "out"))
-        arguments: list[Value | Pointer]
-        if routine == "gemm":
-            arguments = [transposed(workload.ta), transposed(workload.tb), *sizes(workload.m, workload.n, workload.k)]
-            arguments += [one, a, *sizes(a_shape[1]), b, *sizes(b_shape[1]), zero, out, *sizes(workload.n)]
-        else:
-            matrix, shape, flag, vector = (
-                (a, a_shape, workload.ta, b) if workload.n == 1 else (b, b_shape, not workload.tb, a)
+            library.libxsmm_get_target_arch.restype = ctypes.c_char_p
+            yield (
+                "libxsmm",
+                f"({library.libxsmm_get_target_arch().decode()})",
+                _kernel(workload, call, {"small": address}),
             )
-            arguments = [transposed(flag), *sizes(*shape), one, matrix, *sizes(shape[1])]
-            arguments += [vector, *sizes(1), zero, out, *sizes(1)]
-        fn.call(routine, VOID, fn.value(I32(_ROW_MAJOR)), *arguments)
-    if product.has_epilogue:
-        vectors = Vectors(fn, element, target.vector_bits // workload.dtype.bits)
-        epilogue_pass(vectors, product, views, [views["out"]])
+
+
+def _kernel(workload: Matmul, emit: Callable[[Frame], object], imports: dict[str, int]) -> Loaded:
+    module = Module(host_target())
+    fn = module.function(ENTRY, [PTR], exported=True)
+    emit(Frame(fn, workload.operands, Storage([]), {}))
     fn.ret()
-    return module
+    return load_module(module, ENTRY, imports)
+
+
+@cache
+def _libxsmm() -> ctypes.CDLL | None:
+    """Debian has it as static archives only, so a linker makes a library of them."""
+    if not shutil.which("cc"):
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        archives = ["-Wl,--whole-archive", "-l:libxsmm.a", "-Wl,--no-whole-archive", "-l:libxsmmnoblas.a"]
+        command = ["cc", "-shared", "-o", Path(folder, "xsmm.so"), *archives, "-pthread", "-lm", "-ldl"]
+        return None if subprocess.run(command, capture_output=True).returncode else ctypes.CDLL(str(command[3]))

@@ -18,6 +18,7 @@ PEERS = {
     "cuBLAS": "#76b900",
     "OpenBLAS": "#e69f00",
     "MKL": "#8a5a44",
+    "libxsmm": "#cc79a7",
     "BLIS": "#9aa0a6",
     "PyTorch": "#d55e00",
     "ONNX Runtime": "#5f6368",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ..compiler.pipeline import optimise
+from ..ir.allowance import EXACT, Allowance
 from ..ir.errors import SpecError
 from ..ir.spec import OPERATORS, parse_spec
 from .kernels import is_kernel, kernel_workload
@@ -23,6 +24,7 @@ def read_sources(
     shapes: Shapes | None = None,
     inputs: object = None,
     constants: Mapping[str, object] | None = None,
+    allowance: Allowance = EXACT,
 ) -> Tally:
     """A model gives the workloads that are left after its graph's passes."""
     tally, is_one = Tally(), isinstance(sources, str) or is_model(sources) or not isinstance(sources, Iterable)
@@ -31,7 +33,7 @@ def read_sources(
     given = shapes_for(list(models.values()), None if any(map(is_kernel, listed)) and not models else shapes, inputs)
     for place, source in enumerate(listed):
         if place in models:
-            tally.add_model(models[place], optimise(models[place].specialise(given)))
+            tally.add_model(models[place], allowance.graph(optimise(models[place].specialise(given))))
             continue
         if is_kernel(source):
             tally.add(kernel_workload(source, inputs, shapes))
@@ -43,11 +45,11 @@ def read_sources(
         head, colon, rest = str(source).strip().lower().partition(":")
         is_text = isinstance(source, str) and colon
         if is_text and head == "suite":
-            tally.counts.update(suite(rest))
+            tally.counts.update(map(allowance.workload, suite(rest)))
         elif (is_text and head in OPERATORS) or (isinstance(source, str) and _is_meant_as_spec(source)):
-            tally.counts[parse_spec(str(source))] += 1
+            tally.counts[allowance.workload(parse_spec(str(source)))] += 1
         else:
-            tally.include(read_shape_list(Path(source).expanduser()))
+            tally.include(read_shape_list(Path(source).expanduser()), allowance)
     return tally
 
 

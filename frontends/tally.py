@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from ..ir.allowance import EXACT, Allowance
 from ..ir.errors import Error
 from ..ir.graph import Graph
 from ..ir.workload import Workload
@@ -67,11 +68,11 @@ class Tally:
         is_listed = reason in self.skipped or len(self.skipped) < MAX_REASONS
         self.skipped[reason if is_listed else "for other reasons"] += count
 
-    def include(self, other: "Tally") -> None:
+    def include(self, other: "Tally", allowance: Allowance = EXACT) -> None:
         for workload, count in other.counts.items():
-            self.add(workload, count, *other.names.get(workload, ()))
+            self.add(allowance.workload(workload), count, *other.names.get(workload, ()))
         for workload, settings in other.missed_with.items():
-            self.missed_with.setdefault(workload, set()).update(settings)
+            self.missed_with.setdefault(allowance.workload(workload), set()).update(settings)
         self.skipped.update(other.skipped)
 
     def name(self, workload: Workload) -> str:

@@ -66,6 +66,26 @@ class Conv2d(Fused):
         return self.groups == self.channels == self.filters
 
     @property
+    def suits_winograd(self) -> bool:
+        is_plain = (*self.kernel, *self.stride, *self.dilation, self.groups, self.layout) == (
+            3,
+            3,
+            1,
+            1,
+            1,
+            1,
+            1,
+            "nhwc",
+        )
+        return (
+            self.fast
+            and self.const
+            and self.dtype.kind == "float"
+            and is_plain
+            and min(self.channels, self.filters) >= 8
+        )
+
+    @property
     def output_size(self) -> tuple[int, ...]:
         padded = (size + before + after for size, before, after in zip(self.size, self.pad, self.pad[2:], strict=False))
         sides = zip(padded, self.kernel, self.stride, self.dilation, strict=True)

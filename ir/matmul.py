@@ -1,14 +1,17 @@
 """Matrix products."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from .contraction import Contraction
 from .dtypes import DType
+from .errors import SpecError
 from .expr import Expr, axis
 from .indexing import load
 from .operand import Operand
 from .workload import Fused, spell_sizes
+
+_LEAST_HALF = 256
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,17 @@ class Matmul(Fused):
     batch: int = 1
     ta: bool = False
     tb: bool = False
+    blas: bool = False
+    """Whether a call to the installed BLAS is one of the candidates."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.blas and self.dtype.kind != "float":
+            raise SpecError(f"option blas needs f32 or f64, not {self.dtype}")
 
     def __str__(self) -> str:
         head = [spell_sizes(self.m, self.n, self.k), *[f"batch={self.batch}"] * (self.batch > 1)]
-        return self._spell(head, {"ta": self.ta, "tb": self.tb})
+        return self._spell(head, {"ta": self.ta, "tb": self.tb}) + ":blas" * self.blas
 
     @property
     def flops(self) -> int:
@@ -40,6 +50,18 @@ class Matmul(Fused):
     @property
     def output(self) -> Operand:
         return self._matrix("out", (self.m, self.n), self.dtype.wide)
+
+    @property
+    def exact(self) -> Self:
+        return replace(super().exact, blas=False)
+
+    @property
+    def strassen_levels(self) -> list[int]:
+        """How often it may be cut in halves, under `fast`."""
+        sides, is_allowed = (self.m, self.n, self.k), self.fast and self.dtype.kind == "float" and self.batch == 1
+        return [
+            x for x in (1, 2) if is_allowed and all(side % 2**x == 0 and side >> x >= _LEAST_HALF for side in sides)
+        ]
 
     def lower(self) -> Contraction:
         batch, m, n, k = (axis(name, getattr(self, name)) for name in ("batch", "m", "n", "k"))

@@ -20,6 +20,8 @@ from .workload import EXTRA, Fused, Workload
 
 ROUNDINGS = 8
 """The error allowed in a sum, in units of the type's epsilon times the sum of the terms' magnitudes."""
+FAST_ROUNDINGS = 64
+"""Winograd and Strassen mix the terms of different sums, so theirs counts the largest such sum of the whole result."""
 
 
 def expectation(workload: Workload, inputs: Mapping[str, Array]) -> Estimate:
@@ -104,6 +106,12 @@ def _operator(workload: Workload, values: Mapping[str, Array]) -> Estimate:
 
 def _sums(workload: Fused, product: Callable[[Array, Array], Array], a: Array, b: Array) -> Estimate:
     epsilon = workload.dtype.wide.epsilon
+    if (
+        workload.suits_winograd
+        if isinstance(workload, Conv2d)
+        else isinstance(workload, Matmul) and workload.strassen_levels
+    ):
+        return Estimate(product(a, b), FAST_ROUNDINGS * epsilon * np.nanmax(product(np.abs(a), np.abs(b))))
     return Estimate(product(a, b), epsilon and ROUNDINGS * epsilon * product(np.abs(a), np.abs(b)))
 
 

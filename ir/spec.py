@@ -139,7 +139,7 @@ def _sizes(text: str, form: str) -> list[int]:
 def _matmul(sizes: str, options: _Options) -> Workload:
     m, n, k = _sizes(sizes, "MxNxK")
     batch = _size(options.value("batch", "1"), "batch")
-    return options.fused(Matmul, m, n, k, batch, options.flag("ta"), options.flag("tb"))
+    return options.fused(Matmul, m, n, k, batch, *map(options.flag, ("ta", "tb", "blas")))
 
 
 def _conv2d(sizes: str, options: _Options) -> Workload:

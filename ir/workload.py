@@ -99,10 +99,15 @@ class Fused(Workload):
 
     @property
     def bare(self) -> Self:
-        return replace(self._plain()[0], const=False, fast=False)
+        return replace(self._plain()[0].exact, const=False)
+
+    @property
+    def exact(self) -> Self:
+        """With nothing allowed but generated code that rounds as usual."""
+        return replace(self, fast=False)
 
     def relatives(self) -> list[Self]:
-        return list(dict.fromkeys([self, *self._plain()]))
+        return list(dict.fromkeys([self, *self._plain(), self.exact]))
 
     def extras(self, columns: int) -> tuple[Operand, ...]:
         """The epilogue's inputs."""

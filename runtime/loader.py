@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import llvmlite.binding as llvm
 
 from ..codegen.builder import Module
+from ..codegen.library import PREFIX
 from ..codegen.machine import emit_object, initialise_llvm
 from ..codegen.pool import PARALLEL, generate_pool
 from ..targets.host import host_target
@@ -42,6 +43,11 @@ def load(code: bytes, symbol: str, imports: Mapping[str, int] | None = None, kee
             library.import_symbol(name, address)
         if symbol != PARALLEL and PARALLEL.encode() in code:
             library.import_symbol(PARALLEL, _pool().address)
+        if PREFIX.encode() in code and not imports:
+            from .blas import for_library_calls
+
+            for name, address in for_library_calls().items():
+                library.import_symbol(PREFIX + name, address)
         tracker = library.link(_jit(), f"library{next(_names)}")
         return Loaded(tracker[symbol], (tracker, keep))
 

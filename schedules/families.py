@@ -4,6 +4,7 @@ import contextlib
 import json
 
 from ..ir.errors import ScheduleError
+from .algorithm_plans import AlgorithmSchedule
 from .attention_plan import AttentionSchedule
 from .choices import Choices
 from .gpu.loops import GpuLoopSchedule
@@ -12,7 +13,15 @@ from .knobs import Knobs
 from .loop_plan import LoopSchedule
 from .schedule import Schedule
 
-FAMILIES: tuple[type[Knobs], ...] = (Schedule, LoopSchedule, AttentionSchedule, GpuSchedule, GpuLoopSchedule, Choices)
+FAMILIES: tuple[type[Knobs], ...] = (
+    Schedule,
+    AlgorithmSchedule,
+    LoopSchedule,
+    AttentionSchedule,
+    GpuSchedule,
+    GpuLoopSchedule,
+    Choices,
+)
 
 
 def show_schedule(knobs: object) -> str:

@@ -200,17 +200,21 @@ class Plan:
     def result_elements(self) -> int:
         return self.batch.extent * self.m.extent * self.n.extent
 
-    def packings(self, operands: Sequence[Operand]) -> dict[str, Packing]:
-        """The constants that the kernel expects to be given already staged or packed."""
-        panels = {
+    @property
+    def panels(self) -> dict[str, PanelPacking]:
+        """What is packed at compile time, by its home."""
+        return {
             source.access.home: PanelPacking(
                 (source.batches, source.axis.extent, self.k.extent), source.stored, source.layout
             )
             for source in self.sources
             if source.prepacked
         }
+
+    def packings(self, operands: Sequence[Operand]) -> dict[str, Packing]:
+        """The constants that the kernel expects to be given already staged or packed."""
         homes = {access.home for access in self.product.accesses}
-        return self.storage.packings([operand for operand in operands if operand.name in homes], panels)
+        return self.storage.packings([operand for operand in operands if operand.name in homes], self.panels)
 
     def _source(self, access: Access, axis: Axis, packing: str, prefetch: bool) -> Source:
         strides = (access.stride("batch"), access.stride(axis.name), access.stride("k"))

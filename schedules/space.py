@@ -34,6 +34,11 @@ class Space:
         """Spaces of one family have the same features, and share a cost model."""
         return str(getattr(self.menu, "name", self.menu.family.__name__))
 
+    @property
+    def rivals(self) -> int:
+        """So many of the first starting points differ in kind. The model cannot rank them, so each is measured."""
+        return int(getattr(self.menu, "rivals", 1))
+
     def within(self, goal: Goal) -> "Space":
         """The part that can meet a goal."""
         if goal == Goal():

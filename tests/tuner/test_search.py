@@ -5,6 +5,7 @@ import statistics
 import pytest
 from helpers import fixed_key, fixed_space, key_of
 
+from tilewright.costmodel.lessons import Lesson
 from tilewright.costmodel.model import CostModel
 from tilewright.costmodel.prior import NO_PRIOR, shipped_prior
 from tilewright.tuner.campaign import expected_saving
@@ -16,7 +17,9 @@ from tilewright.tuner.standing import Standing
 def search(spec, strategy, trials, time_of, seed=0, before=None, prior=None, winners=()):
     before, key, space = before or {}, fixed_key(spec), fixed_space(spec)
     if strategy == "guided":
-        model = CostModel(prior or shipped_prior(), "Schedule", key)
+        model = CostModel(
+            prior or shipped_prior(), "Schedule", key, [Lesson.of(key, before)] if len(before) > 2 else []
+        )
         strategy = Guide(key, space, Advice(model, winners), random.Random(seed))
     study, tried = Search(space, strategy, seed, before, before.__contains__), []
     while len(tried) < trials and (batch := study.propose(4, is_ending=len(tried) >= 0.75 * trials)):
@@ -48,10 +51,15 @@ def test_guided_search_learns_a_machine_that_is_nothing_like_the_prior(prior):
         misses = [s.pack_a != "block", s.pack_b != "block", s.unroll != 2, not s.prefetch_b, s.prefetch_out]
         return 1 + 0.06 * (sum(misses) + (s.prefetch_steps != 4) + abs(math.log2(s.block_k / 192)))
 
+    def turns(strategy, seed):
+        """As in a campaign, each turn's model has learned from the turns before."""
+        times = {}
+        for turn in range(3):
+            times |= {x: time_of(x) for x in search(spec, strategy, 32, time_of, 3 * seed + turn, times, prior)}
+        return min(times.values())
+
     def best(strategy):
-        return statistics.mean(
-            min(map(time_of, search(spec, strategy, 80, time_of, seed, prior=prior))) for seed in range(3)
-        )
+        return statistics.mean(turns(strategy, seed) for seed in range(2))
 
     assert best("guided") < min(best("random"), time_of(fixed_space(spec).default)) - 0.03
 

@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import threadpoolctl
 
+from ..ir.errors import UnsupportedError
+
 # Each library resolves its own symbols first. Otherwise one's `cblas_sgemm` could call another's `sgemm_`.
 _ISOLATED = os.RTLD_NOW | os.RTLD_LOCAL | getattr(os, "RTLD_DEEPBIND", 0)
 
@@ -25,10 +27,17 @@ class Blas:
     set_threads: Callable[[int], object]
     spelling: str = "{}"
     """How the library decorates CBLAS's names."""
-    integer_bits: int = 32
 
-    def address(self, routine: str) -> int:
-        return ctypes.cast(self.library[self.spelling.format(f"cblas_{routine}")], ctypes.c_void_p).value or 0
+    def address(self, routine: str, prefix: str = "cblas_") -> int:
+        return ctypes.cast(self.library[self.spelling.format(prefix + routine)], ctypes.c_void_p).value or 0
+
+
+def for_library_calls() -> dict[str, int]:
+    """What a kernel with the option `blas` may call. It is the library that NumPy has loaded already."""
+    if not (blas := _openblas()):
+        raise UnsupportedError("the option blas needs a NumPy that is built on OpenBLAS")
+    threads = {name: blas.address(name, "openblas_") for name in ("get_num_threads", "set_num_threads")}
+    return threads | {name: blas.address(name) for name in ("sgemm", "dgemm", "sgemv", "dgemv")}
 
 
 @cache
@@ -36,6 +45,7 @@ def installed() -> tuple[Blas, ...]:
     return tuple(blas for find in (_openblas, _blis, _mkl) if (blas := find()))
 
 
+@cache
 def _openblas() -> Blas | None:
     """NumPy's own copy. SciPy may have loaded another."""
     numpy_libraries = str(Path(np.__file__).parent)
@@ -44,8 +54,7 @@ def _openblas() -> Blas | None:
         for spelling in ("scipy_{}64_", "scipy_{}", "{}64_", "{}"):
             if hasattr(controller.dynlib, spelling.format("cblas_sgemm")):
                 version = f"{controller.version} ({controller.architecture})"
-                bits = 64 if spelling.endswith("64_") else 32
-                return Blas("OpenBLAS", version, controller.dynlib, controller.set_num_threads, spelling, bits)
+                return Blas("OpenBLAS", version, controller.dynlib, controller.set_num_threads, spelling)
     return None
 
 
