@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from ._compile import Compiler
 from .compiler.dynamic import Specialisations
 from .frontends.pytorch.capture import capture
 from .frontends.pytorch.partition import Partition
-from .frontends.pytorch.weights import Watch
+from .frontends.pytorch.weights import WHOLE_BYTES, Watch
 from .ir.errors import Error, UnsupportedError, quote
 
 MAX_CHANGES = 3
@@ -49,9 +50,12 @@ class _Region:
         self._weights = [place for place, each in enumerate(zip(arguments, examples, strict=True)) if _is_weight(*each)]
         self._others = [place for place in range(len(examples)) if place not in self._weights]
         self._instances: dict[tuple[int, ...], _Instance] = {}
-        results = (each.meta.get("example_value") for each in graph.graph.output_node().all_input_nodes)
-        self._trains = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in results)
+        self._numbers = [place for place, each in enumerate(arguments) if _is_number(each, examples[place])]
         self._grad_modes = [node.args[0] for node in graph.graph.nodes if node.target is torch._C._set_grad_enabled]
+        changed = [x for x, real in zip(arguments, examples, strict=True) if not getattr(real, "requires_grad", True)]
+        results = (each.meta.get("example_value") for each in (*graph.graph.output_node().all_input_nodes, *changed))
+        may_train = torch.is_grad_enabled() or True in self._grad_modes
+        self._trains = may_train and any(getattr(each, "requires_grad", False) for each in results)
         self._reported: set[str] = set()
 
     def __call__(self, *arguments: Any) -> Any:
@@ -61,6 +65,7 @@ class _Region:
         instance = self._instance(arguments)
         others = (arguments[place] for place in self._others)
         key = tuple((x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in others)
+        key += tuple(repr(arguments[place].item()) for place in self._numbers)
         results = instance.runs.get(key, lambda: self._compile(arguments, instance.places))(*arguments)
         for is_enabled in self._grad_modes[-1:]:
             torch.set_grad_enabled(is_enabled)
@@ -79,6 +84,7 @@ class _Region:
         return new
 
     def _compile(self, arguments: Sequence[Any], weights: Sequence[int]) -> Callable[..., Any]:
+        arguments = [np.float64(x.item()) if place in self._numbers else x for place, x in enumerate(arguments)]
         tensors = [place for place, each in enumerate(arguments) if isinstance(each, torch.Tensor)]
 
         def call(*traced: Any) -> Any:
@@ -105,9 +111,21 @@ class _Region:
 
 
 def _is_weight(node: Any, example: Any) -> bool:
-    """A parameter or a buffer."""
-    is_static = isinstance(example, torch.nn.Parameter) or "_buffers" in str(getattr(node, "_dynamo_source", ""))
+    """A parameter or a buffer. A large buffer whose changes PyTorch does not count is more likely state."""
+    is_buffer = isinstance(example, torch.Tensor) and "_buffers" in str(getattr(node, "_dynamo_source", ""))
+    is_static = isinstance(example, torch.nn.Parameter) or (
+        is_buffer and not (example.is_inference() and example.nbytes > WHOLE_BYTES)
+    )
     return is_static and example.device.type == "cpu" and example.layout == torch.strided
+
+
+def _is_number(node: Any, example: Any) -> bool:
+    """Dynamo wraps a float that may vary in a tensor."""
+    return (
+        isinstance(example, torch.Tensor)
+        and example.dtype == torch.float64
+        and {x.target for x in node.users} == {"item"}
+    )
 
 
 def _refuse_shared_changes(captured: Any, tensors: Sequence[Any]) -> None:

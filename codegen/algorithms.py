@@ -24,7 +24,7 @@ def transformed_phases(plan: TransformedPlan) -> list[tuple[Phase, int]]:
     else:
         assert isinstance(algorithm, Strassen)
         before, after = (partial(each, algorithm, threads) for each in (_blocks_in, _blocks_out))
-    phases = [(before, threads), *contraction_phases(plan.inner), (after, threads)]
+    phases: list[tuple[Phase, int]] = [(before, threads), *contraction_phases(plan.inner), (after, threads)]
     return [(partial(_with_planes, plan, phase), count) for phase, count in phases]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..backends.registry import space_for
 from ..database.records import Record, goal_columns, key_columns, read_knobs, to_json
 from ..database.store import KEY_OF, Store
+from ..ir.custom import Custom
 from ..ir.errors import Error, MissError, ScheduleError
 from ..ir.units import gflops, show_seconds
 from ..schedules.algorithm_plans import BLAS
@@ -54,6 +55,7 @@ class Choice:
     @property
     def tune_command(self) -> str:
         workload, database = shlex.quote(str(self.key.workload)), shlex.quote(str(self.database))
+        workload = "FILE.py:NAME --shape ..." if isinstance(self.key.workload, Custom) else workload
         return f"tilewright tune {workload} {self.key.setting.flags} --db {database}"
 
 
@@ -128,7 +130,7 @@ def refuse_miss(choice: Choice, others: int = 0) -> None:
 
 def record_miss(choice: Choice, path: Path) -> None:
     """Append a missed workload to a shape list. One short write to an appended file is atomic."""
-    if choice.is_miss:
+    if choice.is_miss and not isinstance(choice.key.workload, Custom):  # Its spec is no source.
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a+b", buffering=0) as file:

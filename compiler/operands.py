@@ -18,8 +18,9 @@ def checked(workload: Workload | str, operand: Operand, given: object) -> Array:
     if isinstance(given, np.ma.MaskedArray):
         raise OperandError(f"{name} is a masked array, whose mask would be ignored; pass {operand.name}.filled()")
     try:
-        array = np.asarray(given)
-    except (ValueError, TypeError, RuntimeError) as error:
+        is_number = type(given) in (int, float) and (operand.dtype.is_real or type(given) is int) and not operand.shape
+        array = np.asarray(given, operand.dtype.numpy if is_number else None)
+    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise OperandError(f"{name} must be an array, not {type(given).__name__} ({error})") from None
     if array.dtype.newbyteorder("=") != operand.dtype.numpy:
         found = array.dtype if isinstance(given, np.ndarray) else f"{type(given).__name__} of {array.dtype}"

@@ -6,7 +6,6 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache
-from pathlib import Path
 
 from ..codegen.builder import Module
 from ..codegen.kernel import ENTRY, Frame
@@ -64,5 +63,5 @@ def _libxsmm() -> ctypes.CDLL | None:
         return None
     with tempfile.TemporaryDirectory() as folder:
         archives = ["-Wl,--whole-archive", "-l:libxsmm.a", "-Wl,--no-whole-archive", "-l:libxsmmnoblas.a"]
-        command = ["cc", "-shared", "-o", Path(folder, "xsmm.so"), *archives, "-pthread", "-lm", "-ldl"]
-        return None if subprocess.run(command, capture_output=True).returncode else ctypes.CDLL(str(command[3]))
+        command = ["cc", "-shared", "-o", f"{folder}/xsmm.so", *archives, "-pthread", "-lm", "-ldl"]
+        return None if subprocess.run(command, capture_output=True).returncode else ctypes.CDLL(command[3])

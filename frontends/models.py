@@ -1,6 +1,7 @@
 """Sources that are whole models, and settling the shapes of their inputs."""
 
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -121,6 +122,11 @@ def open_model(source: Any, inputs: object = None, constants: Mapping[str, objec
     kind, fixed = _kind(source), {} if constants is None else constants
     if not isinstance(fixed, Mapping):
         raise OperandError(f"constants must map names to arrays, not be {type(constants).__name__}")
+    examples = (
+        inputs.values() if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple | list) else [inputs]
+    )
+    if kind == "numpy" and any(type(each).__module__.startswith("torch") for each in examples):
+        kind = "torch"
     if fixed and kind in ("numpy", "torch"):
         raise OperandError(
             "code takes no constants; its weights, and the arrays that it closes over, are its constants"
@@ -167,11 +173,18 @@ def _is_mlir_text(source: object) -> bool:
 
 
 def _lowered(source: Any, inputs: object) -> str:
-    if not hasattr(source, "as_text"):
-        if inputs is None:
-            raise OperandError("a JAX function needs example inputs to be traced; pass inputs=(x, ...)")
-        source = source.lower(*inputs) if isinstance(inputs, tuple | list) else source.lower(inputs)
-    return str(source.as_text())
+    from .tracing import named_arguments
+
+    if hasattr(source, "as_text"):
+        return str(source.as_text())
+    given = named_arguments("a JAX function", inputs)
+    whole = sys.modules["jax"].jit(
+        lambda *x: source(*x) if 0 in given else source(**dict(zip(given, x, strict=True))), keep_unused=True
+    )
+    try:
+        return str(whole.lower(*given.values()).as_text())
+    except Exception as error:
+        raise GraphError(f"JAX cannot trace it: {str(error).strip()[:400]}") from error
 
 
 def shapes_for(models: Sequence[ModelSource], shapes: Shapes | None, inputs: object = None) -> Shapes:

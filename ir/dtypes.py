@@ -26,6 +26,11 @@ class DType:
         return self.name.upper()
 
     @property
+    def element_ty(self) -> "DType":
+        """As Triton spells a pointer's type."""
+        return self
+
+    @property
     def bits(self) -> int:
         return 8 * self.size
 

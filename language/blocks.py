@@ -152,7 +152,7 @@ class Pointers:
     __radd__ = __add__
 
     def __sub__(self, elements: Any) -> "Pointers":
-        return self + -elements
+        return self.__add__(-elements)
 
     def __getitem__(self, index: Any) -> "Pointers":
         return replace(self, offsets=self.offsets[index])
@@ -192,7 +192,7 @@ def as_block(value: Any, dtype: DType | None = None) -> Block:
         hint = "; read it with tl.load" * isinstance(value, Pointers)
         raise KernelError(f"expected a block or a number, not {'a pointer' if hint else type(value).__name__}{hint}")
     own = BOOL if isinstance(value, bool | np.bool_) else INT64 if isinstance(value, Integral) else F32
-    return Block((), widened(constant(float(value) if own == F32 else int(value), dtype or own)))
+    return Block((), widened(constant(float(value) if own == F32 else np.asarray(value).item(), dtype or own)))
 
 
 def common_shape(*blocks: Block) -> tuple[int, ...]:
@@ -230,7 +230,7 @@ def _accumulated(product: Any, start: Any) -> Block | None:
     last = trace.body[-1] if trace.body else None
     if not isinstance(last, Dot) or last.accumulates or last.target is not product.value:
         return None
-    if start.dtype != product.dtype or common_shape(product, start) != product.shape:
+    if start.dtype != product.dtype or common_shape(product, start) != last.target.operand.shape:
         return None
     trace.add(replace(last, target=(target := trace.keep(product.shape, start.value)), accumulates=True))
     return Block(product.shape, target)

@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -24,7 +25,7 @@ from ..ir.operand import Operand
 from .blocks import Pointers, as_block, checked_dtype
 from .interpreter import Interpreter
 from .operations import OUT
-from .source import Source, blamed, digest, is_library
+from .source import Source, blamed, digest, is_own
 from .trace import CURRENT, Trace
 
 MAX_COMBINATIONS = 20_000
@@ -111,7 +112,7 @@ class KernelSource:
             ) from None
         bound.apply_defaults()
         values = {
-            name: x if isinstance(x, Real | str | DType | None) else np.asarray(x)
+            name: x if isinstance(x, Real | str | DType | None) else _array(name, x)
             for name, x in bound.arguments.items()
         }
         fixed = {name: _operand(name, x) if isinstance(x, np.ndarray) else x for name, x in values.items()}
@@ -119,14 +120,22 @@ class KernelSource:
         with self.blaming(), np.errstate(all="ignore"):
             if len({OUT, *(each.name for each in inputs)}) <= len(inputs):
                 raise KernelError(f"its inputs' names must differ in more than case, and none may be {OUT}")
-            result = _operand(OUT, np.asarray(self.reference(*values.values())))
+            result = _operand(OUT, np.asarray(self.expected(list(values.values()))))
             real = next((each.dtype for each in inputs if each.dtype.is_real and result.dtype.is_real), result.dtype)
             result = replace(result, dtype=checked_dtype(self.dtype or real))
         definition = _Definition(self, Source.of(self.function), fixed | {self.output: result})
         definition.program()  # Most mistakes show here, before anything slow.
         numbers = [each for each in fixed.values() if not isinstance(each, Operand)]
         name = self.function.__name__.lower()
-        return Custom(name, digest(self.function, self.grid, self.output, numbers), (*inputs, result), definition)
+        identity = digest(self.function, self.grid, self.output, numbers, self.reference, self.tolerance)
+        return Custom(name, identity, (*inputs, result), definition)
+
+    def expected(self, inputs: Sequence[Any]) -> Any:
+        """The reference may leave out the last inputs, if they are numbers."""
+        code = getattr(self.reference, "__code__", None)
+        count = code.co_argcount if code and not code.co_flags & inspect.CO_VARARGS else len(inputs)
+        least = max((at + 1 for at, each in enumerate(inputs) if isinstance(each, np.ndarray)), default=0)
+        return self.reference(*inputs[: max(count if code else least, least)])
 
     @contextmanager
     def blaming(self) -> Iterator[None]:
@@ -134,6 +143,13 @@ class KernelSource:
             yield
         except Exception as error:
             raise blamed(error, self.function.__code__.co_filename, self.function.__code__.co_firstlineno) from None
+
+
+def _array(name: str, given: object) -> Array:
+    try:
+        return np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise OperandError(f"{name} must be an array or a number ({error})") from None
 
 
 def _operand(name: str, array: Array) -> Operand:
@@ -174,7 +190,7 @@ class _Definition:
 
         *given, result = self.fixed.values()
         with self.kernel.blaming(), np.errstate(all="ignore"):
-            value = np.asarray(self.kernel.reference(*(precise(x) if isinstance(x, Operand) else x for x in given)))
+            value = np.asarray(self.kernel.expected([precise(x) if isinstance(x, Operand) else x for x in given]))
             if not result.dtype.is_real:
                 return Estimate(value.reshape(result.shape).astype(result.dtype.numpy))
             value = value.reshape(result.shape).astype(np.float64)
@@ -183,19 +199,22 @@ class _Definition:
             return Estimate(value, tolerance * (sizes + np.sqrt(np.square(sizes).mean())))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
         """A worker cannot import the author's modules, so their functions travel whole."""
-        functions = (self.kernel.function, self.kernel.reference, self.kernel.grid, *self.source.names.values())
-        homes = {
-            x if isinstance(x, types.ModuleType) else sys.modules.get(getattr(x, "__module__", "")) for x in functions
-        }
         with ExitStack() as stack:
-            for home in homes:
-                is_own = home and not is_library(getattr(home, "__file__", None) or __file__)
-                if home and is_own and home.__name__ not in cloudpickle.list_registry_pickle_by_value():
-                    cloudpickle.register_pickle_by_value(home)
-                    stack.callback(cloudpickle.unregister_pickle_by_value, home)
-            state = cloudpickle.dumps((vars(self.kernel), self.source, self.fixed))
-        return _received, (state,)
+            for module in {
+                each for each in list(sys.modules.values()) if type(each) is types.ModuleType and is_own(each)
+            }:
+                if (
+                    module.__name__ in sys.modules
+                    and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+                ):
+                    cloudpickle.register_pickle_by_value(module)
+                    stack.callback(cloudpickle.unregister_pickle_by_value, module)
+            return bytes(cloudpickle.dumps((vars(self.kernel), self.source, self.fixed)))
 
     def _arguments(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         fixed = {name: Pointers(x, as_block(0)) if isinstance(x, Operand) else x for name, x in self.fixed.items()}

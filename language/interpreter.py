@@ -102,6 +102,8 @@ class Interpreter:
             case ast.For(target, steps, body, []):
                 self._loop(target, self._value(steps), body, is_top)
             case ast.If(test, body, otherwise) if _is_open(condition := self._value(test)):
+                for name in set(_assigned(body)) & set(_assigned(otherwise)):
+                    self._scope.setdefault(name, False)  # It widens to whatever the branches make it.
                 for holds, branch in ((_single(condition), body), (~_single(condition), otherwise)):
                     self._branch(holds, branch, lambda: self._all(branch))  # noqa: B023
             case ast.If(test, body, otherwise):
@@ -155,6 +157,8 @@ class Interpreter:
         run_loop(holds, _assigned(body), self._scope, lambda _: run())
 
     def _value(self, tree: ast.expr, place: ast.stmt | None = None) -> Any:
+        if any(isinstance(each, ast.NamedExpr) for each in ast.walk(tree)):
+            raise KernelError("a kernel cannot assign with :=")
         whole = ast.fix_missing_locations(ast.Expression(ast.copy_location(tree, place or tree)))
         return eval(compile(whole, self._source.file, "eval"), {**_BUILT_IN, **self._source.names, **self._scope})
 

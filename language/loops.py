@@ -1,6 +1,6 @@
 """Loops that run in the kernel, and the variables that their bodies change.
 
-A body is traced twice. The first time shows which variables change, and how. One that only advances by a fixed step,
+A body is first traced for nothing but to see which variables change, and how. One that only advances by a fixed step,
 as a block of pointers does, stays an affine expression. Any other lives in an array.
 """
 
@@ -39,9 +39,9 @@ def run_loop(count: Block, names: Collection[str], scope: dict[str, Any], body: 
     if most < 1:
         return
     variable = trace.variable(most)
-    carried = _changes([name for name in names if name in scope], scope, lambda: body(Block((), variable)))
+    carried = _changes([name for name in names if name in scope], scope, most, body)
     scope |= {name: each.after(variable) for name, each in carried.items()}
-    with trace.nested() as statements:
+    with trace.nested(variable) as statements:
         body(Block((), affine(variable).expr))
         kept = {each.array: _numbers(scope[name]) for name, each in carried.items() if each.array is not None}
         _hand_on(trace, statements, kept)
@@ -51,41 +51,54 @@ def run_loop(count: Block, names: Collection[str], scope: dict[str, Any], body: 
     scope |= {name: each.after(made) for name, each in carried.items()}
 
 
-def _changes(names: Collection[str], scope: dict[str, Any], body: Callable[[], None]) -> dict[str, _Carried]:
-    trace, before, unknown = current(), dict(scope), dict[str, Block]()
-    with trace.nested():
-        for name in names:
-            if isinstance(scope[name], Block | Pointers | Real):
-                unknown[name] = _numbers(scope[name]).kept()
-                scope[name] = _like(scope[name], unknown[name])
-        probes = dict(scope)
-        body()
-    changed = {name: scope.get(name) for name in names if scope.get(name) is not probes[name]}
-    _restore(scope, before)
+def _changes(
+    names: Collection[str], scope: dict[str, Any], trips: int, body: Callable[[Block], None]
+) -> dict[str, _Carried]:
+    """A variable takes on the widest type and shape that the loop makes of it, which may come through another."""
+    forms = {name: _numbers(scope[name]) for name in names if isinstance(scope[name], Block | Pointers | Real)}
+    for _ in range(len(forms) + 8):
+        changed = _probe(names, forms, scope, trips, body)
+        wider = {name: _widest(old, new) for name, (old, new) in changed.items()}
+        if all((each.shape, each.dtype) == (forms[name].shape, forms[name].dtype) for name, each in wider.items()):
+            break
+        forms |= wider
     carried = {}
-    for name, new in changed.items():
-        start = scope[name]
-        if name not in unknown or not isinstance(new, Block | Pointers | Real) or _array(new) != _array(start):
-            raise KernelError(f"{name} changes in a loop or a branch, so it must stay a block, or point into one array")
-        old, block = unknown[name], _numbers(new)
-        step = (
-            Affine.sum([(affine(block.value), 1), (affine(old.value), -1)])
-            if old.dtype == block.dtype == INT64
-            else None
-        )
-        if step and not step.terms and old.shape == block.shape:
+    for name, (old, new) in changed.items():
+        start, is_index = scope[name], old.dtype == new.dtype == INT64 and _numbers(scope[name]).shape == new.shape
+        if is_index and not (step := Affine.sum([(affine(new.value), 1), (affine(old.value), -1)])).terms:
             carried[name] = _Carried(start, step.constant)
-            continue
-        # A number or a narrower block that a loop begins with takes on what the loop makes of it.
-        dtype = max(old.dtype, block.dtype, key=lambda each: (each.is_real, each.size))
-        first = as_block(start.offsets if isinstance(start, Pointers) else start, dtype).to(dtype)
-        carried[name] = _Carried(start, 0, Block(common_shape(old, block), first.value).kept())
+        else:
+            first = as_block(start.offsets if isinstance(start, Pointers) else start, old.dtype).to(old.dtype)
+            carried[name] = _Carried(start, 0, Block(old.shape, first.value).kept())
     return carried
+
+
+def _probe(
+    names: Collection[str], forms: dict[str, Block], scope: dict[str, Any], trips: int, body: Callable[[Block], None]
+) -> dict[str, tuple[Block, Block]]:
+    """For each variable that changes, a stand-in for its old value and what became of that."""
+    trace, before = current(), dict(scope)
+    with trace.nested(variable := trace.variable(trips)):
+        unknown = {name: Block(each.shape, trace.array(each.shape, each.dtype)) for name, each in forms.items()}
+        scope |= {name: _like(scope[name], each) for name, each in unknown.items()}
+        probes = dict(scope)
+        body(Block((), variable))
+    changed = {name: scope[name] for name in names if name in scope and scope[name] is not probes[name]}
+    _restore(scope, before)
+    for name, new in changed.items():
+        if name not in unknown or not isinstance(new, Block | Pointers | Real) or _array(new) != _array(scope[name]):
+            raise KernelError(f"{name} changes in a loop or a branch, so it must stay a block, or point into one array")
+    return {name: (unknown[name], _numbers(new)) for name, new in changed.items()}
+
+
+def _widest(old: Block, new: Block) -> Block:
+    dtype = max(old.dtype, new.dtype, key=lambda each: (each.is_real, each.kind != "bool", each.size))
+    return Block(common_shape(old, new), old.to(dtype).value)
 
 
 def _hand_on(trace: Trace, statements: list[Statement], values: dict[Block, Block]) -> None:
     """Leave each new value in its variable's array. All are computed before any is overwritten."""
-    copies = {}
+    copies: dict[Block, Expr] = {}
     for array, new in values.items():
         if common_shape(array, new) != array.shape or (new.dtype.is_real and not array.dtype.is_real):
             raise KernelError(f"a variable of a loop is {array} when an iteration begins, and {new} when it ends")

@@ -75,7 +75,7 @@ def load(pointer: Pointers, mask: Any = None, other: Any = 0) -> Block:
     """Where the mask is false, it gives `other`. A place outside the array reads as zero."""
     loaded = Block(_checked(pointer).offsets.shape, widened(_element(pointer)))
     if mask is not None:
-        loaded = where(_mask(mask), loaded, as_block(other, loaded.dtype).to(loaded.dtype))
+        loaded = where(_mask(mask), loaded, as_block(0 if other is None else other, loaded.dtype).to(loaded.dtype))
     return loaded.kept() if pointer.array.name == OUT else loaded  # A later store may change it.
 
 

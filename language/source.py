@@ -3,9 +3,11 @@
 import ast
 import contextlib
 import dis
+import functools
 import hashlib
 import inspect
 import linecache
+import sys
 import sysconfig
 import traceback
 import types
@@ -13,6 +15,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ..ir.errors import Error, KernelError
 
@@ -39,23 +43,30 @@ def digest(*parts: object) -> str:
     """Of values and functions, with all that these name. Comments, layout and decorators do not count."""
     seen: set[int] = set()
 
-    def words(value: object) -> Iterator[str]:
-        if isinstance(value, types.FunctionType) and not is_library(value.__code__.co_filename):
-            if id(value) not in seen:
-                seen.add(id(value))
-                tree = _syntax(value)
-                yield _spelling(tree) if tree else value.__code__.co_code.hex() + repr(value.__code__.co_consts)
-                yield from words([value.__defaults__, _outer_names(value)])
-        elif isinstance(value, dict | list | tuple):
+    def words(value: Any) -> Iterator[str]:
+        if isinstance(value, dict | list | tuple):
             yield from (word for x in (value.items() if isinstance(value, dict) else value) for word in words(x))
-        elif hasattr(value, "tobytes"):
+        elif isinstance(value, set | frozenset):
+            yield from sorted(map(repr, value))
+        elif isinstance(value, np.ndarray):
             yield value.tobytes().hex()
+        elif isinstance(value, functools.partial):
+            yield from words([value.func, value.args, value.keywords])
+        elif not (is_own(value) or is_own(type(value))):
+            is_plain = " at 0x" not in repr(value) and not inspect.ismodule(value)
+            yield repr(value) if is_plain else getattr(value, "__name__", "")
+        elif id(value) not in seen:
+            seen.add(id(value))
+            yield from own_words(inspect.unwrap(value) if callable(value) else value)
+
+    def own_words(value: Any) -> Iterator[str]:
+        if isinstance(value, types.FunctionType):
+            tree = _syntax(value)
+            yield _spelling(tree) if tree else value.__code__.co_code.hex()
+            yield from words([value.__defaults__, value.__kwdefaults__, _outer_names(value)])
         else:
-            yield (
-                repr(value)
-                if " at 0x" not in repr(value) and not inspect.ismodule(value)
-                else getattr(value, "__name__", "")
-            )
+            attributes = {name: x for name, x in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+            yield from words([attributes, type(value)])
 
     return hashlib.sha256("\n".join(words(parts)).encode()).hexdigest()[:16]
 
@@ -77,7 +88,20 @@ def blamed(error: Exception, file: str, line: int) -> KernelError:
 
 
 def is_library(file: str) -> bool:
-    return any(Path(file).is_relative_to(folder) for folder in _LIBRARIES)
+    path = Path(file)
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, _LIBRARIES))
+
+
+def is_own(value: object) -> bool:
+    """Whether a module, a class or a function is the author's."""
+    if isinstance(value, types.FunctionType):
+        return not is_library(value.__code__.co_filename)
+    if not isinstance(value, types.ModuleType | type):
+        return hasattr(value, "__wrapped__") and is_own(value.__wrapped__)
+    name = value.__module__ if isinstance(value, type) else value.__name__
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
+    is_ours = name.partition(".")[0] == __name__.partition(".")[0]
+    return name in ("__main__", "<run_path>") or (not is_ours and file.endswith(".py") and not is_library(file))
 
 
 def _syntax(function: Callable[..., Any]) -> ast.FunctionDef | ast.Lambda | None:

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
-from ..ir.blocks import BlockProgram, Loop, Statement, Write
+from ..ir.blocks import BlockProgram, Dot, Loop, Statement, Write
 from ..ir.dtypes import DType
 from ..ir.errors import KernelError
-from ..ir.expr import Expr, axis
+from ..ir.expr import Expr, axis, nodes
 from ..ir.indexing import load
 from ..ir.operand import Operand
 
@@ -41,10 +41,20 @@ class Trace:
         self.body: list[Statement] = []
         self._homes: dict[str, Operand] = {}
         self._numbers = itertools.count()
+        self._open: list[Expr | None] = [None]
+        self._owners: dict[str, Expr | None] = {}
+        """For each array and each variable, the loop outside which it means nothing."""
 
     def add(self, statement: Statement) -> None:
         if next(self._numbers) > 3 * MAX_STATEMENTS:
             raise KernelError(f"it has over {MAX_STATEMENTS:,} statements when written out; use range for long loops")
+        if not isinstance(statement, Loop):
+            parts = (statement.a, statement.b) if isinstance(statement, Dot) else (statement.value, statement.mask)
+            used = (x for x in nodes(statement.target, *filter(None, parts)) if x.op in ("axis", "load"))
+            if any(self._owners.get(each.name) not in self._open for each in used):
+                raise KernelError(
+                    "a value has left its loop or branch in a Python object; use tl.static_range for that"
+                )
         self.body.append(statement)
 
     def variable(self, extent: int) -> Expr:
@@ -53,7 +63,7 @@ class Trace:
     def array(self, shape: Sequence[int], dtype: DType) -> Expr:
         """The element of a new array."""
         array = Operand(f"block {next(self._numbers)}", tuple(shape) or (1,), dtype)
-        self._homes[array.name] = array
+        self._homes[array.name], self._owners[array.name] = array, self._open[-1]
         return load(array, *axes_of(shape) or (0,))
 
     def keep(self, shape: Sequence[int], value: Expr, target: Expr | None = None) -> Expr:
@@ -74,12 +84,14 @@ class Trace:
         return is_shared and x.arguments == y.arguments
 
     @contextmanager
-    def nested(self) -> Iterator[list[Statement]]:
-        outer, self.body = self.body, []
+    def nested(self, variable: Expr) -> Iterator[list[Statement]]:
+        outer, self.body, self._owners[variable.name] = self.body, [], variable
+        self._open.append(variable)
         try:
             yield self.body
         finally:
             self.body = outer
+            self._open.pop()
 
     def finish(self) -> BlockProgram:
         body = tuple(self.body)

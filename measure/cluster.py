@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import contextmanager
 from typing import Any, Self
 
-from ..ir.errors import ClusterError
+from ..ir.errors import ClusterError, Error
 from ..schedules.key import Setting
 from ..targets.lookup import resolve_target
 from ..targets.target import Target
@@ -97,6 +97,10 @@ class Cluster:
                 return job.result()
             except self._dask.KilledWorker:
                 return None
+            except (Error, OSError) as error:
+                if self._client.status != "running":
+                    raise
+                raise ClusterError(f"a worker cannot measure: {error}; finished trials are stored") from None
 
     def _submit(self, resource: str, cores: int, method: str, *arguments: Any) -> Future[Any]:
         with self._connected():

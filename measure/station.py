@@ -5,6 +5,7 @@ import fcntl
 import ipaddress
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -72,7 +73,7 @@ def at_station(method: str, *arguments: Any) -> Any:
 
 def offer(target: Target) -> str:
     """The name of a Dask resource, whose amount is the worker's cores. Only the same code gives the same name."""
-    return f"{NAME} {target} {metadata.version(NAME)}+{generator_digest()[:8]}.{backend_for(target).version}"
+    return f"{NAME} {target} {metadata.version(NAME)}+{generator_digest()[:8]}.{backend_for(target).version}.{sys.implementation.cache_tag}"
 
 
 def dask_module() -> Any:

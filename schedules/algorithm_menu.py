@@ -64,8 +64,8 @@ class AlgorithmMenu:
                 return [fixed()[knob]]
             return self._knobs(chosen["algorithm"], chosen["bands"])[knob](chosen)
 
-        own = {"algorithm": lambda _: self._algorithms, "bands": lambda chosen: self._bands(chosen["algorithm"])}
-        return own | {knob: partial(of_its_menu, knob) for knob in self._knobs(DIRECT, 0)}
+        inner = {knob: partial(of_its_menu, knob) for knob in self._knobs(DIRECT, 0)}
+        return {"algorithm": lambda _: self._algorithms, "bands": lambda x: self._bands(x["algorithm"]), **inner}
 
     def schedule(self, chosen: Chosen) -> AlgorithmSchedule:
         algorithm, bands = (chosen[name] for name in _OWN)
@@ -73,7 +73,7 @@ class AlgorithmMenu:
         outer = self._threads if algorithm == BLAS else max(1, min(bands, self._threads))
         return AlgorithmSchedule(**inner.knobs(), algorithm=algorithm, bands=bands, threads_outer=outer)
 
-    def chosen(self, schedule: Schedule) -> dict[str, Any]:
+    def chosen(self, schedule: Knobs) -> dict[str, Any]:
         own = {"algorithm": getattr(schedule, "algorithm", DIRECT), "bands": getattr(schedule, "bands", 0)}
         return self._menu(DIRECT, 0).chosen(schedule) | own
 

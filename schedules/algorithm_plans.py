@@ -5,7 +5,6 @@ transform the products back.
 """
 
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, reduce
@@ -133,7 +132,7 @@ class Winograd(Transformed):
             factors = [constant(0, w.dtype)] * 3
             for place, line in enumerate(self.tables.right):
                 factors = [where(index < place, old, new) for old, new in zip(factors, line, strict=True)]
-            return reduce(operator.add, map(operator.mul, factors, terms))
+            return reduce(Expr.__add__, map(Expr.__mul__, factors, terms))
 
         return transformed(
             row, [transformed(column, [load(w, filter_, channel, r, s) for s in range(3)]) for r in range(3)]

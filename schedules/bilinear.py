@@ -12,6 +12,9 @@ from functools import cache
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from ..ir.dtypes import Array
 
 Table: TypeAlias = Sequence[Sequence[float]]
 
@@ -50,11 +53,10 @@ _RESULTS = [[1, 0, 0, 1, -1, 0, 1], [0, 0, 1, 0, 1, 0, 0], [0, 1, 0, 1, 0, 0, 0]
 def strassen(levels: int) -> Bilinear:
     """Over each matrix's blocks in row-major order, with `2**levels` of them on a side."""
 
-    def nested(table: Table) -> Table:
+    def nested(table: ArrayLike) -> Array:
         once = whole = np.reshape(table, (7, 2, 2))
         for _ in range(levels - 1):
             whole = np.kron(whole, once)
-        rows: Table = whole.reshape(len(whole), -1).tolist()
-        return rows
+        return whole.reshape(len(whole), -1)
 
-    return Bilinear(nested(_LEFT), nested(_RIGHT), np.transpose(nested(np.transpose(_RESULTS))).tolist())
+    return Bilinear(nested(_LEFT).tolist(), nested(_RIGHT).tolist(), nested(np.transpose(_RESULTS)).T.tolist())

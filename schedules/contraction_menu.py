@@ -38,7 +38,7 @@ class ContractionMenu:
     def schedule(self, chosen: Chosen) -> Schedule:
         return self._menus[chosen["instruction"]].schedule(chosen)
 
-    def chosen(self, schedule: Schedule) -> dict[str, Any]:
+    def chosen(self, schedule: Any) -> dict[str, Any]:
         return (self._menus.get(schedule.instruction) or next(iter(self._menus.values()))).chosen(schedule)
 
     def plan(self, schedule: Schedule) -> Plan:

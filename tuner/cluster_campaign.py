@@ -30,6 +30,8 @@ class _Lane:
     task: Task
     underway: set[Knobs] = field(default_factory=set)
     is_racing: bool = False
+    lost_a_race: bool = False
+    """One that was cut short is run again, but only once."""
     raced_at: int = -1
     """The trials that there were when its last race began."""
 
@@ -149,5 +151,5 @@ class ClusterCampaign(Campaign):
         lane.is_racing = False
         if report:
             lane.task.note_race(lane.task.referee.decide(line_up, report.results, report.machine))
-        else:
-            lane.raced_at = -1
+        elif not lane.lost_a_race:
+            lane.raced_at, lane.lost_a_race = -1, True

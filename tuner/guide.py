@@ -89,11 +89,11 @@ class Guide:
             )
 
         near = pool.around(ranked[0] if ranked else self._space.default)
-        if descend and ranked and len(times) >= SWITCH_AFTER:
-            # The forecast may be wrong about a knob on this machine, so some steps switch one whatever it says.
+        if ranked and len(times) >= SWITCH_AFTER:
+            # The forecast may be wrong about a knob on this machine, so some trials switch one whatever it says.
             switched = (pool.schedules[number] for number in near)
-            untried = (each for each in switched if _is_switch(ranked[0], each) and is_new(each) and each not in batch)
-            batch += itertools.islice(untried, (count - len(batch)) // 2)
+            untried = [each for each in switched if _is_switch(ranked[0], each) and is_new(each) and each not in batch]
+            batch += self._rng.sample(untried, min(len(untried), (count - len(batch)) // (2 if descend else 4)))
         if descend:
             take(near, count - len(batch), OPTIMISM)
         if len(batch) < count:

@@ -4,7 +4,6 @@ import math
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from iree.compiler import ir
@@ -76,7 +75,7 @@ def structured(step: Step) -> Sequence[Tensor | None]:
 def _index(node: Any, axes: Sequence[Expr]) -> Expr:
     node = node.maybe_downcast()
     if isinstance(node, ir.AffineDimExpr):
-        return axes[node.position]
+        return axes[int(node.position)]
     if isinstance(node, ir.AffineConstantExpr):
         return constant(node.value, fresh(1).dtype)
     x, y = _index(node.lhs, axes), _index(node.rhs, axes)
@@ -134,7 +133,7 @@ class _Nest:
             name, term = as_reduction(self.values[best], best) or ("", best)
             if name not in ("max", "min") or self._carries(term):
                 continue
-            improves = partial(apply, "lt") if name == "max" else lambda old, new: apply("lt", new, old)
+            improves = Expr.__lt__ if name == "max" else Expr.__gt__
             if value is where(improves(best, term), cast(over, total.dtype), total):
                 other = fresh(over.extent)
                 extreme = reduce(name, substitute(term, {over: other}), other)
@@ -163,7 +162,7 @@ class _Nest:
     def _convolution(self, x: _Access, w: _Access, out: _Access, term: Expr) -> Tensor | None:
         """Each dimension of `x` is an axis, or `stride * place + dilation * tap`."""
         spatial = [axis for axis, index in enumerate(x.indices) if index.op != "axis"]
-        places, taps, strides, dilations = [], [], [], []
+        places, taps, strides, dilations = list[Expr](), list[Expr](), list[int](), list[int]()
         for index in (x.indices[axis] for axis in spatial):
             own, tap = ([each for each in index.axes if each in side.indices] for side in (out, w))
             if len(own) != 1 or len(tap) != 1 or len(index.axes) != 2 or own == tap:

@@ -83,6 +83,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Expr]] = {
     "stablehlo.select": where,
     "stablehlo.convert": lambda x: x,
     "stablehlo.clamp": lambda low, x, high: ops.clamp(x, low, high),
+    **dict.fromkeys(["math.cbrt", "stablehlo.cbrt"], lambda x: ops.sign(x) * apply("pow", apply("abs", x), 1 / 3)),
     "chlo.square": lambda x: x * x,
 }
 

@@ -1,5 +1,6 @@
 """StableHLO's operations on whole tensors, as its specification defines them."""
 
+import functools
 import re
 import string
 from collections.abc import Sequence
@@ -109,6 +110,25 @@ def _gather(step: Step) -> Tensor:
         return at(x, *position.values())
 
     return loops(step.shape, element)
+
+
+@translates("stablehlo.scatter")
+def _scatter(step: Step) -> Tensor:
+    """Of one window, as `x.at[...]` gives for numbers and slices. What would overhang is left out."""
+    (x, indices, update), numbers = step.all, fields(step.op.attributes["scatter_dimension_numbers"])
+    if update.rank != len(numbers.get("update_window_dims", [])) or not update.node.size:
+        raise GraphError("only one window is supported, not an array of indices")
+    window, indices = ops.insert_axes(update, numbers.get("inserted_window_dims", [])), ops.reshape(indices, [-1])
+    starts = {
+        axis: cast(at(indices, at_), INT64) for at_, axis in enumerate(numbers.get("scatter_dims_to_operand_dims", []))
+    }
+
+    def element(*i: Expr) -> Expr:
+        own = [index - starts.get(axis, 0) for axis, index in enumerate(i)]
+        inside = functools.reduce(Expr.__and__, ((j >= 0) & (j < n) for j, n in zip(own, window.shape, strict=True)))
+        return where(inside, cast(run_region(step, [at(x, *i), at(window, *own)])[0], x.dtype), at(x, *i))
+
+    return loops(x.shape, element)
 
 
 @translates("stablehlo.dot_general", "stablehlo.dot")

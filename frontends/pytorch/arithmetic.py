@@ -26,7 +26,9 @@ def _divide(x: Expr, y: Expr, rounding: str | None = None) -> Expr:
     if not x.dtype.is_real:
         return x // y if rounding == "floor" else ops.quotient(x, y)
     if rounding == "floor":  # The remainder is exact, where the quotient may have rounded up to a whole number.
-        return where(apply("eq", y, 0), x / y, apply("round", (x - ops.remainder(x, y)) / y))
+        rest = apply("fmod", x, y)
+        rounds_down = cast(apply("ne", rest, 0) & ((rest < 0) ^ (y < 0)), x.dtype)
+        return where(apply("eq", y, 0), x / y, apply("round", (x - rest) / y) - rounds_down)
     return ops.truncate(x / y) if rounding else x / y
 
 
@@ -63,6 +65,7 @@ _POINTWISE: Mapping[str, Callable[..., Expr]] = {
     "clamp": _clamp,
     "hardtanh": _clamp,
     "reciprocal": lambda x: 1 / x,
+    "fmin": lambda x, y: -apply("fmax", -x, -y),
     "rsqrt": lambda x: 1 / apply("sqrt", x),
     "exp2": lambda x: apply("pow", 2, x),
     "sign": lambda x: where(ops.is_nan(x), 0, ops.sign(x)),

@@ -36,7 +36,7 @@ def stand_in(example: Any) -> Tensor:
 
 def as_array(tensor: Any) -> Array:
     """It shares the tensor's memory."""
-    tensor = tensor.detach() if tensor.requires_grad else tensor
+    tensor = tensor.detach().resolve_neg() if tensor.requires_grad or tensor.is_neg() else tensor
     array: Array = (
         tensor.view(torch.int16).numpy().view(BF16.numpy) if tensor.dtype == torch.bfloat16 else tensor.numpy()
     )

@@ -19,12 +19,16 @@ _RESIZING = [f"upsample_{kind}" for kind in ("nearest1d", "nearest2d", "linear1d
 def capture(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
     """It is traced on fake tensors, so nothing is computed or changed. What it closes over becomes attributes."""
     with torch.inference_mode(False), torch.no_grad(), torch.jit.optimized_execution(False):
+        tensors = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) if x.is_inference() else x for x in tensors]
         module = _trace(function, tensors)
         if any(map(is_mutation, module.graph.nodes)):
             module = _trace(torch.func.functionalize(module), tensors)
             _return_changed_inputs(module.graph)
     for node in module.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         module.graph.erase_node(node)  # Tracing has checked it.
+    for node in module.graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        if _layout(node.meta["val"]) == _layout(node.args[0].meta["val"]):  # Pooling only restrides axes of size 1.
+            node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
     module.graph.eliminate_dead_code()
     return module
 
@@ -35,6 +39,11 @@ def is_mutation(node: Any) -> bool:
 
 def is_view(node: Any) -> bool:
     return is_view(node.args[0]) if node.target is operator.getitem else getattr(node.target, "is_view", False)
+
+
+def _layout(example: Any) -> list[object]:
+    strides = (stride * (size > 1) for size, stride in zip(example.shape, example.stride(), strict=True))
+    return [example.shape, example.storage_offset(), *strides]
 
 
 def _trace(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
@@ -94,20 +103,21 @@ def _multi_head_attention(
     return result, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
 
 
-def _encoder(x: Any, width: int, heads: int, *rest: Any, mask: Any = None, mask_type: int | None = None) -> Any:
-    projections, (is_gelu, normalises_first, eps), norms, weights = rest[:4], rest[4:7], rest[7:11], rest[11:15]
-    mask, mask_type = (*rest[15:], *(mask, mask_type)[len(rest[15:]) :])
+def _encoder(x: Any, width: int, heads: int, *rest: Any, **named: Any) -> Any:
+    given: list[Any] = [*rest, None, None]
+    projections, (is_gelu, normalises_first, eps), norms, weights = given[:4], given[4:7], given[7:11], given[11:15]
+    mask, mask_type = named.get("mask", given[15]), named.get("mask_type", given[16])
 
     def attend(x: Any) -> Any:
-        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+        return _multi_head_attention(x, x, x, width, heads, *[*projections, mask, False, False, mask_type])[0]
 
     def feed_forward(x: Any) -> Any:
         activation = functional.gelu if is_gelu else functional.relu
         return functional.linear(activation(functional.linear(x, *weights[:2])), *weights[2:])
 
-    for block, affine in ((attend, norms[:2]), (feed_forward, norms[2:])):
+    for block, (scale, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
         if normalises_first:
-            x = block(functional.layer_norm(x, (width,), *affine, eps)) + x
+            x = block(functional.layer_norm(x, (width,), scale, bias, eps)) + x
         else:
-            x = functional.layer_norm(block(x) + x, (width,), *affine, eps)
+            x = functional.layer_norm(block(x) + x, (width,), scale, bias, eps)
     return x

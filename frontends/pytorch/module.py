@@ -23,7 +23,7 @@ class TorchModel(ModelSource):
 
     def __init__(self, source: Any, examples: object) -> None:
         source = getattr(source, "_orig_mod", source)  # What `torch.compile` wraps.
-        self.name = getattr(source, "original_name", type(source).__name__)
+        self.name = getattr(source, "original_name", getattr(source, "__name__", type(source).__name__))
         if isinstance(source, torch.export.ExportedProgram):
             if examples is None and source.example_inputs:
                 examples = dict(enumerate(source.example_inputs[0])) | source.example_inputs[1]

@@ -111,7 +111,8 @@ class GpuProductMenu:
             "group": 1,
             "split_k": 1,
         }
-        return GpuSchedule(**{"layout_a": a, "layout_b": b, **rest, **chosen})
+        knobs: dict[str, Any] = {"layout_a": a, "layout_b": b, **rest, **chosen}
+        return GpuSchedule(**knobs)
 
     def _usual(self, tiling: Chosen) -> GpuSchedule:
         """Room for a second block on each unit is worth more than a deeper step."""

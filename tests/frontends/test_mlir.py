@@ -51,6 +51,7 @@ JAX = {
         *(f(x) for f in (jax.nn.gelu, jax.nn.silu, jax.nn.softplus, lax.erf, jnp.sinh)),
         jnp.arctan2(x, 2.0),
     ),
+    "updates": lambda x, i: (x.at[1].set(1.0), x.at[:, 2:4].add(x[:, :2]), x.at[i[0, 0], 1].max(0.5), jnp.cbrt(x)),
     "tails": lambda x, i: jnp.log(lax.erfc(jnp.abs(x) + 5)),
     "reductions": lambda x, i: (
         x.sum(),
@@ -227,3 +228,10 @@ def test_a_changed_number_gets_an_error_or_still_compiles():
         except tw.Error:
             refused += 1
     assert 30 < refused < 60
+
+
+def test_a_jitted_function_is_called_as_it_was_written():
+    function = jax.jit(lambda unused, x, scale: x * scale)
+    agree(tw.compile(function, inputs=(IDS, X, 2.0))(IDS, X, 3.0), X * 3)
+    with pytest.raises(tw.Error, match="JAX cannot trace"):
+        tw.compile(jax.jit(lambda x: x @ x), inputs={"x": X})

@@ -196,3 +196,30 @@ def test_modules_exported_programs_and_torchscript_are_sources_that_share_one_tu
     ):
         np.testing.assert_allclose(tw.compile(source, inputs=inputs, **options)(x.numpy()), module(x), atol=1e-5)
     close(compiled(module, **options)(x), module(x))
+
+
+def test_dynamic_floats_pooling_with_channels_last_and_state_in_inference_mode():
+    class Counts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.seen = nn.LayerNorm(4), nn.Buffer(torch.zeros(1000, 4))
+
+        def forward(self, image, scale):
+            self.seen[3] += self.norm(F.adaptive_avg_pool2d(image, 1).flatten()) * scale
+            torch._dynamo.graph_break()
+            return self.seen.sum(0)
+
+    with torch.inference_mode():
+        image, eager = torch.randn(1, 5, 5, 4).permute(0, 3, 1, 2), Counts()
+        run = torch.compile(Counts(), backend="tilewright", dynamic=True, options={"fallback": False})
+        for scale in (1.5, 2.5, 2.5):
+            close(run(image, scale), eager(image, scale))
+
+
+def test_gradients_that_only_reach_an_input_or_are_enabled_inside_are_kept():
+    linear, x, total = nn.Linear(4, 2), torch.randn(3, 4), torch.zeros(3, 2)
+    with pytest.warns(UserWarning, match="gradients"), torch.enable_grad():
+        compiled(lambda x, total: (total.add_(linear(x)), x + 1)[1], fallback=True)(x, total)
+    with pytest.warns(UserWarning, match="gradients"):
+        assert compiled(torch.enable_grad()(lambda x: linear(x)), fallback=True)(x).requires_grad
+    assert total.requires_grad

@@ -194,3 +194,46 @@ def test_a_mistake_is_reported_at_its_line(tmp_path, line, message):
     )
     with pytest.raises(tw.Error, match=rf"wrong.py, line 6: .*({message})"):
         tw.compile(f"{path}:wrong", shapes={"x": 8})
+
+
+@tl.kernel(grid=lambda: 1, reference=lambda x: x[:2].sum(0) * np.sign(x[0, 0]) + (x[:1] @ x[:, :3].T @ x[:3]) + x)
+def subtle(x, out, ROWS: tl.constexpr = 3):
+    at, total, previous = tl.arange(0, 3), 0, 0
+    for i in range(ROWS):
+        total = total + previous
+        previous = tl.load(x + i * 3 + at)
+    if tl.load(x) > 0:  # noqa: SIM108
+        signed = total
+    else:
+        signed = -total
+    whole = tl.load(x + at[:, None] * 3 + at)
+    first = tl.dot(tl.dot(tl.load(x + at[None, :]), whole.T), whole)
+    tl.store(out + at[:, None] * 3 + at, tl.where(at[:, None] < 3, first, 0.0) + whole + signed)
+
+
+def test_types_pass_through_loop_variables_and_names_through_both_branches():
+    verify(subtle, *arrays([(3, 3)], np.float64))
+
+
+def test_a_value_cannot_leave_its_loop_in_a_list():
+    @tl.kernel(grid=lambda: 1, reference=abs)
+    def leaks(x, out):
+        parts = []
+        for i in range(3):
+            parts.append(tl.load(x + i))
+        tl.store(out, sum(parts))
+
+    with pytest.raises(tw.Error, match="left its loop"):
+        tw.compile(leaks, inputs=arrays([(3,)]))
+
+
+def test_the_hash_follows_helpers_in_other_modules(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import helper, tilewright.language as tl\nKINDS = set('abcdef')\n@tl.kernel(grid=lambda: 1, reference=abs)\n"
+        "def k(x, out):\n    tl.store(out, helper.act(tl.load(x)) * len(KINDS))\n"
+    )
+    specs = []
+    for factor in (2, 2, 30):
+        (tmp_path / "helper.py").write_text(f"def act(v):\n    return v * {factor}\n")
+        specs.append(cli_json("tasks", f"{tmp_path}/own.py:k", "--shape", "x=1")[0]["workload"])
+    assert specs[0] == specs[1] != specs[2]
