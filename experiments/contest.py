@@ -55,6 +55,8 @@ def contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
     stage = Stage(key, device)
     is_blas = isinstance(workload, Matmul) and workload.dtype.kind == "float"
     peers = list(_blas_contestants(key, stage) if is_blas else framework_contestants(key))
+    if is_blas and workload.inputs[1].constant:
+        peers += framework_contestants(key, only=".ort_peer")  # It packs its weights once, as we do.
     runs, dtype = [(peer.name, peer.run) for peer in peers], F64 if workload.output.dtype == F64 else F32
     runs += our_contestants(ours, Verifier(workload, device), stage)
     return run_rounds(runs, {peer.name: peer.version for peer in peers}, dtype, threads, rounds)

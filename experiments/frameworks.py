@@ -34,11 +34,12 @@ class Contestant:
     run: Callable[[int], float]
 
 
-def installed_frameworks() -> list[Any]:
-    return [import_module(name, __package__) for name, needs in _PEERS.items() if all(map(util.find_spec, needs))]
+def installed_frameworks(only: str | None = None) -> list[Any]:
+    names = (name for name, needs in _PEERS.items() if only in (None, name) and all(map(util.find_spec, needs)))
+    return [import_module(name, __package__) for name in names]
 
 
-def framework_contestants(key: Key) -> Iterator[Contestant]:
+def framework_contestants(key: Key, only: str | None = None) -> Iterator[Contestant]:
     """A framework keeps its own weights, which cannot be made cold. So a cold key gets none."""
     workload = key.workload
     if key.setting.cache == "cold" or isinstance(workload, Loops) or (isinstance(workload, Fused) and workload.formula):
@@ -47,7 +48,7 @@ def framework_contestants(key: Key) -> Iterator[Contestant]:
     expected = reference(workload, inputs)
     # This only guards against a wrong set-up. They round their results to the inputs' type, and we do not.
     allowed = max(1e-4, 8 * workload.inputs[0].dtype.epsilon) * np.abs(expected).max()
-    for peer in installed_frameworks():
+    for peer in installed_frameworks(only):
         for variant in peer.variants(workload, inputs, key.setting.threads):
             if not (np.abs(variant.read(variant.run()) - expected) <= allowed).all():
                 raise Error(f"{peer.NAME} {peer.VERSION} gives a wrong result")

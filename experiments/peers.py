@@ -17,8 +17,8 @@ from ..runtime.loader import Loaded, load_module
 from ..schedules.storage import Storage
 from ..targets.host import host_target
 
-XSMM_LIMIT = 128**3
-"""Multiply-adds. libxsmm's kernels are for small products."""
+XSMM_LIMIT = 64**3
+"""Multiply-adds. Beyond so many, libxsmm itself calls BLAS."""
 
 
 def peer_kernels(workload: Matmul, threads: int) -> Iterator[tuple[str, str, Loaded]]:

@@ -73,7 +73,8 @@ def at_station(method: str, *arguments: Any) -> Any:
 
 def offer(target: Target) -> str:
     """The name of a Dask resource, whose amount is the worker's cores. Only the same code gives the same name."""
-    return f"{NAME} {target} {metadata.version(NAME)}+{generator_digest()[:8]}.{backend_for(target).version}.{sys.implementation.cache_tag}"
+    build = f"{generator_digest()[:8]}.{backend_for(target).version}.{sys.implementation.cache_tag}"
+    return f"{NAME} {target} {metadata.version(NAME)}+{build}"
 
 
 def dask_module() -> Any:

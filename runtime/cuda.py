@@ -92,7 +92,10 @@ class Gpu:
         weakref.finalize(owner, release).atexit = False
 
     def _ask(self, name: str, *arguments: Any) -> Any:
-        status, *results = getattr(self.driver, name)(*arguments)
+        try:
+            status, *results = getattr(self.driver, name)(*arguments)
+        except RuntimeError as error:
+            raise DeviceError(f"{name} failed ({error}); install the cuda-bindings that suit this driver") from None
         if status != self.driver.CUresult.CUDA_SUCCESS:
             raise DeviceError(f"{name} gave {status.name}")
         return results[0] if results else None
