@@ -13,6 +13,7 @@ os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # XLA has no other depe
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
+import torch._inductor.config  # noqa: E402
 import transformers  # noqa: E402
 from torch import nn  # noqa: E402
 
@@ -49,7 +50,9 @@ def perceptron() -> None:
         return x
 
     ours, on_device = through_torch(module), jax.numpy.asarray(x.numpy())
-    inductor, frozen = torch.compile(module), torch.compile(lambda x: module(x), options={"freezing": True})
+    inductor, frozen = torch.compile(module), torch.compile(lambda x: module(x))
+    with torch._inductor.config.patch(freezing=True):
+        frozen(x)
     compare(
         "The paper's MLP",
         lambda: ours(x),
