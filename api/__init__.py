@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ._tune import tune
     from .compiler.kernel import Kernel
     from .compiler.model import Model
-    from .frontends.tracing import take
+    from .frontends.tracing.function import take
     from .ir.errors import Error
 
 __version__ = "0.1.0"
@@ -33,7 +33,7 @@ _HOMES = {
     "Model": ".compiler.model",
     "compile": "._compile",
     "jit": "._jit",
-    "take": ".frontends.tracing",
+    "take": ".frontends.tracing.function",
     "tune": "._tune",
 }
 

@@ -9,8 +9,8 @@ from ._compile import Compiler
 from .compiler.dynamic import Specialisations
 from .compiler.model import Model
 from .database.files import PathLike
-from .frontends.tracer import TRACE
-from .frontends.tracing import TracedFunction, is_array
+from .frontends.tracing.function import TracedFunction, is_array
+from .frontends.tracing.tracer import TRACE
 from .ir.errors import OperandError
 
 

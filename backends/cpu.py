@@ -22,12 +22,12 @@ from ..ir.workload import Workload
 from ..runtime.buffers import address_of, allocate, allocate_fenced
 from ..runtime.loader import Loaded, load, load_module
 from ..runtime.timer import NativeTimer
-from ..schedules.algorithm_menu import AlgorithmMenu, algorithms_for
-from ..schedules.attention_menu import AttentionMenu
-from ..schedules.block_plan import BlockMenu
-from ..schedules.contraction_menu import ContractionMenu
+from ..schedules.algorithms.menu import AlgorithmMenu, algorithms_for
+from ..schedules.attention.menu import AttentionMenu
+from ..schedules.blocks import BlockMenu
+from ..schedules.contraction.menu import ContractionMenu
 from ..schedules.knobs import Knobs
-from ..schedules.loop_menu import LoopMenu
+from ..schedules.loops.menu import LoopMenu
 from ..schedules.space import Space
 from ..targets.host import host_target
 from ..targets.target import CpuTarget

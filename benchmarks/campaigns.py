@@ -14,8 +14,8 @@ from tilewright.ir.spec import parse_spec
 from tilewright.measure.results import Failure, Timing
 from tilewright.measure.runner import Runner
 from tilewright.measure.verdict import relative_time
+from tilewright.schedules.contraction.schedule import Schedule
 from tilewright.schedules.key import Key, Setting
-from tilewright.schedules.schedule import Schedule
 
 TUNE = [str(Path(sys.executable).with_name("tilewright")), "tune", "--quiet"]
 SPEC = "matmul:128x768x768"

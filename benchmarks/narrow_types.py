@@ -12,7 +12,7 @@ from tilewright.database.store import Store
 from tilewright.frontends.suites import suite
 from tilewright.ir.dtypes import BF16, INT8
 from tilewright.ir.spec import parse_spec
-from tilewright.measure.stage import Stage
+from tilewright.measure.rig import Rig
 from tilewright.measure.timing import Clock, Stopwatch
 from tilewright.measure.verdict import relative_time
 from tilewright.schedules.key import Key, Setting
@@ -23,11 +23,11 @@ SETTING = Setting.resolve(threads=1)
 
 def speedup(db: Path, wide: Key, narrow: Key) -> float:
     target, device = SETTING.target, device_for(SETTING.target)
-    stages, watches = [Stage(key, device) for key in (wide, narrow)], []
+    rigs, watches = [Rig(key, device) for key in (wide, narrow)], []
     with Store.for_reading(db) as store:
-        for key, stage in zip((wide, narrow), stages, strict=True):
+        for key, rig in zip((wide, narrow), rigs, strict=True):
             artifact = backend_for(target).compile(key.workload, look_up(store, key).schedule, target)
-            watches.append(Stopwatch(device.timer(device.load(artifact), stage.arguments(artifact)), period=2))
+            watches.append(Stopwatch(device.timer(device.load(artifact), rig.arguments(artifact)), period=2))
     first, second = Clock(device.anchor(1)).race(watches, seconds=0.5)
     return relative_time(first.samples, second.samples)
 

@@ -51,7 +51,7 @@ def multiply(db: Path) -> int:
 def main(seed: Path) -> None:
     """`seed` is any database of real trials."""
     global spent
-    Task._search, Search.propose, Search.observe = map(counted, (Task._search, Search.propose, Search.observe))
+    Task.search, Search.propose, Search.observe = map(counted, (Task.search, Search.propose, Search.observe))
     with tempfile.TemporaryDirectory() as folder:
         large = Path(shutil.copy(seed, folder))
         for db, stored in ((large, multiply(large)), (Path(folder, "empty"), 0)):

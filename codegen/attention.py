@@ -8,12 +8,12 @@ import math
 from collections.abc import Callable
 
 from ..ir.operand import Operand
-from ..schedules.attention_plan import AttentionPlan
+from ..schedules.attention.plan import AttentionPlan
 from ..schedules.layout import Layout, ceil_div
 from .builder import Span
+from .contraction.multiply import Multiplier
+from .contraction.panels import Panels, pack
 from .kernel import Frame
-from .multiply import Multiplier
-from .panels import Panels, pack
 from .transcendental import decay
 from .values import I32, Index, Pointer, Value, constant_vector, element_type, minimum
 from .vectors import Vectors

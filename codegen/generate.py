@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..ir.operand import Operand
-from ..schedules.algorithm_plans import LibraryPlan, TransformedPlan
-from ..schedules.attention_plan import AttentionPlan
-from ..schedules.block_plan import BlockPlan
-from ..schedules.loop_menu import LoopMenu
-from ..schedules.loop_plan import LoopPlan
-from ..schedules.plan import Plan
+from ..schedules.algorithms.plans import LibraryPlan, TransformedPlan
+from ..schedules.attention.plan import AttentionPlan
+from ..schedules.blocks import BlockPlan
+from ..schedules.contraction.plan import Plan
+from ..schedules.loops.menu import LoopMenu
+from ..schedules.loops.plan import LoopPlan
 from ..targets.target import CpuTarget
-from .algorithms import transformed_phases
 from .attention import attend
-from .blocks import run_blocks
+from .blocks.statements import run_blocks
 from .builder import Module
-from .contraction import contraction_phases
+from .contraction.algorithms import transformed_phases
+from .contraction.library import call_library
+from .contraction.phases import contraction_phases
 from .kernel import Phase, kernel_module
-from .library import call_library
-from .loops import run_loops
+from .loops.nest import run_loops
 
 
 def generate(

@@ -12,7 +12,7 @@ from ..database.store import KEY_OF, Store
 from ..ir.custom import Custom
 from ..ir.errors import Error, MissError, ScheduleError
 from ..ir.units import gflops, show_seconds
-from ..schedules.algorithm_plans import BLAS
+from ..schedules.algorithms.plans import BLAS
 from ..schedules.goal import Goal
 from ..schedules.key import Key
 from ..schedules.knobs import Knobs

@@ -7,10 +7,10 @@ a feature means the same on every shape and machine. Most are logarithms to base
 from math import gcd, log2, prod
 
 from ..ir.expr import operations
-from ..schedules.estimate import core_cycles, has_scattered_rows, staging_cycles
+from ..schedules.contraction.estimate import core_cycles, has_scattered_rows, staging_cycles
+from ..schedules.contraction.lookahead import stretch
+from ..schedules.contraction.plan import Plan, Source, registers_needed
 from ..schedules.layout import Layout, ceil_div
-from ..schedules.lookahead import stretch
-from ..schedules.plan import Plan, Source, registers_needed
 from ..targets.target import CACHE_LINE
 
 ALGORITHM_GAIN = "algorithm gain"

@@ -10,14 +10,14 @@ from ..ir.contraction import Contraction
 from ..ir.custom import Custom
 from ..ir.indexing import offset
 from ..ir.nest import Nest
-from ..schedules.algorithm_plans import LibraryPlan, TransformedPlan
-from ..schedules.attention_plan import AttentionPlan
+from ..schedules.algorithms.plans import LibraryPlan, TransformedPlan
+from ..schedules.attention.plan import AttentionPlan
+from ..schedules.contraction.plan import Plan
 from ..schedules.gpu.plan import GpuPlan
 from ..schedules.layout import ceil_div
-from ..schedules.loop_estimate import loop_costs
-from ..schedules.loop_form import form_of
-from ..schedules.loop_plan import LoopPlan
-from ..schedules.plan import Plan
+from ..schedules.loops.estimate import loop_costs
+from ..schedules.loops.form import form_of
+from ..schedules.loops.plan import LoopPlan
 from .contraction_features import ALGORITHM_GAIN, contraction_features
 from .gpu_features import gpu_features
 

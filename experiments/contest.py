@@ -22,14 +22,14 @@ from ..ir.dtypes import F32, F64, DType
 from ..ir.errors import Error
 from ..ir.matmul import Matmul
 from ..ir.reference import agrees, expectation, sample_inputs
-from ..measure.stage import Stage
+from ..measure.rig import Rig
 from ..measure.timing import Stopwatch, turning_order
 from ..runtime.buffers import address_of, aligned_copy
 from ..runtime.timer import NativeTimer
 from ..schedules.key import Key
 from ..targets.host import host_target
-from .frameworks import Contestant, framework_contestants
-from .peers import peer_kernels
+from .peers.blas import peer_kernels
+from .peers.frameworks import Contestant, framework_contestants
 
 OURS, DEFAULT, PEAK = "tuned", "default", "peak"
 SAMPLE_SECONDS = 4e-3
@@ -52,21 +52,21 @@ class Outcome:
 def contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
     workload, threads = key.workload, key.setting.threads
     device = CpuDevice(host_target())
-    stage = Stage(key, device)
+    rig = Rig(key, device)
     is_blas = isinstance(workload, Matmul) and workload.dtype.kind == "float"
-    peers = list(_blas_contestants(key, stage) if is_blas else framework_contestants(key))
+    peers = list(_blas_contestants(key, rig) if is_blas else framework_contestants(key))
     if is_blas and workload.inputs[1].constant:
         peers += framework_contestants(key, only=".ort_peer")  # It packs its weights once, as we do.
     runs, dtype = [(peer.name, peer.run) for peer in peers], F64 if workload.output.dtype == F64 else F32
-    runs += our_contestants(ours, Verifier(workload, device), stage)
+    runs += our_contestants(ours, Verifier(workload, device), rig)
     return run_rounds(runs, {peer.name: peer.version for peer in peers}, dtype, threads, rounds)
 
 
-def our_contestants(ours: Mapping[str, Artifact], verifier: Verifier, stage: Stage) -> Iterator[tuple[str, Timer]]:
+def our_contestants(ours: Mapping[str, Artifact], verifier: Verifier, rig: Rig) -> Iterator[tuple[str, Timer]]:
     for name, artifact in ours.items():
         if fault := verifier.check(artifact):
             raise Error(f"the {name} kernel is wrong: {fault}")
-        yield name, verifier.device.timer(verifier.device.load(artifact), stage.arguments(artifact, offsets=(0,)))
+        yield name, verifier.device.timer(verifier.device.load(artifact), rig.arguments(artifact, offsets=(0,)))
 
 
 def run_rounds(
@@ -106,7 +106,7 @@ def take_turns(runs: Sequence[tuple[str, Timer]], threads: int, rounds: int) -> 
     return fastest
 
 
-def _blas_contestants(key: Key, stage: Stage) -> Iterator[Contestant]:
+def _blas_contestants(key: Key, rig: Rig) -> Iterator[Contestant]:
     workload = key.workload
     assert isinstance(workload, Matmul)
     inputs = {name: aligned_copy(array) for name, array in sample_inputs(workload).items()}
@@ -117,7 +117,7 @@ def _blas_contestants(key: Key, stage: Stage) -> Iterator[Contestant]:
         NativeTimer(kernel, [[address_of(array) for array in (*inputs.values(), out, out)]])(1)
         if not agrees(out, expected).all():
             raise Error(f"{name} {version} gives a wrong result")
-        yield Contestant(name, version, NativeTimer(kernel, stage.arguments(None, offsets=(0,))))
+        yield Contestant(name, version, NativeTimer(kernel, rig.arguments(None, offsets=(0,))))
 
 
 def _wait_until_quiet(threads: int) -> None:

@@ -15,10 +15,10 @@ from ..ir.indexing import load
 from ..ir.loops import Loops
 from ..ir.matmul import Matmul
 from ..ir.nest import Nest
-from ..measure.stage import Stage
+from ..measure.rig import Rig
 from ..schedules.key import Key
 from .contest import Outcome, our_contestants, take_turns
-from .frameworks import Contestant
+from .peers.frameworks import Contestant
 
 # From library_types.h and cublas_api.h.
 _DATA = {F32: 0, F64: 1, F16: 2, INT8: 3, INT32: 10, BF16: 14}
@@ -30,8 +30,8 @@ _WORKSPACE_BYTES = 32 << 20
 
 def device_contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
     device = device_for(key.setting.target)
-    stage, verifier = Stage(key, device), Verifier(key.workload, device)
-    runs, peers = list(our_contestants(ours, verifier, stage)), list(_peers(verifier, stage))
+    rig, verifier = Rig(key, device), Verifier(key.workload, device)
+    runs, peers = list(our_contestants(ours, verifier, rig)), list(_peers(verifier, rig))
     samples = take_turns([*runs, *((peer.name, peer.run) for peer in peers)], 1, rounds)
     return Outcome(samples, None, {peer.name: peer.version for peer in peers})
 
@@ -40,7 +40,7 @@ class _NotSupportedError(DeviceError):
     """cuBLAS has no kernel for these types and sizes."""
 
 
-def _peers(verifier: Verifier, stage: Stage) -> Iterator[Contestant]:
+def _peers(verifier: Verifier, rig: Rig) -> Iterator[Contestant]:
     device, workload = verifier.device, verifier.workload
     if not isinstance(device, CudaDevice) or not isinstance(workload, Matmul) or not (library := _open_cublas()):
         return
@@ -51,7 +51,7 @@ def _peers(verifier: Verifier, stage: Stage) -> Iterator[Contestant]:
         return
     if fault:
         raise Error(f"cuBLAS {peer.version} gives a wrong result: {fault}")
-    yield Contestant("cuBLAS", peer.version, device.timer(peer, stage.arguments(None, offsets=(0,))))
+    yield Contestant("cuBLAS", peer.version, device.timer(peer, rig.arguments(None, offsets=(0,))))
 
 
 def _open_cublas() -> ctypes.CDLL | None:

@@ -62,7 +62,7 @@ def model_contest(
     arrays = list(inputs.values())
     runs, versions = [(OURS, timed(lambda: ours(*arrays))), (DEFAULT, timed(lambda: plain(*arrays)))], {}
     if util.find_spec("onnxruntime"):
-        from . import ort_peer
+        from .peers import ort_peer
 
         session, results = ort_peer.session(Path(path), setting.threads), ours(*arrays)
         for name, own, theirs in zip(

@@ -134,7 +134,7 @@ def open_model(source: Any, inputs: object = None, constants: Mapping[str, objec
     if kind in _PACKAGES and not util.find_spec(_PACKAGES[kind]):
         raise Error(f"reading this model needs an extra; run `pip install 'tilewright[{kind}]'`")
     if kind == "numpy":
-        from .tracing import TracedFunction
+        from .tracing.function import TracedFunction
 
         return TracedFunction(source, inputs)
     if kind == "torch":
@@ -173,7 +173,7 @@ def _is_mlir_text(source: object) -> bool:
 
 
 def _lowered(source: Any, inputs: object) -> str:
-    from .tracing import named_arguments
+    from .tracing.function import named_arguments
 
     if hasattr(source, "as_text"):
         return str(source.as_text())

@@ -11,8 +11,8 @@ from ..ir.allowance import EXACT, Allowance
 from ..ir.errors import SpecError
 from ..ir.spec import OPERATORS, parse_spec
 from .kernels import is_kernel, kernel_workload
+from .lists.reader import read_shape_list
 from .models import Shapes, is_model, open_model, shapes_for
-from .shape_lists import read_shape_list
 from .suites import suite
 from .tally import Tally
 

@@ -185,6 +185,11 @@ def cast(value: Term, dtype: DType) -> Expr:
     return value if value.dtype == dtype else Expr("cast", (value,), dtype)
 
 
+def widened(value: Expr) -> Expr:
+    """Halves are only stored, so arithmetic takes them in f32."""
+    return cast(value, value.dtype.wide) if value.dtype.kind == "half" else value
+
+
 def bits(value: Expr, dtype: DType) -> Expr:
     if value.dtype.size != dtype.size or BOOL in (value.dtype, dtype):
         raise SpecError(f"the bits of {value.dtype} cannot be read as {dtype}")

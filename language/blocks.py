@@ -12,7 +12,7 @@ import numpy as np
 from ..ir.blocks import Dot
 from ..ir.dtypes import BOOL, DTYPES, F32, INT32, INT64, DType
 from ..ir.errors import KernelError
-from ..ir.expr import Expr, apply, cast, constant
+from ..ir.expr import Expr, apply, cast, constant, widened
 from ..ir.indexing import MAX_STEP, Affine, affine, substitute
 from ..ir.operand import Operand
 from .trace import axes_of, current
@@ -178,10 +178,6 @@ def checked_dtype(dtype: object) -> DType:
     if not isinstance(dtype, DType):
         raise KernelError(f"{dtype!r} is not a type such as tl.float32")
     return dtype
-
-
-def widened(value: Expr) -> Expr:
-    return cast(value, value.dtype.wide) if value.dtype.kind == "half" else value
 
 
 def as_block(value: Any, dtype: DType | None = None) -> Block:

@@ -10,9 +10,9 @@ from ..ir import indexing
 from ..ir.blocks import Dot, Write
 from ..ir.dtypes import BOOL, F32, INT32, INT64, DType
 from ..ir.errors import KernelError
-from ..ir.expr import Expr, axis, cast, constant, reduce
+from ..ir.expr import Expr, axis, cast, constant, reduce, widened
 from ..ir.indexing import affine, guards, offset, substitute
-from .blocks import Block, Pointers, as_block, checked_dtype, common_shape, common_type, widened
+from .blocks import Block, Pointers, as_block, checked_dtype, common_shape, common_type
 from .functions import where
 from .trace import axes_of, current
 

@@ -10,7 +10,7 @@ from ..schedules.key import Key, Setting
 from ..schedules.knobs import Knobs
 from ..targets.target import CpuTarget
 from .results import Failure, Timing
-from .stage import Stage
+from .rig import Rig
 from .timing import Clock, Stopwatch
 
 
@@ -18,10 +18,10 @@ class _Fixture:
     def __init__(self, key: Key) -> None:
         self.device = device_for(key.setting.target)
         self.verifier = Verifier(key.workload, self.device)
-        self.stage = Stage(key, self.device)
+        self.rig = Rig(key, self.device)
 
     def stopwatch(self, artifact: Artifact) -> Stopwatch:
-        return Stopwatch(self.device.timer(self.device.load(artifact), self.stage.arguments(artifact)), period=2)
+        return Stopwatch(self.device.timer(self.device.load(artifact), self.rig.arguments(artifact)), period=2)
 
 
 _fixtures: dict[Key, _Fixture] = {}
@@ -51,11 +51,11 @@ def verify(key: Key, artifact: Artifact) -> Failure | None:
 
 
 def try_candidate(key: Key, artifact: Artifact, best_ratio: float) -> Timing | Failure:
-    _fixtures[key].stage.release()
+    _fixtures[key].rig.release()
     return verify(key, artifact) or _clock(key.setting).trial(_fixtures[key].stopwatch(artifact), best_ratio)
 
 
 def race(key: Key, artifacts: Sequence[Artifact], seconds: float) -> list[Timing]:
     for artifact in artifacts:  # Grow the buffers first, so that all entrants get the same ones.
-        _fixtures[key].stage.arguments(artifact)
+        _fixtures[key].rig.arguments(artifact)
     return _clock(key.setting).race([_fixtures[key].stopwatch(artifact) for artifact in artifacts], seconds)

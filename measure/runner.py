@@ -16,7 +16,7 @@ from ..schedules.knobs import Knobs
 from ..targets.limits import require_memory, usable_cores
 from . import jobs
 from .results import Failure, Timing
-from .stage import cold_bytes
+from .rig import cold_bytes
 from .timing import MIN_RACE_ROUNDS
 from .worker import Lost, Worker
 

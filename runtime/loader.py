@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import llvmlite.binding as llvm
 
 from ..codegen.builder import Module
-from ..codegen.library import PREFIX
+from ..codegen.contraction.library import PREFIX
 from ..codegen.machine import emit_object, initialise_llvm
 from ..codegen.pool import PARALLEL, generate_pool
 from ..targets.host import host_target

@@ -4,14 +4,14 @@ import contextlib
 import json
 
 from ..ir.errors import ScheduleError
-from .algorithm_plans import AlgorithmSchedule
-from .attention_plan import AttentionSchedule
+from .algorithms.plans import AlgorithmSchedule
+from .attention.plan import AttentionSchedule
 from .choices import Choices
+from .contraction.schedule import Schedule
 from .gpu.loops import GpuLoopSchedule
 from .gpu.product import GpuSchedule
 from .knobs import Knobs
-from .loop_plan import LoopSchedule
-from .schedule import Schedule
+from .loops.plan import LoopSchedule
 
 FAMILIES: tuple[type[Knobs], ...] = (
     Schedule,

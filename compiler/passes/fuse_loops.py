@@ -10,7 +10,7 @@ from ...ir.functions import REDUCTIONS
 from ...ir.graph import Graph, Node
 from ...ir.loops import Loops
 from ...ir.nest import Nest
-from ...schedules.loop_form import form_of
+from ...schedules.loops.form import form_of
 from .fuse_epilogues import contraction_in, is_open
 from .inlining import inline, is_copy
 

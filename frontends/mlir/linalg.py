@@ -10,12 +10,12 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
 from ...ir.errors import GraphError
-from ...ir.expr import Expr, apply, cast, constant, loads, reduce, symbol, where
+from ...ir.expr import Expr, apply, cast, constant, loads, reduce, symbol, where, widened
 from ...ir.formula import Formula, at, fresh
 from ...ir.graph import Tensor
 from ...ir.indexing import affine, substitute
 from ..ops import layers
-from ..ops.elementwise import combined, convert, widened
+from ..ops.elementwise import combined, convert
 from ..ops.movement import reshape, take_ranges, transpose
 from ..ops.products import contract
 from .scalars import as_reduction, run_region

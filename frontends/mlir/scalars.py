@@ -7,12 +7,12 @@ from typing import Any
 
 from ...ir.dtypes import BOOL, DTYPES
 from ...ir.errors import GraphError
-from ...ir.expr import Expr, apply, bits, cast, constant, where
+from ...ir.expr import Expr, apply, bits, cast, constant, where, widened
 from ...ir.formula import at
 from ...ir.functions import IN_NUMPY
 from ...ir.graph import Check, Tensor
 from ..ops import elementwise as ops
-from ..ops.elementwise import each, widened
+from ..ops.elementwise import each
 from .step import TRANSLATORS, Step
 from .values import dtype_of, keyword, line_of, number
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from ...ir.dtypes import INT64
 from ...ir.errors import GraphError
-from ...ir.expr import Expr, apply, cast, constant, reduce, symbol, where
+from ...ir.expr import Expr, apply, cast, constant, reduce, symbol, where, widened
 from ...ir.formula import at, fresh, loops
 from ...ir.graph import Tensor
 from ...ir.indexing import pad
 from ..ops import elementwise, layers
 from ..ops import movement as ops
-from ..ops.elementwise import clamp, combined, convert, fold, scalar, uniform_value, widened
+from ..ops.elementwise import clamp, combined, convert, fold, scalar, uniform_value
 from ..ops.products import contract
 from .scalars import as_reduction, run_region, scalar_of
 from .step import Step, translates

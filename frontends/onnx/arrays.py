@@ -8,11 +8,11 @@ import numpy as np
 
 from ...ir.dtypes import BOOL
 from ...ir.errors import GraphError
-from ...ir.expr import Expr, cast
+from ...ir.expr import Expr, cast, widened
 from ...ir.formula import at, loops
 from ...ir.graph import Tensor
 from ..ops import movement as ops
-from ..ops.elementwise import axes_of, axis_of, broadcast_shape, checked_shape, full, scalar, widened
+from ..ops.elementwise import axes_of, axis_of, broadcast_shape, checked_shape, full, scalar
 from .node import Call, read_tensor, translates
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...ir.dtypes import BOOL, INT64, DType
 from ...ir.errors import GraphError
-from ...ir.expr import Expr, Term, apply, cast, constant, reduce, where
+from ...ir.expr import Expr, Term, apply, cast, constant, reduce, where, widened
 from ...ir.formula import at, fresh, loops
 from ...ir.functions import REDUCTIONS, identity
 from ...ir.graph import Tensor
@@ -56,10 +56,6 @@ def broadcast_at(x: Tensor, indices: Sequence[Expr]) -> Expr:
     return at(
         x, *(index if size > 1 else 0 for index, size in zip(indices[len(indices) - x.rank :], x.shape, strict=True))
     )
-
-
-def widened(value: Expr) -> Expr:
-    return cast(value, value.dtype.wide) if value.dtype.kind == "half" else value
 
 
 def each(function: Callable[..., Expr], *tensors: Tensor, dtype: DType | None = None) -> Tensor:

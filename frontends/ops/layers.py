@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from ...ir.conv2d import Conv2d
 from ...ir.dtypes import OPERATOR_DTYPES, DType
 from ...ir.errors import GraphError
-from ...ir.expr import Expr, apply, cast, reduce, where
+from ...ir.expr import Expr, apply, cast, reduce, where, widened
 from ...ir.formula import at, fresh, loops
 from ...ir.graph import Node, Tensor
 from ...ir.indexing import pad
 from ...ir.rows import LayerNorm, Softmax
-from .elementwise import axis_of, convert, each, fold, full, mean, widened
+from .elementwise import axis_of, convert, each, fold, full, mean
 from .movement import reshape
 
 

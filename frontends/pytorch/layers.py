@@ -6,12 +6,12 @@ from typing import Any
 
 from ...ir.dtypes import BOOL
 from ...ir.errors import UnsupportedError
-from ...ir.expr import Expr, apply, cast, reduce, where
+from ...ir.expr import Expr, apply, cast, reduce, where, widened
 from ...ir.formula import at, fresh, loops
 from ...ir.graph import Tensor
 from ...ir.interpreter import constant_value
 from ..ops import layers as ops
-from ..ops.elementwise import convert, each, fold, full, scalar, widened
+from ..ops.elementwise import convert, each, fold, full, scalar
 from ..ops.movement import broadcast_to, dilate, flip, insert_axes, pad, reshape, swap_axes, triangle
 from ..ops.products import matmul
 from .call import Call, translates

@@ -12,7 +12,7 @@ from torch.utils import _pytree
 from ...ir.errors import GraphError, OperandError, UnsupportedError
 from ...ir.graph import Check, Graph, Tensor
 from ..models import Declared, ModelSource
-from ..tracing import named_arguments, parameter_name
+from ..tracing.function import named_arguments, parameter_name
 from . import arithmetic, arrays, layers  # noqa: F401  Each fills the table of translators.
 from .call import as_array, as_tensor, stand_in, translate
 from .capture import capture

@@ -10,7 +10,7 @@ from tilewright.backends.cpu import CpuBackend, CpuDevice
 from tilewright.backends.verify import Verifier
 from tilewright.ir.reference import reference, sample_inputs
 from tilewright.ir.spec import parse_spec
-from tilewright.schedules.schedule import Schedule
+from tilewright.schedules.contraction.schedule import Schedule
 from tilewright.targets.host import host_target
 
 BACKEND = CpuBackend()

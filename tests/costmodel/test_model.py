@@ -16,7 +16,7 @@ from tilewright.costmodel.lessons import Lesson, distance
 from tilewright.costmodel.model import CostModel
 from tilewright.costmodel.prior import FOLDER, NO_PRIOR, Prior, Survey, shipped_prior
 from tilewright.frontends.suites import SUITES, suite
-from tilewright.schedules.schedule import Schedule
+from tilewright.schedules.contraction.schedule import Schedule
 
 
 def invented_time(schedule):

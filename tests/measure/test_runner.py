@@ -10,11 +10,11 @@ from tilewright.backends.registry import space_for
 from tilewright.measure import jobs
 from tilewright.measure import runner as runner_module
 from tilewright.measure.results import Failure, Timing
+from tilewright.measure.rig import Rig
 from tilewright.measure.runner import OutOfTimeError, Runner
-from tilewright.measure.stage import Stage
 from tilewright.measure.timing import Clock, Stopwatch, turning_order
 from tilewright.measure.verdict import beats
-from tilewright.schedules.schedule import Schedule
+from tilewright.schedules.contraction.schedule import Schedule
 
 KEY = key_of(planted.SPEC)
 DEFAULT = space_for(KEY).default
@@ -132,7 +132,7 @@ def test_cold_weights_are_spread_beyond_the_caches_and_hot_ones_stay():
     spans = {}
     for cache in ("hot", "cold"):
         key = key_of("matmul:4x256x256", cache=cache)
-        a, b, *_ = Stage(key, CpuDevice(key.setting.target)).arguments(None).T
+        a, b, *_ = Rig(key, CpuDevice(key.setting.target)).arguments(None).T
         assert set(a % 64) == {0, 16}
         spans[cache] = np.ptp(b)
     assert spans["hot"] == 16

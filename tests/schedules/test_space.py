@@ -7,9 +7,9 @@ from helpers import random_matmul, with_tiny_caches
 
 import tilewright as tw
 from tilewright.ir.spec import parse_spec
-from tilewright.schedules.contraction_menu import ContractionMenu
+from tilewright.schedules.contraction.menu import ContractionMenu
+from tilewright.schedules.contraction.schedule import Schedule
 from tilewright.schedules.goal import Goal
-from tilewright.schedules.schedule import Schedule
 from tilewright.schedules.space import Space
 from tilewright.targets.catalog import TARGET_NAMES, parse_target
 from tilewright.targets.target import Caches

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tilewright.backends.registry import backend_for, space_for
 from tilewright.codegen.builder import Module
-from tilewright.codegen.contraction import operand_views
+from tilewright.codegen.contraction.phases import operand_views
 from tilewright.codegen.kernel import ENTRY, Frame
 from tilewright.codegen.machine import emit_object
 from tilewright.codegen.values import I32, PTR, VOID, Pointer

@@ -21,7 +21,7 @@ from tilewright.database.records import Measurement
 from tilewright.measure import runner as runner_module
 from tilewright.measure.results import Failure, Timing
 from tilewright.measure.runner import OutOfTimeError, Runner
-from tilewright.schedules.schedule import Schedule
+from tilewright.schedules.contraction.schedule import Schedule
 from tilewright.tuner.progress import Progress
 from tilewright.tuner.standing import Standing
 

@@ -9,7 +9,7 @@ from tilewright.backends.registry import space_for
 from tilewright.costmodel.prior import shipped_prior
 from tilewright.database.store import Store
 from tilewright.ir.units import parse_bytes
-from tilewright.schedules.schedule import Schedule
+from tilewright.schedules.contraction.schedule import Schedule
 from tilewright.tuner.experience import Experience
 
 LARGE = "matmul:96x512x256:tb"

@@ -1,0 +1,1 @@
+"""The generator of block programs on a CPU."""

@@ -1,0 +1,1 @@
+"""The one generator of matrix products and convolutions on a CPU."""

@@ -1,0 +1,1 @@
+"""The generator of loop nests on a CPU."""

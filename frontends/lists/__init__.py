@@ -1,0 +1,1 @@
+"""Files of shapes: specs, tables, and the logs of other libraries."""

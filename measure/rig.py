@@ -1,0 +1,84 @@
+"""The buffers that kernels are timed on, placed as they will be when deployed."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..backends.protocols import Artifact, Buffer, Device
+from ..ir.dtypes import F32, Array
+from ..ir.operand import Operand
+from ..ir.reference import sample
+from ..schedules.key import Key
+from ..schedules.layout import round_up
+from ..targets.target import CACHE_LINE
+
+NUMPY_OFFSET = 16
+"""How far past a cache line NumPy's arrays usually begin. Some schedules lose a third of their speed there."""
+
+_MAX_COPIES = 1 << 16
+_NOISE = 1 << 16
+_WORKSPACE = "the workspace"
+"""No operand can have this name."""
+
+
+def cold_bytes(key: Key) -> int:
+    """The memory that weights must be spread over for none to be found in a cache."""
+    caches = key.setting.target.caches
+    return (
+        2 * (caches.l3 + key.setting.threads * caches.l2) if key.setting.cache == "cold" and key.workload.weights else 0
+    )
+
+
+class Rig:
+    """Every kernel gets the same buffers, so none is luckier in its pages than another.
+
+    Speed does not depend on the values, so the buffers hold ordinary numbers in no particular layout.
+    """
+
+    def __init__(self, key: Key, device: Device) -> None:
+        self._key, self._device = key, device
+        self._buffers: dict[str, tuple[int, Buffer]] = {}
+        self._outgrown: list[Buffer] = []
+        self._dtypes = {operand.name: operand.dtype for operand in key.workload.operands}
+
+    def arguments(self, artifact: Artifact | None, offsets: Sequence[int] = (0, NUMPY_OFFSET)) -> Array:
+        """Rows of addresses to call a kernel with. The caller's arrays take each of `offsets` in turn."""
+        workload = self._key.workload
+        packings, workspace = (artifact.packings, artifact.workspace_bytes) if artifact else ({}, 0)
+        sizes = {operand.name: operand.nbytes for operand in workload.operands}
+        sizes |= {name: packing.nbytes for name, packing in packings.items()}
+        weights = workload.weights or "out"
+        stride = round_up(sizes[weights] + max(offsets), CACHE_LINE)
+        copies = max(1, math.ceil(cold_bytes(self._key) / stride))
+        sizes |= {weights: copies * stride, _WORKSPACE: workspace}
+
+        # Cold weights are visited in a shuffled order, which no hardware prefetcher can follow.
+        places = np.random.default_rng(0).permutation(copies)[:_MAX_COPIES] * stride
+        turns = np.arange(math.lcm(len(places), len(offsets)))
+        ours = {_WORKSPACE, *(operand.name for operand in workload.inputs if operand.constant)}
+        columns = []
+        for name, nbytes in sizes.items():
+            column = np.full(len(turns), self._buffer(name, nbytes + CACHE_LINE).address)
+            if name not in ours:
+                column += np.take(offsets, turns, mode="wrap")
+            if name == weights:
+                column += np.take(places, turns, mode="wrap")
+            columns.append(column)
+        return np.column_stack(columns)
+
+    def release(self) -> None:
+        """Free the buffers that larger ones replaced. Earlier rows of addresses are no longer valid."""
+        self._outgrown.clear()
+
+    def _buffer(self, name: str, nbytes: int) -> Buffer:
+        capacity, buffer = self._buffers.get(name, (0, None))
+        if buffer is None or capacity < nbytes:
+            self._outgrown += [buffer] if buffer else []
+            noise = sample(Operand(name, (_NOISE,), self._dtypes.get(name, F32)), np.random.default_rng(0))
+            capacity = round_up(nbytes + nbytes // 4, noise.nbytes)
+            buffer = self._device.allocate(capacity)
+            for offset in range(0, capacity, noise.nbytes):
+                buffer.write(noise, offset)
+            self._buffers[name] = capacity, buffer
+        return buffer

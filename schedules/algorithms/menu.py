@@ -1,0 +1,146 @@
+"""The menu of a workload that allows other algorithms. Each has a contraction's menu for the knobs that follow."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any, ClassVar
+
+from ...ir.contraction import Contraction
+from ...ir.conv2d import Conv2d
+from ...ir.errors import ScheduleError
+from ...ir.matmul import Matmul
+from ...ir.workload import Workload
+from ...targets.limits import MAX_THREADS
+from ...targets.target import CpuTarget
+from ..contraction.menu import ContractionMenu
+from ..contraction.plan import Plan
+from ..contraction.schedule import Schedule
+from ..knobs import Knobs
+from ..menu import Chosen, Wish
+from ..space import Space
+from .plans import (
+    BLAS,
+    DIRECT,
+    AlgorithmSchedule,
+    LibraryPlan,
+    Strassen,
+    Transformed,
+    TransformedPlan,
+    Winograd,
+    direct_cycles,
+)
+
+_OWN = ("algorithm", "bands")
+_LEAST_BAND = 10
+"""Tiles. With fewer, the weights would be read more often than they are used."""
+_BANDS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
+
+
+def algorithms_for(workload: Workload) -> list[str]:
+    if isinstance(workload, Conv2d):
+        return [DIRECT, *(f"winograd{tile}" for tile in (2, 3, 4) if workload.suits_winograd)]
+    if isinstance(workload, Matmul):
+        return [DIRECT, *(f"strassen{levels}" for levels in workload.strassen_levels), *[BLAS] * workload.blas]
+    return [DIRECT]
+
+
+class AlgorithmMenu:
+    family: ClassVar[type[Knobs]] = AlgorithmSchedule
+    name = Schedule.__name__
+    """It shares the cost model of plain contractions."""
+
+    def __init__(self, workload: Workload, target: CpuTarget, threads: int) -> None:
+        self._workload, self._target, self._threads = workload, target, threads
+        self._algorithms, self._direct = algorithms_for(workload), workload.lower()
+        self._transformed, self._menu = cache(self._make_transformed), cache(self._make_menu)
+        self._knobs = cache(lambda *variant: self._menu(*variant).knobs)
+        self.rivals = len(self._algorithms)
+
+    @property
+    def knobs(self) -> dict[str, Callable[[Chosen], Sequence[Any]]]:
+        fixed = cache(lambda: self._menu(BLAS, 0).chosen(Space(self._menu(BLAS, 0)).default))
+
+        def of_its_menu(knob: str, chosen: Chosen) -> Sequence[Any]:
+            if chosen["algorithm"] == BLAS:
+                return [fixed()[knob]]
+            return self._knobs(chosen["algorithm"], chosen["bands"])[knob](chosen)
+
+        inner = {knob: partial(of_its_menu, knob) for knob in self._knobs(DIRECT, 0)}
+        return {"algorithm": lambda _: self._algorithms, "bands": lambda x: self._bands(x["algorithm"]), **inner}
+
+    def schedule(self, chosen: Chosen) -> AlgorithmSchedule:
+        algorithm, bands = (chosen[name] for name in _OWN)
+        inner = self._menu(algorithm, bands).schedule({k: v for k, v in chosen.items() if k not in _OWN})
+        outer = self._threads if algorithm == BLAS else max(1, min(bands, self._threads))
+        return AlgorithmSchedule(**inner.knobs(), algorithm=algorithm, bands=bands, threads_outer=outer)
+
+    def chosen(self, schedule: Knobs) -> dict[str, Any]:
+        own = {"algorithm": getattr(schedule, "algorithm", DIRECT), "bands": getattr(schedule, "bands", 0)}
+        return self._menu(DIRECT, 0).chosen(schedule) | own
+
+    def plan(self, schedule: AlgorithmSchedule) -> Plan | TransformedPlan | LibraryPlan:
+        algorithm, bands, outer = schedule.algorithm, schedule.bands, schedule.threads_outer
+        if algorithm not in self._algorithms or not 0 <= bands <= max(_BANDS) * MAX_THREADS * algorithm.startswith(
+            "wino"
+        ):
+            raise ScheduleError(f"{self._workload} does not allow this algorithm")
+        is_alone = schedule.inner.threads == 1
+        if not 1 <= outer <= MAX_THREADS or not (is_alone if bands or algorithm == BLAS else outer == 1):
+            raise ScheduleError("threads share either the bands or the product")
+        if algorithm == DIRECT:
+            return self._menu(DIRECT, 0).plan(schedule.inner)
+        if algorithm == BLAS:
+            assert isinstance(self._workload, Matmul)
+            return LibraryPlan(self._workload, schedule, self._target, self._menu(BLAS, 0).plan(schedule.inner))
+        return TransformedPlan(
+            self._transformed(algorithm, bands), schedule, self._target, self._gain(algorithm, bands)
+        )
+
+    def starting_points(self) -> Iterator[Wish]:
+        """First one for each algorithm, the most promising first."""
+        best = [(x, max(self._bands(x), key=partial(self._gain, x))) for x in self._algorithms]
+        starts = [
+            [
+                {**wish, "algorithm": algorithm, "bands": bands}
+                for wish in self._menu(algorithm, bands).starting_points()
+            ]
+            for algorithm, bands in sorted(best, key=lambda each: -self._gain(*each))
+        ]
+        yield from (each[0] for each in starts)
+        yield from (wish for each in starts for wish in each[1:])
+
+    def economies(self, chosen: Chosen) -> Iterator[Wish]:
+        if chosen["algorithm"] != DIRECT:
+            direct = self._menu(DIRECT, 0)
+            yield (chosen := self.chosen(Space(direct).default))
+        yield from self._menu(DIRECT, 0).economies(chosen)
+
+    def _gain(self, algorithm: str, bands: int) -> float:
+        """Its estimated speed over the direct algorithm's."""
+        if algorithm in (DIRECT, BLAS):
+            return 1.0
+        barriers = 1.1 if self._threads > 1 and not bands else 1.0
+        return (
+            direct_cycles(self._direct, self._target)
+            / self._transformed(algorithm, bands).cycles(self._target)
+            / barriers
+        )
+
+    def _bands(self, algorithm: str) -> list[int]:
+        if not algorithm.startswith("winograd"):
+            return [0]
+        whole = self._transformed(algorithm, 0)
+        assert isinstance(whole, Winograd)
+        counts = (each * self._threads for each in _BANDS)
+        return [0, *(count for count in counts if 1 < count <= whole.tiles // _LEAST_BAND)]
+
+    def _make_transformed(self, algorithm: str, bands: int) -> Transformed:
+        if isinstance(self._workload, Conv2d):
+            return Winograd(self._workload, int(algorithm[-1]), bands)
+        assert isinstance(self._workload, Matmul)
+        return Strassen(self._workload, int(algorithm[-1]))
+
+    def _make_menu(self, algorithm: str, bands: int) -> ContractionMenu:
+        contraction: Contraction = (
+            self._direct if algorithm in (DIRECT, BLAS) else self._transformed(algorithm, bands).contraction
+        )
+        return ContractionMenu(contraction, self._target, 1 if bands or algorithm == BLAS else self._threads)

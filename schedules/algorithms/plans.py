@@ -1,0 +1,194 @@
+"""The plans of Winograd's and Strassen's algorithms, and of a call to BLAS.
+
+The first two transform their operands into *planes*, multiply these as one batch of the usual contraction, and
+transform the products back.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property, reduce
+
+from ...ir.contraction import SUM, Contraction
+from ...ir.conv2d import Conv2d
+from ...ir.expr import Expr, axis, constant, symbol, where
+from ...ir.indexing import load
+from ...ir.matmul import Matmul
+from ...ir.nest import Nest, Stage
+from ...ir.operand import Operand
+from ...targets.target import CACHE_LINE, CpuTarget
+from ..contraction.legality import legal_plan
+from ..contraction.plan import Plan
+from ..contraction.schedule import Schedule
+from ..layout import ceil_div, round_up
+from ..storage import Packing, Storage
+from .bilinear import Bilinear, strassen, winograd
+
+DIRECT, BLAS = "direct", "blas"
+
+_BYTES_PER_CYCLE = 10
+"""From beyond the second-level cache."""
+_CYCLES_PER_VECTOR = 2
+"""Of a plane, to transform it."""
+
+
+@dataclass(frozen=True)
+class AlgorithmSchedule(Schedule):
+    """The knobs that it inherits are those of the planes' product."""
+
+    algorithm: str = DIRECT
+    """Or `winograd2` to `winograd4` by the side of a tile, `strassen1` or `strassen2` by the levels, or `blas`."""
+    bands: int = 0
+    """Winograd's tiles take all three steps in so many parts, each on one thread. With 0, threads share each step."""
+    threads_outer: int = 1
+    """Those that share the bands, or that the library gets."""
+
+    @property
+    def threads(self) -> int:
+        return self.threads_outer * super().threads
+
+    @property
+    def inner(self) -> Schedule:
+        return Schedule(**{each.name: getattr(self, each.name) for each in fields(Schedule)})
+
+    def __str__(self) -> str:
+        threads = f" threads={self.threads_outer}" * (self.threads_outer > 1)
+        if self.algorithm == BLAS:
+            return f"library call to BLAS{threads}"
+        return f"{self.algorithm}{f' bands={self.bands}' * (self.bands > 0)}{threads}, {self.inner}"
+
+
+@dataclass(frozen=True)
+class Planes:
+    """`count` matrices. They lie an odd number of cache lines apart, and so spread over a cache's sets."""
+
+    name: str
+    count: int
+    shape: tuple[int, int]
+    like: Operand
+
+    @property
+    def stride(self) -> int:
+        line = CACHE_LINE // self.like.dtype.size
+        return (ceil_div(math.prod(self.shape), line) | 1) * line
+
+    @property
+    def operand(self) -> Operand:
+        return Operand(self.name, (self.count * self.stride,), self.like.dtype)
+
+    def at(self, plane: Expr, row: Expr, column: Expr) -> Expr:
+        return load(self.operand, plane * self.stride + row * self.shape[1] + column)
+
+
+class Transformed:
+    """What the two algorithms have in common."""
+
+    tables: Bilinear
+    planes: Sequence[Planes]
+    """Those in the scratch. The products come last."""
+    contraction: Contraction
+    stages: Sequence[Stage] = ()
+    repeats = 1
+
+    def cycles(self, target: CpuTarget) -> float:
+        """A rough estimate, on one core."""
+        nbytes = sum(each.operand.nbytes for each in self.planes)
+        moving = 2 * nbytes * (nbytes > target.caches.l2 // 2) / _BYTES_PER_CYCLE
+        adding = _CYCLES_PER_VECTOR * nbytes * 8 / target.vector_bits
+        return self.repeats * (direct_cycles(self.contraction, target) + max(moving, adding))
+
+
+def direct_cycles(contraction: Contraction, target: CpuTarget) -> float:
+    weights = contraction.b.operand
+    arithmetic = math.prod(map(contraction.extent, contraction.roles)) * weights.dtype.bits / 2 / target.vector_bits
+    return math.hypot(arithmetic, weights.nbytes * (weights.nbytes > target.caches.l2) / _BYTES_PER_CYCLE)
+
+
+def _batched(count: int, sizes: Sequence[int]) -> list[Expr]:
+    return list(map(axis, ("batch", "m", "n", "k"), (count, *sizes)))
+
+
+class Winograd(Transformed):
+    def __init__(self, conv: Conv2d, tile: int, bands: int) -> None:
+        self.conv, self.tile, self.tables, self.repeats = conv, tile, winograd(tile), max(1, bands)
+        self.grid = (conv.images, *(ceil_div(size, tile) for size in conv.output_size))
+        self.tiles = math.prod(self.grid)
+        self.band = ceil_div(self.tiles, self.repeats)
+        (x, w, *_), count = conv.inputs, (tile + 2) ** 2
+        self.planes = [
+            Planes("pixels", count, (self.band, conv.channels), x),
+            Planes("products", count, (self.band, conv.filters), x),
+        ]
+        self.stages = [Stage.of("taps", w, Nest.of((tile + 2, tile + 2, conv.filters, conv.channels), self._tap))]
+        plane, m, n, k = _batched(count, (self.band, conv.filters, conv.channels))
+        taps = load(Operand("taps", (count, conv.filters, conv.channels), w.dtype, constant=True), plane, n, k)
+        pixels, products = self.planes[0].at(plane, m, k), self.planes[1].at(plane, m, n)
+        self.contraction = Contraction((plane,), (m,), (n,), (k,), pixels, taps, products, symbol(SUM, x.dtype))
+
+    def _tap(self, row: Expr, column: Expr, filter_: Expr, channel: Expr) -> Expr:
+        w = self.conv.inputs[1]
+
+        def transformed(index: Expr, terms: Sequence[Expr]) -> Expr:
+            factors = [constant(0, w.dtype)] * 3
+            for place, line in enumerate(self.tables.right):
+                factors = [where(index < place, old, new) for old, new in zip(factors, line, strict=True)]
+            return reduce(Expr.__add__, map(Expr.__mul__, factors, terms))
+
+        return transformed(
+            row, [transformed(column, [load(w, filter_, channel, r, s) for s in range(3)]) for r in range(3)]
+        )
+
+
+class Strassen(Transformed):
+    def __init__(self, matmul: Matmul, levels: int) -> None:
+        self.matmul, self.side, self.tables = matmul, 2**levels, strassen(levels)
+        operands, count = (*matmul.inputs[:2], matmul.output), 7**levels
+        self.planes = [
+            Planes(f"{x.name} planes", count, (x.shape[0] >> levels, x.shape[1] >> levels), x) for x in operands
+        ]
+        plane, m, n, k = _batched(count, [each >> levels for each in (matmul.m, matmul.n, matmul.k)])
+        places = ((k, m) if matmul.ta else (m, k), (n, k) if matmul.tb else (k, n), (m, n))
+        a, b, out = (each.at(plane, *place) for each, place in zip(self.planes, places, strict=True))
+        self.contraction = Contraction((plane,), (m,), (n,), (k,), a, b, out, symbol(SUM, matmul.dtype))
+
+
+class TransformedPlan:
+    def __init__(self, algorithm: Transformed, schedule: AlgorithmSchedule, target: CpuTarget, gain: float) -> None:
+        self.algorithm, self.schedule, self.target, self.gain = algorithm, schedule, target, gain
+        self.inner: Plan = legal_plan(algorithm.contraction, schedule.inner, target)
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """In one band's scratch: of each set of planes, of the product's own scratch, and of the end."""
+        sizes = [
+            *(each.operand.nbytes for each in self.algorithm.planes),
+            round_up(self.inner.scratch.nbytes, CACHE_LINE),
+        ]
+        return [sum(sizes[:count]) for count in range(len(sizes) + 1)]
+
+    @cached_property
+    def storage(self) -> Storage:
+        return Storage(self.algorithm.stages, self.schedule.threads_outer * self.offsets[-1])
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.storage.workspace_bytes
+
+    def packings(self, operands: Sequence[Operand]) -> Mapping[str, Packing]:
+        return self.storage.packings([], self.inner.panels)
+
+
+@dataclass(frozen=True)
+class LibraryPlan:
+    matmul: Matmul
+    schedule: AlgorithmSchedule
+    target: CpuTarget
+    inner: Plan
+    """The cost model takes the library to be as fast as this."""
+    gain: float = 1.0
+
+    storage = Storage([])
+    workspace_bytes = 0
+
+    def packings(self, operands: Sequence[Operand]) -> Mapping[str, Packing]:
+        return {}

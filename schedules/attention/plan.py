@@ -1,0 +1,87 @@
+"""The schedule of an attention, and the plan that follows from it.
+
+Vectors run along the queries. So keys and values are broadcast from where they lie, and each step of the
+softmax is done lane by lane, with no sum across a vector.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...ir.attention import Attention
+from ...ir.errors import ScheduleError
+from ...ir.expr import cast
+from ...ir.indexing import load
+from ...ir.nest import Nest, Stage
+from ...ir.operand import Operand
+from ...targets.limits import MAX_THREADS
+from ...targets.target import CACHE_LINE, CpuTarget
+from ..contraction.legality import MAX_UNROLL
+from ..contraction.plan import registers_needed
+from ..knobs import Knobs
+from ..layout import ceil_div, round_up
+from ..storage import Packing, Storage
+
+
+@dataclass(frozen=True)
+class AttentionSchedule(Knobs):
+    lanes: int
+    vectors: int
+    """Of queries, which are taken together from the first key to the last."""
+    key_rows: int
+    """The keys in a tile of scores."""
+    value_rows: int
+    """The columns of `v` in a tile of results."""
+    block_keys: int
+    """The keys whose scores are held at once."""
+    unroll: int = 1
+    split: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.split
+
+    def __str__(self) -> str:
+        tiles = f"queries={self.vectors}x{self.lanes} keys={self.key_rows} values={self.value_rows}"
+        return f"{tiles} block={self.block_keys} unroll={self.unroll}" + f" threads={self.split}" * (self.split > 1)
+
+
+class AttentionPlan:
+    def __init__(self, attention: Attention, schedule: AttentionSchedule, target: CpuTarget) -> None:
+        def require(condition: bool, rule: str) -> None:
+            if not condition:
+                raise ScheduleError(f"illegal schedule for {target}: {rule}")
+
+        self.attention, self.schedule, self.target, self.dtype = attention, schedule, target, attention.dtype.wide
+        require(all(0 < size < 2**20 for size in vars(schedule).values()), "sizes must be positive")
+        require(schedule.lanes * self.dtype.bits in target.widths, "no vectors of that width")
+        self.instruction = target.instructions(self.dtype)["fma"][schedule.lanes * self.dtype.bits]
+        needed = registers_needed(max(schedule.key_rows, schedule.value_rows), schedule.vectors, self.instruction)
+        require(needed <= target.unit.registers and schedule.unroll <= MAX_UNROLL, "the tile is too large")
+        require(schedule.block_keys % schedule.key_rows == 0, "a block of keys is not whole tiles")
+        is_whole = schedule.block_keys % schedule.lanes == 0 or schedule.block_keys >= attention.keys
+        require(is_whole or not attention.mask, "a mask is transposed in whole vectors")
+        self.width = schedule.lanes * schedule.vectors
+        self.query_blocks = ceil_div(attention.queries, self.width)
+        self.tasks = attention.batch * attention.heads * self.query_blocks
+        require(schedule.split <= min(self.tasks, MAX_THREADS), "a thread has no work")
+        self.lines = {"queries": attention.depth, "results": attention.depth, "scores": schedule.block_keys, "state": 4}
+        """A thread's scratch, in lines of `width` elements."""
+        self.thread_bytes = round_up(sum(self.lines.values()) * self.width * self.dtype.size, CACHE_LINE)
+
+    @cached_property
+    def storage(self) -> Storage:
+        """Halves are widened first."""
+
+        def widened(x: Operand) -> Stage:
+            return Stage.of(f"{x.name}_wide", x, Nest.of(x.shape, lambda *at: cast(load(x, *at), self.dtype)))
+
+        stages = [widened(operand) for operand in self.attention.inputs if operand.dtype != self.dtype]
+        return Storage(stages, self.thread_bytes * self.schedule.split)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.storage.workspace_bytes
+
+    def packings(self, operands: Sequence[Operand]) -> dict[str, Packing]:
+        return {}

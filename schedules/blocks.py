@@ -1,0 +1,93 @@
+"""A user's own kernel on a CPU: its choices as a menu, and where each program keeps its arrays."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+
+from ..ir.blocks import BlockProgram, Dot, leaves
+from ..ir.contraction import SUM, Contraction
+from ..ir.custom import Custom
+from ..ir.expr import Expr, axis, symbol
+from ..ir.indexing import Affine, load, offset
+from ..ir.operand import Operand
+from ..targets.target import CACHE_LINE, CpuTarget
+from .choices import ChoiceMenu, Choices
+from .contraction.menu import ContractionMenu
+from .contraction.plan import Plan
+from .layout import round_up
+from .space import Space
+from .storage import Packing, Storage
+
+_FLOPS_PER_THREAD = 1 << 18
+
+
+class BlockMenu(ChoiceMenu):
+    """The author's choices, and whether to use the threads."""
+
+    def __init__(self, kernel: Custom, target: CpuTarget, threads: int) -> None:
+        self._kernel, self._target, definition = kernel, target, kernel.definition
+        counts = sorted({1, threads}, reverse=kernel.flops >= threads * _FLOPS_PER_THREAD)
+        super().__init__(f"{kernel.name}@{kernel.digest}", {**definition.choices, "threads": counts}, definition.admits)
+
+    def plan(self, schedule: Choices) -> "BlockPlan":
+        return BlockPlan(self._kernel, schedule, self._target, super().plan(schedule).features())
+
+
+class BlockPlan:
+    """The kernel is lowered only when more than its features is asked for."""
+
+    def __init__(self, kernel: Custom, schedule: Choices, target: CpuTarget, features: dict[str, float]) -> None:
+        self.schedule, self.target, self._kernel, self._features = schedule, target, kernel, features
+
+    def features(self) -> dict[str, float]:
+        return self._features
+
+    @cached_property
+    def program(self) -> BlockProgram:
+        return self._kernel.definition.program(self.schedule.knobs())
+
+    @cached_property
+    def offsets(self) -> dict[Operand | None, int]:
+        """In one thread's scratch: of each home, and under None of what the products share."""
+        offsets, end = dict[Operand | None, int](), 0
+        for home in dict.fromkeys(self.program.homes.values()):
+            offsets[home], end = end, end + round_up(home.nbytes, CACHE_LINE)
+        return offsets | {None: end}
+
+    @cached_property
+    def thread_bytes(self) -> int:
+        dots = (self.product(each) for each, _ in leaves(self.program.body) if isinstance(each, Dot))
+        return self.offsets[None] + round_up(max((each.scratch.nbytes for each in dots), default=0), CACHE_LINE)
+
+    @cached_property
+    def storage(self) -> Storage:
+        return Storage([], self.schedule.threads * self.thread_bytes)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.storage.workspace_bytes
+
+    def packings(self, operands: Sequence[Operand]) -> Mapping[str, Packing]:
+        return {}
+
+    def product(self, dot: Dot) -> Plan:
+        """Its contraction under the default schedule, with operands that begin at their first elements."""
+        axes = {old: axis(name, old.extent) for name, old in zip("mnk", dot.axes, strict=True)}
+
+        def from_its_start(name: str, element: Expr) -> Expr:
+            form = Affine(tuple((axes[atom], step) for atom, step in offset(element).terms if atom in axes))
+            return load(Operand(name, (form.bounds[1] + 1,), element.dtype), form.expr)
+
+        a, b, out = map(from_its_start, ("a", "b", "out"), (dot.a, dot.b, dot.target))
+        m, n, k = ((each,) for each in axes.values())
+        sums = symbol(SUM, dot.target.dtype)
+        return _default_plan(
+            Contraction((axis("batch", 1),), m, n, k, a, b, out, sums, (), dot.accumulates), self.target
+        )
+
+
+@lru_cache(maxsize=256)
+def _default_plan(contraction: Contraction, target: CpuTarget) -> Plan:
+    space = Space(ContractionMenu(contraction, target, 1))
+    plan = space.plan(space.default)
+    assert isinstance(plan, Plan)
+    return plan

@@ -1,0 +1,1 @@
+"""Contractions on a CPU: the schedule, the plan that follows from it, and the menu for the search."""

@@ -1,0 +1,145 @@
+"""Schedules derived from the machine's registers and caches, with no measurement.
+
+Each is a wish for every knob, which the space grants as nearly as its menu allows.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..layout import ceil_div
+from ..menu import WHOLE, Chosen, Wish
+from .estimate import core_cycles, staging_cycles
+from .plan import must_pack
+from .product import Access
+from .product_menu import ProductMenu
+
+_BYTES_PER_CYCLE = 16
+_TOO_MANY_STREAMS = 1.1
+"""The cost of reading more rows side by side than a cache has ways."""
+_ALIASING_STRIDE = 8192
+"""Rows that lie a multiple of this many bytes apart crowd into a few sets of the second-level cache."""
+
+
+def starting_points(menus: Sequence[ProductMenu]) -> Iterator[Wish]:
+    """The best tile in every style of blocking, then each further tile in the style that suits it."""
+    tiles = [(cycles, menu, tile) for menu in menus for cycles, tile in _tiles(menu)]
+    for place, (_, menu, tile) in enumerate(sorted(tiles, key=lambda each: each[0])):
+        yield from _styles(menu, tile)[: 1 if place else None]
+
+
+def _tiles(menu: ProductMenu) -> list[tuple[float, dict[str, Any]]]:
+    """The best tile of each family, vector width and number of vectors, after its cycles."""
+    knobs, extents = menu.knobs, menu.product.extents
+
+    def cycles(tile: Chosen) -> float:
+        tiles = extents["batch"] * math.prod(ceil_div(extents[axis], menu.tile(tile, axis)) for axis in "mn")
+        threads = max(map(math.prod, knobs["grid"](tile)))
+        busy = threads if tiles < threads else tiles / ceil_div(tiles, threads)
+        streams = _TOO_MANY_STREAMS if tile["rows"] > 8 and menu.spills(menu.product.a) else 1
+        instruction = menu.instruction(tile)
+        return (
+            core_cycles(menu.product, instruction, tile["microkernel"], tile["rows"], tile["vectors"]) * streams / busy
+        )
+
+    heads: list[dict[str, Any]] = [{"instruction": menu.name}]
+    for name in ("microkernel", "lanes", "vectors"):
+        heads = [head | {name: choice} for head in heads for choice in knobs[name](head)]
+    tiles = [min((head | {"rows": rows} for rows in knobs["rows"](head)), key=cycles) for head in heads]
+    # Instructions also differ in how much must be staged, and in the size of the words that are read.
+    memory = (
+        staging_cycles(menu.product)
+        + sum(map(menu.product.nbytes, (menu.product.a, menu.product.b))) / _BYTES_PER_CYCLE
+    )
+    return [(cycles(tile) + memory, tile) for tile in tiles]
+
+
+def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
+    product, caches, size = menu.product, menu.target.caches, menu.product.dtype.size
+    row_axis, column_axis = menu.sides(tile["microkernel"])
+    rows, columns = (product.a if axis == "m" else product.b for axis in (row_axis, column_axis))
+    height, width = menu.tile(tile, row_axis), menu.tile(tile, column_axis)
+    row_tiles = ceil_div(product.extents[row_axis], height)
+    is_dot = tile["microkernel"] == "dot"
+
+    def fitting(nbytes: int) -> Any:
+        """As many lines as fit in `nbytes`, at the depth that was chosen."""
+        return lambda chosen, choices: max(
+            (lines for lines in choices if lines * chosen["block_k"] * size <= nbytes), default=1
+        )
+
+    def packing(access: Access, if_it_pays: str, pays: bool) -> str:
+        if access.constant:
+            return "once"
+        return if_it_pays if pays or must_pack(product, access, tile["microkernel"]) else "none"
+
+    def beyond_l2(access: Access) -> bool:
+        return menu.product.nbytes(access) > caches.l2 // 2
+
+    crowded = max(rows.stride(row_axis), rows.stride("k")) * size % _ALIASING_STRIDE == 0 or (
+        rows.stride("k") > 1 and menu.spills(rows)
+    )
+    is_narrow = product.extents[column_axis] <= width
+    reused = product.extents[column_axis] >= 8 * width
+
+    # A block of rows stays in the second-level cache while one column panel after another streams past.
+    resident_rows: Wish = {
+        **tile,
+        "grid": lambda chosen, grids: _least_traffic(menu, chosen, grids),
+        "unroll": 2 if is_dot else 4,
+        "block_k": 4096 if is_dot else max(384, caches.l1 // ((height + width) * size)),
+        f"block_{row_axis}": fitting(caches.l2 // 2),
+        f"block_{column_axis}": 1,
+        "order": f"{row_axis}k{column_axis}",
+        "sweep": row_axis,
+        f"pack_{rows.name}": packing(rows, "block", crowded and reused),
+        f"pack_{columns.name}": packing(columns, "ahead", menu.spills(columns) and not is_dot),
+        f"prefetch_{rows.name}": False,
+        f"prefetch_{columns.name}": beyond_l2(columns) and row_tiles > 1 and not is_dot,
+        "prefetch_out": True,
+        "prefetch_steps": 0,
+    }
+    # The mirror image: a block of column panels stays, and the rows stream past.
+    resident_columns: Wish = {
+        **resident_rows,
+        f"block_{row_axis}": WHOLE if is_narrow else 1,
+        f"block_{column_axis}": fitting(caches.l2 // 2),
+        "order": f"{column_axis}k{row_axis}",
+        "sweep": column_axis,
+        f"pack_{rows.name}": packing(rows, "block", False),
+        f"pack_{columns.name}": packing(columns, "block", menu.spills(columns) and not is_dot),
+        f"prefetch_{rows.name}": beyond_l2(rows) and not is_narrow,
+        f"prefetch_{columns.name}": False,
+    }
+    # The column panel is short enough to stay in the first-level cache.
+    short_panel: Wish = {**resident_rows, "block_k": caches.l1 * 2 // (3 * width * size)}
+    # With few rows nothing is reused, so the columns are read once, in the order in which they are stored.
+    streamed: Wish = {
+        **resident_rows,
+        "block_k": 16 if row_tiles == 1 else 32,
+        f"block_{column_axis}": WHOLE,
+        f"pack_{columns.name}": "none",
+        f"prefetch_{columns.name}": product.extents[row_axis] > 4,
+        "prefetch_out": False,
+    }
+    styles = [resident_rows, resident_columns, short_panel]
+    if product.extents[column_axis] <= 2 * width:
+        styles.insert(0, styles.pop(1))
+    if row_tiles <= 4 and not is_dot and not columns.constant and menu.spills(columns) and not is_narrow:
+        in_place = not must_pack(product, columns, tile["microkernel"])
+        styles.insert(0 if in_place and product.extents[row_axis] <= 12 else len(styles), streamed)
+    return styles
+
+
+def _least_traffic(menu: ProductMenu, tile: Chosen, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """The thread grid whose busiest thread finishes first, counting its arithmetic and what it reads."""
+    extents = menu.product.extents
+
+    def cost(grid: tuple[int, ...]) -> float:
+        batches, k = ceil_div(extents["batch"], grid[0]), extents["k"] / grid[3]
+        m, n = (min(menu.axis({**tile, "grid": grid}, axis).share, extents[axis]) for axis in "mn")
+        adding_up = extents["m"] * extents["n"] * grid[3] * (grid[3] > 1)
+        handing_over = 100_000 * (math.prod(grid) > 1)
+        return batches * (m * n * k + 12 * (m + n) * k + 64 * adding_up) + handing_over
+
+    return min(grids, key=cost)

@@ -1,0 +1,73 @@
+"""A first-principles estimate of what a choice of microkernel costs, before memory is considered.
+
+The core is taken to do two vector multiply-accumulates, two loads of up to 32 bytes and one shuffle a cycle,
+with a latency of four. That is near enough on every target to rank tiles; measurement settles the rest.
+"""
+
+from ...targets.instructions import Instruction
+from ..layout import ceil_div
+from .plan import must_pack, step_of, tile_sides
+from .product import Product
+
+_LATENCY = 4
+_TILE_OVERHEAD = 10
+_USUAL_DEPTH = 384
+_CYCLES_PER_LOAD = 0.12
+"""What a load costs even when the ports have room for it: it may miss, and it takes a slot to issue."""
+_ADDRESS_REGISTERS = 8
+"""Scattered rows beyond so many do not find a register for their address."""
+_STAGED_BYTES_PER_CYCLE = 8
+
+
+def core_cycles(product: Product, instruction: Instruction, microkernel: str, rows: int, vectors: int) -> float:
+    """The cycles of one batch on one core, if every operand were in the first-level cache."""
+    extents, is_dot, lanes = product.extents, microkernel == "dot", instruction.bits // product.dtype.bits
+    row_axis, column_axis = tile_sides(product, microkernel)
+    depth = step_of(microkernel, lanes)
+    steps, columns = ceil_div(extents["k"], depth), ceil_div(extents[column_axis], lanes // depth)
+    interleaves = microkernel == "pairs-n"
+    stages = lanes.bit_length() - 1
+    load_cycles = max(0.5, instruction.bits / 512)
+    if is_dot:  # Both operands are loaded as vectors, which straddle cache lines in most callers' arrays.
+        load_cycles *= 1 + instruction.bits / 1024
+    transposes = not is_dot and not product.is_dense(product.out, column_axis)
+    rounds = 1 if instruction.intrinsic else instruction.group(product.source)
+
+    cycles = 0.0
+    for tile_rows, row_tiles in _tiles(extents[row_axis], rows):
+        addresses = max(0, tile_rows - _ADDRESS_REGISTERS) if has_scattered_rows(product, rows) else 0
+        for width, column_tiles in _tiles(columns, vectors):
+            sums = ceil_div(tile_rows, instruction.rows) * width
+            loads = rounds * (tile_rows / (lanes if instruction.by_lane else 1) + width) + addresses
+            arithmetic = sums * instruction.slots + width * interleaves + (rounds > 1) * loads / 2
+            step = max(arithmetic / 2, loads * load_cycles, _LATENCY * rounds) + _CYCLES_PER_LOAD * (loads + width)
+            if is_dot:
+                finish = tile_rows * 2 * (width + stages)
+            elif interleaves:
+                finish = 2 * sums
+            elif transposes:  # After every block along k, and into as many cache lines as the tile has columns.
+                finish = width * lanes * (stages + 3) * ceil_div(tile_rows, lanes) * ceil_div(steps, _USUAL_DEPTH)
+            else:
+                finish = sums
+            cycles += row_tiles * column_tiles * (steps * step + finish + _TILE_OVERHEAD)
+    for access, axis in ((product.a, "m"), (product.b, "n")):
+        if not access.constant and must_pack(product, access, microkernel):
+            cycles += ceil_div(extents[axis], lanes) * ceil_div(extents["k"], lanes) * lanes * (stages + 4)
+    return cycles
+
+
+def staging_cycles(product: Product) -> float:
+    """For one batch."""
+    nbytes = sum(stage.copy.nbytes + stage.source.nbytes for stage in product.stages if not stage.copy.constant)
+    return nbytes / 2 / _STAGED_BYTES_PER_CYCLE / product.extents["batch"]
+
+
+def has_scattered_rows(product: Product, rows: int) -> bool:
+    """Whether a tile may cross from one row of an image to the next, so that each of its rows needs an address."""
+    return not product.a.is_even("m") and product.a.run("m") % rows != 0
+
+
+def _tiles(extent: int, size: int) -> list[tuple[int, int]]:
+    """The size and number of the whole tiles, and of the edge tile."""
+    whole, edge = divmod(extent, size)
+    return [(size, whole), (edge, 1)] if edge else [(size, whole)]

@@ -1,0 +1,58 @@
+"""The pace at which an operand's next block is fetched, or packed, during this block's arithmetic.
+
+The microkernel pauses after each stretch along k, and each pause moves a few cache lines. The stretch is
+chosen so that the work ends with the block: faster would stall the core, and slower would leave some undone.
+"""
+
+from dataclasses import dataclass
+
+from ..layout import ceil_div
+from .plan import Plan, Source
+
+LINES_PER_PAUSE = 4
+"""More misses at once than this hold up the microkernel's own loads."""
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """A block in storage order: `runs` dense runs, `run_stride` apart, each cut into `run_pieces` pieces."""
+
+    runs: int
+    run_stride: int
+    run_pieces: int
+    piece_length: int
+    """In elements."""
+    steps: int
+    """The steps along k that all tiles of a block take together."""
+
+    @property
+    def pieces(self) -> int:
+        return self.runs * self.run_pieces
+
+
+def lookahead(plan: Plan, source: Source) -> Lookahead:
+    layout, lines, depth = source.home, source.axis.block_size, plan.k.block_size
+    if source.packing == "once" and layout.line_stride == 1:
+        runs, stride, length = source.axis.block_tiles, layout.panel_stride, depth * layout.width
+    elif layout.depth_stride == 1 and source.packing != "ahead":
+        runs, stride, length = lines, layout.line_stride, depth
+    else:
+        runs, stride, length = depth, layout.depth_stride, lines
+    piece = length if source.packing == "ahead" else min(length, LINES_PER_PAUSE * plan.line_elements)
+    return Lookahead(runs, stride, ceil_div(length, piece), piece, plan.tiles_per_block(source) * depth)
+
+
+def stretch(plan: Plan) -> int | None:
+    """The steps along k from one pause to the next, or None if nothing looks ahead."""
+    aheads = [lookahead(plan, source) for source in plan.sources if source.looks_ahead]
+    if not aheads:
+        return None
+    iteration = plan.schedule.unroll * plan.step
+    burst = LINES_PER_PAUSE * plan.line_elements
+    longest = min(max(1, burst // a.piece_length) * a.steps // a.pieces for a in aheads)
+    return max(1, min(longest, plan.k.block_size) // iteration) * iteration
+
+
+def pieces_per_pause(plan: Plan, source: Source, steps: int) -> int:
+    pauses = plan.tiles_per_block(source) * ceil_div(plan.k.block_size, steps)
+    return ceil_div(lookahead(plan, source).pieces, pauses)

@@ -1,0 +1,233 @@
+"""The plan: everything that follows from a schedule. Code generation and the cost model both read it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...ir.operand import Operand
+from ...targets.instructions import Instruction
+from ...targets.target import CACHE_LINE, CpuTarget
+from ..layout import Layout, PanelPacking, ceil_div, round_up
+from ..storage import Packing, Storage
+from .product import Access, Product
+from .schedule import VECTOR_AXES, Schedule
+
+
+class Axis:
+    """An axis is shared among threads and cut into blocks, both in whole tiles. Only its last tile is short."""
+
+    def __init__(self, name: str, extent: int, tile: int, block: int, threads: int) -> None:
+        self.name, self.extent, self.tile, self.block, self.threads = name, extent, tile, block, threads
+        self.tiles = ceil_div(extent, tile)
+        self.share = ceil_div(self.tiles, threads) * tile
+        """The most that one thread takes, rounded up to whole tiles."""
+        self.blocks = ceil_div(self.share, block)
+        """The number of blocks in a share."""
+        self.block_tiles = min(block, self.share) // tile
+        self.block_size = min(block, self.share, extent)
+        """The most elements that a block really has."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """How the microkernel gets at `a` or `b`."""
+
+    access: Access
+    axis: Axis
+    packing: str
+    stored: Layout
+    """The operand as the caller holds it."""
+    layout: Layout
+    """The operand as the microkernel reads it."""
+    prefetch: bool
+
+    @property
+    def name(self) -> str:
+        return self.access.name
+
+    @property
+    def batches(self) -> int:
+        """How many it has of its own. A convolution's weights repeat for each image."""
+        return self.access.run("batch") if "batch" in self.access.digits else 1
+
+    @property
+    def prepacked(self) -> bool:
+        return self.packing == "once" and self.access.constant
+
+    @property
+    def workspace(self) -> int:
+        """The elements of workspace that it takes. Packing ahead alternates between two buffers."""
+        copies = {"none": 0, "block": 1, "ahead": 2, "once": 0 if self.prepacked else 1}[self.packing]
+        return copies * self.layout.batch_stride
+
+    @property
+    def packs_blocks(self) -> bool:
+        return self.packing in ("block", "ahead")
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self.prefetch or self.packing == "ahead"
+
+    @property
+    def home(self) -> Layout:
+        """The layout of the memory that each new block comes from."""
+        return self.layout if self.packing == "once" else self.stored
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Offsets, in words from the start of the scratch."""
+
+    offsets: Mapping[str, int]
+    """Of each packed operand, and of the partial sums of a split k under the result's name."""
+    thread_stride: int
+    """From one thread's packed blocks to the next thread's."""
+    nbytes: int
+
+
+def step_of(microkernel: str, lanes: int) -> int:
+    """How far along k one round of multiply-accumulates goes. So many lanes hold parts of the same sum."""
+    return {"dot": lanes, "pairs-n": 2}.get(microkernel, 1)
+
+
+def depth_tile(microkernel: str, lanes: int, unroll: int, packs: bool) -> int:
+    """What blocks along k are multiples of: an unrolled iteration, and a vector if the kernel packs."""
+    return math.lcm(unroll * step_of(microkernel, lanes), lanes if packs else 1)
+
+
+def tile_sides(product: Product, microkernel: str) -> tuple[str, str]:
+    """The axes of a tile's rows and of its columns. A dot product's columns lie densely in the result."""
+    is_along_m = product.out.stride("m") == 1 and (product.extents["n"] == 1 or product.out.stride("n") != 1)
+    swapped = microkernel == "outer-m" or (microkernel == "dot" and is_along_m)
+    return ("n", "m") if swapped else ("m", "n")
+
+
+def registers_needed(rows: int, vectors: int, instruction: Instruction) -> int:
+    """The sums, one side of the tile held whole, and one register that streams the other side."""
+    rows = ceil_div(rows, instruction.rows)
+    return rows * vectors + (rows if holds_rows(rows, vectors, instruction) else vectors) + 1 + instruction.temporaries
+
+
+def holds_rows(rows: int, vectors: int, instruction: Instruction) -> bool:
+    return instruction.by_lane or rows < vectors
+
+
+def must_pack(product: Product, access: Access, microkernel: str) -> bool:
+    """Whether the microkernel loads vectors from this operand along an axis that is not dense."""
+    axis = VECTOR_AXES[microkernel]
+    return axis in access.digits and not product.is_dense(access, axis)
+
+
+class Plan:
+    """A tile has `rows` by `vectors` sums. An outer product broadcasts its rows and loads its columns."""
+
+    def __init__(self, product: Product, schedule: Schedule, target: CpuTarget) -> None:
+        self.product, self.schedule, self.target = product, schedule, target
+        self.vector_axis = VECTOR_AXES[schedule.microkernel]
+        self.instruction = target.instructions(product.source)[schedule.instruction][
+            schedule.lanes * product.dtype.bits
+        ]
+        self.line_elements = CACHE_LINE // product.dtype.size
+        self.step = step_of(schedule.microkernel, schedule.lanes)
+
+        extents = product.extents
+        packs = schedule.pack_a != "none" or schedule.pack_b != "none"
+        tile_k = depth_tile(schedule.microkernel, schedule.lanes, schedule.unroll, packs)
+        self.batch = Axis("batch", extents["batch"], 1, 1, schedule.threads_batch)
+        self.m = Axis("m", extents["m"], schedule.tile_m, schedule.block_m, schedule.threads_m)
+        self.n = Axis("n", extents["n"], schedule.tile_n, schedule.block_n, schedule.threads_n)
+        self.k = Axis("k", extents["k"], tile_k, schedule.block_k, schedule.threads_k)
+        self.axes = {axis.name: axis for axis in (self.batch, self.m, self.n, self.k)}
+
+        self.a = self._source(product.a, self.m, schedule.pack_a, schedule.prefetch_a)
+        self.b = self._source(product.b, self.n, schedule.pack_b, schedule.prefetch_b)
+        self.sources = (self.a, self.b)
+        swapped = tile_sides(product, schedule.microkernel)[0] == "n"
+        self.row_source, self.column_source = (self.b, self.a) if swapped else (self.a, self.b)
+        self.column_lanes = schedule.lanes // self.step
+        """How many columns one register of sums covers."""
+        self.rows = self.row_source.axis.tile
+        self.vectors = self.column_source.axis.tile // self.column_lanes
+
+    @cached_property
+    def loops(self) -> tuple[Axis, ...]:
+        """The loops over blocks that run more than once, outermost first."""
+        return tuple(self.axes[name] for name in self.schedule.order if self.axes[name].blocks > 1)
+
+    def level(self, source: Source) -> int:
+        """How many of `loops` lie around the place where a new block of `source` begins."""
+        own = [depth for depth, axis in enumerate(self.loops, 1) if axis in (source.axis, self.k)]
+        return max(own, default=0)
+
+    def tiles_per_block(self, source: Source) -> int:
+        """How many tiles are computed from one block of `source` before the next begins."""
+        other = self.n if source is self.a else self.m
+        whole_share = other in self.loops[self.level(source) :]
+        return source.axis.block_tiles * (other.share // other.tile if whole_share else other.block_tiles)
+
+    @cached_property
+    def scratch(self) -> Scratch:
+        offsets: dict[str, int] = {}
+        end = 0
+
+        def reserve(name: str, elements: int) -> None:
+            nonlocal end
+            offsets[name] = end
+            end += round_up(elements, self.line_elements)
+
+        if self.k.threads > 1:
+            reserve(self.product.out.name, self.k.threads * self.result_elements)
+        for source in self.sources:
+            if source.packing == "once":
+                reserve(source.name, source.workspace)
+        shared = end
+        for source in self.sources:
+            if source.packs_blocks:
+                reserve(source.name, source.workspace)
+        total = (shared + (end - shared) * self.schedule.threads) * self.product.dtype.size
+        return Scratch(offsets, end - shared, total)
+
+    @cached_property
+    def storage(self) -> Storage:
+        return Storage(self.product.stages, self.scratch.nbytes)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.storage.workspace_bytes
+
+    @property
+    def result_elements(self) -> int:
+        return self.batch.extent * self.m.extent * self.n.extent
+
+    @property
+    def panels(self) -> dict[str, PanelPacking]:
+        """What is packed at compile time, by its home."""
+        return {
+            source.access.home: PanelPacking(
+                (source.batches, source.axis.extent, self.k.extent), source.stored, source.layout
+            )
+            for source in self.sources
+            if source.prepacked
+        }
+
+    def packings(self, operands: Sequence[Operand]) -> dict[str, Packing]:
+        """The constants that the kernel expects to be given already staged or packed."""
+        homes = {access.home for access in self.product.accesses}
+        return self.storage.packings([operand for operand in operands if operand.name in homes], self.panels)
+
+    def _source(self, access: Access, axis: Axis, packing: str, prefetch: bool) -> Source:
+        strides = (access.stride("batch"), access.stride(axis.name), access.stride("k"))
+        stored = layout = Layout.in_place(axis.tile, *strides)
+        if packing != "none":
+            lines, depth = axis.extent, self.k.extent
+            if packing != "once":
+                lines, depth = axis.block_tiles * axis.tile, self.k.block_size
+            # A broadcast operand can lie either way, so it is only transposed where that is free.
+            broadcast = self.vector_axis not in (axis.name, "k")
+            free = packing == "once" and access.constant
+            if self.vector_axis == "k" or (broadcast and not free and stored.depth_stride == 1):
+                layout = Layout.along(axis.tile, lines, depth, self.line_elements)
+            else:
+                layout = Layout.across(axis.tile, lines, depth)
+        return Source(access, axis, packing, stored, layout, prefetch)

@@ -1,0 +1,236 @@
+"""A contraction as one instruction sees it: strided arrays of words.
+
+An operand that does not lie that way is staged first: padded, widened, or interleaved along k. So the loops
+around the microkernel know nothing of images, or of types narrower than the sums.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
+from typing import Any, TypeAlias
+
+from ...ir import expr as ex
+from ...ir.contraction import SUM, Axes, Contraction
+from ...ir.dtypes import DTYPES, INT32, UINT32, DType
+from ...ir.expr import Expr
+from ...ir.indexing import Affine, affine, guards, load, offset, substitute
+from ...ir.nest import Nest, Stage, axes_for
+from ...targets.instructions import Instruction
+from ..layout import ceil_div
+
+Digits: TypeAlias = tuple[tuple[int, int], ...]
+"""An index in mixed radix: each digit's extent and stride, outermost first."""
+
+_COLUMN_SUMS = "column_sums"
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where an operand keeps each word, for every axis that it varies with."""
+
+    name: str
+    """`a`, `b`, `out`, or its name in the epilogue."""
+    home: str
+    """The kernel's operand, or the staged copy, that holds it."""
+    digits: Mapping[str, Digits]
+    constant: bool = False
+
+    def stride(self, axis: str) -> int:
+        """Between neighbours within a run."""
+        return self.digits[axis][-1][1] if axis in self.digits else 0
+
+    def run(self, axis: str) -> int:
+        """How many indices along an axis are evenly spaced."""
+        return self.digits[axis][-1][0]
+
+    def is_even(self, *axes: str) -> bool:
+        return all(len(self.digits.get(axis, ())) <= 1 for axis in axes)
+
+    def offset(self, axis: str, index: Any) -> Any:
+        """Of a Python integer, or of a value in generated code."""
+        total = 0
+        for place, (extent, stride) in reversed(list(enumerate(self.digits.get(axis, ())))):
+            digit, index = (index % extent, index // extent) if place else (index, 0)
+            total = digit * stride + total if stride else total
+        return total
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    extents: Mapping[str, int]
+    """Of batch, m, n and k. That of k counts words."""
+    source: DType
+    a: Access
+    b: Access
+    out: Access
+    epilogue: Expr
+    extras: tuple[Access, ...]
+    stages: tuple[Stage, ...]
+    accumulates: bool
+
+    @property
+    def dtype(self) -> DType:
+        """Of the sums. Words are moved as if they had it too."""
+        return self.source.wide
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return (self.a, self.b, *self.extras, self.out)
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.epilogue.op != "load"
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether `a` is a window on an image. Then it can only be broadcast from where it lies."""
+        return not self.a.is_even("m", "k")
+
+    def nbytes(self, access: Access) -> int:
+        """The size of one batch of an operand."""
+        words = math.prod(self.extents[axis] for axis in access.digits if axis != "batch")
+        if access is self.a and self.is_scattered:  # Its windows overlap.
+            words = min(words, 1 + sum(access.offset(axis, self.extents[axis] - 1) for axis in "mk"))
+        return words * self.dtype.size
+
+    def is_dense(self, access: Access, axis: str) -> bool:
+        """Whether one vector load reads neighbours along `axis`."""
+        return access.stride(axis) == 1 or self.extents[axis] == 1
+
+
+@lru_cache(maxsize=256)
+def product_of(contraction: Contraction, instruction: Instruction) -> Product:
+    source = contraction.a.dtype
+    words = _Words(contraction, instruction.element or source.wide, instruction.group(source))
+    a, a_stages = words.operand("a", "m", instruction.unsigned_a)
+    b, b_stages = words.operand("b", "n", False)
+    stages, extras, epilogue = [*a_stages, *b_stages], list(contraction.extras), contraction.epilogue
+    if instruction.unsigned_a:
+        kept = [each for each in (*contraction.batch, *contraction.n) if each in contraction.b.axes] or [*contraction.n]
+        total = 128 * ex.reduce("sum", ex.cast(contraction.b, INT32), *contraction.k)
+        stages.append(_stage(_COLUMN_SUMS, contraction.b, kept, total))
+        extras.append(load(stages[-1].copy, *kept))
+        sums = ex.symbol(SUM, INT32)
+        epilogue = substitute(epilogue, {sums: sums - ex.symbol(_COLUMN_SUMS, INT32)})
+    return Product(
+        {role: math.prod(each.extent for each in axes) for role, axes in words.roles.items()},
+        source,
+        a,
+        b,
+        words.access("out", contraction.out, ("m", "n")),
+        epilogue,
+        tuple(words.access(each.name, each, ()) for each in extras),
+        tuple(stages),
+        contraction.accumulates,
+    )
+
+
+class _Words:
+    """The contraction with its last axis along k counted in words of `group` elements."""
+
+    def __init__(self, contraction: Contraction, element: DType, group: int) -> None:
+        self._contraction, self._element, self._group = contraction, element, group
+        self._last = contraction.k[-1]
+        self._word = ex.axis(self._last.name, ceil_div(self._last.extent, group))
+        self.roles = {**contraction.roles, "k": (*contraction.k[:-1], self._word)}
+
+    def access(self, name: str, element: Expr, own: Sequence[str]) -> Access:
+        """An axis of its `own` that has one index counts as dense."""
+        form, found = offset(element), {}
+        for role, axes in self.roles.items():
+            digits: list[tuple[int, int]] = []
+            for extent, stride in ((each.extent, form.coefficient(each)) for each in axes if each.extent > 1):
+                merges = digits and digits[-1][1] == extent * stride
+                digits.append((extent * digits.pop()[0] if merges else extent, stride))
+            if any(stride for _, stride in digits) or role in own:
+                found[role] = tuple(digits) or ((1, 1),)
+        return Access(name, element.name, found, element.operand.constant)
+
+    def operand(self, name: str, line: str, is_unsigned: bool) -> tuple[Access, list[Stage]]:
+        """`a` or `b`: where it lies if the microkernel can read it there, and otherwise a staged copy."""
+        element: Expr = getattr(self._contraction, name)
+        viewed = self._viewed(element)
+        if viewed and not is_unsigned and not guards(viewed):
+            access = self.access(name, viewed, (line, "k"))
+            is_dense = 1 in (access.stride(line), access.stride("k"))
+            if (access.is_even(line, "k") and is_dense) or (name == "a" and access.stride("k") == 1):
+                return access, []
+        stage, staged = self._staged(f"{name}_words", element, viewed, self.roles[line], is_unsigned)
+        return self.access(name, staged, (line, "k")), [stage]
+
+    def _viewed(self, element: Expr) -> Expr | None:
+        """The load of a whole word, if the operand holds words already."""
+        if element.dtype != self._element:
+            return None
+        if self._group == 1:
+            return element
+        # Trailing dimensions of one element, as in a filter of one tap, do not separate a word's elements.
+        operand, indices = element.operand, list(element.arguments)
+        while len(indices) > 1 and operand.shape[-1] == 1 and affine(indices[-1]) == Affine():
+            operand, indices = replace(operand, shape=operand.shape[:-1]), indices[:-1]
+        form = affine(indices[-1])
+        steps = [operand.shape[-1], self._last.extent, *(c for atom, c in form.terms if atom is not self._last)]
+        if form.coefficient(self._last) != 1 or any(step % self._group for step in steps):
+            return None
+        index = substitute(indices[-1], {self._last: self._group * self._word}) // self._group
+        shape = (*operand.shape[:-1], operand.shape[-1] // self._group)
+        return load(replace(operand, shape=shape, dtype=UINT32), *indices[:-1], index)
+
+    def _staged(
+        self, name: str, element: Expr, viewed: Expr | None, lines: Axes, is_unsigned: bool
+    ) -> tuple[Stage, Expr]:
+        """A dimension that a window slides along stays one dimension, so the copy is no larger than the image."""
+        windows: dict[Expr, Expr] = {}
+        indices, places, taken = list(element.arguments), [], set()
+        for dimension, form in enumerate(map(affine, indices)):
+            axes = [atom for atom, _ in form.terms]
+            if set(axes) & set(lines) and set(axes) & set(self._contraction.k):
+                position = Affine(form.terms)
+                place = ex.axis(f"window{dimension}", position.bounds[1] + 1)
+                windows[place], indices[dimension] = position.expr, place + form.constant
+                places.append(place)
+                taken.update(axes)
+            else:
+                places += [each for each in lines if each in axes and each not in places]
+        depth = [each for each in self.roles["k"] if each not in taken]
+        form = offset(element)
+        along_lines = not windows and 0 < form.coefficient(places[-1] if places else lines[-1]) < form.coefficient(
+            self._last
+        )
+        batch = [each for each in self.roles["batch"] if each in element.axes]
+        order = [*batch, *depth, *places] if along_lines else [*batch, *places, *depth]
+
+        element = load(element.operand, *indices)
+        value = self._viewed(element) if viewed else None
+        value = value or self._gathered(element)
+        stage = _stage(name, element, order, value ^ 0x80808080 if is_unsigned else value)
+        return stage, load(stage.copy, *(windows.get(each, each) for each in order))
+
+    def _gathered(self, element: Expr) -> Expr:
+        """A word, put together from its elements. Those beyond the end of k are zero."""
+        if self._group == 1:
+            return ex.cast(element, self._element)
+        parts = []
+        for place in range(min(self._group, self._last.extent)):
+            index = self._group * self._word + place
+            part = ex.cast(substitute(element, {self._last: index}), self._element)
+            part = ex.cast(ex.bits(part, DTYPES[f"uint{part.dtype.bits}"]), UINT32)
+            ends_with_k = (self._last, self._last.extent) in zip(element.arguments, element.operand.shape, strict=True)
+            if affine(index).bounds[1] >= self._last.extent and not ends_with_k:
+                part = ex.where(index < self._last.extent, part, 0)
+            parts.append(ex.apply("shl", part, place * self._element.bits) if place else part)
+        return reduce(lambda word, part: word | part, parts)
+
+
+def _stage(name: str, element: Expr, order: Sequence[Expr], value: Expr) -> Stage:
+    """A copy with these axes, made from the operand that `element` loads."""
+    axes = axes_for([each.extent for each in order])
+    # A nest's axes have fixed names, so the contraction's, which may be the same, are set aside first.
+    aside = {
+        each: ex.axis(f"_{each.name}", each.extent)
+        for node in ex.nodes(value)
+        if node.op == "sum"
+        for each in node.detail
+    }
+    return Stage.of(name, element.operand, Nest(axes, substitute(value, aside | dict(zip(order, axes, strict=True)))))

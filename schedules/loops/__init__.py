@@ -1,0 +1,1 @@
+"""Loop nests on a CPU."""

@@ -1,0 +1,146 @@
+"""The choices that the search is offered for a loop nest."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from ...ir.expr import cost
+from ...ir.nest import Nest
+from ...targets.target import CpuTarget
+from ..knobs import Knobs
+from ..layout import ceil_div
+from ..menu import Chosen, Wish
+from .estimate import loop_costs
+from .form import form_of
+from .plan import LANES, LoopPlan, LoopSchedule
+
+_MAX_TILE_OPERATIONS = 600
+"""A larger tile gains nothing, and is slow to compile."""
+_MAX_WRITTEN = 49
+_WORK_PER_THREAD = 1 << 14
+
+
+class LoopMenu:
+    family: ClassVar[type[Knobs]] = LoopSchedule
+
+    def __init__(self, nest: Nest, target: CpuTarget, threads: int) -> None:
+        self._form, self._target, self._threads = form_of(nest), target, threads
+        form = self._form
+        self._last = form.axes[-1]
+        self._operations = sum(min(cost(node), 40) + (node.op == "load") for node in form.nodes)
+        self._has_rows = any(self._last not in node.axes and form.live(node.detail) for node in form.reductions)
+        is_large = sum(operand.nbytes for operand in nest.operands) > target.caches.l2 // 4
+        self._prefetches = self._has_rows and is_large and len(form.axes) > 1
+        self._columns = [form.live(node.detail) for node in form.reductions if self._last in node.axes]
+
+    @property
+    def knobs(self) -> dict[str, Callable[[Chosen], Sequence[Any]]]:
+        return {
+            "along": lambda _: ["result", "reduction"] if any(self._columns) else ["result"],
+            "lanes": self._lanes,
+            "unroll": self._unrolls,
+            "row_axis": self._row_axes,
+            "rows": self._rows,
+            "vectors": self._vectors,
+            "block": self._blocks,
+            "prefetch": lambda _: (False, True) if self._prefetches else (False,),
+            "share": self._shares,
+        }
+
+    def schedule(self, chosen: Chosen) -> LoopSchedule:
+        knobs = dict(chosen)
+        knobs["split_axis"], knobs["split"] = knobs.pop("share")
+        knobs["row_axis"] = max(0, knobs["row_axis"])
+        return LoopSchedule(**knobs)
+
+    def chosen(self, schedule: LoopSchedule) -> dict[str, Any]:
+        row_axis = schedule.row_axis if schedule.rows > 1 else -1
+        return schedule.knobs() | {"row_axis": row_axis, "share": (schedule.split_axis, schedule.split)}
+
+    def plan(self, schedule: LoopSchedule) -> LoopPlan:
+        return LoopPlan(self._form, schedule, self._target)
+
+    def starting_points(self) -> Iterator[Wish]:
+        """The best tile for each direction and row axis, by the estimate."""
+
+        def cycles(wish: Chosen) -> float:
+            # Of tiles that look equally fast, the smaller is the safer.
+            size: int = wish["rows"] * wish["vectors"] * max(5, self._operations)
+            return loop_costs(self.plan(self.schedule(wish))).total * (1 + size / 2500)
+
+        best = []
+        for along in self.knobs["along"]({}):
+            head: dict[str, Any] = {"along": along, "block": 0, "prefetch": self._prefetches, "share": (0, 1)}
+            head["lanes"] = self._lanes(head)[-1]
+            head["unroll"] = max(each for each in self._unrolls(head) if each < 2 or self._written(each) <= 9)
+            for row_axis in self._row_axes(head):
+                rows = [head | {"row_axis": row_axis, "rows": n} for n in self._rows(head | {"row_axis": row_axis})]
+                tile = min((x | {"vectors": n} for x in rows for n in self._vectors(x)), key=cycles)
+                best.append(min((tile | {"share": share} for share in self._shares(tile)), key=cycles))
+        return iter(sorted(best, key=cycles))
+
+    def economies(self, chosen: Chosen) -> Iterator[Wish]:
+        return iter(())
+
+    def _length(self, chosen: Chosen) -> int:
+        """Of the longest axis that vectors run along."""
+        form, is_result = self._form, chosen["along"] == "result"
+        across = [x for node in form.reductions if not is_result or self._last not in node.axes for x in node.detail]
+        return max(form.extents[each] for each in (*across, *[self._last] * is_result))
+
+    def _lanes(self, chosen: Chosen) -> list[int]:
+        """A register's worth of the widest value, not counting indices and flags, and half of that."""
+        form = self._form
+        sizes = [node.dtype.size for node in form.nodes if node.dtype.is_real or node.op in ("load", "sum")]
+        most = self._target.vector_bits // 8 // max([*sizes, form.result.operand.dtype.size])
+        useful = [lanes for lanes in LANES if lanes <= most and (lanes == 2 or self._length(chosen) > lanes // 2)]
+        return useful[-2:]
+
+    def _written(self, unroll: int) -> int:
+        terms = (math.prod(self._form.extents[x] for x in axes[-unroll:]) for axes in self._columns)
+        return sum(terms) if unroll else 1
+
+    def _unrolls(self, chosen: Chosen) -> list[int]:
+        most = max(map(len, self._columns), default=0) if chosen["along"] == "result" else 0
+        return [unroll for unroll in range(min(most, 3) + 1) if self._written(unroll) <= _MAX_WRITTEN]
+
+    def _row_axes(self, chosen: Chosen) -> list[int]:
+        """With -1 for none. Rows help where they share loads, hide a reduction's latency, or are what lies densely."""
+        form, first = self._form, int(chosen["along"] == "result")
+        transposes = any(stride not in (0, 1) for stride in form.strides(form.nest.value, self._last))
+        axes = list(enumerate(reversed(form.live(form.axes))))[first:]
+        useful = [at for at, each in axes if at == first or (transposes and 1 in form.strides(form.nest.value, each))]
+        return [-1, *useful] if self._cells(chosen) > 1 else [-1]
+
+    def _cells(self, chosen: Chosen) -> int:
+        return max(1, min(32, _MAX_TILE_OPERATIONS // (self._operations + 2 * self._written(chosen["unroll"]))))
+
+    def _rows(self, chosen: Chosen) -> list[int]:
+        if chosen["row_axis"] < 0:
+            return [1]
+        form = self._form
+        axis = form.axes[~chosen["row_axis"]]
+        is_dense = chosen["along"] == "result" and 1 in form.strides(form.nest.value, axis)
+        most = min(form.extents[axis], max(self._cells(chosen), chosen["lanes"] * is_dense))
+        counts = {2, 4, 8, *((3, 5, 6, 7, 14) if any(self._columns) else ()), *([16, min(most, 16)] * is_dense)}
+        return sorted(count for count in counts if 1 < count <= most)
+
+    def _vectors(self, chosen: Chosen) -> list[int]:
+        most = min(ceil_div(self._length(chosen), chosen["lanes"]), max(1, self._cells(chosen) // chosen["rows"]))
+        return [count for count in (1, 2, 3, 4, 6, 8) if count <= most]
+
+    def _blocks(self, chosen: Chosen) -> list[int]:
+        form = self._form
+        tiles = ceil_div(form.extents[self._last], chosen["lanes"] * chosen["vectors"])
+        is_strided = any(self._columns) or any(x not in (0, 1) for x in form.strides(form.nest.value, self._last))
+        can_cut = chosen["along"] == "result" and len(form.axes) > 1 and is_strided and not self._has_rows
+        return [0, *(block for block in (1, 4, 16) if can_cut and block < tiles)]
+
+    def _shares(self, chosen: Chosen) -> list[tuple[int, int]]:
+        plan = self.plan(self.schedule({**chosen, "share": (0, 1)}))
+        most = min(self._threads, self._form.nest.operations // _WORK_PER_THREAD)
+        shares = [(0, 1)]
+        for at, axis in list(enumerate(reversed(self._form.axes)))[int(self._has_rows) :]:
+            counts = dict.fromkeys(min(threads, plan.tiles(axis)) for threads in (most // 2, most))
+            shares += [(at, count) for count in counts if count > 1]
+        return shares
