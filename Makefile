@@ -8,6 +8,7 @@ DEMO := matmul:128x768x768 matmul:128x3072x768:const:bias:relu matmul:128x128x64
 # Some machines pin OpenBLAS to slow kernels through these variables.
 FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
+RESULTS := out/benchmarks
 STUDIES := $(BIN)/python -m tilewright.experiments.studies
 SURVEY := $(BIN)/python -m tilewright.experiments.survey
 # Each workload of the prior draws its threads and its target from these. Add --target x86_64-v3 on a newer machine.
@@ -21,14 +22,17 @@ GPU_SHAPES := matmul:4096x4096x4096 matmul:4096x4096x4096:bf16 matmul:1024x1024x
 # Tests start many interpreters, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmarks studies prior gpu-check
+.PHONY: demo test test-thorough lint benchmarks benchmarks-quick studies prior gpu-check
 
 demo: .venv/.installed
 	$(TW) tune $(DEMO) --time 50s --db out/demo.db
 	$(FAIR) $(TW) bench $(DEMO) --db out/demo.db --plot out/demo.png
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not thorough"
+
+test-thorough: .venv/.dev
+	$(BIN)/pytest -n 2 -m thorough
 
 # mypy cannot follow the root folders' mapping to one package, so it reads them through links.
 lint: .venv/.dev
@@ -38,11 +42,20 @@ lint: .venv/.dev
 	ln -s $(abspath $(wildcard api/*.py) $(filter-out api/,$(dir $(wildcard */__init__.py)))) build/typed/tilewright
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p tilewright
 
-benchmarks: .venv/.dev
-	$(BIN)/pip install --quiet --editable '.[mkl]' torch==2.13.0 transformers
-	$(FAIR) sh benchmarks/against_blas.sh $(TW) out/benchmarks
-	$(FAIR) sh benchmarks/operators.sh $(TW) out/benchmarks
-	$(FAIR) sh benchmarks/models.sh $(TW) out/benchmarks
+# A stopped run resumes. SEARCH=1 tunes anew; delete out/benchmarks first, or its trials count.
+benchmarks: .venv/.peers
+	$(FAIR) $(BIN)/python benchmarks/run.py $(if $(SEARCH),--search)
+	$(FAIR) $(BIN)/python benchmarks/narrow_types.py $(RESULTS)/tuning.db
+	$(FAIR) $(BIN)/python benchmarks/frameworks.py $(RESULTS)/tuning.db
+	$(BIN)/python benchmarks/compiling.py $(RESULTS)/minilm.onnx $(RESULTS)/tuning.db
+	$(BIN)/python benchmarks/cluster.py
+	$(if $(SEARCH),$(TW) db export --db $(RESULTS)/tuning.db -o benchmarks/winners.jsonl)
+	cp $(RESULTS)/paper-1.png docs/paper.png
+	rm $(RESULTS)/*.json
+
+benchmarks-quick: .venv/.peers
+	rm -f $(RESULTS)/*.json
+	$(FAIR) $(BIN)/python benchmarks/run.py quick
 
 gpu-check: .venv/.installed
 	$(BIN)/pip install --quiet --editable '.[cuda]' nvidia-cublas
@@ -52,6 +65,7 @@ gpu-check: .venv/.installed
 
 studies: .venv/.installed
 	$(STUDIES) live out/study benchmarks/cost_model.txt
+	cp out/study/live.png docs/search.png
 	$(STUDIES) replay out/study/random.db out/study/replay.png --seeds 5 --trials 64
 	$(TW) db merge out/study/guided.db out/study/guided-no-prior.db out/study/tpe.db out/study/random.db --db out/study/all.db
 	$(TW) model --db out/study/all.db --plot out/study/model.png
@@ -71,3 +85,9 @@ prior: .venv/.installed
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.installed
+
+# Asked for by its version, PyTorch may come as the small build for CPUs.
+.venv/.peers: .venv/.dev
+	$(BIN)/pip install --quiet torch==2.13.0 transformers
+	$(BIN)/pip install --quiet --editable '.[mkl]'
+	touch $@

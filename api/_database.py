@@ -14,6 +14,7 @@ from .database.records import Record
 from .database.store import Store
 from .frontends.models import Shapes
 from .frontends.sources import Source, read_sources
+from .ir.allowance import Allowance
 from .ir.text import write_file
 
 if TYPE_CHECKING:
@@ -97,10 +98,13 @@ class Database:
 def make_filter(
     sources: Source | Iterable[Source] | None, shapes: Shapes | None = None, inputs: object = None, **filters: Any
 ) -> queries.Filter:
-    workloads = (
-        None if sources is None else [str(workload) for workload in read_sources(sources, shapes, inputs).counts]
-    )
-    return queries.Filter(workloads=workloads, **filters)
+    """A model stands for its workloads whether or not it was tuned with `fast` or `blas`."""
+    if sources is None:
+        return queries.Filter(**filters)
+    tally = read_sources(sources, shapes, inputs)
+    in_models = {node.workload for _, graph in tally.models for node in graph.steps if node.workload}
+    allowed = (Allowance(fast, blas).workload(x) for x in in_models for fast in (False, True) for blas in (False, True))
+    return queries.Filter(workloads=list(map(str, dict.fromkeys([*tally.counts, *allowed]))), **filters)
 
 
 def _frame(rows: Iterable[Record], columns: Sequence[str]) -> pd.DataFrame:

@@ -105,7 +105,7 @@ def cells(results: list[dict], peers: set[str]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"some of {', '.join(row.name for row in ROWS)}; or quick")
-    parser.add_argument("--search", action="store_true", help="tune anew, and store the winners in winners.jsonl")
+    parser.add_argument("--search", action="store_true", help="tune anew, and not start from winners.jsonl")
     options = parser.parse_args()
     names = QUICK if options.rows == ["quick"] else options.rows
     FOLDER.mkdir(parents=True, exist_ok=True)
@@ -121,5 +121,3 @@ if __name__ == "__main__":
         for peer in row.peers:
             both = (cells(results[threads], PEERS[peer]) if threads in results else " | | |" for threads in (1, 2))
             print(f"| `{row.name}` | {peer} | {' | '.join(both)} |", flush=True)
-    if options.search:
-        tilewright("db", "export", "-o", WINNERS)

@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Annotated
 
@@ -22,17 +23,29 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (tuning.tasks, tuning.tune, querying.best, querying.log, tuning.bench, querying.model, querying.report):
-    app.command()(command)
-app.command("compile")(deploying.compile_source)
-app.command()(deploying.profile)
-app.command()(deploying.targets)
-app.command()(serving.scheduler)
-app.command()(serving.worker)
-
 db = typer.Typer(help="Export and merge tuning databases.", no_args_is_help=True, rich_markup_mode=None)
-db.command()(querying.export)
-db.command()(querying.merge)
+
+_EXAMPLES: dict[Callable[..., None], str] = {
+    tuning.tasks: "tasks model.onnx --shape input_ids=1x128",
+    tuning.tune: "tune matmul:128x768x768 shapes.csv --time 8h --db tuning.db",
+    querying.best: "best --threads 2 --format json --db tuning.db",
+    querying.log: "log matmul:128x768x768 --status crash --db tuning.db",
+    tuning.bench: "bench suite:paper --plot paper.png --db tuning.db",
+    querying.model: "model --plot model.png --db tuning.db",
+    querying.report: "report -o report.html --db tuning.db",
+    deploying.compile_source: "compile model.onnx -o out/net --strict --db tuning.db",
+    deploying.profile: "profile model.onnx --db tuning.db",
+    deploying.targets: "targets --format json",
+    serving.scheduler: "scheduler tcp://127.0.0.1:8786",
+    serving.worker: "worker tcp://127.0.0.1:8786 --target cuda-sm_90",
+    querying.export: "db export -o winners.jsonl --db tuning.db",
+    querying.merge: "db merge laptop.db server.jsonl --db team.db",
+}
+"""Each command, with a use of it. That also gives its name."""
+
+for command, example in _EXAMPLES.items():
+    group, name = (db if example.startswith("db ") else app), example.removeprefix("db ").split()[0]
+    group.command(name, epilog=f"\b\nExample:\n  tilewright {example}")(command)
 app.add_typer(db, name="db")
 
 

@@ -112,7 +112,7 @@ def report(
     cache: OnlyCache = None,
     objective: OnlyObjective = None,
     max_workspace: OnlyMaxWorkspace = None,
-    bench: Annotated[bool, Option(help="Time this machine's winners against the installed BLAS.")] = True,
+    bench: Annotated[bool, Option(help="Time this machine's winners against the installed peers.")] = True,
 ) -> None:
     """Write one self-contained page about a database."""
     from .._database import make_filter, read_store

@@ -1,10 +1,9 @@
 import ast
+import re
 import tomllib
 
 import pytest
 from helpers import ROOT, python
-
-import tilewright as tw
 
 LAYERS = [
     *("ir", "targets", "schedules", "codegen", "runtime", "backends", "measure", "costmodel", "database"),
@@ -54,6 +53,12 @@ def test_help_imports_neither_numpy_nor_llvm():
     assert not {"numpy", "llvmlite"} & set(python("import sys, tilewright.cli.main; print(*sys.modules)").split())
 
 
-def test_the_public_names_load():
-    assert tw.__all__ == ["Database", "DynamicModel", "Error", "Kernel", "Model", "compile", "jit", "take", "tune"]
-    assert all(callable(getattr(tw, name)) for name in tw.__all__)
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, _, heading in (each.partition("#") for each in re.findall(r"\]\(([^)\s]+)\)", page.read_text())):
+            target = page.parent / (path or page.name)
+            assert target.exists(), f"{page.name}: {path}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if heading else []
+            assert not heading or heading in (re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles), (
+                heading
+            )

@@ -119,7 +119,7 @@ class GpuProductMenu:
         schedule = self._frugal(tiling)
         depth = 2 * schedule.block_k if schedule.block_k < self._contraction.extent("k") else schedule.block_k
         for change in ({"padding": 16}, {"stages": 3}, {"block_k": depth}, {"group": 8}):
-            changed = GpuSchedule(**schedule.knobs() | change)
+            changed = GpuSchedule.from_knobs(schedule.knobs() | change)
             step = product_step(self._contraction, changed)
             if self._fits(changed) and 2 * step.shared_bytes <= self._target.shared_bytes:
                 schedule = changed

@@ -105,6 +105,7 @@ assert verify.Verifier(workload, backend.device(target)).check(artifact) is None
     python(PRELUDE + script, env=driver)
 
 
+@pytest.mark.thorough
 def test_a_faulting_candidate_costs_one_worker_and_not_the_campaign(driver, tmp_path):
     flags = ["--target", "cuda-sm_90", "--db", tmp_path / "t.db", "--format", "json"]
     result = cli("tune", "softmax:4x4", "--trials", 3, *flags, env=driver | {"STAND_IN_FAULTS": '"team": 2'})

@@ -39,6 +39,7 @@ def test_the_suite_finds_a_wrong_kernel_and_a_wrong_workspace(monkeypatch):
         conformance.check("host", ["matmul:8x8x8"], run=False)
 
 
+@pytest.mark.thorough
 def test_a_description_alone_gives_risc_v_code_that_runs(tool, tmp_path):
     specs = ["matmul:19x37x45:bias:gelu", "matmul:9x20x33:int8", "softmax:5x70", "matmul:300x64x200"]
     script = f"""
@@ -61,6 +62,7 @@ for number, spec in enumerate({specs}):
         assert agrees(np.frombuffer(printed, out.dtype.numpy).reshape(out.shape), expectation(workload, inputs)).all()
 
 
+@pytest.mark.thorough
 def test_the_opencl_example_is_found_tuned_and_deployed(library, tool, tmp_path):
     library("pyopencl"), tool("clinfo")
     environment, flags = installed("opencl", tmp_path), ["--target", "opencl", "--format", "json"]

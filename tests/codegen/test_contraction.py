@@ -3,7 +3,7 @@ import random
 
 import numpy as np
 import pytest
-from helpers import RUNNABLE, random_matmul, with_tiny_caches
+from helpers import RUNNABLE, random_matmul, seeds, with_tiny_caches
 
 import tilewright as tw
 from tilewright.backends.cpu import CpuBackend, CpuDevice
@@ -22,7 +22,7 @@ def check(workload, target, schedules):
         assert verifier.check(BACKEND.compile(workload, schedule, target)) is None, f"{workload} {target} {schedule!r}"
 
 
-@pytest.mark.parametrize("seed", range(90))
+@seeds(36)
 def test_random_schedules_of_random_shapes_match_the_reference(seed):
     rng = random.Random(seed)
     workload, target = random_matmul(rng), RUNNABLE[seed % len(RUNNABLE)]

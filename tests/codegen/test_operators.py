@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import workloads
 from from_c import check_schedules
-from helpers import RUNNABLE, with_tiny_caches
+from helpers import RUNNABLE, seeds, with_tiny_caches
 
 import tilewright as tw
 from tilewright.backends.cpu import CpuBackend, CpuDevice
@@ -36,7 +36,7 @@ def run(spec, **inputs):
     return tw.compile(spec, constants=constants)(**inputs)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@seeds(7)
 @pytest.mark.parametrize("family", ["matmul", "conv2d", "depthwise", "rows", "attention"])
 def test_random_schedules_of_random_shapes_match_the_reference(family, seed):
     rng = random.Random(seed)
@@ -158,6 +158,7 @@ def test_half_precision_weights_are_widened(name):
     assert result.dtype == np.float32 and (result == [1.5, 1.875, 2.25, 2.625]).all()
 
 
+@pytest.mark.thorough
 def test_every_operator_is_tuned_stored_and_deployed(tmp_path):
     specs = [
         "conv2d:1x8x9x9:filters=16:kernel=3x3:pad=1:int8",

@@ -127,6 +127,7 @@ def test_kernels_come_from_the_cache_and_a_damaged_entry_is_made_again(net, tmp_
     assert_agrees(tw.compile(net, shapes=SHAPES, threads=1)(IDS, IMAGE))
 
 
+@pytest.mark.thorough
 def test_a_model_is_tuned_deployed_strictly_and_benchmarked(net, tmp_path):
     db = tmp_path / "t.db"
     with pytest.raises(tw.Error, match="more miss"):

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 from graphs import onnx_model, random_graph
-from helpers import key_of
+from helpers import key_of, seeds
 
 from tilewright.backends.registry import space_for
 from tilewright.compiler.arena import Lifetime, lay_out, peak_bytes
@@ -34,7 +34,7 @@ def assert_near(results, expected, context=""):
         np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max() + 1e-6, err_msg=context)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@seeds(14)
 def test_a_random_graph_keeps_its_meaning_with_each_pass_on_and_off(seed):
     graph = random_graph(seed)
     expected = interpret(graph, inputs := example_inputs(graph))

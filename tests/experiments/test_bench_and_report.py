@@ -95,6 +95,7 @@ def test_a_report_on_another_machines_export_says_what_it_could_not_time(tuned_d
     assert "Not timed: the report was made on" in text and "no trials" in text
 
 
+@pytest.mark.thorough
 def test_other_operators_are_timed_against_the_frameworks(library, tmp_path):
     library("torch")
     both = [

@@ -2,6 +2,7 @@ import itertools
 import json
 import random
 
+import pytest
 from helpers import fixed_key, sql
 from typer.testing import CliRunner
 
@@ -25,6 +26,7 @@ def test_a_replay_stays_within_its_recording_and_ends_at_its_best():
         assert shares == sorted(shares) and shares[0] < shares[-1] == 1
 
 
+@pytest.mark.thorough
 def test_the_studies_run_and_resume(tmp_path, monkeypatch):
     monkeypatch.setattr(live_study, "TRIALS", dict.fromkeys(COLOURS, 3))
     for name, value in (("SHORT_TRIALS", 2), ("SHORT_SEEDS", 1), ("RACES", 1)):

@@ -125,6 +125,7 @@ class Mixed(nn.Module):
         return torch.cat([x[1:, :, ::2].mean(2), x.argmax(2).float(), x.log_softmax(0).amin(2)])
 
 
+@pytest.mark.thorough
 def test_what_torch_mlir_prints_agrees_with_pytorch(library):
     library("torch_mlir")
     vision = nn.Sequential(

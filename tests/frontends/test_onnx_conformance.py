@@ -47,6 +47,7 @@ def run(case):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.thorough
 def test_node_tests_pass_or_are_refused(cases, part):
     outcomes, wrong = Counter(), {}
     for case in cases[part::PARTS]:

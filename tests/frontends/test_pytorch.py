@@ -98,6 +98,7 @@ def test_attention_is_causal_grouped_and_gives_zeros_to_a_query_that_sees_nothin
     close(compiled(attend)(*inputs), attend(*inputs))
 
 
+@pytest.mark.thorough
 def test_bert_and_resnet_from_hugging_face_compile_whole_and_share_their_tuning(library, built):
     hf = library("transformers")
     bert = hf.BertModel(

@@ -105,3 +105,8 @@ def wait_for(condition, seconds=120):
 def optional(package):
     """Imports it. Without it a user's test is skipped, but CI fails."""
     return importlib.import_module(package) if os.environ.get("CI") else pytest.importorskip(package)
+
+
+def seeds(count):
+    """For a test of random cases. The variable SEEDS multiplies their number."""
+    return pytest.mark.parametrize("seed", range(count * int(os.environ.get("SEEDS", "1"))))

@@ -205,6 +205,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @on_linux
+@pytest.mark.thorough
 def test_a_campaign_killed_at_random_moments_loses_and_repeats_nothing(tmp_path):
     db, rng, seen = tmp_path / "t.db", random.Random(0), []
     arguments = ["matmul:30x50x40", "matmul:20x20x70:bias", "--db", db]
@@ -240,6 +241,7 @@ def test_a_signal_ends_a_campaign_cleanly(tmp_path, number):
     assert set(tw.Database(tmp_path / "t.db").trials().status) == {"ok"}
 
 
+@pytest.mark.thorough
 def test_two_campaigns_and_a_reader_share_one_database(tmp_path):
     db = tmp_path / "t.db"
     campaigns = [start("matmul:30x50x40", f"matmul:{m}x20x20", "--trials", 14, "--db", db)[0] for m in (10, 11)]

@@ -38,6 +38,7 @@ def started(process, word):
     return line.strip()
 
 
+@pytest.mark.thorough
 def test_a_campaign_survives_a_killed_worker_with_no_trial_lost_or_doubled(start, tmp_path):
     address, db = started(start("scheduler", "tcp://127.0.0.1:0"), "://"), tmp_path / "t.db"
     workers = [start("worker", address) for _ in range(2)]
@@ -83,6 +84,7 @@ def certificate(path):
     return {f"DASK_DISTRIBUTED__COMM__TLS__{role}": str(path) for role in roles}
 
 
+@pytest.mark.thorough
 def test_tls_admits_those_with_the_certificate_and_the_workers_choose_the_target(start, library, tmp_path):
     library("cryptography")
     ours, stranger = certificate(tmp_path / "ours.pem"), certificate(tmp_path / "stranger.pem")

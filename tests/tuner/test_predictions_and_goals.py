@@ -49,6 +49,7 @@ def test_a_prediction_is_never_preferred_to_a_measurement(tuned_db, tmp_path):
     assert tw.tune(relative, db=other, trials=2, threads=1, quiet=True)[0]["origin"] == "tuned"
 
 
+@pytest.mark.thorough
 def test_each_goal_has_its_own_winner_within_its_limit(tmp_path):
     db, common = tmp_path / "t.db", {"threads": 1}
     goals = [{}, {"max_workspace": "20K"}, {"objective": "memory"}]
@@ -79,6 +80,7 @@ def test_a_winner_is_borrowed_from_another_goal_only_if_it_fits_and_has_met_the_
     assert [tw.compile(LARGE, max_workspace=cap, **options).origin for cap in (None, 0)] == ["default", "borrowed"]
 
 
+@pytest.mark.thorough
 def test_trials_under_a_tighter_goal_do_not_use_up_a_looser_ones_budget(tmp_path):
     options = {"db": tmp_path / "t.db", "trials": 3, "threads": 1, "quiet": True}
     assert [tw.tune(LARGE, **options, **goal)[0]["trials"] for goal in ({"max_workspace": 0}, {})] == [3, 3]
@@ -125,6 +127,7 @@ def test_a_campaign_earns_the_stored_trials_that_it_learns_from(tuned_db):
         assert experience.advise(key, space_for(key)).model.rows == 23
 
 
+@pytest.mark.thorough
 def test_the_model_command_gives_held_out_accuracy_and_a_plot(tuned_db, tmp_path):
     found = json.loads(cli("model", "--db", tuned_db, "--format", "json", "--plot", tmp_path / "m.png").stdout)
     assert sorted(row["workload"] for row in found["workloads"]) == sorted(TUNED)
