@@ -20,9 +20,11 @@ MADE_FOR_YOU = WITH_METHODS - {"Database"} | {"Workload", "Menu"}
 
 
 def parameters(function):
-    """A positional one is listed with its place, and one that may be left out twice: with `=` and without."""
+    """A positional one is listed with its place, and one that must be given once more, as a need."""
     for place, each in enumerate(inspect.signature(function).parameters.values()):
-        name = each.name if each.kind == each.KEYWORD_ONLY else f"{place}:{each.name}"
+        if each.name == "self":
+            continue
+        name = f"{place}:{each.name}" if each.kind <= each.POSITIONAL_OR_KEYWORD else each.name
         yield f"{name}={each.default!r}" if isinstance(each.default, int | float | str | None) else name
         if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             yield f"needs {each.name}"
