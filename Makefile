@@ -58,7 +58,7 @@ benchmarks-quick: .venv/.peers
 	$(FAIR) $(BIN)/python benchmarks/run.py quick
 
 gpu-check: .venv/.installed
-	$(BIN)/pip install --quiet --editable '.[cuda]' nvidia-cublas
+	$(BIN)/pip install --quiet --no-compile --editable '.[cuda]' nvidia-cublas
 	$(BIN)/python -m tilewright.backends.conformance $(GPU)
 	$(TW) tune $(GPU_SHAPES) --target $(GPU) --time 4m --db out/gpu.db
 	$(TW) bench $(GPU_SHAPES) --target $(GPU) --db out/gpu.db --plot out/gpu.png
@@ -78,16 +78,16 @@ prior: .venv/.installed
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/.dev: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ .venv/.installed
 
 # Asked for by its version, PyTorch may come as the small build for CPUs.
 .venv/.peers: .venv/.dev
-	$(BIN)/pip install --quiet torch==2.13.0 transformers
-	$(BIN)/pip install --quiet --editable '.[mkl]'
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 transformers
+	$(BIN)/pip install --quiet --no-compile --editable '.[mkl]'
 	touch $@

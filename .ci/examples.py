@@ -42,7 +42,7 @@ def provide_files():
     np.save("w.npy", np.ones((768, 768), np.float32))
     np.save("bias.npy", np.ones(768, np.float32))
     shutil.copytree(ROOT / "examples", "examples")
-    tw.tune("matmul:16x16x24", db="tuning.db", trials=8, quiet=True)
+    tw.tune("matmul:16x16x24", db="tuning.db", trials=8, threads=1, quiet=True)
     tw.Database("tuning.db").export("server.jsonl")
     shutil.copy("tuning.db", "laptop.db")
 

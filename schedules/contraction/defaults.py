@@ -10,7 +10,7 @@ from typing import Any
 from ..layout import ceil_div
 from ..menu import WHOLE, Chosen, Wish
 from .estimate import core_cycles, staging_cycles
-from .plan import must_pack
+from .plan import must_pack, registers_needed
 from .product import Access
 from .product_menu import ProductMenu
 
@@ -38,9 +38,10 @@ def _tiles(menu: ProductMenu) -> list[tuple[float, dict[str, Any]]]:
         busy = threads if tiles < threads else tiles / ceil_div(tiles, threads)
         streams = _TOO_MANY_STREAMS if tile["rows"] > 8 and menu.spills(menu.product.a) else 1
         instruction = menu.instruction(tile)
-        return (
-            core_cycles(menu.product, instruction, tile["microkernel"], tile["rows"], tile["vectors"]) * streams / busy
-        )
+        is_full = registers_needed(tile["rows"], tile["vectors"], instruction) == menu.target.unit.registers
+        spills = _MAY_SPILL if is_full and not instruction.accumulates and menu.product.is_scattered else 1
+        core = core_cycles(menu.product, instruction, tile["microkernel"], tile["rows"], tile["vectors"])
+        return core * streams * spills / busy
 
     heads: list[dict[str, Any]] = [{"instruction": menu.name}]
     for name in ("microkernel", "lanes", "vectors"):

@@ -42,6 +42,7 @@ def test_every_algorithm_matches_the_reference(spec):
         assert verifier.check(CpuBackend().compile(key.workload, schedule, key.setting.target)) is None, schedule
 
 
+@pytest.mark.thorough
 def test_the_algorithms_run_as_arm_code(tool, tmp_path):
     keys = [key_of(spec, 2, target="aarch64-neoverse-n1") for spec in (WINOGRAD[0], STRASSEN[0])]
     check_schedules(tool, tmp_path, [(key, max(one_of_each(key).items())[1]) for key in keys], "max")

@@ -70,6 +70,7 @@ def test_the_cases_cover_every_instruction():
 
 
 @pytest.mark.parametrize(("name", "dtype", "instruction", "pattern"), CASES)
+@pytest.mark.thorough
 def test_an_instruction_assembles_and_runs_here_natively_or_by_its_portable_meaning(name, dtype, instruction, pattern):
     assert re.search(pattern, assembly(f"matmul:48x128x128:{dtype}:const", parse_target(name), instruction))
     for key, schedule in scheduled(name, dtype, instruction):
@@ -83,6 +84,7 @@ def test_an_instruction_assembles_and_runs_here_natively_or_by_its_portable_mean
 
 
 @pytest.mark.parametrize("case", [case[:3] for case in CASES if case[0].startswith("aarch64")], ids=str)
+@pytest.mark.thorough
 def test_an_arm_instruction_runs_as_arm_code(tool, tmp_path, case):
     check_schedules(tool, tmp_path, scheduled(*case), "max")
 

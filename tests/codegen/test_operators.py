@@ -50,6 +50,7 @@ def test_random_schedules_of_each_kind_of_loop_nest_match_the_reference(number):
 
 
 @pytest.mark.parametrize("family", workloads.FAMILIES)
+@pytest.mark.thorough
 def test_every_operator_runs_as_arm_code(tool, tmp_path, family):
     rng, setting = random.Random(family), Setting(with_tiny_caches(parse_target("aarch64-neoverse-v1")), 2)
     chosen = [workloads.loops(rng, n) for n in range(workloads.NESTS)] if family == "loops" else []

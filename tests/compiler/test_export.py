@@ -31,6 +31,7 @@ def test_two_threaded_exports_from_the_command_line_link_into_one_program(tool, 
 
 
 @pytest.mark.parametrize(("name", "cpu"), [("aarch64-neoverse-v1", "max"), ("x86_64-haswell", "Haswell")])
+@pytest.mark.thorough
 def test_random_schedules_for_cross_targets_run_under_emulation(tool, tmp_path, name, cpu):
     rng, target = random.Random(name), with_tiny_caches(resolve_target(name))
     keys = [Key(random_matmul(rng), Setting(target, rng.choice([1, 2, 3]))) for _ in range(14)]

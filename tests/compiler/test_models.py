@@ -175,6 +175,7 @@ def test_weights_beyond_the_last_cache_make_a_model_cold():
 
 @pytest.mark.parametrize(("target", "cpu"), [("host", None), ("aarch64-neoverse-n1", "max")])
 @pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.thorough
 def test_an_exported_model_runs_from_c(tool, net, tmp_path, target, cpu, threads):
     cli("compile", net, "--shape", "ids=1x900", "--target", target, "--threads", threads, "-o", tmp_path / "net")
     ids, outputs = np.arange(900)[None] % 50, [np.empty(900 * 24, "f"), np.empty(8, "f")]

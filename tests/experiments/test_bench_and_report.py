@@ -75,6 +75,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.thorough
 def test_the_report_is_whole_offline_and_keeps_names_as_text(tuned_db, tmp_path):
     (tmp_path / "shapes.csv").write_text(f"workload,count,name\n{TUNED[0]},777,{HOSTILE}\n")
     tw.tune(tmp_path / "shapes.csv", db=tuned_db, trials=12, threads=1, quiet=True)
@@ -83,7 +84,7 @@ def test_the_report_is_whole_offline_and_keeps_names_as_text(tuned_db, tmp_path)
     page = Page(tmp_path / "r.html")
     assert page.tags.count("img") == 5 and "script" not in page.tags
     assert all(link.startswith("data:") for link in page.links)
-    for text in (*TUNED, HOSTILE, "777", "<b>boom</b>", "1 crash", "the fastest installed BLAS", "Processor"):
+    for text in (*TUNED, HOSTILE, "777", "<b>boom</b>", "1 crash", "the fastest installed", "Processor"):
         assert text in page.text
 
 

@@ -50,6 +50,7 @@ def test_the_examples_take_other_types(dtype):
     verify(EXAMPLES["matmul"], *arrays([(9, 20), (20, 11)], dtype), samples=0)
 
 
+@pytest.mark.thorough
 def test_the_examples_export_and_run_as_arm_code(tool, tmp_path):
     setting = Setting.resolve("aarch64-neoverse-n1", threads=2)
     keys = [Key(EXAMPLES[name].workload(arrays(shapes)), setting) for name, shapes in CASES[::2]]
@@ -145,6 +146,7 @@ def test_a_missing_mask_cannot_reach_outside_an_array():
     verify(careless, np.zeros(70, np.float32), np.zeros(1, np.int32))
 
 
+@pytest.mark.thorough
 def test_a_kernel_is_tuned_stored_under_its_source_and_exported(tmp_path):
     db, source, flags = tmp_path / "t.db", f"{tmp_path}/own.py:softmax", ["--shape", "x=16x40", "--threads", 1]
     (tmp_path / "own.py").write_text(FILE.read_text())

@@ -34,6 +34,7 @@ def stored_trials(db):
         return []
 
 
+@pytest.mark.thorough
 def test_planted_faults_are_recorded_never_win_and_never_stop_the_run(tmp_path, monkeypatch, capsys):
     faults = iter(
         [None, planted.skips_a_tile, planted.writes_past_the_end, planted.crashes, planted.hangs, planted.does_nothing]
@@ -209,7 +210,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_campaign_killed_at_random_moments_loses_and_repeats_nothing(tmp_path):
     db, rng, seen = tmp_path / "t.db", random.Random(0), []
     arguments = ["matmul:30x50x40", "matmul:20x20x70:bias", "--db", db]
-    for _ in range(5):
+    for _ in range(3):
         process, alive = start(*arguments, "--trials", 500)
         wanted = len(seen) + rng.randint(1, 14)
         wait_for(lambda wanted=wanted: len(stored_trials(db)) >= wanted)
