@@ -17,6 +17,8 @@ from .product_menu import ProductMenu
 _BYTES_PER_CYCLE = 16
 _TOO_MANY_STREAMS = 1.1
 """The cost of reading more rows side by side than a cache has ways."""
+_MAY_SPILL = 1.2
+"""A sum that is added to separately tends to move among registers, and needs a free one for that."""
 _ALIASING_STRIDE = 8192
 """Rows that lie a multiple of this many bytes apart crowd into a few sets of the second-level cache."""
 
