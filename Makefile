@@ -22,7 +22,7 @@ GPU_SHAPES := matmul:4096x4096x4096 matmul:4096x4096x4096:bf16 matmul:1024x1024x
 # Tests start many interpreters, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-thorough lint benchmarks benchmarks-quick studies prior gpu-check
+.PHONY: demo test test-thorough lint benchmarks benchmarks-quick soak studies prior gpu-check
 
 demo: .venv/.installed
 	$(TW) tune $(DEMO) --time 50s --db out/demo.db
@@ -49,6 +49,8 @@ benchmarks: .venv/.peers
 	$(FAIR) $(BIN)/python benchmarks/frameworks.py $(RESULTS)/tuning.db
 	$(BIN)/python benchmarks/compiling.py $(RESULTS)/minilm.onnx $(RESULTS)/tuning.db
 	$(BIN)/python benchmarks/cluster.py
+	$(FAIR) $(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/campaigns.py seeds
 	$(if $(SEARCH),$(TW) db export --db $(RESULTS)/tuning.db -o benchmarks/winners.jsonl)
 	cp $(RESULTS)/paper-1.png docs/paper.png
 	rm $(RESULTS)/*.json
@@ -56,6 +58,9 @@ benchmarks: .venv/.peers
 benchmarks-quick: .venv/.peers
 	rm -f $(RESULTS)/*.json
 	$(FAIR) $(BIN)/python benchmarks/run.py quick
+
+soak: .venv/.installed
+	$(BIN)/python benchmarks/campaigns.py soak
 
 gpu-check: .venv/.installed
 	$(BIN)/pip install --quiet --no-compile --editable '.[cuda]' nvidia-cublas

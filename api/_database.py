@@ -98,12 +98,13 @@ class Database:
 def make_filter(
     sources: Source | Iterable[Source] | None, shapes: Shapes | None = None, inputs: object = None, **filters: Any
 ) -> queries.Filter:
-    """A model stands for its workloads whether or not it was tuned with `fast` or `blas`."""
+    """A source stands for its workloads whether or not it was tuned with `fast` or `blas`."""
     if sources is None:
         return queries.Filter(**filters)
     tally = read_sources(sources, shapes, inputs)
-    in_models = {node.workload for _, graph in tally.models for node in graph.steps if node.workload}
-    allowed = (Allowance(fast, blas).workload(x) for x in in_models for fast in (False, True) for blas in (False, True))
+    allowed = (
+        Allowance(fast, blas).workload(x) for x in tally.counts for fast in (False, True) for blas in (False, True)
+    )
     return queries.Filter(workloads=list(map(str, dict.fromkeys([*tally.counts, *allowed]))), **filters)
 
 

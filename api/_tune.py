@@ -21,10 +21,12 @@ from .frontends.tally import Tally
 from .ir.allowance import Allowance
 from .ir.arguments import one_of, whole_number
 from .ir.errors import Error
+from .ir.matmul import Matmul
 from .ir.units import parse_duration
 from .ir.workload import Workload
 from .measure.cluster import Cluster
 from .measure.runner import Runner, check_memory
+from .runtime.blas import for_library_calls
 from .schedules.key import Key, Setting
 
 STRATEGIES = ("guided", "tpe", "random")
@@ -165,6 +167,8 @@ def usable_keys(tally: Tally, settings_of: Callable[[Workload], list[Setting]], 
                 if measures:
                     device_for(key.setting.target)
                     check_memory(key)
+                    if isinstance(workload, Matmul) and workload.blas:
+                        for_library_calls()
                 keys.append(key)
             except Error as error:
                 errors.append(error)

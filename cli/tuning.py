@@ -130,7 +130,7 @@ def bench(
     """Time the stored schedules against the installed peers: BLAS libraries, cuBLAS, PyTorch and ONNX Runtime."""
     from .._bench import run_bench
     from .._compile import Compiler
-    from ..experiments.bench import mean_speedup, peer_versions, rivals
+    from ..experiments.bench import mean_speedup, name_of_peers, peer_versions
     from . import tables
     from .output import note, print_rows
 
@@ -145,9 +145,9 @@ def bench(
         rows = [row | {f"{name}_seconds": row["peers"].get(name) for name in peers} for row in rows]
     print_rows(rows, form, list(rows[0]), tables.bench_columns(peers))
     if mean := mean_speedup(comparisons):
-        summary = f"geometric mean: {mean:.3f}x {rivals(comparisons)} on {comparisons[0].key.setting}"
+        summary = f"geometric mean: {mean:.3f}x {name_of_peers(comparisons)} on {comparisons[0].key.setting}"
         (print if form is Format.table else note)(summary)
-    else:
+    elif not peers:
         note("no installed peer computes these workloads; MKL, BLIS, PyTorch and ONNX Runtime are used if present")
     if plot:
         from ..experiments.speed_plot import speed_plot

@@ -34,7 +34,8 @@ features.register(GpuPlan, gpu_features)
 
 @features.register
 def _(plan: TransformedPlan | LibraryPlan, cold: bool) -> dict[str, float]:
-    return contraction_features(plan.inner, cold) | {ALGORITHM_GAIN: log(plan.gain)}
+    described = contraction_features(plan.inner, cold)
+    return described | {"threads": log2(plan.schedule.threads), ALGORITHM_GAIN: log(plan.gain)}
 
 
 @features.register

@@ -51,7 +51,7 @@ def legal_times(key: Key, rows: Iterable[Record]) -> dict[Knobs, float]:
     return times
 
 
-class Library:
+class Archive:
     """The keys of a database that this version can compile."""
 
     def __init__(self, store: Store) -> None:

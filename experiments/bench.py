@@ -111,7 +111,7 @@ def peer_versions(comparisons: Sequence[Comparison]) -> dict[str, str]:
     return {name: version for each in comparisons for name, version in each.versions.items()}
 
 
-def rivals(comparisons: Sequence[Comparison]) -> str:
+def name_of_peers(comparisons: Sequence[Comparison]) -> str:
     """What the speed-ups are over."""
     is_blas = peer_versions(comparisons).keys() <= {"OpenBLAS", "MKL", "BLIS", "cuBLAS"}
     return f"the fastest installed {'BLAS' if is_blas else 'peer'}"

@@ -52,8 +52,8 @@ def model_contest(
     path: str, shapes: Mapping[str, Sequence[int]], choices: Mapping[Workload, Choice], setting: Setting, rounds: int
 ) -> Outcome:
     """All are called from Python. ONNX Runtime writes into bound buffers, and is not charged for an idle call."""
-    allowed = (any(getattr(each, name, False) for each in choices) for name in ("fast", "blas"))
-    graph = Allowance(*allowed).graph(optimise(open_model(path).graph(shapes)))
+    flags = (any(getattr(each, name, False) for each in choices) for name in ("fast", "blas"))
+    graph = Allowance(*flags).graph(optimise(open_model(path).graph(shapes)))
     defaults = {
         workload: replace(choice, schedule=space_for(choice.key).default) for workload, choice in choices.items()
     }

@@ -11,7 +11,7 @@ from ..costmodel.accuracy import Accuracy, cross_validate
 from ..costmodel.lessons import Lesson
 from ..costmodel.prior import shipped_prior
 from ..database import queries
-from ..database.lessons import Library
+from ..database.lessons import Archive
 from ..database.records import key_columns
 from ..database.store import Store
 from .style import DEFAULT, INK, TUNED, styled
@@ -31,7 +31,7 @@ def assess(store: Store, where: queries.Filter) -> Accuracy:
     most = MAX_TRIALS
     while sum(min(counts[key], most) for key in fullest) > MAX_TRIALS:
         most = most * 7 // 8
-    shelves = [shelf for shelf in Library(store).shelves() if shelf.number in fullest]
+    shelves = [shelf for shelf in Archive(store).shelves() if shelf.number in fullest]
     lessons = [Lesson.of(shelf.key, times) for shelf in shelves if len(times := shelf.take(store, most)) > 1]
     return cross_validate(shipped_prior(), lessons, {shelf.key for shelf in shelves if shelf.number in tested})
 

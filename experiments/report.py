@@ -27,7 +27,7 @@ from ..schedules.goal import Goal
 from ..schedules.key import Key, Setting
 from ..targets.host import host_target
 from ..targets.limits import usable_cores
-from .bench import Comparison, compare, mean_speedup, rivals
+from .bench import Comparison, compare, mean_speedup, name_of_peers
 from .model_report import assess, model_plot
 from .roofline import Point, measure_roofs, roofline_plot
 from .search_plots import convergence_plot, knobs_plot
@@ -103,7 +103,11 @@ def render_report(store: Store, where: queries.Filter, bench: bool, say: Callabl
     accuracy = assess(store, where)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(
-        rivals=rivals, seconds=show_seconds, mean_speedup=mean_speedup, is_stale=queries.is_stale, origin=queries.origin
+        name_of_peers=name_of_peers,
+        seconds=show_seconds,
+        mean_speedup=mean_speedup,
+        is_stale=queries.is_stale,
+        origin=queries.origin,
     )
     template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
     return template.render(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from .bench import Comparison, mean_speedup, peer_versions, rivals
+from .bench import Comparison, mean_speedup, name_of_peers, peer_versions
 from .style import DEFAULT, INK, PEERS, TUNED, label_of, styled
 
 
@@ -42,7 +42,7 @@ def speed_plot(comparisons: Sequence[Comparison]) -> Figure:
         operators = dict.fromkeys(each.key.workload.operator for each in comparisons)
         title = f"{', '.join(operators)} on {comparisons[0].key.setting}"
         if mean := mean_speedup(comparisons):
-            title += f"\n{mean:.2f}x {rivals(comparisons)} (geometric mean)"
+            title += f"\n{mean:.2f}x {name_of_peers(comparisons)} (geometric mean)"
             margin = axes.secondary_yaxis("right")
             margin.set_yticks(
                 rows, [f"{each.speedup:.2f}x" if each.speedup else "" for each in comparisons], fontweight="bold"

@@ -11,7 +11,7 @@ import typer
 from ..backends.registry import backend_for
 from ..costmodel.model import on_one_thread
 from ..costmodel.prior import NO_PRIOR
-from ..database.lessons import Library
+from ..database.lessons import Archive
 from ..database.store import Store
 from ..frontends.sources import read_sources
 from ..ir.text import write_file
@@ -62,7 +62,7 @@ def record(db: Path, sources: Sources, trials: int = 2000, threads: int = 1) -> 
 def replay(db: Path, plot: Path, seeds: int = 10, trials: int = 96) -> None:
     """Replay every strategy over each recorded space."""
     with Store.for_reading(db) as store:
-        recordings = [(x.key, times) for x in Library(store).shelves() if (times := x.take(store, x.stored))]
+        recordings = [(x.key, times) for x in Archive(store).shelves() if (times := x.take(store, x.stored))]
     with on_one_thread():
         curves = {
             name: mean_curve([replaying.replay(*x, name, seed, trials) for x in recordings for seed in range(seeds)])

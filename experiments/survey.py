@@ -11,7 +11,7 @@ import typer
 from ..costmodel.accuracy import MIN_TRIALS
 from ..costmodel.prior import FOLDER, Prior, Survey, shipped_prior
 from ..database import queries
-from ..database.lessons import Library
+from ..database.lessons import Archive
 from ..database.records import read_knobs, this_machine
 from ..database.store import Store
 from ..ir.errors import Error
@@ -80,7 +80,7 @@ def _surveys(path: Path) -> list[Survey]:
     with Store.for_reading(path) as store:
         if any(read_knobs(text).get("target") != host_target().name for text in queries.machines(store).values()):
             raise Error(f"{path} was measured on another processor, whose caches are not known here; fit it there")
-        timed = [(shelf.key, shelf.take(store, shelf.stored)) for shelf in Library(store).shelves()]
+        timed = [(shelf.key, shelf.take(store, shelf.stored)) for shelf in Archive(store).shelves()]
     return [Survey.of(key, _processor(key), times) for key, times in timed if len(times) >= MIN_TRIALS]
 
 

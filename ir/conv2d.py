@@ -67,23 +67,9 @@ class Conv2d(Fused):
 
     @property
     def suits_winograd(self) -> bool:
-        is_plain = (*self.kernel, *self.stride, *self.dilation, self.groups, self.layout) == (
-            3,
-            3,
-            1,
-            1,
-            1,
-            1,
-            1,
-            "nhwc",
-        )
-        return (
-            self.fast
-            and self.const
-            and self.dtype.kind == "float"
-            and is_plain
-            and min(self.channels, self.filters) >= 8
-        )
+        is_plain = self.stride == self.dilation == (1, 1) and self.groups == 1 and self.layout == "nhwc"
+        is_allowed = self.fast and self.const and self.dtype.kind == "float"
+        return is_allowed and is_plain and self.kernel == (3, 3) and min(self.channels, self.filters) >= 8
 
     @property
     def output_size(self) -> tuple[int, ...]:

@@ -107,7 +107,11 @@ class Fused(Workload):
         return replace(self, fast=False)
 
     def relatives(self) -> list[Self]:
-        return list(dict.fromkeys([self, *self._plain(), self.exact]))
+        return list(
+            dict.fromkeys(
+                [self, *self._plain(), self.exact, replace(self, fast=False), replace(self.exact, fast=self.fast)]
+            )
+        )
 
     def extras(self, columns: int) -> tuple[Operand, ...]:
         """The epilogue's inputs."""

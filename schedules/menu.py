@@ -29,6 +29,8 @@ class Menu(Protocol):
 
     A knob that would make no difference has one choice, so no two paths are the same kernel. The menu is
     narrower than legality: it leaves out what cannot be fast.
+
+    It may also have a `name` and a number of `kinds`, which `Space.family` and `Space.kinds` describe.
     """
 
     family: ClassVar[type[Knobs]]

@@ -35,9 +35,9 @@ class Space:
         return str(getattr(self.menu, "name", self.menu.family.__name__))
 
     @property
-    def rivals(self) -> int:
+    def kinds(self) -> int:
         """So many of the first starting points differ in kind. The model cannot rank them, so each is measured."""
-        return int(getattr(self.menu, "rivals", 1))
+        return int(getattr(self.menu, "kinds", 1))
 
     def within(self, goal: Goal) -> "Space":
         """The part that can meet a goal."""

@@ -39,7 +39,7 @@ class Packing:
 
     @property
     def offsets(self) -> list[int]:
-        return _offsets([part.nbytes for part in self.parts])[:-1]
+        return offsets_of([part.nbytes for part in self.parts])[:-1]
 
     @property
     def nbytes(self) -> int:
@@ -61,7 +61,7 @@ class Storage:
         self.stages = [stage for stage in stages if not stage.copy.constant]
         """Those that the kernel makes on every call."""
         self._constant = [stage for stage in stages if stage.copy.constant]
-        *self.offsets, self.scratch_offset = _offsets([stage.copy.nbytes for stage in self.stages])
+        *self.offsets, self.scratch_offset = offsets_of([stage.copy.nbytes for stage in self.stages])
         total = self.scratch_offset + scratch_bytes
         self.workspace_bytes = total + CACHE_LINE if total else 0
 
@@ -73,6 +73,6 @@ class Storage:
         return {name: Packing(tuple(each)) for name, each in parts.items() if any(x.stage or x.panels for x in each)}
 
 
-def _offsets(sizes: Sequence[int]) -> list[int]:
+def offsets_of(sizes: Sequence[int]) -> list[int]:
     """Where each begins, and where one more would."""
     return [sum(round_up(size, CACHE_LINE) for size in sizes[:count]) for count in range(len(sizes) + 1)]

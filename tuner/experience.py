@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..costmodel.lessons import Lesson, by_family, distance
 from ..costmodel.model import CostModel, on_one_thread
 from ..costmodel.prior import Prior
-from ..database.lessons import Library, Shelf, legal_times
+from ..database.lessons import Archive, Shelf, legal_times
 from ..database.store import Store
 from ..schedules.key import Key
 from ..schedules.knobs import Knobs
@@ -25,16 +25,16 @@ VERY_SIMILAR = 2.5
 
 class Experience:
     def __init__(self, store: Store, prior: Prior, rows: int = FIRST_ROWS) -> None:
-        self._store, self._prior, self._library = store, prior, Library(store)
-        self._allowance, self._spent = rows, 0
+        self._store, self._prior, self._archive = store, prior, Archive(store)
+        self._earned, self._spent = rows, 0
         self._lessons: dict[int, Lesson] = {}
         self._models: dict[tuple[str, str], CostModel] = {}
 
     def earn(self, rows: int = ROWS_PER_TRIAL) -> None:
-        self._allowance = min(self._allowance + rows, MAX_ROWS)
+        self._earned = min(self._earned + rows, MAX_ROWS)
 
     def advise(self, key: Key, space: Space) -> Advice:
-        distances = [(distance(key, shelf.key), shelf) for shelf in self._library.shelves()]
+        distances = [(distance(key, shelf.key), shelf) for shelf in self._archive.shelves()]
         related = [(gap, shelf) for gap, shelf in sorted(distances, key=lambda each: each[0]) if math.isfinite(gap)]
         self._study([shelf for _, shelf in related])
         target, winners, hints = key.setting.target.name, list[Knobs](), list[Knobs]()
@@ -49,7 +49,7 @@ class Experience:
     def _study(self, shelves: Sequence[Shelf]) -> None:
         while unread := [shelf for shelf in shelves if len(shelf.read) < shelf.stored]:
             for shelf in unread:
-                if self._spent >= self._allowance:
+                if self._spent >= self._earned:
                     return
                 self._spent += min(HELPING, shelf.stored - len(shelf.read))
                 if times := shelf.take(self._store, HELPING):

@@ -48,7 +48,7 @@ class Guide:
         self._space, self._rng = space, rng
         starts = list(space.starting_points())
         winners = [space.nearest(schedule) for schedule in advice.winners]
-        self._opening = [space.default, *winners, *starts[: space.rivals if advice.model.is_informed else OPENING]]
+        self._opening = [space.default, *winners, *starts[: space.kinds if advice.model.is_informed else OPENING]]
         sampled = [space.sample(rng) for _ in range(SAMPLES)]
         first = [space.default, *sampled, *starts, *winners, *map(space.nearest, advice.hints)]
         self._pool = Candidates(key, space, advice.model, first)

@@ -49,8 +49,8 @@ def _fuse(keeps_epilogues: bool, refused: set[object], node: Node, is_sole: Call
         if not (is_free or is_sole(producer)) or attempt in refused:
             continue
         fused = _try(node, producer, finishes)
-        allowance = producer.size * (_ROW_TRAFFIC if inner.nest.value.reduces else _TRAFFIC)
-        if fused and (is_free or _work(fused) <= _work(node) + _work(producer) + allowance):
+        saving = producer.size * (_ROW_TRAFFIC if inner.nest.value.reduces else _TRAFFIC)
+        if fused and (is_free or _work(fused) <= _work(node) + _work(producer) + saving):
             if fused in producer.inputs:
                 return fused
             node = fused

@@ -53,7 +53,7 @@ class AlgorithmMenu:
         self._algorithms, self._direct = algorithms_for(workload), workload.lower()
         self._transformed, self._menu = cache(self._make_transformed), cache(self._make_menu)
         self._knobs = cache(lambda *variant: self._menu(*variant).knobs)
-        self.rivals = len(self._algorithms)
+        self.kinds = len(self._algorithms)
 
     @property
     def knobs(self) -> dict[str, Callable[[Chosen], Sequence[Any]]]:
@@ -79,10 +79,10 @@ class AlgorithmMenu:
 
     def plan(self, schedule: AlgorithmSchedule) -> Plan | TransformedPlan | LibraryPlan:
         algorithm, bands, outer = schedule.algorithm, schedule.bands, schedule.threads_outer
-        if algorithm not in self._algorithms or not 0 <= bands <= max(_BANDS) * MAX_THREADS * algorithm.startswith(
-            "wino"
-        ):
+        if algorithm not in self._algorithms:
             raise ScheduleError(f"{self._workload} does not allow this algorithm")
+        if bands and not (algorithm.startswith("winograd") and 0 < bands <= max(_BANDS) * MAX_THREADS):
+            raise ScheduleError("it cannot have so many bands")
         is_alone = schedule.inner.threads == 1
         if not 1 <= outer <= MAX_THREADS or not (is_alone if bands or algorithm == BLAS else outer == 1):
             raise ScheduleError("threads share either the bands or the product")

@@ -20,8 +20,8 @@ from ...targets.target import CACHE_LINE, CpuTarget
 from ..contraction.legality import legal_plan
 from ..contraction.plan import Plan
 from ..contraction.schedule import Schedule
-from ..layout import ceil_div, round_up
-from ..storage import Packing, Storage
+from ..layout import ceil_div
+from ..storage import Packing, Storage, offsets_of
 from .bilinear import Bilinear, strassen, winograd
 
 DIRECT, BLAS = "direct", "blas"
@@ -160,11 +160,7 @@ class TransformedPlan:
     @cached_property
     def offsets(self) -> list[int]:
         """In one band's scratch: of each set of planes, of the product's own scratch, and of the end."""
-        sizes = [
-            *(each.operand.nbytes for each in self.algorithm.planes),
-            round_up(self.inner.scratch.nbytes, CACHE_LINE),
-        ]
-        return [sum(sizes[:count]) for count in range(len(sizes) + 1)]
+        return offsets_of([*(each.operand.nbytes for each in self.algorithm.planes), self.inner.scratch.nbytes])
 
     @cached_property
     def storage(self) -> Storage:
