@@ -21,10 +21,9 @@ from typing import Any
 
 _FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
 
-# A BLAS that kept threads spinning after the reference product would disturb the timing.
-_ONE_BLAS_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), "1") | {
-    "OPENBLAS_THREAD_TIMEOUT": "18"
-}
+# A BLAS that kept threads spinning after the reference product, or after a library call, would disturb the timing.
+_ONE_BLAS_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), "1")
+_ONE_BLAS_THREAD["OPENBLAS_THREAD_TIMEOUT"] = "18"
 
 
 @dataclass(frozen=True)
