@@ -38,7 +38,7 @@ def model(name: str, file: str, seconds: int, flags: str = "", threads: tuple[in
 
 
 ROWS = [
-    Row("small", "suite:small", "--trials 96", ("BLAS", "libxsmm"), (1,)),
+    Row("small", "suite:small", "--trials 192", ("BLAS", "libxsmm"), (1,)),
     Row("skinny", "suite:skinny", "--trials 64"),
     Row("odd", "suite:odd"),
     Row("square", "suite:square"),
@@ -50,7 +50,7 @@ ROWS = [
         Row(suite, f"suite:{suite}", "--trials 24", ("PyTorch or ONNX Runtime",), (1,))
         for suite in ("resnet50", "depthwise", "softmax", "layernorm", "attention")
     ),
-    model("mlp", "mlp", 15),
+    model("mlp", "mlp", 40),
     model("minilm-128", "minilm", 35, "--shape input_ids=1x128"),
     model("minilm-16", "minilm", 35, "--shape input_ids=1x16"),
     model("resnet18", "resnet18", 50),
