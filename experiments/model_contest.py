@@ -61,7 +61,7 @@ def model_contest(
     inputs = example_inputs(graph)
     arrays = list(inputs.values())
     runs, versions = [(OURS, timed(lambda: ours(*arrays))), (DEFAULT, timed(lambda: plain(*arrays)))], {}
-    if util.find_spec("onnxruntime"):
+    if path.lower().endswith(".onnx") and util.find_spec("onnxruntime"):
         from .peers import ort_peer
 
         session, results = ort_peer.session(Path(path), setting.threads), ours(*arrays)

@@ -150,6 +150,7 @@ def test_one_tuning_serves_a_perceptron_from_every_front_end(library, tmp_path):
     assert [(row["workload"], row["count"]) for row in cli_json("tasks", tmp_path / "jax.mlir")] == [
         ("matmul:16x48x48:const:bias:relu", 3)
     ]
+    assert cli_json("bench", tmp_path / "jax.mlir", "--rounds", 1, "--threads", 1)[0]["peers"] == {}
     tw.tune("matmul:16x48x48:const:bias:relu", trials=1, quiet=True, **options)
     for source in (
         plain,
