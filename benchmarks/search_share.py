@@ -15,7 +15,8 @@ import tilewright as tw
 from tilewright.tuner.search import Search
 from tilewright.tuner.task import Task
 
-SPECS = ["matmul:128x768x768", "matmul:32x768x768", "matmul:197x197x64"]
+SPECS = ["matmul:128x768x704", "matmul:32x768x704", "matmul:197x197x80"]
+"""The database must not hold these, or their budgets would be spent already."""
 STORED = 100_000
 spent = 0.0
 
