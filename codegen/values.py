@@ -5,7 +5,7 @@ Python integers mix freely with them, so whatever is known while generating fold
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -161,6 +161,13 @@ class Value:
         """A vector of one lane in every lane. A wider one stays as it is."""
         return self if self.lanes >= lanes else self.shuffle(self, (0,) * lanes)
 
+    def folded(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """All its lanes as one, combined in halves."""
+        total = self
+        while half := total.lanes // 2:
+            total = combine(total.shuffle(total, range(half)), total.shuffle(total, range(half, 2 * half)))
+        return total
+
     def convert(self, operation: str, type_: Type) -> Value:
         """Apply one of LLVM's casts, such as `bitcast` or `zext`."""
         return Value(self.builder, getattr(self.builder, operation)(self.raw, type_))
@@ -209,6 +216,11 @@ def both(a: Value | bool, b: Value | bool) -> Value | bool:
     if isinstance(a, bool):
         return a and b
     return b and a if isinstance(b, bool) else a & b
+
+
+def even_share(count: int, thread: Index, threads: int) -> tuple[Index, Index]:
+    """Where one thread's part of so many items starts and stops."""
+    return thread * count // threads, (thread + 1) * count // threads
 
 
 def minimum(a: Index, b: Index) -> Index:

@@ -14,7 +14,7 @@ from ...schedules.blocks import BlockPlan
 from .. import elementwise
 from ..contraction.phases import contraction_phases
 from ..kernel import Frame
-from ..values import Index, Value, choose, minimum
+from ..values import Index, Value, choose, even_share, minimum
 from .values import Lanes, comparisons, conditions
 
 UNROLL = 4
@@ -25,7 +25,7 @@ def run_blocks(plan: BlockPlan, frame: Frame, thread: Index) -> None:
     frame = frame.within(
         {name: scratch + plan.offsets[x] for name, x in program.homes.items()}, scratch + plan.offsets[None]
     )
-    for number in frame.fn.loop(thread * program.programs // threads, (thread + 1) * program.programs // threads):
+    for number in frame.fn.loop(*even_share(program.programs, thread, threads)):
         places = {}
         for axis in program.grid:
             places[axis], number = number % axis.extent, number // axis.extent
@@ -78,10 +78,7 @@ def _reduce(plan: BlockPlan, write: Write, here: Lanes) -> None:
         for number, lanes in _vectors(over, row, [term], carry=sums):
             folded = combined(sums[number], lanes.of(term))
             sums[number] = lanes.used.select(folded, sums[number]) if lanes.used else folded
-        total = combined(combined(*sums[:2]), combined(*sums[2:]))
-        while half := total.lanes // 2:
-            total = combined(total.shuffle(total, range(half)), total.shuffle(total, range(half, 2 * half)))
-        row.store(write.target, total)
+        row.store(write.target, combined(combined(*sums[:2]), combined(*sums[2:])).folded(combined))
 
 
 def _points(axes: Sequence[Expr], here: Lanes) -> Iterator[Lanes]:

@@ -10,7 +10,7 @@ from ...schedules.algorithms.plans import Planes, Strassen, TransformedPlan, Win
 from ..builder import Span
 from ..elementwise import evaluate
 from ..kernel import Frame, Phase
-from ..values import Index, Pointer, Value, both, element_type, minimum
+from ..values import Index, Pointer, Value, both, element_type, even_share, minimum
 from ..vectors import Vectors
 from .phases import contraction_phases
 
@@ -35,10 +35,6 @@ def _with_planes(plan: TransformedPlan, phase: Phase, frame: Frame, thread: Inde
 def _planes_at(plan: TransformedPlan, frame: Frame, scratch: Pointer) -> Frame:
     homes = {each.name: scratch + at for each, at in zip(plan.algorithm.planes, plan.offsets, strict=False)}
     return frame.within(homes, scratch + plan.offsets[-2])
-
-
-def _share(count: int, thread: Index, threads: int) -> tuple[Index, Index]:
-    return thread * count // threads, (thread + 1) * count // threads
 
 
 def _vectors(frame: Frame, workload: Fused) -> Vectors:
@@ -77,7 +73,7 @@ def _finished(frame: Frame, workload: Fused, total: Value, column: Index, positi
 def _bands(plan: TransformedPlan, algorithm: Winograd, frame: Frame, thread: Index) -> None:
     """A short last band multiplies some rows that an earlier one left, and never reads their products."""
     frame = _planes_at(plan, frame, frame.scratch + thread * plan.offsets[-1])
-    for band in frame.fn.loop(*_share(algorithm.repeats, thread, plan.schedule.threads)):
+    for band in frame.fn.loop(*even_share(algorithm.repeats, thread, plan.schedule.threads)):
         first = band * algorithm.band
         stop = minimum(first + algorithm.band, algorithm.tiles)
         _pixels_in(algorithm, frame, first, stop, first)
@@ -87,7 +83,7 @@ def _bands(plan: TransformedPlan, algorithm: Winograd, frame: Frame, thread: Ind
 
 
 def _shared_tiles(step: Callable[..., None], algorithm: Winograd, threads: int, frame: Frame, thread: Index) -> None:
-    step(algorithm, frame, *_share(algorithm.tiles, thread, threads), 0)
+    step(algorithm, frame, *even_share(algorithm.tiles, thread, threads), 0)
 
 
 def _tiles(algorithm: Winograd, frame: Frame, start: Index, stop: Index) -> Iterator[tuple[Index, Index, list[Index]]]:
@@ -173,7 +169,7 @@ def _blocks_in(algorithm: Strassen, threads: int, frame: Frame, thread: Index) -
     tables = (algorithm.tables.left, algorithm.tables.right)
     for planes, table, is_transposed in zip(algorithm.planes, tables, (matmul.ta, matmul.tb), strict=False):
         blocks = [divmod(number, side)[:: -1 if is_transposed else 1] for number in range(side * side)]
-        for row in frame.fn.loop(*_share(planes.shape[0], thread, threads)):
+        for row in frame.fn.loop(*even_share(planes.shape[0], thread, threads)):
             read = frame.pointer(planes.like.name, matmul.dtype) + row * planes.like.shape[1]
             written = frame.pointer(planes.name, matmul.dtype) + row * planes.shape[1]
             for plane, factors in enumerate(table):
@@ -185,7 +181,7 @@ def _blocks_in(algorithm: Strassen, threads: int, frame: Frame, thread: Index) -
 
 def _blocks_out(algorithm: Strassen, threads: int, frame: Frame, thread: Index) -> None:
     matmul, planes, vectors = algorithm.matmul, algorithm.planes[-1], _vectors(frame, algorithm.matmul)
-    for row in frame.fn.loop(*_share(planes.shape[0], thread, threads)):
+    for row in frame.fn.loop(*even_share(planes.shape[0], thread, threads)):
         read = frame.pointer(planes.name, matmul.dtype) + row * planes.shape[1]
         for number, factors in enumerate(algorithm.tables.results):
             down, across = divmod(number, algorithm.side)

@@ -12,7 +12,7 @@ from ...ir.expr import Expr
 from ...ir.indexing import Affine, bounds
 from ...schedules.loops.plan import LoopPlan
 from ..kernel import Frame
-from ..values import Index, both, choose, minimum
+from ..values import Index, both, choose, even_share, minimum
 from .places import Cell, Place
 from .values import TileValues
 
@@ -49,7 +49,7 @@ class _Loops:
         plan, last = self._plan, self._form.axes[-1]
         spans: dict[Expr, tuple[Index, Index]] = {axis: (0, plan.tiles(axis)) for axis in self._form.axes}
         tiles, split = plan.tiles(plan.split_axis), plan.schedule.split
-        spans[plan.split_axis] = thread * tiles // split, (thread + 1) * tiles // split
+        spans[plan.split_axis] = even_share(tiles, thread, split)
         if not (block := plan.schedule.block):
             self._level(self._form.axes, spans, [{}])
             return

@@ -5,6 +5,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ...ir.expr import Expr, nodes
@@ -148,10 +149,7 @@ class TileValues:
         """All lanes of all sums, folded in halves."""
         while len(sums) > 1:
             sums = [*sums[2:], self._combine(node, *sums[:2])]
-        total = sums[0]
-        while half := total.lanes // 2:
-            total = self._combine(node, total.shuffle(total, range(half)), total.shuffle(total, range(half, 2 * half)))
-        return total
+        return sums[0].folded(partial(self._combine, node))
 
 
 def _product_among(terms: Sequence[Expr]) -> Expr | None:

@@ -8,6 +8,7 @@ from ...ir.dtypes import DType
 from ...ir.errors import GraphError
 from ...ir.graph import Check, Tensor
 from ...ir.interpreter import constant_value
+from ..translators import Translators
 from .values import OPEN, dtype_of, integers, sizes_of
 
 _DYNAMIC = -(2**63)
@@ -71,12 +72,5 @@ class Step:
 Translator: TypeAlias = Callable[[Step], Tensor | Sequence[Tensor | None]]
 """It may give None for a result that nothing uses."""
 
-TRANSLATORS: dict[str, Translator] = {}
-
-
-def translates(*names: str) -> Callable[[Translator], Translator]:
-    def register(translator: Translator) -> Translator:
-        TRANSLATORS.update(dict.fromkeys(names, translator))
-        return translator
-
-    return register
+TRANSLATORS = Translators[Translator]()
+translates = TRANSLATORS.translates

@@ -12,6 +12,7 @@ from ...ir.dtypes import Array, DType, dtype_of
 from ...ir.errors import GraphError, quote
 from ...ir.graph import Check, Tensor
 from ...ir.interpreter import constant_value
+from ..translators import Translators
 
 _REQUIRED = object()
 
@@ -81,15 +82,8 @@ class Call:
 
 Translator: TypeAlias = Callable[[Call], Tensor | Sequence[Tensor]]
 
-TRANSLATORS: dict[str, Translator] = {}
-
-
-def translates(*operators: str) -> Callable[[Translator], Translator]:
-    def register(translator: Translator) -> Translator:
-        TRANSLATORS.update(dict.fromkeys(operators, translator))
-        return translator
-
-    return register
+TRANSLATORS = Translators[Translator]()
+translates = TRANSLATORS.translates
 
 
 def label_of(node: Any) -> str:

@@ -13,6 +13,7 @@ from ...ir.errors import Error, UnsupportedError
 from ...ir.graph import Check, Tensor
 from ..models import MALFORMED
 from ..ops.elementwise import convert
+from ..translators import Translators
 
 _DTYPES = {getattr(torch, each.numpy_name): each for each in DTYPES.values()}
 
@@ -75,15 +76,8 @@ class Call:
 Translator: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 """It takes the call, then the arguments of the operator's schema in order, with their defaults filled in."""
 
-TRANSLATORS: dict[str, Translator] = {}
-
-
-def translates(*names: str) -> Callable[[Translator], Translator]:
-    def register(translator: Translator) -> Translator:
-        TRANSLATORS.update(dict.fromkeys(names, translator))
-        return translator
-
-    return register
+TRANSLATORS = Translators[Translator]()
+translates = TRANSLATORS.translates
 
 
 def name_of(op: Any) -> str:
