@@ -34,13 +34,10 @@ test: .venv/.dev
 test-thorough: .venv/.dev
 	$(BIN)/pytest -n 2 -m thorough
 
-# mypy cannot follow the root folders' mapping to one package, so it reads them through links.
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typed && mkdir -p build/typed/tilewright
-	ln -s $(abspath $(wildcard api/*.py) $(filter-out api/,$(dir $(wildcard */__init__.py)))) build/typed/tilewright
-	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p tilewright
+	$(BIN)/mypy -p tilewright
 
 # A stopped run resumes. SEARCH=1 tunes anew; delete out/benchmarks first, or its trials count.
 benchmarks: .venv/.peers

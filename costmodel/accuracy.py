@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..ir.dtypes import Array
-from ..schedules.key import Key
+from tilewright.ir.dtypes import Array
+from tilewright.schedules.key import Key
+
 from .lessons import Course, Lesson, by_family
 from .model import CostModel
 from .prior import Prior

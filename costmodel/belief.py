@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ir.dtypes import Array
+from tilewright.ir.dtypes import Array
+
 from .lessons import scores_of
 
 _OFFSET, _SLOPE = 0.5, 0.25

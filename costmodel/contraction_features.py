@@ -6,12 +6,12 @@ a feature means the same on every shape and machine. Most are logarithms to base
 
 from math import gcd, log2, prod
 
-from ..ir.expr import operations
-from ..schedules.contraction.estimate import core_cycles, has_scattered_rows, staging_cycles
-from ..schedules.contraction.lookahead import stretch
-from ..schedules.contraction.plan import Plan, Source, registers_needed
-from ..schedules.layout import Layout, ceil_div
-from ..targets.target import CACHE_LINE
+from tilewright.ir.expr import operations
+from tilewright.schedules.contraction.estimate import core_cycles, has_scattered_rows, staging_cycles
+from tilewright.schedules.contraction.lookahead import stretch
+from tilewright.schedules.contraction.plan import Plan, Source, registers_needed
+from tilewright.schedules.layout import Layout, ceil_div
+from tilewright.targets.target import CACHE_LINE
 
 ALGORITHM_GAIN = "algorithm gain"
 """The logarithm of another algorithm's estimated speed over the direct one's. It adds to the prior's score."""

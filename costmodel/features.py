@@ -5,19 +5,20 @@ from functools import singledispatch
 from math import gcd, log, log2, prod
 from typing import Any
 
-from ..ir.attention import Attention
-from ..ir.contraction import Contraction
-from ..ir.custom import Custom
-from ..ir.indexing import offset
-from ..ir.nest import Nest
-from ..schedules.algorithms.plans import LibraryPlan, TransformedPlan
-from ..schedules.attention.plan import AttentionPlan
-from ..schedules.contraction.plan import Plan
-from ..schedules.gpu.plan import GpuPlan
-from ..schedules.layout import ceil_div
-from ..schedules.loops.estimate import loop_costs
-from ..schedules.loops.form import form_of
-from ..schedules.loops.plan import LoopPlan
+from tilewright.ir.attention import Attention
+from tilewright.ir.contraction import Contraction
+from tilewright.ir.custom import Custom
+from tilewright.ir.indexing import offset
+from tilewright.ir.nest import Nest
+from tilewright.schedules.algorithms.plans import LibraryPlan, TransformedPlan
+from tilewright.schedules.attention.plan import AttentionPlan
+from tilewright.schedules.contraction.plan import Plan
+from tilewright.schedules.gpu.plan import GpuPlan
+from tilewright.schedules.layout import ceil_div
+from tilewright.schedules.loops.estimate import loop_costs
+from tilewright.schedules.loops.form import form_of
+from tilewright.schedules.loops.plan import LoopPlan
+
 from .contraction_features import ALGORITHM_GAIN, contraction_features
 from .gpu_features import gpu_features
 

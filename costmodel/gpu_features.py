@@ -2,12 +2,12 @@
 
 from math import gcd, log2
 
-from ..schedules.gpu.estimate import product_costs
-from ..schedules.gpu.loops import LoopStep
-from ..schedules.gpu.plan import GpuPlan, register_limit, resident_blocks
-from ..schedules.gpu.product import Feed, ProductStep
-from ..schedules.layout import ceil_div, round_up
-from ..targets.gpus import WARP, GpuTarget
+from tilewright.schedules.gpu.estimate import product_costs
+from tilewright.schedules.gpu.loops import LoopStep
+from tilewright.schedules.gpu.plan import GpuPlan, register_limit, resident_blocks
+from tilewright.schedules.gpu.product import Feed, ProductStep
+from tilewright.schedules.layout import ceil_div, round_up
+from tilewright.targets.gpus import WARP, GpuTarget
 
 _LOOP_REGISTERS = 32
 

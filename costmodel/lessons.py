@@ -7,11 +7,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..backends.registry import space_for
-from ..ir.dtypes import Array
-from ..schedules.key import Key
-from ..schedules.knobs import Knobs
-from ..schedules.space import Space
+from tilewright.backends.registry import space_for
+from tilewright.ir.dtypes import Array
+from tilewright.schedules.key import Key
+from tilewright.schedules.knobs import Knobs
+from tilewright.schedules.space import Space
+
 from .features import features, traits
 
 FLOOR = math.log(0.4)

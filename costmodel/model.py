@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from ..ir.dtypes import Array
-from ..schedules.key import Key
+from tilewright.ir.dtypes import Array
+from tilewright.schedules.key import Key
+
 from .contraction_features import ALGORITHM_GAIN
 from .lessons import Course, Lesson, Table
 from .prior import Prior

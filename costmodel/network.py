@@ -5,7 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from ..ir.dtypes import Array
+from tilewright.ir.dtypes import Array
+
 from .lessons import Course, Table
 
 MEMBERS = 5

@@ -12,14 +12,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..backends.registry import backend_for, space_for
-from ..ir.errors import ScheduleError
-from ..ir.spec import parse_spec
-from ..ir.text import write_file
-from ..schedules.key import Key, Setting
-from ..schedules.knobs import Knobs
-from ..targets.lookup import resolve_target
-from ..targets.target import Caches
+from tilewright.backends.registry import backend_for, space_for
+from tilewright.ir.errors import ScheduleError
+from tilewright.ir.spec import parse_spec
+from tilewright.ir.text import write_file
+from tilewright.schedules.key import Key, Setting
+from tilewright.schedules.knobs import Knobs
+from tilewright.targets.lookup import resolve_target
+from tilewright.targets.target import Caches
+
 from .lessons import Course, Lesson, by_family
 from .network import Network
 

@@ -6,17 +6,18 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from ..backends.registry import backend_for, space_for
-from ..compiler.lookup import Choice
-from ..database.records import key_columns
-from ..ir.errors import Error
-from ..ir.graph import Graph
-from ..ir.units import gflops
-from ..ir.workload import Workload
-from ..measure.verdict import relative_time
-from ..measure.worker import Lost, Worker
-from ..schedules.key import Key, Setting
-from ..targets.target import CpuTarget
+from tilewright.backends.registry import backend_for, space_for
+from tilewright.compiler.lookup import Choice
+from tilewright.database.records import key_columns
+from tilewright.ir.errors import Error
+from tilewright.ir.graph import Graph
+from tilewright.ir.units import gflops
+from tilewright.ir.workload import Workload
+from tilewright.measure.verdict import relative_time
+from tilewright.measure.worker import Lost, Worker
+from tilewright.schedules.key import Key, Setting
+from tilewright.targets.target import CpuTarget
+
 from .contest import DEFAULT, FAIR_ENVIRONMENT, OURS, Outcome, contest
 from .device_contest import device_contest
 from .model_contest import WholeModel, model_contest

@@ -14,20 +14,21 @@ from pathlib import Path
 
 import numpy as np
 
-from ..backends.cpu import CpuDevice
-from ..backends.protocols import Artifact, Timer
-from ..backends.verify import Verifier
-from ..codegen.probes import generate_peak, peak_flops
-from ..ir.dtypes import F32, F64, DType
-from ..ir.errors import Error
-from ..ir.matmul import Matmul
-from ..ir.reference import agrees, expectation, sample_inputs
-from ..measure.rig import Rig
-from ..measure.timing import Stopwatch, turning_order
-from ..runtime.buffers import address_of, aligned_copy
-from ..runtime.timer import NativeTimer
-from ..schedules.key import Key
-from ..targets.host import host_target
+from tilewright.backends.cpu import CpuDevice
+from tilewright.backends.protocols import Artifact, Timer
+from tilewright.backends.verify import Verifier
+from tilewright.codegen.probes import generate_peak, peak_flops
+from tilewright.ir.dtypes import F32, F64, DType
+from tilewright.ir.errors import Error
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.reference import agrees, expectation, sample_inputs
+from tilewright.measure.rig import Rig
+from tilewright.measure.timing import Stopwatch, turning_order
+from tilewright.runtime.buffers import address_of, aligned_copy
+from tilewright.runtime.timer import NativeTimer
+from tilewright.schedules.key import Key
+from tilewright.targets.host import host_target
+
 from .peers.blas import peer_kernels
 from .peers.frameworks import Contestant, framework_contestants
 

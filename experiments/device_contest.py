@@ -5,18 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..backends.cuda import CudaBackend, CudaDevice
-from ..backends.protocols import Artifact, Executable
-from ..backends.registry import device_for
-from ..backends.verify import Verifier
-from ..ir.dtypes import BF16, F16, F32, F64, INT8, INT32
-from ..ir.errors import DeviceError, Error
-from ..ir.indexing import load
-from ..ir.loops import Loops
-from ..ir.matmul import Matmul
-from ..ir.nest import Nest
-from ..measure.rig import Rig
-from ..schedules.key import Key
+from tilewright.backends.cuda import CudaBackend, CudaDevice
+from tilewright.backends.protocols import Artifact, Executable
+from tilewright.backends.registry import device_for
+from tilewright.backends.verify import Verifier
+from tilewright.ir.dtypes import BF16, F16, F32, F64, INT8, INT32
+from tilewright.ir.errors import DeviceError, Error
+from tilewright.ir.indexing import load
+from tilewright.ir.loops import Loops
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.nest import Nest
+from tilewright.measure.rig import Rig
+from tilewright.schedules.key import Key
+
 from .contest import Outcome, our_contestants, take_turns
 from .peers.frameworks import Contestant
 

@@ -10,25 +10,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..backends.protocols import Artifact
-from ..backends.registry import space_for
-from ..compiler.lookup import look_up
-from ..costmodel.prior import NO_PRIOR, shipped_prior
-from ..database.records import Measurement
-from ..database.store import Store
-from ..ir.errors import Error
-from ..measure.results import Timing
-from ..measure.runner import Runner
-from ..measure.verdict import relative_time
-from ..schedules.key import Key
-from ..schedules.knobs import Knobs
-from ..tuner.campaign import Budget, Campaign
-from ..tuner.experience import Experience
-from ..tuner.predict import predict
-from ..tuner.progress import Progress
-from ..tuner.referee import FINALISTS
-from ..tuner.standing import Standing
-from ..tuner.task import Task
+from tilewright.backends.protocols import Artifact
+from tilewright.backends.registry import space_for
+from tilewright.compiler.lookup import look_up
+from tilewright.costmodel.prior import NO_PRIOR, shipped_prior
+from tilewright.database.records import Measurement
+from tilewright.database.store import Store
+from tilewright.ir.errors import Error
+from tilewright.measure.results import Timing
+from tilewright.measure.runner import Runner
+from tilewright.measure.verdict import relative_time
+from tilewright.schedules.key import Key
+from tilewright.schedules.knobs import Knobs
+from tilewright.tuner.campaign import Budget, Campaign
+from tilewright.tuner.experience import Experience
+from tilewright.tuner.predict import predict
+from tilewright.tuner.progress import Progress
+from tilewright.tuner.referee import FINALISTS
+from tilewright.tuner.standing import Standing
+from tilewright.tuner.task import Task
+
 from .curves import CHECKPOINTS, UNAIDED, Step
 
 TRIALS = {"guided": 128, UNAIDED: 128, "tpe": 256, "random": 512}

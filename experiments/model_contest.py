@@ -8,20 +8,21 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..backends.registry import space_for
-from ..compiler.lookup import Choice
-from ..compiler.model import Model
-from ..compiler.pipeline import optimise
-from ..compiler.program import Program
-from ..frontends.models import open_model
-from ..ir.allowance import Allowance
-from ..ir.dtypes import F32
-from ..ir.errors import Error
-from ..ir.interpreter import example_inputs
-from ..ir.operand import Operand
-from ..ir.workload import Workload
-from ..measure.timing import timed
-from ..schedules.key import Setting
+from tilewright.backends.registry import space_for
+from tilewright.compiler.lookup import Choice
+from tilewright.compiler.model import Model
+from tilewright.compiler.pipeline import optimise
+from tilewright.compiler.program import Program
+from tilewright.frontends.models import open_model
+from tilewright.ir.allowance import Allowance
+from tilewright.ir.dtypes import F32
+from tilewright.ir.errors import Error
+from tilewright.ir.interpreter import example_inputs
+from tilewright.ir.operand import Operand
+from tilewright.ir.workload import Workload
+from tilewright.measure.timing import timed
+from tilewright.schedules.key import Setting
+
 from .contest import DEFAULT, OURS, Outcome, run_rounds
 
 AGREEMENT = 1e-4

@@ -7,13 +7,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ..costmodel.accuracy import Accuracy, cross_validate
-from ..costmodel.lessons import Lesson
-from ..costmodel.prior import shipped_prior
-from ..database import queries
-from ..database.lessons import Archive
-from ..database.records import key_columns
-from ..database.store import Store
+from tilewright.costmodel.accuracy import Accuracy, cross_validate
+from tilewright.costmodel.lessons import Lesson
+from tilewright.costmodel.prior import shipped_prior
+from tilewright.database import queries
+from tilewright.database.lessons import Archive
+from tilewright.database.records import key_columns
+from tilewright.database.store import Store
+
 from .style import DEFAULT, INK, TUNED, styled
 
 MAX_TRIALS = 40_000

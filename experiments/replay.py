@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ..backends.registry import space_for
-from ..costmodel.prior import NO_PRIOR, shipped_prior
-from ..database.store import Store
-from ..ir.dtypes import Array
-from ..schedules.key import Key
-from ..schedules.knobs import Knobs
-from ..schedules.space import Space
-from ..tuner.experience import Experience
-from ..tuner.guide import Guide
-from ..tuner.search import Search, next_batch
+from tilewright.backends.registry import space_for
+from tilewright.costmodel.prior import NO_PRIOR, shipped_prior
+from tilewright.database.store import Store
+from tilewright.ir.dtypes import Array
+from tilewright.schedules.key import Key
+from tilewright.schedules.knobs import Knobs
+from tilewright.schedules.space import Space
+from tilewright.tuner.experience import Experience
+from tilewright.tuner.guide import Guide
+from tilewright.tuner.search import Search, next_batch
+
 from .curves import CHECKPOINTS, UNAIDED, Step
 
 _TURN = 24

@@ -11,22 +11,23 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from ..backends.registry import backend_for, runs_here
-from ..compiler.lookup import look_up
-from ..costmodel.importance import knob_importance
-from ..database import queries
-from ..database.records import Record, read_knobs
-from ..database.store import Store
-from ..ir.errors import Error, ScheduleError
-from ..ir.spec import parse_spec
-from ..ir.units import gflops, show_seconds
-from ..ir.workload import Workload
-from ..measure.runner import check_memory
-from ..schedules.families import show_schedule
-from ..schedules.goal import Goal
-from ..schedules.key import Key, Setting
-from ..targets.host import host_target
-from ..targets.limits import usable_cores
+from tilewright.backends.registry import backend_for, runs_here
+from tilewright.compiler.lookup import look_up
+from tilewright.costmodel.importance import knob_importance
+from tilewright.database import queries
+from tilewright.database.records import Record, read_knobs
+from tilewright.database.store import Store
+from tilewright.ir.errors import Error, ScheduleError
+from tilewright.ir.spec import parse_spec
+from tilewright.ir.units import gflops, show_seconds
+from tilewright.ir.workload import Workload
+from tilewright.measure.runner import check_memory
+from tilewright.schedules.families import show_schedule
+from tilewright.schedules.goal import Goal
+from tilewright.schedules.key import Key, Setting
+from tilewright.targets.host import host_target
+from tilewright.targets.limits import usable_cores
+
 from .bench import Comparison, compare, mean_speedup, name_of_peers
 from .model_report import assess, model_plot
 from .roofline import Point, measure_roofs, roofline_plot

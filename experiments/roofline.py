@@ -8,14 +8,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from ..backends.cpu import CpuDevice
-from ..codegen.probes import generate_peak, generate_stream, peak_flops
-from ..ir.dtypes import F32, Array
-from ..ir.workload import Workload
-from ..measure.timing import Stopwatch
-from ..schedules.key import Setting
-from ..schedules.layout import round_up
-from ..targets.target import CpuTarget
+from tilewright.backends.cpu import CpuDevice
+from tilewright.codegen.probes import generate_peak, generate_stream, peak_flops
+from tilewright.ir.dtypes import F32, Array
+from tilewright.ir.workload import Workload
+from tilewright.measure.timing import Stopwatch
+from tilewright.schedules.key import Setting
+from tilewright.schedules.layout import round_up
+from tilewright.targets.target import CpuTarget
+
 from .style import DEFAULT, INK, TUNED, styled
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ..schedules.layout import ceil_div
+from tilewright.schedules.layout import ceil_div
+
 from .style import DEFAULT, INK, TUNED, styled
 
 _COLUMNS = 3

@@ -5,12 +5,12 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ..frontends.suites import SUITES, suite
-from ..ir.conv2d import Conv2d
-from ..ir.dtypes import F32
-from ..ir.matmul import Matmul
-from ..ir.spec import parse_spec
-from ..ir.workload import Workload
+from tilewright.frontends.suites import SUITES, suite
+from tilewright.ir.conv2d import Conv2d
+from tilewright.ir.dtypes import F32
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.spec import parse_spec
+from tilewright.ir.workload import Workload
 
 MAX_FLOPS = 3e9
 MAX_BYTES = 40 << 20

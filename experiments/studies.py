@@ -8,18 +8,19 @@ from typing import Annotated
 
 import typer
 
-from ..backends.registry import backend_for
-from ..costmodel.model import on_one_thread
-from ..costmodel.prior import NO_PRIOR
-from ..database.lessons import Archive
-from ..database.store import Store
-from ..frontends.sources import read_sources
-from ..ir.text import write_file
-from ..measure.runner import Runner
-from ..schedules.key import Key, Setting
-from ..tuner.experience import Experience
-from ..tuner.standing import Standing
-from ..tuner.task import Task
+from tilewright.backends.registry import backend_for
+from tilewright.costmodel.model import on_one_thread
+from tilewright.costmodel.prior import NO_PRIOR
+from tilewright.database.lessons import Archive
+from tilewright.database.store import Store
+from tilewright.frontends.sources import read_sources
+from tilewright.ir.text import write_file
+from tilewright.measure.runner import Runner
+from tilewright.schedules.key import Key, Setting
+from tilewright.tuner.experience import Experience
+from tilewright.tuner.standing import Standing
+from tilewright.tuner.task import Task
+
 from . import live_study
 from . import replay as replaying
 from .curves import COLOURS, Step, curves_plot, describe_curves, mean_curve

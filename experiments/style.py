@@ -8,8 +8,8 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from ..ir.errors import Error, quote
-from ..ir.text import write_file
+from tilewright.ir.errors import Error, quote
+from tilewright.ir.text import write_file
 
 FORMATS = ("png", "svg", "pdf")
 

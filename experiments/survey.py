@@ -8,19 +8,20 @@ from typing import Annotated
 
 import typer
 
-from ..costmodel.accuracy import MIN_TRIALS
-from ..costmodel.prior import FOLDER, Prior, Survey, shipped_prior
-from ..database import queries
-from ..database.lessons import Archive
-from ..database.records import read_knobs, this_machine
-from ..database.store import Store
-from ..ir.errors import Error
-from ..measure.runner import Runner
-from ..schedules.key import Key, Setting
-from ..targets.host import host_target
-from ..tuner.experience import Experience
-from ..tuner.standing import Standing
-from ..tuner.task import Task
+from tilewright.costmodel.accuracy import MIN_TRIALS
+from tilewright.costmodel.prior import FOLDER, Prior, Survey, shipped_prior
+from tilewright.database import queries
+from tilewright.database.lessons import Archive
+from tilewright.database.records import read_knobs, this_machine
+from tilewright.database.store import Store
+from tilewright.ir.errors import Error
+from tilewright.measure.runner import Runner
+from tilewright.schedules.key import Key, Setting
+from tilewright.targets.host import host_target
+from tilewright.tuner.experience import Experience
+from tilewright.tuner.standing import Standing
+from tilewright.tuner.task import Task
+
 from .spread import KINDS, spread
 
 GUIDED, TOTAL = 22, 30

@@ -7,10 +7,11 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import contextmanager
 from typing import Any, Self
 
-from ..ir.errors import ClusterError, Error
-from ..schedules.key import Setting
-from ..targets.lookup import resolve_target
-from ..targets.target import Target
+from tilewright.ir.errors import ClusterError, Error
+from tilewright.schedules.key import Setting
+from tilewright.targets.lookup import resolve_target
+from tilewright.targets.target import Target
+
 from .runner import OutOfTimeError
 from .station import CONNECT_SECONDS, NAME, Report, at_station, dask_module, offer, parse_address
 

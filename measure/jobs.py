@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from functools import cache
 
-from ..backends.protocols import Artifact
-from ..backends.registry import backend_for, device_for
-from ..backends.verify import Verifier
-from ..schedules.key import Key, Setting
-from ..schedules.knobs import Knobs
-from ..targets.target import CpuTarget
+from tilewright.backends.protocols import Artifact
+from tilewright.backends.registry import backend_for, device_for
+from tilewright.backends.verify import Verifier
+from tilewright.schedules.key import Key, Setting
+from tilewright.schedules.knobs import Knobs
+from tilewright.targets.target import CpuTarget
+
 from .results import Failure, Timing
 from .rig import Rig
 from .timing import Clock, Stopwatch

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..ir.dtypes import Array
+from tilewright.ir.dtypes import Array
 
 STATUSES = ("ok", "wrong", "crash", "timeout", "compile-error")
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..backends.protocols import Artifact, Buffer, Device
-from ..ir.dtypes import F32, Array
-from ..ir.operand import Operand
-from ..ir.reference import sample
-from ..schedules.key import Key
-from ..schedules.layout import round_up
-from ..targets.target import CACHE_LINE
+from tilewright.backends.protocols import Artifact, Buffer, Device
+from tilewright.ir.dtypes import F32, Array
+from tilewright.ir.operand import Operand
+from tilewright.ir.reference import sample
+from tilewright.schedules.key import Key
+from tilewright.schedules.layout import round_up
+from tilewright.targets.target import CACHE_LINE
 
 NUMPY_OFFSET = 16
 """How far past a cache line NumPy's arrays usually begin. Some schedules lose a third of their speed there."""

@@ -8,12 +8,13 @@ from multiprocessing.connection import wait
 from types import TracebackType
 from typing import Any, Self
 
-from ..backends.protocols import Artifact
-from ..ir.errors import Error
-from ..ir.loops import Loops
-from ..schedules.key import Key
-from ..schedules.knobs import Knobs
-from ..targets.limits import require_memory, usable_cores
+from tilewright.backends.protocols import Artifact
+from tilewright.ir.errors import Error
+from tilewright.ir.loops import Loops
+from tilewright.schedules.key import Key
+from tilewright.schedules.knobs import Knobs
+from tilewright.targets.limits import require_memory, usable_cores
+
 from . import jobs
 from .results import Failure, Timing
 from .rig import cold_bytes

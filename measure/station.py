@@ -16,13 +16,14 @@ from urllib.parse import urlsplit
 
 import platformdirs
 
-from ..backends.protocols import Artifact
-from ..backends.registry import backend_for
-from ..codegen.digest import generator_digest
-from ..ir.errors import ClusterError, quote
-from ..schedules.key import Key
-from ..schedules.knobs import Knobs
-from ..targets.target import Target
+from tilewright.backends.protocols import Artifact
+from tilewright.backends.registry import backend_for
+from tilewright.codegen.digest import generator_digest
+from tilewright.ir.errors import ClusterError, quote
+from tilewright.schedules.key import Key
+from tilewright.schedules.knobs import Knobs
+from tilewright.targets.target import Target
+
 from .results import Failure, Timing
 from .runner import Runner, check_memory
 

@@ -40,12 +40,11 @@ class Worker:
         ours, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # -P keeps the user's own modules off the path, so a package that was found there is named again.
-        package = Path(__file__).parents[1]
-        homes = [str(package.parent)] if (package / "__init__.py").exists() else []
+        home = Path(__file__).parents[2]
         start = f"import sys; sys.path += sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", start, str(theirs.fileno()), *homes],
+                [sys.executable, "-P", "-c", start, str(theirs.fileno()), str(home)],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,

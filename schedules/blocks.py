@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 
-from ..ir.blocks import BlockProgram, Dot, leaves
-from ..ir.contraction import SUM, Contraction
-from ..ir.custom import Custom
-from ..ir.expr import Expr, axis, symbol
-from ..ir.indexing import Affine, load, offset
-from ..ir.operand import Operand
-from ..targets.target import CACHE_LINE, CpuTarget
+from tilewright.ir.blocks import BlockProgram, Dot, leaves
+from tilewright.ir.contraction import SUM, Contraction
+from tilewright.ir.custom import Custom
+from tilewright.ir.expr import Expr, axis, symbol
+from tilewright.ir.indexing import Affine, load, offset
+from tilewright.ir.operand import Operand
+from tilewright.targets.target import CACHE_LINE, CpuTarget
+
 from .choices import ChoiceMenu, Choices
 from .contraction.menu import ContractionMenu
 from .contraction.plan import Plan

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
 
-from ..ir.errors import ScheduleError, quote
-from ..ir.operand import Operand
+from tilewright.ir.errors import ScheduleError, quote
+from tilewright.ir.operand import Operand
+
 from .knobs import Knobs
 from .menu import Chosen, Wish
 from .space import Space

@@ -3,7 +3,8 @@
 import contextlib
 import json
 
-from ..ir.errors import ScheduleError
+from tilewright.ir.errors import ScheduleError
+
 from .algorithms.plans import AlgorithmSchedule
 from .attention.plan import AttentionSchedule
 from .choices import Choices

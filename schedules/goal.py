@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from ..ir.arguments import one_of
-from ..ir.units import parse_bytes
+from tilewright.ir.arguments import one_of
+from tilewright.ir.units import parse_bytes
 
 OBJECTIVES = ("latency", "memory")
 

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from ..ir.arguments import one_of, whole_number
-from ..ir.workload import Workload
-from ..targets.limits import MAX_THREADS, usable_cores
-from ..targets.lookup import resolve_target
-from ..targets.target import CpuTarget, Target
+from tilewright.ir.arguments import one_of, whole_number
+from tilewright.ir.workload import Workload
+from tilewright.targets.limits import MAX_THREADS, usable_cores
+from tilewright.targets.lookup import resolve_target
+from tilewright.targets.target import CpuTarget, Target
+
 from .goal import Goal
 
 CACHE_MODES = ("hot", "cold")

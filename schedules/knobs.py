@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, Self
 
-from ..ir.errors import ScheduleError, quote
+from tilewright.ir.errors import ScheduleError, quote
 
 
 @dataclass(frozen=True)

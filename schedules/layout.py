@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ..ir.dtypes import Array
+from tilewright.ir.dtypes import Array
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, TypeAlias
 
-from ..ir.operand import Operand
+from tilewright.ir.operand import Operand
+
 from .knobs import Knobs
 from .storage import Packing
 

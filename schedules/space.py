@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from ..ir.errors import Error, ScheduleError
+from tilewright.ir.errors import Error, ScheduleError
+
 from .goal import Goal
 from .knobs import Knobs
 from .menu import WHOLE, AnyPlan, Chosen, Menu, Wish

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ir.dtypes import Array
-from ..ir.evaluate import evaluate
-from ..ir.nest import Stage
-from ..ir.operand import Operand
-from ..targets.target import CACHE_LINE
+from tilewright.ir.dtypes import Array
+from tilewright.ir.evaluate import evaluate
+from tilewright.ir.nest import Stage
+from tilewright.ir.operand import Operand
+from tilewright.targets.target import CACHE_LINE
+
 from .layout import PanelPacking, round_up
 
 

@@ -6,9 +6,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..database.records import new_record, this_machine
-from ..database.store import Store
-from ..measure.runner import OutOfTimeError, Runner
+from tilewright.database.records import new_record, this_machine
+from tilewright.database.store import Store
+from tilewright.measure.runner import OutOfTimeError, Runner
+
 from .experience import Experience
 from .progress import Progress
 from .standing import Standing

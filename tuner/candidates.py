@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..costmodel.belief import Points
-from ..costmodel.lessons import describe
-from ..costmodel.model import CostModel
-from ..ir.dtypes import Array
-from ..schedules.key import Key
-from ..schedules.knobs import Knobs
-from ..schedules.space import Space
+from tilewright.costmodel.belief import Points
+from tilewright.costmodel.lessons import describe
+from tilewright.costmodel.model import CostModel
+from tilewright.ir.dtypes import Array
+from tilewright.schedules.key import Key
+from tilewright.schedules.knobs import Knobs
+from tilewright.schedules.space import Space
 
 
 class Candidates:

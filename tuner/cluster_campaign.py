@@ -8,10 +8,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from ..database.records import Measurement
-from ..measure.cluster import Cluster
-from ..measure.station import Report
-from ..schedules.knobs import Knobs
+from tilewright.database.records import Measurement
+from tilewright.measure.cluster import Cluster
+from tilewright.measure.station import Report
+from tilewright.schedules.knobs import Knobs
+
 from .campaign import TURN_TRIALS, Campaign, expected_saving
 from .referee import RACE_SECONDS, LineUp
 from .search import Search

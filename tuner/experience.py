@@ -3,14 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from ..costmodel.lessons import Lesson, by_family, distance
-from ..costmodel.model import CostModel, on_one_thread
-from ..costmodel.prior import Prior
-from ..database.lessons import Archive, Shelf, legal_times
-from ..database.store import Store
-from ..schedules.key import Key
-from ..schedules.knobs import Knobs
-from ..schedules.space import Space
+from tilewright.costmodel.lessons import Lesson, by_family, distance
+from tilewright.costmodel.model import CostModel, on_one_thread
+from tilewright.costmodel.prior import Prior
+from tilewright.database.lessons import Archive, Shelf, legal_times
+from tilewright.database.store import Store
+from tilewright.schedules.key import Key
+from tilewright.schedules.knobs import Knobs
+from tilewright.schedules.space import Space
+
 from .guide import Advice
 
 FIRST_ROWS, ROWS_PER_TRIAL, MAX_ROWS = 600, 4, 200_000

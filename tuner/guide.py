@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..costmodel.belief import Belief
-from ..costmodel.model import CostModel
-from ..ir.dtypes import Array
-from ..schedules.key import Key
-from ..schedules.knobs import Knobs
-from ..schedules.space import Space
+from tilewright.costmodel.belief import Belief
+from tilewright.costmodel.model import CostModel
+from tilewright.ir.dtypes import Array
+from tilewright.schedules.key import Key
+from tilewright.schedules.knobs import Knobs
+from tilewright.schedules.space import Space
+
 from .candidates import Candidates
 
 OPENING = 10

@@ -6,15 +6,15 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ..backends.registry import backend_for
-from ..codegen.probes import ANCHOR_VERSION
-from ..database.records import Record, goal_columns, key_columns, read_knobs, write_schedule
-from ..database.schema import counts_within
-from ..database.store import KEY_OF, Store
-from ..ir.errors import ScheduleError
-from ..schedules.key import Key
-from ..schedules.knobs import Knobs
-from ..schedules.space import Space
+from tilewright.backends.registry import backend_for
+from tilewright.codegen.probes import ANCHOR_VERSION
+from tilewright.database.records import Record, goal_columns, key_columns, read_knobs, write_schedule
+from tilewright.database.schema import counts_within
+from tilewright.database.store import KEY_OF, Store
+from tilewright.ir.errors import ScheduleError
+from tilewright.schedules.key import Key
+from tilewright.schedules.knobs import Knobs
+from tilewright.schedules.space import Space
 
 LESSONS = 200
 """The search learns from this many of the fastest trials, and as many of the latest."""

@@ -3,12 +3,13 @@
 import random
 from collections.abc import Iterator, Sequence
 
-from ..backends.registry import space_for
-from ..costmodel.model import on_one_thread
-from ..costmodel.prior import shipped_prior
-from ..database.records import new_record, prediction, this_machine
-from ..database.store import Store
-from ..schedules.knobs import Knobs
+from tilewright.backends.registry import space_for
+from tilewright.costmodel.model import on_one_thread
+from tilewright.costmodel.prior import shipped_prior
+from tilewright.database.records import new_record, prediction, this_machine
+from tilewright.database.store import Store
+from tilewright.schedules.knobs import Knobs
+
 from .experience import FIRST_ROWS, Experience
 from .guide import Guide
 from .history import History

@@ -11,10 +11,11 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 
-from ..database.records import Measurement
-from ..ir.units import gflops, show_duration, show_seconds
-from ..measure.results import Failure
-from ..schedules.knobs import Knobs
+from tilewright.database.records import Measurement
+from tilewright.ir.units import gflops, show_duration, show_seconds
+from tilewright.measure.results import Failure
+from tilewright.schedules.knobs import Knobs
+
 from .standing import Standing
 
 REDRAW_SECONDS = 0.25

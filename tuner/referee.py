@@ -5,16 +5,17 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..backends.protocols import Artifact
-from ..database.queries import is_stale
-from ..database.records import Measurement, goal_columns, to_json
-from ..database.store import Store
-from ..measure.results import Failure, Timing
-from ..measure.runner import Runner
-from ..measure.timing import LONG_CALL, MIN_RACE_ROUNDS
-from ..measure.verdict import beats, relative_time
-from ..schedules.key import Key
-from ..schedules.knobs import Knobs
+from tilewright.backends.protocols import Artifact
+from tilewright.database.queries import is_stale
+from tilewright.database.records import Measurement, goal_columns, to_json
+from tilewright.database.store import Store
+from tilewright.measure.results import Failure, Timing
+from tilewright.measure.runner import Runner
+from tilewright.measure.timing import LONG_CALL, MIN_RACE_ROUNDS
+from tilewright.measure.verdict import beats, relative_time
+from tilewright.schedules.key import Key
+from tilewright.schedules.knobs import Knobs
+
 from .history import History
 
 FINALISTS = 4

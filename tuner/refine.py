@@ -8,23 +8,24 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..backends.registry import device_for, space_for
-from ..compiler.lookup import Choice, look_up
-from ..compiler.model import Model
-from ..compiler.offload import model_for
-from ..compiler.program import Program
-from ..database.records import Measurement, goal_columns
-from ..database.store import Store
-from ..ir.errors import OperandError
-from ..ir.graph import Graph
-from ..ir.interpreter import example_inputs
-from ..ir.units import show_seconds
-from ..ir.workload import Workload
-from ..measure.results import Timing
-from ..measure.timing import MIN_RACE_ROUNDS, Clock, Stopwatch, timed
-from ..measure.verdict import beats, relative_time
-from ..schedules.key import Key, Setting
-from ..schedules.knobs import Knobs
+from tilewright.backends.registry import device_for, space_for
+from tilewright.compiler.lookup import Choice, look_up
+from tilewright.compiler.model import Model
+from tilewright.compiler.offload import model_for
+from tilewright.compiler.program import Program
+from tilewright.database.records import Measurement, goal_columns
+from tilewright.database.store import Store
+from tilewright.ir.errors import OperandError
+from tilewright.ir.graph import Graph
+from tilewright.ir.interpreter import example_inputs
+from tilewright.ir.units import show_seconds
+from tilewright.ir.workload import Workload
+from tilewright.measure.results import Timing
+from tilewright.measure.timing import MIN_RACE_ROUNDS, Clock, Stopwatch, timed
+from tilewright.measure.verdict import beats, relative_time
+from tilewright.schedules.key import Key, Setting
+from tilewright.schedules.knobs import Knobs
+
 from .history import History
 
 RUNNERS_UP = 3

@@ -14,9 +14,10 @@ import optuna
 from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from ..costmodel.model import on_one_thread
-from ..schedules.knobs import Knobs
-from ..schedules.space import Space
+from tilewright.costmodel.model import on_one_thread
+from tilewright.schedules.knobs import Knobs
+from tilewright.schedules.space import Space
+
 from .guide import Guide
 
 _REPEATS = 12

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..schedules.key import Key
+from tilewright.schedules.key import Key
 
 
 @dataclass(eq=False)

@@ -7,15 +7,16 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..backends.protocols import Artifact
-from ..backends.registry import space_for
-from ..costmodel.model import on_one_thread
-from ..database.queries import gain, is_stale
-from ..database.records import Measurement
-from ..database.store import Store
-from ..measure.results import Failure, Timing
-from ..measure.runner import Runner
-from ..schedules.knobs import Knobs
+from tilewright.backends.protocols import Artifact
+from tilewright.backends.registry import space_for
+from tilewright.costmodel.model import on_one_thread
+from tilewright.database.queries import gain, is_stale
+from tilewright.database.records import Measurement
+from tilewright.database.store import Store
+from tilewright.measure.results import Failure, Timing
+from tilewright.measure.runner import Runner
+from tilewright.schedules.knobs import Knobs
+
 from .experience import Experience
 from .guide import Guide
 from .history import History

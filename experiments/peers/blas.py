@@ -7,15 +7,15 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from ...codegen.builder import Module
-from ...codegen.contraction.library import PREFIX, call_blas, routine_name
-from ...codegen.kernel import ENTRY, Frame
-from ...codegen.values import PTR, VOID
-from ...ir.matmul import Matmul
-from ...runtime.blas import installed
-from ...runtime.loader import Loaded, load_module
-from ...schedules.storage import Storage
-from ...targets.host import host_target
+from tilewright.codegen.builder import Module
+from tilewright.codegen.contraction.library import PREFIX, call_blas, routine_name
+from tilewright.codegen.kernel import ENTRY, Frame
+from tilewright.codegen.values import PTR, VOID
+from tilewright.ir.matmul import Matmul
+from tilewright.runtime.blas import installed
+from tilewright.runtime.loader import Loaded, load_module
+from tilewright.schedules.storage import Storage
+from tilewright.targets.host import host_target
 
 XSMM_LIMIT = 64**3
 """Multiply-adds. Beyond so many, libxsmm itself calls BLAS."""

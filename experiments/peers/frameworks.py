@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.dtypes import Array
-from ...ir.errors import Error
-from ...ir.loops import Loops
-from ...ir.reference import reference, sample_inputs
-from ...ir.workload import Fused
-from ...measure.timing import timed
-from ...schedules.key import Key
+from tilewright.ir.dtypes import Array
+from tilewright.ir.errors import Error
+from tilewright.ir.loops import Loops
+from tilewright.ir.reference import reference, sample_inputs
+from tilewright.ir.workload import Fused
+from tilewright.measure.timing import timed
+from tilewright.schedules.key import Key
 
 _PEERS = {".torch_peer": ("torch",), ".ort_peer": ("onnx", "onnxruntime")}
 

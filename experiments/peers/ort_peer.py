@@ -10,14 +10,15 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from ...ir.attention import Attention
-from ...ir.conv2d import Conv2d
-from ...ir.dtypes import F32, INT8, Array
-from ...ir.matmul import Matmul
-from ...ir.reference import from_nchw, to_nchw
-from ...ir.rows import LayerNorm, Softmax
-from ...ir.workload import Fused, Workload
-from ...runtime.buffers import aligned_copy
+from tilewright.ir.attention import Attention
+from tilewright.ir.conv2d import Conv2d
+from tilewright.ir.dtypes import F32, INT8, Array
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.reference import from_nchw, to_nchw
+from tilewright.ir.rows import LayerNorm, Softmax
+from tilewright.ir.workload import Fused, Workload
+from tilewright.runtime.buffers import aligned_copy
+
 from .frameworks import Variant
 
 NAME = "ONNX Runtime"

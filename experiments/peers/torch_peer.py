@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ...ir.attention import Attention
-from ...ir.conv2d import Conv2d
-from ...ir.dtypes import BF16, INT8, Array
-from ...ir.matmul import Matmul
-from ...ir.reference import from_nchw, to_nchw
-from ...ir.rows import LayerNorm, Softmax
-from ...ir.workload import Fused, Workload
+from tilewright.ir.attention import Attention
+from tilewright.ir.conv2d import Conv2d
+from tilewright.ir.dtypes import BF16, INT8, Array
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.reference import from_nchw, to_nchw
+from tilewright.ir.rows import LayerNorm, Softmax
+from tilewright.ir.workload import Fused, Workload
+
 from .frameworks import Variant
 
 NAME = "PyTorch"

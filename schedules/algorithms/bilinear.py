@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...ir.dtypes import Array
+from tilewright.ir.dtypes import Array
 
 Table: TypeAlias = Sequence[Sequence[float]]
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, ClassVar
 
-from ...ir.contraction import Contraction
-from ...ir.conv2d import Conv2d
-from ...ir.errors import ScheduleError
-from ...ir.matmul import Matmul
-from ...ir.workload import Workload
-from ...targets.limits import MAX_THREADS
-from ...targets.target import CpuTarget
+from tilewright.ir.contraction import Contraction
+from tilewright.ir.conv2d import Conv2d
+from tilewright.ir.errors import ScheduleError
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.workload import Workload
+from tilewright.targets.limits import MAX_THREADS
+from tilewright.targets.target import CpuTarget
+
 from ..contraction.menu import ContractionMenu
 from ..contraction.plan import Plan
 from ..contraction.schedule import Schedule

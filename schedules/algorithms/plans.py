@@ -9,14 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, reduce
 
-from ...ir.contraction import SUM, Contraction
-from ...ir.conv2d import Conv2d
-from ...ir.expr import Expr, axis, constant, symbol, where
-from ...ir.indexing import load
-from ...ir.matmul import Matmul
-from ...ir.nest import Nest, Stage
-from ...ir.operand import Operand
-from ...targets.target import CACHE_LINE, CpuTarget
+from tilewright.ir.contraction import SUM, Contraction
+from tilewright.ir.conv2d import Conv2d
+from tilewright.ir.expr import Expr, axis, constant, symbol, where
+from tilewright.ir.indexing import load
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.nest import Nest, Stage
+from tilewright.ir.operand import Operand
+from tilewright.targets.target import CACHE_LINE, CpuTarget
+
 from ..contraction.legality import legal_plan
 from ..contraction.plan import Plan
 from ..contraction.schedule import Schedule

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ...ir.attention import Attention
-from ...targets.target import CpuTarget
+from tilewright.ir.attention import Attention
+from tilewright.targets.target import CpuTarget
+
 from ..contraction.plan import registers_needed
 from ..knobs import Knobs
 from ..layout import ceil_div, round_up

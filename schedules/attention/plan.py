@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...ir.attention import Attention
-from ...ir.errors import ScheduleError
-from ...ir.expr import cast
-from ...ir.indexing import load
-from ...ir.nest import Nest, Stage
-from ...ir.operand import Operand
-from ...targets.limits import MAX_THREADS
-from ...targets.target import CACHE_LINE, CpuTarget
+from tilewright.ir.attention import Attention
+from tilewright.ir.errors import ScheduleError
+from tilewright.ir.expr import cast
+from tilewright.ir.indexing import load
+from tilewright.ir.nest import Nest, Stage
+from tilewright.ir.operand import Operand
+from tilewright.targets.limits import MAX_THREADS
+from tilewright.targets.target import CACHE_LINE, CpuTarget
+
 from ..contraction.legality import MAX_UNROLL
 from ..contraction.plan import registers_needed
 from ..knobs import Knobs

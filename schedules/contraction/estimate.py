@@ -4,7 +4,8 @@ The core is taken to do two vector multiply-accumulates, two loads of up to 32 b
 with a latency of four. That is near enough on every target to rank tiles; measurement settles the rest.
 """
 
-from ...targets.instructions import Instruction
+from tilewright.targets.instructions import Instruction
+
 from ..layout import ceil_div
 from .plan import must_pack, step_of, tile_sides
 from .product import Product

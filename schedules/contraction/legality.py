@@ -1,9 +1,10 @@
 """Which schedules the generator accepts. A stored schedule is used for as long as it passes this check."""
 
-from ...ir.contraction import Contraction
-from ...ir.errors import ScheduleError
-from ...targets.limits import MAX_THREADS
-from ...targets.target import CpuTarget
+from tilewright.ir.contraction import Contraction
+from tilewright.ir.errors import ScheduleError
+from tilewright.targets.limits import MAX_THREADS
+from tilewright.targets.target import CpuTarget
+
 from .plan import Plan, must_pack, registers_needed
 from .product import product_of
 from .schedule import ORDERS, PACKINGS, VECTOR_AXES, Schedule

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from ...ir.contraction import Contraction
-from ...targets.target import CpuTarget
+from tilewright.ir.contraction import Contraction
+from tilewright.targets.target import CpuTarget
+
 from ..knobs import Knobs
 from ..menu import Chosen, Wish
 from .defaults import starting_points

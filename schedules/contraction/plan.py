@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...ir.operand import Operand
-from ...targets.instructions import Instruction
-from ...targets.target import CACHE_LINE, CpuTarget
+from tilewright.ir.operand import Operand
+from tilewright.targets.instructions import Instruction
+from tilewright.targets.target import CACHE_LINE, CpuTarget
+
 from ..layout import Layout, PanelPacking, ceil_div, round_up
 from ..storage import Packing, Storage
 from .product import Access, Product

@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
-from ...ir import expr as ex
-from ...ir.contraction import SUM, Axes, Contraction
-from ...ir.dtypes import DTYPES, INT32, UINT32, DType
-from ...ir.expr import Expr
-from ...ir.indexing import Affine, affine, guards, load, offset, substitute
-from ...ir.nest import Nest, Stage, axes_for
-from ...targets.instructions import Instruction
+from tilewright.ir import expr as ex
+from tilewright.ir.contraction import SUM, Axes, Contraction
+from tilewright.ir.dtypes import DTYPES, INT32, UINT32, DType
+from tilewright.ir.expr import Expr
+from tilewright.ir.indexing import Affine, affine, guards, load, offset, substitute
+from tilewright.ir.nest import Nest, Stage, axes_for
+from tilewright.targets.instructions import Instruction
+
 from ..layout import ceil_div
 
 Digits: TypeAlias = tuple[tuple[int, int], ...]

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...targets.instructions import Instruction
-from ...targets.target import CpuTarget
+from tilewright.targets.instructions import Instruction
+from tilewright.targets.target import CpuTarget
+
 from ..layout import ceil_div, round_up
 from ..menu import Chosen, Wish
 from .legality import MAX_UNROLL

@@ -3,13 +3,14 @@
 import math
 from functools import cached_property
 
-from ...ir.attention import Attention
-from ...ir.contraction import SUM, Contraction
-from ...ir.expr import Expr, axis, symbol, where
-from ...ir.indexing import load
-from ...ir.operand import Operand
-from ...ir.rows import softmax
-from ...targets.gpus import GpuTarget
+from tilewright.ir.attention import Attention
+from tilewright.ir.contraction import SUM, Contraction
+from tilewright.ir.expr import Expr, axis, symbol, where
+from tilewright.ir.indexing import load
+from tilewright.ir.operand import Operand
+from tilewright.ir.rows import softmax
+from tilewright.targets.gpus import GpuTarget
+
 from ..space import Space
 from .loops import Rows, default_step
 from .plan import GpuPlan

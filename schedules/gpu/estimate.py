@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ...targets.gpus import WARP, GpuTarget
+from tilewright.targets.gpus import WARP, GpuTarget
+
 from ..layout import ceil_div
 from .plan import resident_blocks
 from .product import ProductStep

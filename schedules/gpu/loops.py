@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from ...ir.errors import ScheduleError
-from ...ir.expr import Expr, loads, nodes
-from ...ir.functions import REDUCTIONS
-from ...ir.indexing import load, offset
-from ...ir.nest import Nest
-from ...ir.operand import Operand
-from ...targets.gpus import BLOCK_THREADS, WARP, GpuTarget
+from tilewright.ir.errors import ScheduleError
+from tilewright.ir.expr import Expr, loads, nodes
+from tilewright.ir.functions import REDUCTIONS
+from tilewright.ir.indexing import load, offset
+from tilewright.ir.nest import Nest
+from tilewright.ir.operand import Operand
+from tilewright.targets.gpus import BLOCK_THREADS, WARP, GpuTarget
+
 from ..knobs import Knobs
 from ..layout import ceil_div
 from ..menu import Chosen, Wish

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ...ir.nest import Stage
-from ...ir.operand import Operand
-from ...targets.gpus import THREAD_REGISTERS, UNIT_REGISTERS, WARP, GpuTarget
+from tilewright.ir.nest import Stage
+from tilewright.ir.operand import Operand
+from tilewright.targets.gpus import THREAD_REGISTERS, UNIT_REGISTERS, WARP, GpuTarget
+
 from ..layout import round_up
 from ..storage import Packing, Storage
 

@@ -6,14 +6,15 @@ Each step along k copies a tile of each operand into shared memory, some steps a
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from ...ir.contraction import SUM, Axes, Contraction
-from ...ir.dtypes import F32
-from ...ir.errors import ScheduleError
-from ...ir.expr import Expr, axis, loads, reduce, where
-from ...ir.indexing import guards, load, offset, substitute, unravel
-from ...ir.nest import Nest, Stage
-from ...ir.operand import Operand
-from ...targets.gpus import ALIGNMENT, BLOCK_THREADS, TENSOR_INSTRUCTIONS, WARP, GpuTarget
+from tilewright.ir.contraction import SUM, Axes, Contraction
+from tilewright.ir.dtypes import F32
+from tilewright.ir.errors import ScheduleError
+from tilewright.ir.expr import Expr, axis, loads, reduce, where
+from tilewright.ir.indexing import guards, load, offset, substitute, unravel
+from tilewright.ir.nest import Nest, Stage
+from tilewright.ir.operand import Operand
+from tilewright.targets.gpus import ALIGNMENT, BLOCK_THREADS, TENSOR_INSTRUCTIONS, WARP, GpuTarget
+
 from ..knobs import Knobs
 from ..layout import ceil_div, round_up
 from .loops import Rows, default_step, extent_of

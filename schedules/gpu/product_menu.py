@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar
 
-from ...ir.contraction import Contraction
-from ...targets.gpus import ALIGNMENT, WARP, GpuTarget
+from tilewright.ir.contraction import Contraction
+from tilewright.targets.gpus import ALIGNMENT, WARP, GpuTarget
+
 from ..knobs import Knobs
 from ..layout import ceil_div
 from ..menu import Chosen, Wish

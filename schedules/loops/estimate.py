@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from ...ir.expr import Expr, cost
-from ...ir.functions import REDUCTIONS
+from tilewright.ir.expr import Expr, cost
+from tilewright.ir.functions import REDUCTIONS
+
 from ..layout import ceil_div
 from .plan import LoopPlan
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 
-from ...ir.expr import Expr, nodes, operations
-from ...ir.functions import REDUCTIONS
-from ...ir.indexing import Affine, guards, load, offset, substitute
-from ...ir.nest import Nest
-from ...ir.operand import Operand
+from tilewright.ir.expr import Expr, nodes, operations
+from tilewright.ir.functions import REDUCTIONS
+from tilewright.ir.indexing import Affine, guards, load, offset, substitute
+from tilewright.ir.nest import Nest
+from tilewright.ir.operand import Operand
 
 RESULT = "out"
 _WORTH_KEEPING = 8

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from ...ir.expr import cost
-from ...ir.nest import Nest
-from ...targets.target import CpuTarget
+from tilewright.ir.expr import cost
+from tilewright.ir.nest import Nest
+from tilewright.targets.target import CpuTarget
+
 from ..knobs import Knobs
 from ..layout import ceil_div
 from ..menu import Chosen, Wish

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...ir.errors import ScheduleError
-from ...ir.expr import Expr, nodes, operations
-from ...ir.operand import Operand
-from ...targets.limits import MAX_THREADS
-from ...targets.target import CpuTarget
+from tilewright.ir.errors import ScheduleError
+from tilewright.ir.expr import Expr, nodes, operations
+from tilewright.ir.operand import Operand
+from tilewright.targets.limits import MAX_THREADS
+from tilewright.targets.target import CpuTarget
+
 from ..knobs import Knobs
 from ..layout import ceil_div
 from ..storage import Packing, Storage

@@ -1,5 +1,0 @@
-"""`python -m tilewright`."""
-
-from .cli.main import main
-
-main()

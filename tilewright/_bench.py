@@ -1,0 +1,45 @@
+"""Benchmarking some sources, as a database would have them compiled. A model is timed as a whole."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from tilewright.backends.registry import device_for
+from tilewright.compiler.lookup import look_up
+from tilewright.database.files import database_path
+from tilewright.database.store import Store
+from tilewright.experiments.bench import Comparison, compare, compare_model
+from tilewright.frontends.models import Shapes, is_model, open_model, shapes_for
+from tilewright.frontends.sources import read_sources
+
+from ._compile import Compiler
+from ._tune import usable_keys
+
+
+def run_bench(
+    sources: Sequence[str], shapes: Shapes, compiler: Compiler, rounds: int, say: Callable[[str], None]
+) -> list[Comparison]:
+    setting, models = compiler.setting, [open_model(each) for each in sources if is_model(each)]
+    others = [each for each in sources if not is_model(each)]
+    tally = read_sources(others, None if models else shapes, allowance=compiler.allowance)
+    given = shapes_for(models, shapes if models else None)
+    device_for(setting.target)
+    programs = [compiler.program(model.specialise(given)) for model in models]
+    keys = usable_keys(tally, lambda _: [setting]) if tally.counts or not models else []
+    for message in tally.notes():
+        say(message)
+    with Store.for_reading(database_path(compiler.db), missing_ok=True) as store:
+        choices = [look_up(store, key) for key in keys]
+
+    def timed() -> Iterator[tuple[Comparison, str]]:
+        for choice, comparison in zip(choices, compare(choices, rounds), strict=True):
+            yield comparison, f" (not tuned: {choice.reason})" * choice.is_miss
+        for model, program in zip(models, programs, strict=True):
+            misses = sum(choice.is_miss for choice in program.choices.values())
+            comparison = compare_model(model.name, program.graph, program.choices, setting, rounds)
+            yield comparison, f" ({misses} of its {len(program.choices)} kernels are not tuned)" * (misses > 0)
+
+    comparisons = []
+    for comparison, remark in timed():
+        comparisons.append(comparison)
+        rate = comparison.gflops(comparison.seconds)
+        say(f"[{len(comparisons)}/{len(keys) + len(models)}] {comparison.key.workload}: {rate:.1f} GFLOP/s{remark}")
+    return comparisons

@@ -1,0 +1,121 @@
+"""`tilewright.Database`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from datetime import date
+from typing import TYPE_CHECKING, Any
+
+from tilewright.database import queries
+from tilewright.database.exports import export_lines
+from tilewright.database.files import PathLike, database_path, kind_of, output_path
+from tilewright.database.records import Record
+from tilewright.database.store import Store
+from tilewright.frontends.models import Shapes
+from tilewright.frontends.sources import Source, read_sources
+from tilewright.ir.allowance import Allowance
+from tilewright.ir.text import write_file
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Database:
+    """A tuning database, or an export of one. It holds no connection, so it always shows what is stored now."""
+
+    def __init__(self, path: PathLike | None = None) -> None:
+        self.path = database_path(path)
+        kind_of(self.path)
+
+    def best(
+        self,
+        sources: Source | Iterable[Source] | None = None,
+        *,
+        shapes: Shapes | None = None,
+        inputs: object = None,
+        operator: str | None = None,
+        target: str | None = None,
+        threads: int | None = None,
+        cache: str | None = None,
+        objective: str | None = None,
+        max_workspace: int | str | None = None,
+        since: str | date | None = None,
+        until: str | date | None = None,
+    ) -> pd.DataFrame:
+        """The winners. Each argument narrows them only if it is given."""
+        where = make_filter(
+            sources,
+            shapes,
+            inputs,
+            operator=operator,
+            target=target,
+            threads=threads,
+            cache=cache,
+            objective=objective,
+            max_workspace=max_workspace,
+            since=since,
+            until=until,
+        )
+        with Store.for_reading(self.path) as store:
+            return _frame(queries.best(store, where), queries.BEST_COLUMNS)
+
+    def trials(
+        self,
+        sources: Source | Iterable[Source] | None = None,
+        *,
+        status: str | None = None,
+        **filters: Any,
+    ) -> pd.DataFrame:
+        """Every trial, oldest first. It takes the filters of `best`, and a `status`."""
+        where = make_filter(sources, status=status, **filters)
+        with Store.for_reading(self.path) as store:
+            return _frame(queries.log(store, where), queries.LOG_COLUMNS)
+
+    def export(self, path: PathLike, sources: Source | Iterable[Source] | None = None, **filters: Any) -> int:
+        """Write the winners as sorted JSON Lines, and count them. It takes the filters of `best`."""
+        with Store.for_reading(self.path) as store:
+            where = make_filter(sources, **filters)
+            lines = export_lines(
+                [*queries.winners(store, where), *queries.overrides(store, where)], queries.machines(store)
+            )
+        write_file(output_path(path, may_be_export=True), "".join(lines).encode())
+        return len(lines)
+
+    def merge(self, *others: PathLike) -> dict[str, int]:
+        """Add all that other databases or exports hold, or nothing if one is unreadable. Counts the new records."""
+        with ExitStack() as stack:
+            stores = [stack.enter_context(Store.for_reading(database_path(other))) for other in others]
+            return stack.enter_context(Store.for_writing(self.path)).merge(stores)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"tilewright.Database({str(self.path)!r})"
+
+
+def make_filter(
+    sources: Source | Iterable[Source] | None, shapes: Shapes | None = None, inputs: object = None, **filters: Any
+) -> queries.Filter:
+    """A source stands for its workloads whether or not it was tuned with `fast` or `blas`."""
+    if sources is None:
+        return queries.Filter(**filters)
+    tally = read_sources(sources, shapes, inputs)
+    allowed = (
+        Allowance(fast, blas).workload(x) for x in tally.counts for fast in (False, True) for blas in (False, True)
+    )
+    return queries.Filter(workloads=list(map(str, dict.fromkeys([*tally.counts, *allowed]))), **filters)
+
+
+def _frame(rows: Iterable[Record], columns: Sequence[str]) -> pd.DataFrame:
+    import pandas as pd
+
+    frame = pd.DataFrame.from_records((tuple(row.values()) for row in rows), columns=list(columns))
+    frame["created"] = pd.to_datetime(frame["created"], utc=True, format="ISO8601", errors="coerce")
+    return frame.astype({"seconds": float, "ratio": float})
+
+
+def read_store(db: PathLike | None) -> Store:
+    """A named database must exist, since its absence is most likely a slip. The default one need not."""
+    return Store.for_reading(database_path(db), missing_ok=db is None)

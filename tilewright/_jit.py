@@ -1,0 +1,84 @@
+"""`tilewright.jit`."""
+
+import functools
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from tilewright.compiler.dynamic import Specialisations
+from tilewright.compiler.model import Model
+from tilewright.database.files import PathLike
+from tilewright.frontends.tracing.function import TracedFunction, is_array
+from tilewright.frontends.tracing.tracer import TRACE
+from tilewright.ir.errors import OperandError
+
+from ._compile import Compiler
+
+
+def jit(
+    function: Callable[..., Any] | None = None,
+    *,
+    db: PathLike | None = None,
+    target: str | None = None,
+    threads: int | None = None,
+    cache: str | None = None,
+    objective: str | None = None,
+    max_workspace: int | str | None = None,
+    strict: bool = False,
+    record_misses: PathLike | None = None,
+    fast: bool = False,
+    blas: bool = False,
+) -> Any:
+    """Compile a function of NumPy arrays, on its first call with each set of shapes and types.
+
+    Use it as `@tw.jit` or `@tw.jit(db="tuning.db")`. The keywords are those of `compile`. Arrays that the function
+    closes over are constants, copied when it is traced. So is any argument that is not an array.
+    """
+    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
+    return functools.partial(Jitted, compiler=compiler) if function is None else Jitted(function, compiler)
+
+
+class Jitted:
+    def __init__(self, function: Callable[..., Any], compiler: Compiler) -> None:
+        if not callable(function):
+            raise OperandError(f"jit takes a function, not {type(function).__name__}; give options by keyword")
+        functools.update_wrapper(self, function)
+        self.traced_function, self._compiler = function, compiler
+        self._models = Specialisations[tuple[Model, Callable[[Sequence[Any]], Any]]]()
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        if TRACE.get(None):  # It becomes part of the function that is being traced.
+            return self.traced_function(*arguments, **named)
+        model, rebuild = self._specialised(arguments, named)
+        results = model(*filter(is_array, (*arguments, *named.values())))
+        return rebuild(results if isinstance(results, tuple) else (results,))
+
+    def compile(self, /, *arguments: Any, **named: Any) -> Model:
+        """The model for arguments like these. It takes only the arrays among them."""
+        return self._specialised(arguments, named)[0]
+
+    def explain(self) -> str:
+        """For the arguments of the last call."""
+        return self._models.latest[0].explain() if self._models.latest else "it has not been called yet"
+
+    def __get__(self, instance: object, _: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def _specialised(
+        self, arguments: Sequence[Any], named: dict[str, Any]
+    ) -> tuple[Model, Callable[[Sequence[Any]], Any]]:
+        def trace() -> tuple[Model, Callable[[Sequence[Any]], Any]]:
+            source = TracedFunction(self.traced_function, dict([*enumerate(arguments), *named.items()]))
+            return self._compiler.model(source.specialise({}), source.name), source.rebuild
+
+        return self._models.get((*map(_signature, (*arguments, *named.values())), *named), trace)
+
+
+def _signature(value: Any) -> Hashable:
+    if is_array(value):
+        return value.shape, value.dtype
+    if isinstance(value, tuple) and not any(map(is_array, value)):
+        return tuple(map(_signature, value))
+    if not isinstance(value, Hashable) or isinstance(value, tuple) or hasattr(value, "__array__"):
+        raise OperandError(f"an argument must be a NumPy array, or hashable and hold none, not {type(value).__name__}")
+    return type(value), repr(value) if isinstance(value, float) else value

@@ -1,0 +1,178 @@
+"""`tilewright.tune`."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from tilewright.backends.registry import device_for, space_for
+from tilewright.compiler.program import keys_of
+from tilewright.database import queries
+from tilewright.database.files import PathLike, database_path
+from tilewright.database.records import goal_columns, key_columns
+from tilewright.database.store import Store
+from tilewright.frontends.models import Shapes
+from tilewright.frontends.sources import Source, read_sources
+from tilewright.frontends.tally import Tally
+from tilewright.ir.allowance import Allowance
+from tilewright.ir.arguments import one_of, whole_number
+from tilewright.ir.errors import Error
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.units import parse_duration
+from tilewright.ir.workload import Workload
+from tilewright.measure.cluster import Cluster
+from tilewright.measure.runner import Runner, check_memory
+from tilewright.runtime.blas import for_library_calls
+from tilewright.schedules.key import Key, Setting
+
+STRATEGIES = ("guided", "tpe", "random")
+DEFAULT_TRIALS = 128
+REFINING_SECONDS = 45
+
+
+def tune(
+    sources: Source | Iterable[Source],
+    *,
+    shapes: Shapes | None = None,
+    inputs: object = None,
+    constants: Mapping[str, object] | None = None,
+    db: PathLike | None = None,
+    trials: int | None = None,
+    time: str | float | timedelta | None = None,
+    strategy: str = "guided",
+    seed: int = 0,
+    target: str | None = None,
+    threads: int | None = None,
+    cache: str | None = None,
+    objective: str | None = None,
+    max_workspace: int | str | None = None,
+    cluster: str | None = None,
+    quiet: bool = False,
+    fast: bool = False,
+    blas: bool = False,
+) -> list[dict[str, Any]]:
+    """Run a campaign, or resume one, and return the winners as `tilewright best` lists them.
+
+    Every trial is stored at once, so an interrupted campaign loses nothing.
+
+    Args:
+        sources: Specs, suites (`suite:paper`), shape lists, logs, or whatever `compile` takes: one, or a list of them.
+        shapes, inputs, constants: For a model or a function, as `compile` takes them.
+        db: By default `TILEWRIGHT_DB`, or a file in the user's data folder.
+        trials: The total for each workload, stored ones included. 128 if there is no `time` either.
+            With 0, the cost model's pick is stored as a prediction, for any target.
+        time: This run's wall time, in seconds or as in `"8h"`.
+        strategy: `guided` by the cost model, or optuna's `tpe` or `random`.
+        seed: For the search. Measurements vary, so two runs still differ.
+        target: `host` (the default), or another processor or a GPU whose code this machine can run.
+        threads: By default, the cores that this process may use.
+        cache: `cold` if the weights will come from memory on every call. By default `hot`, but cold for a model
+            whose weights exceed the cache.
+        objective: `latency` (the default), or `memory` for the fastest schedule with the least workspace.
+        max_workspace: A cap on the workspace, in bytes or as in `"64K"`.
+        cluster: The address of a Dask scheduler, whose workers then make the trials. The target and the threads
+            are by default the workers'.
+        quiet: Show warnings only, and no progress.
+        fast, blas: Also try what these allow, as `compile` describes.
+    """
+    deadline = math.inf if time is None else monotonic() + parse_duration(time)
+    limit = DEFAULT_TRIALS if time is None else math.inf
+    limit = limit if trials is None else whole_number("trials", trials, 0, 10**9)
+    strategy, seed = one_of("strategy", strategy, STRATEGIES), whole_number("seed", seed, 0, 2**63 - 1)
+    flags = {
+        "target": target,
+        "threads": threads,
+        "cache": cache,
+        "objective": objective,
+        "max_workspace": max_workspace,
+    }
+    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    Setting.resolve(**given)  # Mistakes are reported before any slow step.
+    tally = read_sources(sources, shapes, inputs, constants, Allowance(bool(fast), bool(blas)))
+    with Cluster(cluster) if cluster is not None and limit else nullcontext() as remote:
+        if remote:
+            given["target"], given["threads"] = remote.settle(target, threads)
+        return _run(tally, given, database_path(db), remote, limit, deadline, strategy, seed, quiet)
+
+
+def _run(
+    tally: Tally,
+    given: Mapping[str, Any],
+    path: Path,
+    cluster: Cluster | None,
+    limit: float,
+    deadline: float,
+    strategy: str,
+    seed: int,
+    quiet: bool,
+) -> list[dict[str, Any]]:
+    setting = Setting.resolve(**given)
+    models = [(source.name, graph, keys_of(graph, setting, "cache" in given)) for source, graph in tally.models]
+    for key in (key for _, _, keys in models for key in keys.values()):
+        space_for(key)  # A model cannot do without a kernel, so one that cannot meet the goal is no mere skip.
+    # A part of the time is kept for timing whole models, which only this machine can do.
+    refined = [] if cluster else models
+    searching = deadline - (min(REFINING_SECONDS, 0.15 * (deadline - monotonic())) if refined else 0)
+
+    def settings_of(workload: Workload) -> list[Setting]:
+        """A recorded miss is tuned as it was missed, except where the caller says otherwise."""
+        missed = sorted(tally.missed_with.get(workload, ()), key=str)
+        in_models = [keys[workload].setting for _, _, keys in models if workload in keys]
+        return [*(Setting.resolve(**{**each._asdict(), **given}) for each in missed), *in_models] or [setting]
+
+    keys = usable_keys(tally, settings_of, measures=limit > 0 and not cluster)
+
+    with Store.for_writing(path) as store, Runner() as runner:
+        # optuna takes a second to import, so mistakes are reported first.
+        from tilewright.costmodel.prior import shipped_prior
+        from tilewright.tuner.campaign import Budget, Campaign
+        from tilewright.tuner.cluster_campaign import ClusterCampaign
+        from tilewright.tuner.experience import Experience
+        from tilewright.tuner.predict import predict
+        from tilewright.tuner.progress import Progress
+        from tilewright.tuner.refine import refine
+        from tilewright.tuner.standing import Standing
+
+        standings = [Standing(key, min(tally.counts[key.workload], 2**62), tally.name(key.workload)) for key in keys]
+        with Progress(standings if limit else [], limit, deadline, quiet) as progress:
+            for note in tally.notes():
+                progress.say(note)
+            if limit:
+                campaign = partial(ClusterCampaign, cluster=cluster) if cluster else Campaign
+                experience, budget = Experience(store, shipped_prior()), Budget(limit, searching)
+                campaign(standings, store, runner, experience, progress, budget, strategy, seed).run()
+                for name, graph, keys_of_model in refined:
+                    until = min(deadline, monotonic() + REFINING_SECONDS)
+                    progress.tell(f"{name}: {refine(graph, keys_of_model, setting, store, until)}")
+            else:
+                for standing, pick in predict(standings, store, seed):
+                    progress.predicted(standing, pick)
+        winners = queries.best(store, queries.Filter(workloads=[str(key.workload) for key in keys]))
+    wanted = [key_columns(key) | goal_columns(key) for key in keys]
+    identities = {tuple(columns.values()) for columns in wanted}
+    return [winner for winner in winners if tuple(winner[column] for column in wanted[0]) in identities]
+
+
+def usable_keys(tally: Tally, settings_of: Callable[[Workload], list[Setting]], measures: bool = True) -> list[Key]:
+    """The keys that can be compiled, and if need be measured here. The others join the tally's skipped calls."""
+    keys, errors = [], []
+    for workload, count in tally.counts.items():
+        for key in (Key(workload, setting) for setting in dict.fromkeys(settings_of(workload))):
+            try:
+                space_for(key)
+                if measures:
+                    device_for(key.setting.target)
+                    check_memory(key)
+                    if isinstance(workload, Matmul) and workload.blas:
+                        for_library_calls()
+                keys.append(key)
+            except Error as error:
+                errors.append(error)
+                tally.skip(str(error), count)
+    if not keys:
+        raise errors[0] if errors else Error("; ".join(["the sources name no workloads", *tally.notes()]))
+    return keys

@@ -1,0 +1,149 @@
+"""The commands that produce code for a target."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tilewright.ir.errors import Error
+
+from .options import Blas, Cache, Constant, Db, Fast, Format, MaxWorkspace, Objective, Output, Shape, Target, Threads
+from .pairs import load_constants, read_shapes
+
+
+class Emit(StrEnum):
+    obj = "obj"
+    shared = "shared"
+    graph = "graph"
+    llvm = "llvm"
+    asm = "asm"
+
+
+def compile_source(
+    source: Annotated[
+        str,
+        Argument(
+            metavar="SOURCE",
+            help="A spec, such as matmul:128x768x768:const, a model (.onnx, .mlir), or FILE.py:KERNEL.",
+        ),
+    ],
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="DIR/NAME", help="NAME also names the C function.")
+    ] = None,
+    constant: Constant = None,
+    shape: Shape = None,
+    emit: Annotated[
+        Emit, Option(help="NAME.o or NAME.so with NAME.h; or as text, NAME.graph, NAME.ll, and NAME.s or NAME.ptx.")
+    ] = Emit.obj,
+    passes: Annotated[bool, Option("--passes", help="With --emit graph, show the graph after every pass.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Refuse unless the database has every exact winner.")] = False,
+    record_misses: Annotated[
+        Path | None, Option(metavar="FILE", help="Append missed workloads to this shape list, which tune takes.")
+    ] = None,
+    db: Db = None,
+    target: Target = None,
+    threads: Threads = None,
+    cache: Cache = None,
+    objective: Objective = None,
+    max_workspace: MaxWorkspace = None,
+    fast: Fast = False,
+    blas: Blas = False,
+    form: Output = Format.table,
+) -> None:
+    """Compile a kernel or a model from the database into an object and a header.
+
+    Without -o, --emit graph prints to standard output.
+    """
+    from tilewright._compile import Compiler
+    from tilewright.compiler.header import function_name
+    from tilewright.frontends.models import is_model
+
+    from . import emitting
+    from .output import print_rows
+
+    if output is None and emit is not Emit.graph:
+        raise Error("say where to write, as in -o out/layer1")
+    if output and emit in (Emit.obj, Emit.shared):
+        function_name(output)
+    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
+    given = source, read_shapes(shape), load_constants(constant)
+    if emit is Emit.graph or output is None:
+        row = emitting.graph(*given, compiler, passes, output)
+    else:
+        row = (emitting.model if is_model(source) else emitting.kernel)(*given, compiler, emit.value, output)
+    if form is not Format.table and output:
+        print_rows([row], form, list(row), {})
+    elif output:
+        print(*row["files"], sep="\n")
+
+
+def profile(
+    model: Annotated[str, Argument(metavar="MODEL", help="A .onnx or .mlir file.")],
+    shape: Shape = None,
+    constant: Constant = None,
+    rounds: Annotated[int, Option(metavar="N", min=1, max=100_000, help="How often the model is run.")] = 11,
+    db: Db = None,
+    target: Target = None,
+    threads: Threads = None,
+    cache: Cache = None,
+    objective: Objective = None,
+    max_workspace: MaxWorkspace = None,
+    fast: Fast = False,
+    blas: Blas = False,
+    form: Output = Format.table,
+) -> None:
+    """Show where a model's time and memory go, kernel by kernel."""
+    from tilewright._compile import Compiler
+    from tilewright.compiler.offload import model_for
+    from tilewright.frontends.models import is_model
+    from tilewright.ir.interpreter import example_inputs
+    from tilewright.ir.units import show_seconds
+
+    from . import emitting, tables
+    from .output import note, print_rows
+
+    if not is_model(model):
+        raise Error("profile takes a model; to time a workload, use `tilewright bench`")
+    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, fast=fast, blas=blas)
+    program = compiler.program(emitting.read_graph(model, read_shapes(shape), load_constants(constant)))
+    compiled = model_for(program, model)
+    rows = compiled.profile(*example_inputs(program.graph).values(), rounds=rounds)
+    print_rows(rows, form, list(rows[0]) if rows else [], tables.PROFILE)
+    for line in [
+        *compiled.explain().splitlines()[:4],
+        f"  time:      {show_seconds(sum(row['seconds'] for row in rows))}",
+    ]:
+        note(line)
+
+
+def targets(form: Output = Format.table) -> None:
+    """Show this machine as detected, and the targets that it can compile for."""
+    from tilewright.backends.registry import runs_here
+    from tilewright.targets.host import host_target, processor_name
+    from tilewright.targets.limits import usable_cores
+    from tilewright.targets.lookup import known_targets
+    from tilewright.targets.target import CpuTarget
+
+    from . import tables
+    from .output import print_rows
+
+    host, rows = host_target(), []
+    for target in known_targets():
+        cpu = target if isinstance(target, CpuTarget) else None
+        rows.append(
+            {
+                "target": target.name,
+                "backend": target.backend,
+                "host": target == host,
+                "runs_here": runs_here(target),
+                "vector_unit": cpu and cpu.unit.name,
+                "vector_bits": cpu and cpu.vector_bits,
+                "registers": cpu and cpu.unit.registers,
+                **{f"{level}_bytes": size for level, size in vars(target.caches).items()},
+                "features": sorted(cpu.features if cpu else ()),
+            }
+        )
+    if form is Format.table:
+        print(f"This machine is {host}: {processor_name()}, {usable_cores()} usable cores\n")
+    print_rows(rows, form, list(rows[0]), tables.TARGETS)

@@ -1,0 +1,116 @@
+"""The columns of each command's table."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from tilewright.ir.errors import SpecError
+from tilewright.ir.spec import parse_spec
+from tilewright.ir.units import gflops, show_bytes, show_seconds
+from tilewright.schedules.families import show_schedule
+from tilewright.schedules.goal import Goal
+
+from .output import Columns, Row, show_factor
+
+
+@lru_cache(maxsize=1024)
+def _flops(spec: str) -> int:
+    try:
+        return parse_spec(spec).flops
+    except SpecError:
+        return 0
+
+
+def _rate(row: Row, seconds: float | None) -> str:
+    flops = round(row["gflops"] * row["seconds"] * 1e9) if "gflops" in row else _flops(row["workload"])
+    return f"{gflops(flops, seconds):.1f}" if seconds and flops else "-"
+
+
+def _remarks(winner: Row) -> str:
+    goal = Goal(winner["objective"], winner["max_workspace"])
+    remarks = {"predicted": winner["origin"] == "predicted", "stale": winner["stale"], f"for {goal}": goal.flags}
+    return "".join(f" ({remark})" for remark, applies in remarks.items() if applies)
+
+
+TASKS: Columns = {
+    "workload": lambda row: row["workload"],
+    ">count": lambda row: row["count"],
+    "name": lambda row: row["name"],
+}
+
+_KEY: Columns = {
+    "workload": lambda row: row["workload"],
+    "target": lambda row: row["target"],
+    ">threads": lambda row: row["threads"],
+    "cache": lambda row: row["cache"],
+}
+
+MODEL: Columns = {
+    **_KEY,
+    ">trials": lambda row: row["trials"],
+    ">top-1": lambda row: f"{row['top1']:.3f}",
+    ">top-5": lambda row: f"{row['top5']:.3f}",
+    ">chance": lambda row: f"{row['chance']:.3f}",
+    "held out": lambda row: "no: in the prior" if row["in_prior"] else "yes",
+}
+
+IMPORTANCE: Columns = {"feature": lambda row: row["feature"], ">importance": lambda row: f"{row['share']:.1%}"}
+
+_MEASURED: Columns = {
+    **_KEY,
+    ">time": lambda row: show_seconds(row["seconds"]),
+    ">GFLOP/s": lambda row: _rate(row, row["seconds"]),
+}
+
+BEST: Columns = {
+    **_MEASURED,
+    ">gain": lambda row: show_factor(row["gain"]),
+    ">trials": lambda row: row["trials"],
+    "schedule": lambda row: show_schedule(row["schedule"]) + _remarks(row),
+}
+
+LOG: Columns = {
+    "created (UTC)": lambda row: row["created"][:19],
+    **_MEASURED,
+    "status": lambda row: row["status"],
+    "schedule": lambda row: show_schedule(row["schedule"]) + (f" ({row['detail']})" if row["detail"] else ""),
+}
+
+
+def bench_columns(peers: Sequence[str]) -> Columns:
+    def peer(name: str) -> Columns:
+        return {f">{name}": lambda row: _rate(row, row["peers"].get(name))}
+
+    return {
+        "workload": lambda row: row["workload"],
+        "schedule": lambda row: row["origin"],
+        ">time": lambda row: show_seconds(row["seconds"]),
+        ">GFLOP/s": lambda row: _rate(row, row["seconds"]),
+        ">default": lambda row: _rate(row, row["default_seconds"]),
+        **{heading: cell for name in peers for heading, cell in peer(name).items()},
+        ">peak": lambda row: f"{row['peak_gflops']:.1f}" if row["peak_gflops"] else "-",
+        ">speedup": lambda row: show_factor(row["speedup"]),
+    }
+
+
+PROFILE: Columns = {
+    ">share": lambda row: f"{row['share']:.1%}",
+    ">time": lambda row: show_seconds(row["seconds"]),
+    ">count": lambda row: row["count"],
+    ">GFLOP/s": lambda row: f"{row['gflops']:.1f}",
+    ">result": lambda row: show_bytes(row["result_bytes"]),
+    ">workspace": lambda row: show_bytes(row["workspace_bytes"]),
+    "schedule": lambda row: row["origin"],
+    "workload": lambda row: row["workload"],
+}
+
+TARGETS: Columns = {
+    "target": lambda row: row["target"],
+    "backend": lambda row: row["backend"],
+    "vectors": lambda row: (
+        "{vector_unit}, {registers} x {vector_bits} bits".format_map(row) if row["registers"] else "-"
+    ),
+    ">L1 KiB": lambda row: row["l1_bytes"] // 1024,
+    ">L2 KiB": lambda row: row["l2_bytes"] // 1024,
+    ">L3 KiB": lambda row: row["l3_bytes"] // 1024,
+    "runs here": lambda row: "host" if row["host"] else "yes" if row["runs_here"] else "no",
+}

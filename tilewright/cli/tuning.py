@@ -1,0 +1,160 @@
+"""The commands that list, tune and time workloads."""
+
+from typing import Annotated
+
+from typer import Option
+
+from .options import (
+    Blas,
+    Cache,
+    Constant,
+    Db,
+    Fast,
+    Format,
+    MaxWorkspace,
+    Objective,
+    Output,
+    Plot,
+    Shape,
+    Sources,
+    Target,
+    Threads,
+)
+from .pairs import load_constants, read_shapes
+
+
+def tasks(
+    sources: Sources,
+    constant: Constant = None,
+    shape: Shape = None,
+    db: Db = None,
+    target: Target = None,
+    threads: Threads = None,
+    cache: Cache = None,
+    objective: Objective = None,
+    max_workspace: MaxWorkspace = None,
+    fast: Fast = False,
+    blas: Blas = False,
+    form: Output = Format.table,
+) -> None:
+    """List the workloads in some sources, and how often each occurs.
+
+    It takes the flags that it shares with tune, so that a script can pass both the same. Most change nothing here.
+    """
+    from tilewright.frontends.sources import read_sources
+    from tilewright.ir.allowance import Allowance
+
+    from . import tables
+    from .output import note, print_rows
+
+    tally = read_sources(
+        sources, read_shapes(shape), constants=load_constants(constant), allowance=Allowance(fast, blas)
+    )
+    rows = [{"workload": str(each), "count": count, "name": tally.name(each)} for each, count in tally.counts.items()]
+    print_rows(rows, form, ("workload", "count", "name"), tables.TASKS)
+    for message in tally.notes():
+        note(message)
+
+
+def tune(
+    sources: Sources,
+    trials: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="The total for each workload, stored ones included. 0 stores the cost model's pick, "
+            "for any target. [default: 128 without --time]",
+        ),
+    ] = None,
+    time: Annotated[str | None, Option(metavar="8h", help="This run's wall time, as in 90s, 20m or 8h.")] = None,
+    strategy: Annotated[str, Option(metavar="guided|tpe|random", help="How to search.")] = "guided",
+    seed: Annotated[int, Option(metavar="N", help="The search's random seed.")] = 0,
+    constant: Constant = None,
+    shape: Shape = None,
+    db: Db = None,
+    target: Target = None,
+    threads: Threads = None,
+    cache: Cache = None,
+    objective: Objective = None,
+    max_workspace: MaxWorkspace = None,
+    fast: Fast = False,
+    blas: Blas = False,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Send the trials to this scheduler's workers.")
+    ] = None,
+    quiet: Annotated[bool, Option("--quiet", help="Show warnings, but no progress.")] = False,
+    form: Output = Format.table,
+) -> None:
+    """Run a tuning campaign, or resume one, and list its winners."""
+    from tilewright._tune import tune as run
+    from tilewright.database.queries import BEST_COLUMNS
+
+    from . import tables
+    from .output import print_rows
+
+    winners = run(
+        sources,
+        shapes=read_shapes(shape),
+        constants=load_constants(constant),
+        db=db,
+        trials=trials,
+        time=time,
+        strategy=strategy,
+        seed=seed,
+        target=target,
+        threads=threads,
+        cache=cache,
+        objective=objective,
+        max_workspace=max_workspace,
+        cluster=cluster,
+        quiet=quiet,
+        fast=fast,
+        blas=blas,
+    )
+    print_rows(winners, form, BEST_COLUMNS, tables.BEST)
+
+
+def bench(
+    sources: Sources,
+    plot: Plot = None,
+    rounds: Annotated[int, Option(metavar="N", min=1, max=1000, help="How often each contestant is timed.")] = 21,
+    shape: Shape = None,
+    db: Db = None,
+    target: Target = None,
+    threads: Threads = None,
+    cache: Cache = None,
+    objective: Objective = None,
+    max_workspace: MaxWorkspace = None,
+    fast: Fast = False,
+    blas: Blas = False,
+    form: Output = Format.table,
+) -> None:
+    """Time the stored schedules against the installed peers: BLAS libraries, cuBLAS, PyTorch and ONNX Runtime."""
+    from tilewright._bench import run_bench
+    from tilewright._compile import Compiler
+    from tilewright.experiments.bench import mean_speedup, name_of_peers, peer_versions
+
+    from . import tables
+    from .output import note, print_rows
+
+    if plot:
+        from tilewright.experiments.style import plot_format
+
+        plot_format(plot)
+    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, fast=fast, blas=blas)
+    comparisons = run_bench(sources, read_shapes(shape), compiler, rounds, note)
+    rows, peers = [each.row() for each in comparisons], list(peer_versions(comparisons))
+    if form is Format.csv:
+        rows = [row | {f"{name}_seconds": row["peers"].get(name) for name in peers} for row in rows]
+    print_rows(rows, form, list(rows[0]), tables.bench_columns(peers))
+    if mean := mean_speedup(comparisons):
+        summary = f"geometric mean: {mean:.3f}x {name_of_peers(comparisons)} on {comparisons[0].key.setting}"
+        (print if form is Format.table else note)(summary)
+    elif not peers:
+        note("no installed peer computes these workloads; MKL, BLIS, PyTorch and ONNX Runtime are used if present")
+    if plot:
+        from tilewright.experiments.speed_plot import speed_plot
+        from tilewright.experiments.style import save
+
+        save(speed_plot(comparisons), plot)
+        note(f"wrote {plot}")

@@ -1,0 +1,129 @@
+"""Block programs on a CPU. Threads share the grid, and a block's last axis runs in vectors.
+
+Each row first finds how far all its masks and bounds hold. That stretch runs with none, and the rest with all.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tilewright.ir.blocks import Dot, Loop, Statement, Write
+from tilewright.ir.expr import Expr, apply, constant, nodes
+from tilewright.ir.functions import REDUCTIONS, identity
+from tilewright.ir.indexing import offset
+from tilewright.schedules.blocks import BlockPlan
+
+from .. import elementwise
+from ..contraction.phases import contraction_phases
+from ..kernel import Frame
+from ..values import Index, Value, choose, even_share, minimum
+from .values import Lanes, comparisons, conditions
+
+UNROLL = 4
+
+
+def run_blocks(plan: BlockPlan, frame: Frame, thread: Index) -> None:
+    program, threads, scratch = plan.program, plan.schedule.threads, frame.scratch + thread * plan.thread_bytes
+    frame = frame.within(
+        {name: scratch + plan.offsets[x] for name, x in program.homes.items()}, scratch + plan.offsets[None]
+    )
+    for number in frame.fn.loop(*even_share(program.programs, thread, threads)):
+        places = {}
+        for axis in program.grid:
+            places[axis], number = number % axis.extent, number // axis.extent
+        _run(plan, program.body, Lanes(frame, places))
+
+
+def _run(plan: BlockPlan, body: Sequence[Statement], outer: Lanes) -> None:
+    for statement in body:
+        here = Lanes(outer.frame, outer.places)  # What was read before may have changed.
+        if isinstance(statement, Loop):
+            count = statement.count.detail if statement.count.op == "constant" else here.of(statement.count).lane(0)
+            for index in here.frame.fn.loop(0, count):
+                _run(plan, statement.body, here.at(statement.variable, index))
+        elif isinstance(statement, Dot):
+            _multiply(plan, statement, here)
+        elif statement.value.op in REDUCTIONS:
+            _reduce(plan, statement, here)
+        else:
+            _write(statement, here)
+
+
+def _multiply(plan: BlockPlan, dot: Dot, here: Lanes) -> None:
+    frame, elements = here.frame, {"a": dot.a, "b": dot.b, "out": dot.target}
+    homes = {name: frame.pointer(x.name, x.dtype) + here.first(offset(x)) for name, x in elements.items()}
+    for phase, _ in contraction_phases(plan.product(dot)):
+        phase(frame.within(homes, frame.scratch), 0)
+
+
+def _write(write: Write, here: Lanes) -> None:
+    for row in _points(write.axes[:-1], here):
+        parts = [write.target, write.value, *filter(None, [write.mask])]
+        for _, lanes in _vectors(write.axes[-1], row, parts, write.mask) if write.axes else [(0, row)]:
+            lanes.store(write.target, lanes.of(write.value), write.mask)
+
+
+def _reduce(plan: BlockPlan, write: Write, here: Lanes) -> None:
+    fn, node, (over,), (term,) = here.frame.fn, write.value, write.value.detail, write.value.arguments
+    combines, start = REDUCTIONS[node.op].combines, identity(node.op, node.dtype)
+    if write.axes and over.name < write.axes[-1].name:  # Whole rows are folded into the result.
+        step = replace(write, value=apply(combines, write.target, term))
+        loop = Loop(over, constant(over.extent, over.dtype), (step,))
+        _run(plan, [replace(write, value=constant(start, node.dtype)), loop], here)
+        return
+
+    def combined(x: Value, y: Value) -> Value:
+        return elementwise.function(fn, combines, node.dtype, x, y)
+
+    for row in _points(write.axes, here):
+        sums = [elementwise.constant(fn, start, node.dtype).spread(_width(over, row, [term]))] * UNROLL
+        for number, lanes in _vectors(over, row, [term], carry=sums):
+            folded = combined(sums[number], lanes.of(term))
+            sums[number] = lanes.used.select(folded, sums[number]) if lanes.used else folded
+        row.store(write.target, combined(combined(*sums[:2]), combined(*sums[2:])).folded(combined))
+
+
+def _points(axes: Sequence[Expr], here: Lanes) -> Iterator[Lanes]:
+    if not axes:
+        yield here
+        return
+    for index in here.frame.fn.loop(0, axes[0].extent):
+        yield from _points(axes[1:], here.at(axes[0], index))
+
+
+def _width(axis: Expr, row: Lanes, parts: Sequence[Expr]) -> int:
+    bits = max((each.dtype.bits for each in nodes(*parts) if each.dtype.is_real), default=32)
+    return min(row.frame.fn.module.target.vector_bits // max(32, bits), 1 << (axis.extent - 1).bit_length())
+
+
+def _vectors(
+    axis: Expr, row: Lanes, parts: Sequence[Expr], mask: Expr | None = None, carry: list[Value] | None = None
+) -> Iterator[tuple[int, Lanes]]:
+    """Each vector of a row, and its place in an unrolled iteration."""
+    fn, count = row.frame.fn, _width(axis, row, parts)
+    row.hoist(axis, *parts)
+    holding, clear = _clear_stretch(axis, row, parts, mask)
+    done: Index = 0
+    for unroll in dict.fromkeys((min(UNROLL, axis.extent // count), 1)) if axis.extent >= count else ():
+        stop = clear // count // unroll * unroll * count
+        for start in fn.loop(done, stop, unroll * count, carry):
+            for number in range(unroll):
+                yield number, replace(row.at(axis, start + number * count), along=axis, count=count, holding=holding)
+        done = stop
+    for start in fn.loop(done, axis.extent, count, carry):
+        lanes = replace(row.at(axis, start), along=axis, count=count)
+        yield 0, replace(lanes, used=lanes.of(axis) < axis.extent) if axis.extent % count else lanes
+
+
+def _clear_stretch(axis: Expr, row: Lanes, parts: Sequence[Expr], mask: Expr | None) -> tuple[set[Expr], Index]:
+    """Some masks and bounds, and for how many points from the row's start they all hold."""
+    holding: set[Expr] = set()
+    clear: Index = axis.extent
+    for node, forms in (*conditions(*parts), *(comparisons(mask) if mask else ())):
+        if node in holding or not all(row.is_even(x, axis) and abs(x.coefficient(axis)) < 2**31 for x in forms):
+            continue
+        holding.add(node)
+        for form in (each for each in forms if each.bounds[0] < 0):
+            slack, slope = row.first(form), form.coefficient(axis)
+            reach = minimum(clear, minimum(slack, 2**62) // -slope + 1) if slope < 0 else clear
+            clear = choose(slack < 0, 0, reach)
+    return holding, clear

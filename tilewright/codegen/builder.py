@@ -1,0 +1,208 @@
+"""Modules, functions and control flow. Python that uses them is indented like the code that it emits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from tilewright.targets.target import CpuTarget
+
+from .values import I8, I32, I64, PTR, VOID, Index, Pointer, Type, Value, call
+
+
+@dataclass(frozen=True)
+class Span:
+    """A part of an axis of `extent` elements."""
+
+    start: Index
+    stop: Index
+    extent: int
+
+    @staticmethod
+    def whole(extent: int) -> Span:
+        return Span(0, extent, extent)
+
+
+class Module:
+    def __init__(self, target: CpuTarget) -> None:
+        self.target = target
+        self.raw = ir.Module("tilewright", ir.Context())
+        self.raw.triple = target.triple
+
+    def __str__(self) -> str:
+        return str(self.raw)
+
+    def function(
+        self,
+        name: str,
+        parameters: Sequence[Type],
+        result: Type = VOID,
+        *,
+        exported: bool = False,
+        baseline: bool = False,
+    ) -> Function:
+        """Begin a function. A `baseline` one runs on every processor of the target's architecture."""
+        raw = ir.Function(self.raw, ir.FunctionType(result, parameters), name)
+        raw.linkage = "" if exported else "internal"
+        raw.attributes.add("nounwind")
+        if not baseline:
+            target = self.target
+            names = sorted({*target.architecture.baseline_features, *target.features, *target.unit.llvm_options})
+            features = ",".join(f"+{feature}" for feature in names)
+            for key, value in {"target-features": features, "tune-cpu": self.target.cpu}.items():
+                set.add(raw.attributes, f'"{key}"="{value}"')  # llvmlite's `add` knows no string attributes.
+        return Function(self, raw)
+
+    def external(self, name: str, type_: Type) -> Any:
+        """The address of data that another module defines."""
+        variable = self.raw.globals.get(name) or ir.GlobalVariable(self.raw, type_, name)
+        variable.type = PTR
+        return variable
+
+    def constant(self, name: str, data: bytes) -> Any:
+        """The address of private read-only bytes. A name that is asked for again gives the same ones."""
+        if name not in self.raw.globals:
+            variable = self.external(name, ir.ArrayType(I8, len(data)))
+            variable.linkage, variable.global_constant, variable.align = "internal", True, 64
+            variable.initializer = ir.Constant(variable.value_type, bytearray(data) if any(data) else None)
+        return self.raw.globals[name]
+
+    def variable(self, name: str, type_: Type, count: int, alignment: int) -> Any:
+        """The address of a private array of zeros."""
+        variable = self.external(name, ir.ArrayType(type_, count))
+        variable.linkage, variable.align = "internal", alignment
+        variable.initializer = ir.Constant(variable.value_type, None)
+        return variable
+
+
+class Function:
+    """A function being written.
+
+    Loops are generators: the body of a `for` statement is emitted once for each value yielded. `carry` is
+    a list of values that the body replaces in place; afterwards it holds the values that come out.
+    """
+
+    def __init__(self, module: Module, raw: Any) -> None:
+        self.module, self.raw = module, raw
+        self.builder = ir.IRBuilder(raw.append_basic_block("entry"))
+        self.arguments = [self.value(argument) for argument in raw.args]
+
+    def value(self, raw: Any) -> Value:
+        return Value(self.builder, raw)
+
+    def index(self, index: Index) -> Value:
+        return self.value(I64(index)) if isinstance(index, int) else index
+
+    def zeros(self, element: Type, lanes: int) -> Value:
+        return self.value(ir.Constant(ir.VectorType(element, lanes), None))
+
+    def address_of(self, function: Function) -> Value:
+        return self.value(ir.FormattedConstant(PTR, function.raw.get_reference()))
+
+    def local(self, element: Type, count: int) -> Pointer:
+        """An array on the stack."""
+        with self.builder.goto_entry_block():
+            raw = self.builder.alloca(element, I32(count))
+        raw.type = PTR
+        return Pointer(self.value(raw), element)
+
+    def call(self, name: str, result: Type, *arguments: Value | Pointer | int) -> Value:
+        """Call a function of this module or an external one. Python integers pass as 64 bits."""
+        return call(self.builder, name, result, [self._argument(argument) for argument in arguments])
+
+    def call_address(self, address: Value, result: Type, *arguments: Value | Pointer | int) -> Value:
+        raws = [self._argument(argument) for argument in arguments]
+        # llvmlite takes a callee's signature from its typed pointer, and LLVM reads that cast as no cast.
+        signature = ir.FunctionType(result, [raw.type for raw in raws])
+        callee = ir.CastInstr(self.builder.block, "bitcast", address.raw, ir.PointerType(signature))
+        self.builder._insert(callee)
+        return self.value(self.builder.call(callee, raws))
+
+    def ret(self, result: Value | int | None = None) -> None:
+        if result is None:
+            self.builder.ret_void()
+        else:
+            self.builder.ret(self.raw.ftype.return_type(result) if isinstance(result, int) else result.raw)
+
+    def loop(self, start: Index, stop: Index, step: int = 1, carry: list[Value] | None = None) -> Iterator[Index]:
+        """`for index in range(start, stop, step)`. With one trip or none, no loop is emitted."""
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+            yield from range(start, stop, step)
+            return
+        carry = [] if carry is None else carry
+        with self.when(start < stop, carry):
+            before, body = self.builder.block, self.builder.append_basic_block("loop")
+            self.builder.branch(body)
+            self.builder.position_at_end(body)
+            phis = [self._phi((value, before)) for value in (self.index(start), *carry)]
+            index, *carry[:] = phis
+            yield index
+            following = index + step
+            for phi, value in zip(phis, (following, *carry), strict=True):
+                phi.raw.add_incoming(value.raw, self.builder.block)
+            after = self.builder.append_basic_block("done")
+            self.builder.cbranch((following < stop).raw, body, after)
+            self.builder.position_at_end(after)
+
+    def tiles(self, span: Span, size: int, carry: list[Value] | None = None) -> Iterator[tuple[Index, int]]:
+        """Walk a span in tiles, giving each one's start and size: first the whole tiles, then the edge.
+
+        A span starts on a tile, and stops on one or at the end of its axis. So the edge's size is known.
+        """
+        edge = span.extent % size
+        if span.extent >= size:
+            for start in self.loop(span.start, span.stop - edge, size, carry):
+                yield start, size
+        if edge and (reaches_edge := span.stop >= span.extent) is not False:
+            with self.when(reaches_edge, carry):
+                yield span.extent - edge, edge
+
+    @contextmanager
+    def when(self, condition: Value | bool, carry: list[Value] | None = None) -> Iterator[None]:
+        if condition is True:
+            yield
+            return
+        before, skipped = self.builder.block, list(carry or ())
+        body, after = (self.builder.append_basic_block(name) for name in ("then", "endif"))
+        self.builder.cbranch(condition.raw if isinstance(condition, Value) else ir.IntType(1)(0), body, after)
+        self.builder.position_at_end(body)
+        yield
+        last = self.builder.block
+        if not last.is_terminated:
+            self.builder.branch(after)
+        self.builder.position_at_end(after)
+        if carry:
+            carry[:] = [self._phi((old, before), (new, last)) for old, new in zip(skipped, carry, strict=True)]
+
+    @contextmanager
+    def forever(self) -> Iterator[Repeat]:
+        """Repeat the body until it calls `leave_if`'s way out."""
+        body, after = (self.builder.append_basic_block(name) for name in ("repeat", "leave"))
+        self.builder.branch(body)
+        self.builder.position_at_end(body)
+        yield Repeat(self, after)
+        self.builder.branch(body)
+        self.builder.position_at_end(after)
+
+    def _phi(self, *incoming: tuple[Value, Any]) -> Value:
+        phi = self.builder.phi(incoming[0][0].type)
+        for value, block in incoming:
+            phi.add_incoming(value.raw, block)
+        return self.value(phi)
+
+    def _argument(self, argument: Value | Pointer | int) -> Any:
+        return argument.address.raw if isinstance(argument, Pointer) else self.index(argument).raw
+
+
+@dataclass(frozen=True)
+class Repeat:
+    fn: Function
+    after: Any
+
+    def leave_if(self, condition: Value) -> None:
+        with self.fn.when(condition):
+            self.fn.builder.branch(self.after)

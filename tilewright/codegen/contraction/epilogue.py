@@ -1,0 +1,76 @@
+"""Applying a contraction's epilogue: to sums in registers, or as a pass over sums in memory."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tilewright.ir.contraction import SUM
+from tilewright.ir.expr import Expr
+from tilewright.schedules.contraction.product import Access, Product
+
+from ..builder import Span
+from ..elementwise import evaluate
+from ..values import Index, Pointer, Value
+from ..vectors import Vectors
+
+
+@dataclass(frozen=True)
+class View:
+    """An operand, seen from some position of the contraction."""
+
+    base: Pointer
+    access: Access
+    pending: Mapping[str, Index] = field(default_factory=dict)
+    """The position along axes that are not evenly spaced, whose offsets do not add up."""
+
+    def at(self, **offsets: Index) -> "View":
+        base, pending = self.base, dict(self.pending)
+        for axis, offset in offsets.items():
+            if axis == "batch" or self.access.is_even(axis):
+                base += self.access.offset(axis, offset)
+            else:
+                pending[axis] = offset + pending.get(axis, 0)
+        return View(base, self.access, pending)
+
+    @property
+    def origin(self) -> Pointer:
+        return self.base + sum(self.access.offset(axis, position) for axis, position in self.pending.items())
+
+
+@dataclass(frozen=True)
+class Strip:
+    """`count` neighbouring results along `axis`, which one vector holds."""
+
+    position: dict[str, Index]
+    axis: str
+    count: int
+
+    def load(self, vectors: Vectors, view: View) -> Value:
+        pointer = view.at(**self.position).origin
+        return vectors.load(pointer, self.count) if view.access.stride(self.axis) else vectors.broadcast(pointer)
+
+    def store(self, vectors: Vectors, view: View, value: Value) -> None:
+        vectors.store(view.at(**self.position).origin, value, self.count)
+
+
+def apply_epilogue(vectors: Vectors, product: Product, views: Mapping[str, View], strip: Strip, sums: Value) -> Value:
+    def read(symbol: Expr) -> Value:
+        return sums if symbol.name == SUM else strip.load(vectors, views[symbol.name])
+
+    return evaluate(vectors.fn, product.epilogue, read)
+
+
+def epilogue_pass(vectors: Vectors, product: Product, views: Mapping[str, View], parts: Sequence[View]) -> None:
+    """Add up partial sums in a fixed order, apply the epilogue and write the result, which may be a part."""
+    fn, extents = vectors.fn, product.extents
+    outer, inner = ("m", "n") if product.out.stride("n") == 1 and extents["n"] > 1 else ("n", "m")
+    if not product.is_dense(product.out, inner):
+        outer, inner = inner, outer
+    for batch in fn.loop(0, extents["batch"]):
+        for row in fn.loop(0, extents[outer]):
+            for column, count in fn.tiles(Span.whole(extents[inner]), vectors.lanes):
+                strip = Strip({"batch": batch, outer: row, inner: column}, inner, count)
+                sums = strip.load(vectors, parts[0])
+                for part in parts[1:]:
+                    sums += strip.load(vectors, part)
+                result = apply_epilogue(vectors, product, views, strip, sums)
+                strip.store(vectors, views[product.out.name], result)

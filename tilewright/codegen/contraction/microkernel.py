@@ -1,0 +1,160 @@
+"""The microkernel: one tile of sums, held in registers while it runs along k.
+
+Edge tiles come from the same code, with fewer rows, fewer vectors or a partial last vector.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+
+from tilewright.schedules.contraction.plan import Plan
+from tilewright.schedules.layout import Layout, ceil_div
+
+from ..builder import Span
+from ..values import Index, Pointer, Value
+from ..vectors import Vectors
+from .epilogue import Strip, View, apply_epilogue
+from .multiply import Multiplier
+from .panels import Lines, Panel
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    row_panel: Panel
+    column_panel: Panel
+    depth: Span
+    stretches: Callable[[Span, list[Value]], Iterator[Span]]
+    """Cuts the depth into the stretches between which the nest does other work, carrying the sums."""
+    views: Mapping[str, View]
+    """The epilogue's inputs, and the result, seen from the tile's first element."""
+    continues: Value | bool
+    """Whether the result already holds sums from earlier blocks along k."""
+    completes: Value | bool
+    """Whether these are the last sums, so that the epilogue is due."""
+
+
+def microkernel(vectors: Vectors, plan: Plan, tile: Tile) -> None:
+    fn, product = vectors.fn, plan.product
+    out = tile.views[product.out.name]
+    strips = _strips(vectors, plan, tile)
+    if plan.schedule.prefetch_out:
+        for strip in strips[:: max(1, plan.line_elements // vectors.lanes)]:
+            out.at(**strip.position).origin.prefetch(level=1, write=True)
+
+    results = _arrange(vectors, plan, tile, _accumulate(vectors, plan, tile))
+    if tile.continues is not False:
+        with fn.when(tile.continues, carry=results):
+            for index, strip in enumerate(strips):
+                results[index] += strip.load(vectors, out)
+    if tile.completes is not False and product.has_epilogue:
+        with fn.when(tile.completes, carry=results):
+            for index, strip in enumerate(strips):
+                results[index] = apply_epilogue(vectors, product, tile.views, strip, results[index])
+    for strip, result in zip(strips, results, strict=True):
+        strip.store(vectors, out, result)
+
+
+def _accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
+    """The loop along k. It gives the sums by row, then by vector."""
+    multiplier = Multiplier(vectors, plan.instruction, plan.product.source, swapped=plan.row_source is plan.b)
+    width = ceil_div(tile.columns, plan.column_lanes)
+    sums = [vectors.zero()] * (ceil_div(tile.rows, plan.instruction.rows) * width)
+    for stretch in tile.stretches(tile.depth, sums):
+        for k, steps in vectors.fn.tiles(stretch, plan.schedule.unroll * plan.step, carry=sums):
+            words = _Words(vectors, plan, tile, k, steps)
+            for step in range(0, steps, plan.step):
+                multiplier.outer_product(sums, width, partial(words.row, step), partial(words.column, step))
+    return [sums[start : start + width] for start in range(0, len(sums), width)]
+
+
+class _Words:
+    """The operands of one unrolled iteration of so many `steps`, as each family of microkernel wants them."""
+
+    def __init__(self, vectors: Vectors, plan: Plan, tile: Tile, k: Index, steps: int) -> None:
+        self.vectors, self.plan, self.tile, self.steps = vectors, plan, tile, steps
+        self.rows: Lines = tile.row_panel(k)
+        self.columns: Lines = tile.column_panel(k)
+        self.shared = cache(self._load)
+        """For a vector that several rows or columns are taken from."""
+
+    def row(self, step: int, i: int) -> Value:
+        vectors, plan, layout, left = self.vectors, self.plan, self.plan.row_source.layout, self.steps - step
+        if plan.vector_axis == "k":
+            return self._load(self.rows(i, step), layout, left)
+        if plan.instruction.rows > 1:
+            upper, lower = (
+                vectors.broadcast_pair(self.rows(min(x, self.tile.rows - 1), step), left) for x in (2 * i, 2 * i + 1)
+            )
+            return upper.shuffle(lower, (0, 1, 4, 5))
+        if plan.step == 2:
+            return vectors.broadcast_pair(self.rows(i, step), left)
+        if plan.instruction.by_lane and layout.depth_stride == 1:
+            lane = step % vectors.lanes
+            held = self.shared(self.rows(i, step - lane), layout, left + lane)
+        elif plan.instruction.by_lane and layout.line_stride == 1 and not plan.product.is_scattered:
+            lane = i % vectors.lanes
+            held = self.shared(self.rows(i - lane, step), layout, self.tile.rows - i + lane)
+        else:
+            return vectors.broadcast(self.rows(i, step))
+        return held.shuffle(held, (lane,) * vectors.lanes)
+
+    def column(self, step: int, j: int) -> Value:
+        vectors, plan, layout = self.vectors, self.plan, self.plan.column_source.layout
+        if plan.vector_axis == "k":
+            return self._load(self.columns(j, step), layout, self.steps - step)
+        line = j // plan.step * vectors.lanes
+        count = self.tile.columns - line
+        if plan.step == 1:
+            return self._load(self.columns(0, step) + line, layout, count)
+        first, second = (
+            self.shared(self.columns(0, each) + line, layout, count) if each < self.steps else vectors.zero()
+            for each in (step, step + 1)
+        )
+        return vectors.interleave(first, second, j % 2)
+
+    def _load(self, pointer: Pointer, layout: Layout, count: int) -> Value:
+        vectors, plan = self.vectors, self.plan
+        is_along = layout.depth_stride == 1 and layout.line_stride != 1
+        is_padded = layout.padded and (plan.vector_axis == "k" or (layout.width % vectors.lanes == 0 and not is_along))
+        vector = vectors.load(pointer, vectors.lanes if is_padded else min(count, vectors.lanes))
+        ahead = plan.schedule.prefetch_steps * plan.step
+        if ahead and pointer.offset % plan.line_elements < vectors.lanes:
+            (pointer + ahead * layout.depth_stride).prefetch(level=1)
+        return vector
+
+
+def _stores_along_columns(plan: Plan) -> bool:
+    return plan.vector_axis == "k" or plan.product.is_dense(plan.product.out, plan.vector_axis)
+
+
+def _strips(vectors: Vectors, plan: Plan, tile: Tile) -> list[Strip]:
+    """The tile cut into vectors that lie densely in the result."""
+    sides = [(plan.row_source.axis.name, tile.rows), (plan.column_source.axis.name, tile.columns)]
+    (outer, lines), (inner, length) = sides if _stores_along_columns(plan) else reversed(sides)
+    strips = []
+    for line in range(lines):
+        for start, count in vectors.split(length):
+            position: dict[str, Index] = {outer: line, inner: start}
+            strips.append(Strip(position, inner, count))
+    return strips
+
+
+def _arrange(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]]) -> list[Value]:
+    """The sums as one vector for each strip."""
+    if plan.vector_axis == "k":
+        return [vectors.sum_each(row[j : j + n]) for row in sums for j, n in vectors.split(tile.columns)]
+    if plan.instruction.rows > 1:  # Each register holds two columns of two rows.
+        halves = ((0, 1, 4, 5), (2, 3, 6, 7))
+        pairs = [[(row[j], row[min(j + 1, len(row) - 1)]) for j in range(0, len(row), 2)] for row in sums]
+        sums = [[left.shuffle(right, half) for left, right in row] for row in pairs for half in halves][: tile.rows]
+    elif plan.step == 2:
+        sums = [[vectors.sum_pairs(*row[j : j + 2]) for j in range(0, len(row), 2)] for row in sums]
+    if _stores_along_columns(plan):
+        return [vector for row in sums for vector in row]
+    results = []
+    for j, (_, columns) in enumerate(vectors.split(tile.columns)):
+        squares = [vectors.transpose([row[j] for row in sums[i : i + n]]) for i, n in vectors.split(tile.rows)]
+        results += [square[column] for column in range(columns) for square in squares]
+    return results

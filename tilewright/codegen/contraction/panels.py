@@ -1,0 +1,105 @@
+"""Addressing an operand's panels, and copying them from one layout into another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeAlias
+
+from tilewright.schedules.contraction.product import Access
+from tilewright.schedules.layout import Layout
+
+from ..builder import Span
+from ..values import Index, Pointer
+from ..vectors import Vectors
+
+Lines: TypeAlias = Callable[[int, int], Pointer]
+"""From a line of a tile, and a few steps further along k, to the word there."""
+Panel: TypeAlias = Callable[[Index], Lines]
+"""One tile's lines, from a step along k on."""
+
+
+@dataclass(frozen=True)
+class Panels:
+    """An operand, or one block of it, whose line `first_line` and step `first_step` lie at `origin`."""
+
+    origin: Pointer
+    layout: Layout
+    first_line: Index = 0
+    first_step: Index = 0
+
+    def at(self, line: Index, step: Index) -> Pointer:
+        """Where the panel that begins with `line` reaches `step` along k."""
+        layout = self.layout
+        if layout.panel_stride % layout.width == 0:
+            across = (line - self.first_line) * (layout.panel_stride // layout.width)
+        else:
+            across = (line - self.first_line) // layout.width * layout.panel_stride
+        return self.origin + across + (step - self.first_step) * layout.depth_stride
+
+    def panel(self, line: Index, first_step: Index) -> Panel:
+        start, layout = self.at(line, first_step), self.layout
+
+        def from_step(k: Index) -> Lines:
+            here = start + (k - first_step) * layout.depth_stride
+            return lambda line, step: here + (line * layout.line_stride + step * layout.depth_stride)
+
+        return from_step
+
+
+def window(origin: Pointer, access: Access, row: Index, rows: int, tile: int) -> Panel:
+    """Rows of an operand that lies unevenly along m or k. An unrolled iteration stays within one run of k."""
+    if access.is_even("m") or access.run("m") % tile == 0:
+        first = origin + access.offset("m", row)
+        starts = [first + i * access.stride("m") for i in range(rows)]
+    else:
+        starts = [origin + access.offset("m", row + i) for i in range(rows)]
+
+    def from_step(k: Index) -> Lines:
+        offset = access.offset("k", k)
+        moved = cache(lambda base: Pointer(base, origin.element) + offset)
+        return lambda line, step: moved(starts[line].base) + (starts[line].offset + step * access.stride("k"))
+
+    return from_step
+
+
+def pack(vectors: Vectors, source: Panels, packed: Panels, lines: Span, depth: Span) -> None:
+    """Copy a block. Each way of copying reads the source in the order in which it is stored."""
+    if source.layout.line_stride == packed.layout.line_stride == 1:
+        for step in vectors.fn.loop(depth.start, depth.stop):
+            copy_step(vectors, source, packed, lines, step)
+    else:
+        _copy_squares(vectors, source, packed, lines, depth)
+
+
+def copy_step(vectors: Vectors, source: Panels, packed: Panels, lines: Span, step: Index) -> None:
+    """Copy one step along k, where lines lie side by side in both layouts."""
+    width = packed.layout.width
+    for line, size in vectors.fn.tiles(lines, width):
+        read, write = source.at(line, step), packed.at(line, step)
+        for offset, count in vectors.split(size):
+            vector = vectors.load(read + offset, count)
+            vectors.store(write + offset, vector, min(vectors.lanes, width - offset))
+
+
+def _copy_squares(vectors: Vectors, source: Panels, packed: Panels, lines: Span, depth: Span) -> None:
+    """Move up to a vector's worth of lines by as many steps at a time, transposed if the layouts differ."""
+    fn, old, new = vectors.fn, source.layout, packed.layout
+    read_along, write_along = old.depth_stride == 1, new.line_stride != 1
+    for line, size in fn.tiles(lines, new.width):
+        for offset, count in fn.tiles(Span.whole(size), vectors.lanes):
+            for step, steps in fn.tiles(depth, vectors.lanes):
+                read = source.at(line, step) + offset * old.line_stride
+                write = packed.at(line, step) + offset * new.line_stride
+                if read_along:
+                    square = [vectors.load(read + i * old.line_stride, steps) for i in range(count)]
+                else:
+                    square = [vectors.load(read + i * old.depth_stride, count) for i in range(steps)]
+                if read_along != write_along:
+                    square = vectors.transpose(square)
+                if write_along:
+                    for i in range(count):
+                        (write + i * new.line_stride).store(square[i])
+                else:
+                    used = vectors.lanes if new.width % vectors.lanes == 0 else count
+                    for i in range(steps):
+                        vectors.store(write + i * new.depth_stride, square[i], used)

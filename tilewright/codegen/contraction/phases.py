@@ -1,0 +1,68 @@
+"""The contraction generator's phases: pack what is packed once, compute, and if k is split add up the parts."""
+
+from functools import partial
+
+from tilewright.schedules.contraction.plan import Plan
+from tilewright.schedules.contraction.product import Product
+
+from ..builder import Span
+from ..kernel import Frame, Phase
+from ..values import Index, Pointer, element_type
+from ..vectors import Vectors
+from .epilogue import View, epilogue_pass
+from .nest import ThreadNest, share
+from .panels import Panels, pack
+
+
+def contraction_phases(plan: Plan) -> list[tuple[Phase, int]]:
+    packs = any(source.packing == "once" and not source.prepacked for source in plan.sources)
+    phases = [(_pack_once, plan.schedule.threads)] * packs + [(_compute, plan.schedule.threads)]
+    return [(partial(phase, plan), threads) for phase, threads in phases + [(_add_parts, 1)] * (plan.k.threads > 1)]
+
+
+def operand_views(frame: Frame, product: Product) -> dict[str, View]:
+    return {access.name: View(frame.pointer(access.home, product.dtype), access) for access in product.accesses}
+
+
+def _pack_once(plan: Plan, frame: Frame, thread: Index) -> None:
+    for source in plan.sources:
+        if source.packing == "once" and not source.prepacked:
+            stored = Panels(frame.pointer(source.access.home, plan.product.dtype), source.stored)
+            packed = Panels(_scratch(plan, frame, source.name), source.layout)
+            lines = share(source.axis, thread, plan.schedule.threads)
+            with frame.fn.when(lines.start < lines.stop):
+                pack(_vectors(plan, frame), stored, packed, lines, Span.whole(plan.k.extent))
+
+
+def _compute(plan: Plan, frame: Frame, thread: Index) -> None:
+    views, shares, rest = operand_views(frame, plan.product), {}, thread
+    for axis in plan.axes.values():
+        part, rest = rest % axis.threads, rest // axis.threads
+        shares[axis.name] = share(axis, part, axis.threads)
+        if axis is plan.k and axis.threads > 1:
+            views["out"] = _partial_sums(plan, frame, part)
+    buffers = {}
+    for source in plan.sources:
+        if source.prepacked:
+            buffers[source.name] = views[source.name].origin
+        elif source.packing != "none":
+            own = thread * plan.scratch.thread_stride if source.packs_blocks else 0
+            buffers[source.name] = _scratch(plan, frame, source.name) + own
+    ThreadNest(_vectors(plan, frame), plan, buffers, shares).emit(views)
+
+
+def _add_parts(plan: Plan, frame: Frame, _: Index) -> None:
+    parts = [_partial_sums(plan, frame, part) for part in range(plan.k.threads)]
+    epilogue_pass(_vectors(plan, frame), plan.product, operand_views(frame, plan.product), parts)
+
+
+def _vectors(plan: Plan, frame: Frame) -> Vectors:
+    return Vectors(frame.fn, element_type(plan.product.dtype), plan.schedule.lanes)
+
+
+def _scratch(plan: Plan, frame: Frame, name: str) -> Pointer:
+    return frame.scratch.to(element_type(plan.product.dtype)) + plan.scratch.offsets[name]
+
+
+def _partial_sums(plan: Plan, frame: Frame, part: Index) -> View:
+    return View(_scratch(plan, frame, "out") + part * plan.result_elements, plan.product.out)

@@ -1,0 +1,125 @@
+"""The functions of expressions, on vectors. Each means what `ir/functions.py` says, for every input."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from tilewright.ir.dtypes import BOOL, F32, DType
+from tilewright.ir.expr import Expr, nodes
+from tilewright.ir.functions import LIBM
+
+from . import transcendental
+from .builder import Function
+from .casts import convert
+from .values import I1, Value, constant_vector, element_type
+
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "roundeven"}
+_PLAIN: Mapping[str, Callable[..., Value]] = {
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: x - y,
+    "mul": lambda x, y: x * y,
+    "div": lambda x, y: x / y,
+    "and": lambda x, y: x & y,
+    "or": lambda x, y: x | y,
+    "xor": lambda x, y: x ^ y,
+    "not": lambda x: ~x,
+    "where": Value.select,
+    "log": transcendental.log,
+    "tanh": transcendental.tanh,
+    "erf": transcendental.erf,
+    "gelu": transcendental.gelu,
+}
+
+
+def evaluate(fn: Function, expr: Expr, read: Callable[[Expr], Value]) -> Value:
+    """An expression of loads and constants alone."""
+    values: dict[Expr, Value] = {}
+    for node in nodes(expr):
+        values[node] = read(node) if node.op == "load" else compute(fn, node, [values[x] for x in node.arguments])
+    return values[expr]
+
+
+def constant(fn: Function, value: float, dtype: DType) -> Value:
+    """A vector of one lane."""
+    if dtype.kind == "half":
+        value = int(np.array(value).astype(dtype.numpy).view(np.uint16))
+    return fn.value(constant_vector(I1 if dtype == BOOL else element_type(dtype), (value,)))
+
+
+def compute(fn: Function, node: Expr, arguments: Sequence[Value]) -> Value:
+    """One node, from its arguments. Those of one lane stand for the same value in all."""
+    if node.op == "constant":
+        return constant(fn, node.detail, node.dtype)
+    if node.op == "cast":
+        return convert(arguments[0], node.arguments[0].dtype, node.dtype, fn.module.target)
+    if node.op == "bits":
+        return arguments[0].each("bitcast", element_type(node.dtype))
+    return function(fn, node.op, node.arguments[-1].dtype, *arguments)
+
+
+def function(fn: Function, name: str, dtype: DType, *arguments: Value) -> Value:
+    x, *others = arguments = same_width(*arguments)
+    if name in _PLAIN:
+        return _PLAIN[name](*arguments)
+    if name in _COMPARISONS:
+        return _compare(fn, _COMPARISONS[name], dtype, *arguments)
+    if name in ("maximum", "minimum"):
+        larger = _compare(fn, ">" if name == "maximum" else "<", dtype, *arguments).select(*arguments)
+        return x.equals(x).select(larger, x) if dtype.is_real else larger
+    if name == "relu":
+        return _compare(fn, "<", dtype, x, x.like(0)).select(0, x)
+    return _real(fn, name, dtype, x, *others) if dtype.is_real else _whole(fn, name, dtype, x, *others)
+
+
+def same_width(*values: Value) -> tuple[Value, ...]:
+    lanes = max(value.lanes for value in values)
+    return tuple(value.spread(lanes) for value in values)
+
+
+def _compare(fn: Function, sign: str, dtype: DType, x: Value, y: Value) -> Value:
+    if dtype.is_real:
+        emit = fn.builder.fcmp_unordered if sign == "!=" else fn.builder.fcmp_ordered
+    else:
+        emit = fn.builder.icmp_signed if dtype.kind == "int" else fn.builder.icmp_unsigned
+    return fn.value(emit(sign, x.raw, y.raw))
+
+
+def _real(fn: Function, name: str, dtype: DType, x: Value, *others: Value) -> Value:
+    if name == "exp":
+        target = fn.module.target
+        scale = target.unit.scale if target.unit.scale and x.lanes * dtype.bits == target.vector_bits else None
+        return transcendental.exp(x, scale and scale.format("ps" if dtype == F32 else "pd"))
+    if name in LIBM:
+        result = x
+        for lane in range(x.lanes):
+            scalars = (each.lane(lane) for each in (x, *others))
+            result = result.with_lane(lane, fn.call(name + "f" * (dtype == F32), x.element, *scalars))
+        return result
+    if name == "fmax":
+        return ((others[0] > x) | ~x.equals(x)).select(others[0], x)
+    if name == "neg":
+        return fn.value(fn.builder.fneg(x.raw))
+    return x.intrinsic("fabs" if name == "abs" else _INTRINSICS[name], *others)
+
+
+def _whole(fn: Function, name: str, dtype: DType, x: Value, y: Value | None = None) -> Value:
+    is_signed = dtype.kind == "int"
+    if y is None:
+        return 0 - x if name == "neg" else (x < 0).select(0 - x, x) if is_signed else x
+    if name in ("shl", "shr"):
+        is_within = fn.value(fn.builder.icmp_unsigned("<", y.raw, y.like(dtype.bits).raw))
+        y = is_within.select(y, dtype.bits - 1)
+        return (
+            x.binary(y, "ashr")
+            if name == "shr" and is_signed
+            else is_within.select(x << y if name == "shl" else x >> y, 0)
+        )
+    # The processor would trap on dividing by 0, or the least integer by -1.
+    is_zero, negates = y.equals(0), y.equals(-1) if is_signed else y.equals(0)
+    divisor = (is_zero | negates).select(1, y)
+    quotient, remainder = (x.binary(divisor, "us"[is_signed] + operation) for operation in ("div", "rem"))
+    if is_signed and name != "fmod":
+        rounds_down = ~remainder.equals(0) & ((remainder ^ y) < 0)
+        quotient, remainder = rounds_down.select(quotient - 1, quotient), rounds_down.select(remainder + y, remainder)
+    return is_zero.select(0, negates.select(0 - x, quotient)) if name == "floordiv" else remainder

@@ -1,0 +1,81 @@
+"""A contraction on a GPU: one block's pipeline along k, and its epilogue."""
+
+from functools import partial
+
+from tilewright.ir.contraction import SUM
+from tilewright.ir.expr import Expr
+from tilewright.ir.indexing import load
+from tilewright.schedules.gpu.product import ProductStep, dense_run
+from tilewright.targets.gpus import ALIGNMENT
+
+from ..elementwise import evaluate
+from ..values import Index, Value, element_type
+from .copies import Tile, copy_tile
+from .multiply import Fma, Mma, Multiplier
+from .thread import Place, Thread
+
+
+def run_product(thread: Thread, step: ProductStep) -> None:
+    schedule, fn, ahead = step.schedule, thread.fn, step.schedule.stages - 1
+    part, batch, first_m, first_n = _block_position(thread, step)
+    across = schedule.block_n // schedule.warp_n
+    warp_m, warp_n = thread.warp // across * schedule.warp_m, thread.warp % across * schedule.warp_n
+    multiplier: Multiplier = (Mma if schedule.instruction == "mma" else Fma)(thread, step)
+
+    def tiles(trip: Index) -> tuple[Tile, Tile]:
+        memory = thread.shared() + trip % schedule.stages * (step.a.nbytes + step.b.nbytes)
+        return Tile.of(step.a, memory), Tile.of(step.b, memory + step.a.nbytes)
+
+    def fetch(trip: Index) -> None:
+        """Every trip ends a group, even an empty one, so that waiting can count them."""
+        with fn.when(trip < step.trips):
+            for tile, first in zip(tiles(trip), (first_m, first_n), strict=True):
+                copy_tile(thread, step.threads, tile, batch, first, (part * step.trips + trip) * schedule.block_k)
+        thread.end_group()
+
+    for early in range(ahead):
+        fetch(early)
+    sums = [fn.zeros(element_type(step.contraction.out.dtype), multiplier.run)] * len(multiplier.places)
+    for trip in fn.loop(thread.index(0), step.trips, carry=sums):
+        thread.wait(ahead - 1)
+        thread.barrier()  # Everyone's copies for this trip have arrived, and everyone has left the last trip's tiles.
+        fetch(trip + ahead)
+        a, b = tiles(trip)
+        multiplier.accumulate(sums, a.moved(warp_m, 0), b.moved(warp_n, 0))
+
+    row, column = first_m + warp_m + multiplier.origin[0], first_n + warp_n + multiplier.origin[1]
+    for (down, right), run in zip(multiplier.places, sums, strict=True):
+        _write(thread, step, part, batch, row + down, column + right, run)
+
+
+def _block_position(thread: Thread, step: ProductStep) -> tuple[Value, Value, Value, Value]:
+    """Its part of k, its batch, and its first row and column."""
+    rows, columns, group = step.tiles["m"], step.tiles["n"], step.schedule.group
+    matrix, tile = thread.block // (rows * columns), thread.block % (rows * columns)
+    top, within = tile // (group * columns) * group, tile % (group * columns)
+    height = (top + group > rows).select(rows - top, group)
+    row, column = top + within % height, within.binary(height, "udiv")
+    batches = step.tiles["batch"]
+    return matrix // batches, matrix % batches, row * step.schedule.block_m, column * step.schedule.block_n
+
+
+def _write(thread: Thread, step: ProductStep, part: Value, batch: Value, row: Value, column: Value, run: Value) -> None:
+    """In the widest vectors that the result and the epilogue's inputs all allow."""
+    c, schedule, parts = step.contraction, step.schedule, step.partial_sums
+    extras = {} if parts else {each.name: each for each in c.extras}
+    width = min(run.lanes, ALIGNMENT // c.out.dtype.size, *(dense_run(x, c.n) for x in (c.out, *extras.values())))
+    is_whole = c.extent("m") % schedule.block_m == c.extent("n") % schedule.block_n == 0
+
+    def read(sums: Value, place: Place, symbol: Expr) -> Value:
+        return sums if symbol.name == SUM else thread.read(thread.locate(extras[symbol.name], place)[0], width)
+
+    for start in range(0, run.lanes, width):
+        with thread.fn.when(is_whole or (row < c.extent("m")) & (column + start < c.extent("n"))):
+            place = thread.unravel(batch, c.batch) | thread.unravel(row, c.m) | thread.unravel(column + start, c.n)
+            sums = run.shuffle(run, range(start, start + width))
+            if parts:
+                first, _ = thread.locate(load(parts, 0, *c.out.arguments), place)
+                (first + part * c.out.operand.size).store(sums, aligned=True)
+            else:
+                result = evaluate(thread.fn, c.epilogue, partial(read, sums, place))
+                thread.locate(c.out, place)[0].store(result, aligned=True)

@@ -1,0 +1,115 @@
+"""A loop nest on a GPU. Neighbouring threads take neighbouring elements, each held as a vector of one lane."""
+
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.expr import Expr, nodes
+from tilewright.ir.functions import REDUCTIONS
+from tilewright.ir.indexing import affine
+from tilewright.schedules.gpu.loops import LoopStep, extent_of
+from tilewright.targets.gpus import WARP
+
+from ..elementwise import compute, constant, function
+from ..values import I8, I64, Value
+from .thread import Thread
+
+
+def run_rows(thread: Thread, step: LoopStep) -> None:
+    """A team past the last row repeats that row and stores nothing, so all threads meet at every barrier."""
+    rows, schedule = step.rows, step.schedule
+    member, first = thread.number % schedule.team, thread.block * (step.teams * schedule.items)
+    for item in range(schedule.items):
+        row = first + thread.number // schedule.team + item * step.teams
+        scope = _Scope(thread, ChainMap(), ChainMap())
+        scope.bind(rows.outer, (row < rows.count).select(row, rows.count - 1))
+        scope.bind([each for each in rows.inner if each.extent == 1], thread.index(0))
+        for node in rows.reductions:
+            scope.values[node] = _join(thread, node, scope.reduce(node, member, schedule.team), schedule.team)
+        with thread.fn.when(row < rows.count):
+            for inner in scope.loop(rows.value, rows.inner, member, schedule.team):
+                value = inner.value(rows.value)
+                pointer, _ = thread.locate(rows.result, inner.place)
+                pointer.store(value.each("zext", I8) if rows.value.dtype == BOOL else value, aligned=True)
+
+
+class _Scope:
+    """What is known inside some loops. Each node is computed in the outermost one that has its axes."""
+
+    def __init__(self, thread: Thread, place: ChainMap[Expr, Value], values: ChainMap[Expr, Value]) -> None:
+        self.thread, self.fn, self.place, self.values = thread, thread.fn, place, values
+
+    def bind(self, axes: Sequence[Expr], position: Value) -> None:
+        self.place.update(self.thread.unravel(position, axes))
+
+    def loop(
+        self, body: Expr, axes: Sequence[Expr], start: Value, step: int, carry: list[Value] | None = None
+    ) -> Iterator["_Scope"]:
+        known = set(self.place) - set(axes)
+        for node in nodes(body, children=lambda each: () if each.axes <= known else _parts(each)):
+            if node.axes <= known:
+                self.value(node)
+        for position in self.fn.loop(start, extent_of(axes), step, carry):
+            assert isinstance(position, Value)
+            # An outer loop may run over the same axes, and what it computed from them does not hold in here.
+            values = ChainMap({node: x for node, x in self.values.items() if node.axes <= known})
+            inner = _Scope(self.thread, self.place.new_child(), values)
+            inner.bind(axes, position)
+            yield inner
+
+    def reduce(self, node: Expr, start: Value, step: int) -> Value:
+        low, high = node.dtype.limits
+        neutral = {"sum": -0.0 if node.dtype.is_real else 0, "prod": 1, "min": high}.get(node.op, low)
+        total = [constant(self.fn, neutral, node.dtype)]
+        for inner in self.loop(node.arguments[0], node.detail, start, step, total):
+            total[0] = _combine(self.thread, node, total[0], inner.value(node.arguments[0]))
+        return total[0]
+
+    def value(self, node: Expr) -> Value:
+        if node not in self.values:
+            self.values[node] = self._compute(node)
+        return self.values[node]
+
+    def _compute(self, node: Expr) -> Value:
+        if node.op == "axis":
+            return self.place[node].convert("sext", I64).splat(1)
+        if node.op in REDUCTIONS:
+            return self.reduce(node, self.thread.index(0), 1)
+        if node.op == "load":
+            return self._load(node)[0]
+        if node.op == "pad":
+            (value, inside), fill = self._load(node.arguments[0]), self.value(node.arguments[1])
+            return inside.select(value, fill) if isinstance(inside, Value) else value
+        return compute(self.fn, node, list(map(self.value, node.arguments)))
+
+    def _load(self, node: Expr) -> tuple[Value, Value | bool]:
+        atoms = {atom: self.thread.as_index(self.value(atom).lane(0)) for atom in _parts(node)}
+        pointer, inside = self.thread.locate(node, self.place.new_child(atoms))
+        value = self.thread.read(pointer, 1, inside)
+        return ~value.equals(0) if node.dtype == BOOL else value, inside
+
+
+def _parts(node: Expr) -> Sequence[Expr]:
+    if node.op != "load":
+        return node.arguments
+    return [atom for index in node.arguments for atom, _ in affine(index).terms if atom.op != "axis"]
+
+
+def _combine(thread: Thread, node: Expr, x: Value, y: Value) -> Value:
+    return function(thread.fn, REDUCTIONS[node.op].combines, node.dtype, x, y)
+
+
+def _join(thread: Thread, node: Expr, part: Value, team: int) -> Value:
+    """Give every member the whole team's result: within each warp by swapping, and then through shared memory."""
+    for power in range(min(team, WARP).bit_length() - 1):
+        part = _combine(thread, node, part, thread.swap(part, 1 << power))
+    if (warps := team // WARP) < 2:
+        return part
+    words = thread.shared().to(I64)
+    thread.barrier()  # The words may still hold the last reduction's parts.
+    with thread.fn.when(thread.lane.equals(0)):
+        (words + thread.warp).store(part.each("zext", I8) if node.dtype == BOOL else part, aligned=True)
+    thread.barrier()
+    mine = (words + thread.warp // warps * warps + thread.lane % warps).to(I8 if node.dtype == BOOL else part.element)
+    part = thread.read(mine, 1)
+    return _join(thread, node, ~part.equals(0) if node.dtype == BOOL else part, warps)

@@ -1,0 +1,104 @@
+"""The two ways in which a warp multiplies its tiles. Each holds a thread's sums as short runs along n."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from llvmlite import ir
+
+from tilewright.ir.dtypes import F16, F32
+from tilewright.schedules.gpu.product import TENSOR_DEPTH, Feed, ProductStep
+from tilewright.targets.gpus import ALIGNMENT, TENSOR_INSTRUCTIONS
+
+from ..casts import convert
+from ..values import I32, Value, element_type
+from .copies import Tile
+from .thread import Thread
+
+
+class Multiplier(Protocol):
+    origin: tuple[Value, Value]
+    """Of this thread's results in its warp's tile."""
+    places: list[tuple[int, int]]
+    """Of each run, from there."""
+    run: int
+
+    def accumulate(self, sums: list[Value], a: Tile, b: Tile) -> None:
+        """The tiles start at the warp's first row and column."""
+
+
+class Fma:
+    """Outer products. The threads' lines interleave, so that a warp's reads fall on different banks."""
+
+    def __init__(self, thread: Thread, step: ProductStep) -> None:
+        self._thread, self._step, schedule = thread, step, step.schedule
+        down, across = schedule.warp_m // schedule.thread_m, schedule.warp_n // schedule.thread_n
+        self._runs = rows, self.run = _run(step.a, schedule.thread_m), _run(step.b, schedule.thread_n)
+        self._starts = range(0, schedule.warp_m, down * rows), range(0, schedule.warp_n, across * self.run)
+        self.origin = thread.lane // across * rows, thread.lane % across * self.run
+        self.places = [(m + i, n) for m in self._starts[0] for i in range(rows) for n in self._starts[1]]
+
+    def accumulate(self, sums: list[Value], a: Tile, b: Tile) -> None:
+        for rows, columns in zip(self._steps(a, 0), self._steps(b, 1), strict=True):
+            splats = [each.shuffle(each, [lane] * self.run) for each in rows for lane in range(each.lanes)]
+            for at, (row, column) in enumerate((x, y) for x in splats for y in columns):
+                sums[at] = row.multiply_add(column, sums[at])
+
+    def _steps(self, tile: Tile, side: int) -> Iterator[list[Value]]:
+        """For each k, this thread's runs. A tile that is dense along k gives several steps in one read."""
+        feed, own, wide = tile.feed, tile.moved(self.origin[side], 0), self._step.contraction.out.dtype
+        together = min(4, ALIGNMENT // feed.size) if feed.layout == "k" else 1
+        for k in range(0, feed.depth, together):
+            read = (self._thread.read(own.moved(x, k).start, together * self._runs[side]) for x in self._starts[side])
+            runs = [convert(each, feed.source.element.dtype, wide, self._thread.fn.module.target) for each in read]
+            for step in range(together):
+                yield [each.shuffle(each, [step]) for each in runs] if together > 1 else runs
+
+
+def _run(feed: Feed, lines: int) -> int:
+    return 1 if feed.layout == "k" else min(lines, 4, ALIGNMENT // feed.size)
+
+
+class Mma:
+    """`mma.sync`, fed by `ldmatrix`.
+
+    Operands come as squares of 8 lines by 4 words, in which lane `4 * line + word` holds one word. A product takes
+    four squares of `a`, down before across, and two of `b`. That lane gets columns `2 * word` and the next, in the
+    rows `line` and `line + 8`.
+    """
+
+    run = 2
+
+    def __init__(self, thread: Thread, step: ProductStep) -> None:
+        self._thread, self._schedule, self._dtype = thread, step.schedule, step.contraction.a.dtype
+        self.origin = thread.lane // 4, thread.lane % 4 * 2
+        self.places = [(m, n) for m in range(0, step.schedule.warp_m, 8) for n in range(0, step.schedule.warp_n, 8)]
+
+    def accumulate(self, sums: list[Value], a: Tile, b: Tile) -> None:
+        schedule, result = self._schedule, ir.LiteralStructType([element_type(self._dtype.wide)] * 4)
+        for k in range(0, schedule.block_k, TENSOR_DEPTH // self._dtype.size):
+            rows = {m: self._squares(a, m, k) for m in range(0, schedule.warp_m, 16)}
+            squares = {n: self._squares(b, n, k) for n in range(0, schedule.warp_n, 16)}
+            columns = {n + 8 * half: four[half::2] for n, four in squares.items() for half in (0, 1)}
+            for m, n in ((m, n) for m in rows for n in columns):
+                slots = [(self.places.index((row, n)), lane) for row in (m, m + 8) for lane in (0, 1)]
+                before = (sums[at].lane(lane) for at, lane in slots)
+                after = self._thread.call(
+                    f"mma.{TENSOR_INSTRUCTIONS[self._dtype]}", result, *rows[m], *columns[n], *before
+                )
+                for (at, lane), value in zip(slots, self._thread.members(after), strict=True):
+                    sums[at] = sums[at].with_lane(lane, value)
+
+    def _squares(self, tile: Tile, line: int, k: int) -> list[Value]:
+        """Four, over 16 lines and 32 bytes. Each eight lanes give the addresses of one square's dense runs."""
+        thread, is_turned = self._thread, tile.feed.layout != "k"
+        lower, later, run = thread.lane // 8 % 2 * 8, thread.lane // 16 * (16 // tile.feed.size), thread.lane % 8
+        own = tile.moved(lower, later + run) if is_turned else tile.moved(lower + run, later)
+        name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * is_turned}.b16.p3"
+        words = thread.members(thread.call(name, ir.LiteralStructType([I32] * 4), own.moved(line, k).start))
+        if self._dtype == F32:
+            return [thread.call("f2tf32.rna", I32, each.convert("bitcast", ir.FloatType())) for each in words]
+        return (
+            [each.convert("bitcast", ir.VectorType(ir.HalfType(), 2)) for each in words]
+            if self._dtype == F16
+            else words
+        )

@@ -1,0 +1,111 @@
+"""One GPU thread's view of a launch: its place, its arrays, and what it does together with others."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from llvmlite import ir
+
+from tilewright.ir.expr import Expr
+from tilewright.ir.indexing import Affine, guards, offset
+from tilewright.ir.operand import Operand
+from tilewright.targets.gpus import ALIGNMENT, WARP
+
+from ..builder import Module
+from ..values import I8, I32, I64, VOID, Pointer, Value, bits_of, both, element_type
+
+GLOBAL, SHARED = ir.PointerType(addrspace=1), ir.PointerType(addrspace=3)
+_NVVM = "llvm.nvvm"
+
+Place: TypeAlias = Mapping[Expr, Value]
+"""The values of some axes, and of the other atoms of indices."""
+
+
+class Thread:
+    """Indices have 32 bits unless they are `wide`, since a GPU takes two instructions for each of 64."""
+
+    def __init__(self, module: Module, name: str, parameters: int, threads: int, wide: bool = False) -> None:
+        self.fn = fn = module.function(name, [GLOBAL] * parameters, exported=True, baseline=True)
+        fn.raw.calling_convention = "ptx_kernel"
+        set.add(fn.raw.attributes, f'"nvvm.maxntid"="{threads}"')  # It tells ptxas how many registers it may use.
+        for argument in fn.raw.args:
+            argument.add_attribute("noalias")
+        self.index_type = I64 if wide else I32
+        self.number, self.block = (self.as_index(self.call(f"read.ptx.sreg.{x}.x", I32)) for x in ("tid", "ctaid"))
+        self.lane, self.warp = self.number % WARP, self.number // WARP
+        self.homes: dict[str, Pointer] = {}
+
+    def call(self, intrinsic: str, result: object, *arguments: Value | Pointer | int) -> Value:
+        """Python integers pass as 32 bits."""
+        values = (self.fn.value(I32(each)) if isinstance(each, int) else each for each in arguments)
+        return self.fn.call(f"{_NVVM}.{intrinsic}", result, *values)
+
+    def members(self, struct: Value) -> list[Value]:
+        return [self.fn.value(self.fn.builder.extract_value(struct.raw, at)) for at in range(len(struct.type.elements))]
+
+    def index(self, number: int) -> Value:
+        return self.fn.value(self.index_type(number))
+
+    def as_index(self, value: Value) -> Value:
+        return value.convert("sext" if value.type.width < self.index_type.width else "trunc", self.index_type)
+
+    def unravel(self, position: Value, axes: Sequence[Expr]) -> dict[Expr, Value]:
+        """The first axis takes whatever is left, so it is past its end if the position is."""
+        place = {}
+        for each in reversed(axes[1:]):
+            place[each], position = position % each.extent, position // each.extent
+        return place | dict.fromkeys(axes[:1], position)
+
+    def locate(self, element: Expr, place: Place) -> tuple[Pointer, Value | bool]:
+        """A load's address, and whether that lies in its operand."""
+        inside: Value | bool = True
+        for form, size in guards(element):
+            index = self._sum(form, place)
+            inside = both(inside, (index >= 0) & (index < size))
+        return self.pointer(element.operand) + self._sum(offset(element), place), inside
+
+    def pointer(self, operand: Operand) -> Pointer:
+        return self.homes[operand.name].to(element_type(operand.dtype))
+
+    def read(self, pointer: Pointer, lanes: int, inside: Value | bool = True) -> Value:
+        """An aligned vector, or zeros without touching memory."""
+        found = [self.fn.zeros(pointer.element, lanes)]
+        with self.fn.when(inside, found):
+            found[0] = pointer.load(lanes, aligned=True)
+        return found[0]
+
+    def shared(self) -> Pointer:
+        """The block's shared memory, whose size the launch gives."""
+        raw = self.fn.module.raw
+        memory = raw.globals.get("shared") or ir.GlobalVariable(raw, ir.ArrayType(I8, 0), "shared", addrspace=3)
+        memory.type, memory.align = SHARED, ALIGNMENT
+        return Pointer(self.fn.value(memory), I8)
+
+    def barrier(self) -> None:
+        self.call("barrier.cta.sync.aligned.all", VOID, 0)
+
+    def copy(self, destination: Pointer, source: Pointer, nbytes: int, inside: Value | bool) -> None:
+        """Begin a copy to shared memory, or of zeros. The widest ones go past the first-level cache."""
+        taken = inside.select(self.fn.value(I32(nbytes)), 0) if isinstance(inside, Value) else nbytes
+        self.call(
+            f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global.{nbytes}.s", VOID, destination, source, taken
+        )
+
+    def end_group(self) -> None:
+        self.call("cp.async.commit.group", VOID)
+
+    def wait(self, pending: int) -> None:
+        """Until this thread's copies have all arrived, but for the last `pending` groups."""
+        self.call("cp.async.wait.group", VOID, pending)
+
+    def swap(self, value: Value, distance: int) -> Value:
+        """A vector of one lane, from the thread of this warp whose number differs in the bit `distance`."""
+        bits = bits_of(value.element)
+        whole = ir.IntType(max(bits, 32))
+        words = value.convert("bitcast", ir.IntType(bits)).convert("zext", whole)
+        words = words.convert("bitcast", ir.VectorType(I32, whole.width // 32))
+        for at in range(words.lanes):
+            words = words.with_lane(at, self.call("shfl.sync.bfly.i32", I32, -1, words.lane(at), distance, WARP - 1))
+        return words.convert("bitcast", whole).convert("trunc", ir.IntType(bits)).convert("bitcast", value.type)
+
+    def _sum(self, form: Affine, place: Place) -> Value:
+        return sum((place[atom] * factor for atom, factor in form.terms), self.index(form.constant))

@@ -1,0 +1,161 @@
+"""A loop nest's expression, computed for all the cells of a tile together."""
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tilewright.ir.expr import Expr, nodes
+from tilewright.ir.functions import REDUCTIONS, identity
+from tilewright.ir.indexing import Affine
+from tilewright.schedules.layout import ceil_div
+from tilewright.schedules.loops.form import Address
+from tilewright.schedules.loops.plan import LoopPlan
+
+from ..builder import Span
+from ..elementwise import compute, constant, function, same_width
+from ..kernel import Frame
+from ..values import I64, Value, constant_vector
+from ..vectors import Vectors
+from .memory import Memory
+from .places import FIRST, Cell, Place, vector_axis
+
+
+class TileValues:
+    """Each node is computed once for each combination of the places that it depends on.
+
+    A value has the schedule's lanes if it depends on the axis that is in vectors, and otherwise one.
+    """
+
+    def __init__(self, frame: Frame, plan: LoopPlan, result: Address) -> None:
+        self._fn, self._plan, self._form, self._result = frame.fn, plan, plan.form, result
+        self._lanes = plan.schedule.lanes
+        self._known = ChainMap[Any, Any]()
+        self.memory = Memory(frame, plan, self._known, lambda atom, cell: self.of(atom, [cell])[0])
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is emitted inside a loop or a branch cannot be used after it."""
+        self._known.maps.insert(0, {})
+        yield
+        self._known.maps.pop(0)
+
+    def hoist(self, expr: Expr, cells: Sequence[Cell]) -> None:
+        """Compute now each reduction that needs no further axis, and what follows from it."""
+        for node in nodes(expr, children=self._form.parts):
+            if node.reduces and set(self._form.live(node.axes)) <= cells[0].keys():
+                self.of(node, cells)
+
+    def of(self, node: Expr, cells: Sequence[Cell]) -> list[Value]:
+        own = [{axis: place for axis, place in cell.items() if axis in node.axes} for cell in cells]
+        keys = [(node, frozenset(cell.items())) for cell in own]
+        if missing := {key: cell for key, cell in zip(keys, own, strict=True) if key not in self._known}:
+            self._known.update(zip(missing, self._compute(node, list(missing.values())), strict=True))
+        return [self._known[key] for key in keys]
+
+    def _compute(self, node: Expr, cells: Sequence[Cell]) -> list[Value]:
+        if node in self._plan.kept.values():
+            return [self.memory.reload(self._result, cell, self._form.axes[-1]) for cell in cells]
+        if node.op == "axis":
+            return [self._indices(cell.get(node, FIRST)) for cell in cells]
+        if node.op == "load":
+            return self.memory.load(node, cells)
+        if node.op == "pad":
+            return [self._padded(node, cell) for cell in cells]
+        if node.op in REDUCTIONS:
+            return self._reduce(node, cells)
+        if node.op == "add" and node.dtype.is_real and (product := _product_among(node.arguments)):
+            other = node.arguments[node.arguments[0] is product]
+            return [_multiply_add(*parts) for parts in self._each((*product.arguments, other), cells)]
+        return [compute(self._fn, node, parts) for parts in self._each(node.arguments, cells)]
+
+    def _each(self, arguments: Sequence[Expr], cells: Sequence[Cell]) -> list[tuple[Value, ...]]:
+        return list(zip(*(self.of(each, cells) for each in arguments), strict=True)) or [()] * len(cells)
+
+    def _indices(self, place: Place) -> Value:
+        lanes = self._lanes if place.count else 1
+        steps = self._fn.value(constant_vector(I64, tuple(range(place.offset, place.offset + lanes))))
+        return place.base.splat(lanes) + steps if place.base else steps
+
+    def _padded(self, node: Expr, cell: Cell) -> Value:
+        inside = self.memory.inside(node.arguments[0], cell)
+        if isinstance(inside, bool):
+            value = self.of(node.arguments[not inside], [cell])[0]
+        else:
+            value = Value.select(*same_width(inside, *self._each(node.arguments, [cell])[0]))
+        return value.spread(self._lanes if vector_axis(node, cell) else 1)
+
+    def _reduce(self, node: Expr, cells: Sequence[Cell]) -> list[Value]:
+        fn, extents, (loops, written, across) = self._fn, self._form.extents, self._plan.loops(node)
+        lanes = self._lanes if across or vector_axis(node, cells[0]) else 1
+        spread = min(self._plan.schedule.vectors, ceil_div(extents[across], lanes)) if across else 1
+        sums = [constant(fn, identity(node.op, node.dtype), node.dtype).spread(lanes)] * (len(cells) * spread)
+
+        def run(depth: int, cells: Sequence[Cell]) -> None:
+            self.hoist(node.arguments[0], cells)
+            if depth < len(loops):
+                for index in fn.loop(0, extents[loops[depth]], carry=sums):
+                    with self.scope():
+                        run(
+                            depth + 1,
+                            [{**x, loops[depth]: Place.at(index, 0, extents[loops[depth]] - 1)} for x in cells],
+                        )
+            elif across:
+                for start, size in fn.tiles(Span.whole(extents[across]), lanes * spread, carry=sums):
+                    first = Place.at(start, 0, extents[across] // size * size - size)
+                    with self.scope():
+                        for number, at in enumerate(range(0, size, lanes)):
+                            place = first.moved(at, min(lanes, size - at))
+                            terms = [{**cell, across: place} for cell in cells]
+                            sums[number::spread] = self._fold(node, sums[number::spread], terms, place.count)
+            else:
+                for tap in itertools.product(*(range(extents[axis]) for axis in written)):
+                    places = dict(zip(written, map(Place.at, tap), strict=True))
+                    sums[:] = self._fold(node, sums, [{**cell, **places} for cell in cells], lanes)
+
+        run(0, cells)
+        return [self._gathered(node, sums[at : at + spread]) for at in range(0, len(sums), spread)] if across else sums
+
+    def _fold(self, node: Expr, sums: Sequence[Value], cells: Sequence[Cell], count: int) -> list[Value]:
+        """Fold one more term into the first `count` lanes of each sum."""
+        term = node.arguments[0]
+        for (address, ahead), cell in itertools.product(self._plan.prefetches.get(node, ()), cells):
+            self.memory.prefetch(address, cell, ahead)
+        if node in self._plan.kept:
+            last = self._form.axes[-1]
+            steps = tuple((node.detail[0] if axis is last else axis, step) for axis, step in self._result.offset.terms)
+            for cell, value in zip(cells, self.of(term, cells), strict=True):
+                self.memory.store(replace(self._result, offset=Affine(steps)), cell, value)
+        if node.op == "sum" and term.op == "mul" and node not in self._plan.kept:
+            folded = [
+                _multiply_add(*parts, x) for parts, x in zip(self._each(term.arguments, cells), sums, strict=True)
+            ]
+        else:
+            folded = [self._combine(node, x, value) for x, value in zip(sums, self.of(term, cells), strict=True)]
+        if count == sums[0].lanes:
+            return folded
+        used = Vectors(self._fn, sums[0].element, sums[0].lanes).flags([True] * count)
+        return [used.select(new, old) for new, old in zip(folded, sums, strict=True)]
+
+    def _combine(self, node: Expr, total: Value, term: Value) -> Value:
+        if node.op == "nanmax":  # The total is never NaN.
+            term = term.spread(total.lanes)
+            return (term > total).select(term, total)
+        return function(self._fn, REDUCTIONS[node.op].combines, node.dtype, total, term)
+
+    def _gathered(self, node: Expr, sums: list[Value]) -> Value:
+        """All lanes of all sums, folded in halves."""
+        while len(sums) > 1:
+            sums = [*sums[2:], self._combine(node, *sums[:2])]
+        return sums[0].folded(partial(self._combine, node))
+
+
+def _product_among(terms: Sequence[Expr]) -> Expr | None:
+    return next((term for term in terms if term.op == "mul"), None)
+
+
+def _multiply_add(*parts: Value) -> Value:
+    return Value.multiply_add(*same_width(*parts))

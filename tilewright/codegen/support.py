@@ -1,0 +1,105 @@
+"""The run-time test, in an export, of whether this processor has the features that the code needs."""
+
+from collections.abc import Mapping
+
+from tilewright.targets.catalog import X86_64
+from tilewright.targets.target import CpuTarget
+
+from .builder import Function, Module
+from .values import I32, I64, PTR, VOID, Value
+
+_CPUID = "tilewright_cpuid"
+
+# llvmlite assembles inline code for the host's architecture only, so this function is given as bytes.
+# void cpuid(int leaf, int subleaf, uint32_t registers[4]), with a negative leaf meaning xgetbv.
+_CPUID_CODE = bytes.fromhex(
+    "53"  # push rbx
+    "4989d0"  # mov r8, rdx
+    "89f8"  # mov eax, edi
+    "89f1"  # mov ecx, esi
+    "85c0"  # test eax, eax
+    "7804"  # js over the next two
+    "0fa2"  # cpuid
+    "eb03"  # jmp over the next one
+    "0f01d0"  # xgetbv
+    "418900"  # mov [r8], eax
+    "41895804"  # mov [r8 + 4], ebx
+    "41894808"  # mov [r8 + 8], ecx
+    "4189500c"  # mov [r8 + 12], edx
+    "5b"  # pop rbx
+    "c3"  # ret
+)
+_EAX, _EBX, _ECX, _EDX = range(4)
+_XGETBV = -1
+_OSXSAVE = (1, 0, _ECX, 1 << 27)
+
+# The leaf, subleaf, register and bits that must be set, in an order in which each query is safe.
+_X86_TESTS: Mapping[str, tuple[tuple[int, int, int, int], ...]] = {
+    "sse2": (),
+    "sse4.2": ((1, 0, _ECX, 1 << 20),),
+    "avx": ((1, 0, _ECX, 1 << 28), _OSXSAVE, (_XGETBV, 0, _EAX, 0x06)),
+    "f16c": ((1, 0, _ECX, 1 << 29),),
+    "fma": ((1, 0, _ECX, 1 << 12),),
+    "avx2": ((7, 0, _EBX, 1 << 5),),
+    "avx512f": ((7, 0, _EBX, 1 << 16), _OSXSAVE, (_XGETBV, 0, _EAX, 0xE6)),
+    "avx512vl": ((7, 0, _EBX, 1 << 31),),
+    "avx512bw": ((7, 0, _EBX, 1 << 30),),
+    "avx512dq": ((7, 0, _EBX, 1 << 17),),
+    "avx512vnni": ((7, 0, _ECX, 1 << 11),),
+    "avx512bf16": ((7, 1, _EAX, 1 << 5),),
+    "avxvnni": ((7, 1, _EAX, 1 << 4),),
+}
+
+_MACOS_NAMES = {"dotprod": "FEAT_DotProd", "i8mm": "FEAT_I8MM", "bf16": "FEAT_BF16"}
+
+
+def generate_supported(target: CpuTarget, name: str) -> list[str]:
+    """Modules that define `int name(void)`."""
+    module = Module(target)
+    fn = module.function(name, [], I32, exported=True, baseline=True)
+    features = [feature for feature in target.architecture.features if feature in target.features]
+    helpers = []
+    if target.architecture == X86_64:
+        _test_x86(fn, features)
+        code = "".join(f"\\{byte:02x}" for byte in _CPUID_CODE)
+        helpers.append(
+            f'target triple = "{target.triple}"\n'
+            f"define void @{_CPUID}(i64 %leaf, i64 %subleaf, ptr %registers) naked noinline "
+            f'prologue [{len(_CPUID_CODE)} x i8] c"{code}" {{ unreachable }}'
+        )
+    elif "apple" in target.triple:
+        _test_macos(fn, features[1:])
+    else:
+        for feature, entry, bit in target.architecture.hwcaps:
+            if feature in features:
+                _require(fn, (fn.call("getauxval", I64, entry) >> bit & 1).equals(1))
+    fn.ret(1)
+    return [str(module), *helpers]
+
+
+def _test_x86(fn: Function, features: list[str]) -> None:
+    registers = fn.local(I32, 4)
+
+    def query(leaf: int, subleaf: int, register: int) -> Value:
+        fn.call(_CPUID, VOID, leaf, subleaf, registers)
+        return (registers + register).load().convert("zext", I64)
+
+    highest_leaf = query(0, 0, _EAX)
+    for leaf, subleaf, register, bits in dict.fromkeys(test for name in features for test in _X86_TESTS[name]):
+        _require(fn, highest_leaf >= leaf)
+        _require(fn, (query(leaf, subleaf, register) & bits).equals(bits))
+
+
+def _test_macos(fn: Function, features: list[str]) -> None:
+    answer, size, null = fn.local(I32, 1), fn.local(I64, 1), fn.value(PTR(None))
+    for feature in features:
+        name = fn.module.constant(f"tilewright_{feature}", f"hw.optional.arm.{_MACOS_NAMES[feature]}\0".encode())
+        answer.store(0)
+        size.store(4)
+        fn.call("sysctlbyname", I32, fn.value(name), answer, size, null, 0)
+        _require(fn, answer.load() > 0)
+
+
+def _require(fn: Function, condition: Value) -> None:
+    with fn.when(~condition):
+        fn.ret(0)

@@ -1,0 +1,120 @@
+"""Partial loads and stores, and the shuffles that transpose and reduce registers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from tilewright.targets.instructions import VectorUnit
+
+from .builder import Function
+from .values import I1, VOID, Pointer, Type, Value, bits_of, call, constant_vector, mangle
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """Vectors of one type, in one function."""
+
+    fn: Function
+    element: Type
+    lanes: int
+
+    @property
+    def unit(self) -> VectorUnit:
+        return self.fn.module.target.unit
+
+    def zero(self) -> Value:
+        return self.fn.zeros(self.element, self.lanes)
+
+    def split(self, count: int) -> list[tuple[int, int]]:
+        """The start and the used lanes of each vector that `count` elements take."""
+        return [(start, min(self.lanes, count - start)) for start in range(0, count, self.lanes)]
+
+    def broadcast(self, pointer: Pointer) -> Value:
+        return pointer.load().splat(self.lanes)
+
+    def load(self, pointer: Pointer, count: int) -> Value:
+        """Read exactly `count` elements. The other lanes are zero."""
+        if count == self.lanes:
+            return pointer.load(count)
+        vector = self.zero()
+        if self.unit.masked_loads and count.bit_count() > 1:
+            arguments = [pointer.address.raw, self._mask(count), vector.raw]
+            return call(self.fn.builder, f"llvm.masked.load.{mangle(vector.type)}.p0", vector.type, arguments)
+        for start, size in _pieces(count):
+            piece = (pointer + start).load(size)
+            piece = piece.shuffle(piece, [lane % size for lane in range(self.lanes)])
+            inside = range(start, start + size)
+            vector = vector.shuffle(piece, [i + self.lanes * (i in inside) for i in range(self.lanes)])
+        return vector
+
+    def store(self, pointer: Pointer, vector: Value, count: int) -> None:
+        """Write exactly the first `count` lanes."""
+        if count == self.lanes:
+            pointer.store(vector)
+        elif self.unit.masked_stores and count.bit_count() > 1:
+            arguments = [vector.raw, pointer.address.raw, self._mask(count)]
+            call(self.fn.builder, f"llvm.masked.store.{mangle(vector.type)}.p0", VOID, arguments)
+        else:
+            for start, size in _pieces(count):
+                (pointer + start).store(vector.shuffle(vector, range(start, start + size)))
+
+    def settle(self, values: Sequence[Value]) -> None:
+        """Compute these before any later load. It emits nothing, but stops LLVM from loading early and spilling."""
+        is_emulated = bits_of(values[0].type) > self.fn.module.target.vector_bits
+        if is_emulated or not self.unit.constraint:
+            return
+        signature = ir.FunctionType(VOID, [value.type for value in values])
+        constraints = ",".join([self.unit.constraint] * len(values) + ["~{memory}"])
+        self.fn.builder.asm(signature, "", constraints, [value.raw for value in values], side_effect=True)
+
+    def broadcast_pair(self, pointer: Pointer, count: int) -> Value:
+        """Two neighbouring elements in every pair of lanes. With a `count` of 1, the second is zero."""
+        pair = pointer.load(2) if count > 1 else Vectors(self.fn, self.element, 2).load(pointer, 1)
+        return pair.shuffle(pair, [lane % 2 for lane in range(self.lanes)])
+
+    def interleave(self, x: Value, y: Value, half: int) -> Value:
+        """The lanes of the low (0) or high (1) half of `x`, each followed by the same lane of `y`."""
+        return x.shuffle(y, [(half * self.lanes + lane) // 2 + lane % 2 * self.lanes for lane in range(self.lanes)])
+
+    def sum_pairs(self, low: Value, high: Value | None = None) -> Value:
+        """The sums of neighbouring lanes: first those of `low`, then those of `high`."""
+        even, odd = (low.shuffle(high or low, range(first, 2 * self.lanes, 2)) for first in (0, 1))
+        return even + odd
+
+    def transpose(self, rows: Sequence[Value]) -> list[Value]:
+        """The columns of a square whose missing rows are zero."""
+        square: dict[int, Value] = dict(enumerate(rows))
+        for size in self._block_sizes():
+            for low in sorted({row & ~size for row in square}):
+                pair = (square.get(row) or self.zero() for row in (low, low + size))
+                square[low], square[low + size] = self._swap_blocks(size, *pair)
+        return [square[row] for row in range(self.lanes)]
+
+    def sum_each(self, vectors: Sequence[Value]) -> Value:
+        """A vector whose lane `i` is the sum of all lanes of `vectors[i]`."""
+        for size in self._block_sizes():
+            pairs = zip(vectors[::2], [*vectors[1::2], self.zero()], strict=False)
+            vectors = [low + high for low, high in (self._swap_blocks(size, *pair) for pair in pairs)]
+        return vectors[0]
+
+    def _block_sizes(self) -> list[int]:
+        return [1 << stage for stage in range(self.lanes.bit_length() - 1)]
+
+    def _swap_blocks(self, size: int, x: Value, y: Value) -> tuple[Value, Value]:
+        """Exchange the odd blocks of `size` lanes in `x` with the even ones in `y`."""
+        even = [self.lanes + lane - size if lane & size else lane for lane in range(self.lanes)]
+        return x.shuffle(y, even), x.shuffle(y, [pick + size for pick in even])
+
+    def flags(self, lanes: Iterable[bool]) -> Value:
+        """A constant condition. Lanes that are not given are false."""
+        return self.fn.value(constant_vector(I1, (*map(int, lanes), *[0] * self.lanes)[: self.lanes]))
+
+    def _mask(self, count: int) -> object:
+        return self.flags([True] * count).raw
+
+
+def _pieces(count: int) -> list[tuple[int, int]]:
+    """`count` elements as runs whose sizes are powers of two, longest first."""
+    sizes = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
+    return [(sum(sizes[:index]), size) for index, size in enumerate(sizes)]

@@ -1,0 +1,48 @@
+"""Compiled objects on disk. An entry is written whole and checked when read, so processes need no lock."""
+
+import contextlib
+import hashlib
+import os
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+
+from tilewright.codegen.digest import generator_digest
+from tilewright.ir.errors import Error
+from tilewright.ir.text import write_file
+
+MAX_ENTRIES = 4000
+_SUFFIX = ".twobj"
+
+
+def cached(identity: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gives, which `identity` must determine. A cache that cannot be used only costs time."""
+    chosen = os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_path("tilewright")
+    if chosen == "off":
+        return make()
+    name = hashlib.sha256(f"{generator_digest()}\n{identity}".encode()).hexdigest()
+    path = Path(chosen).expanduser() / (name + _SUFFIX)
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == _seal(name, stored[32:]):
+            with contextlib.suppress(OSError):
+                path.touch()
+            return stored[32:]
+    code = make()
+    with contextlib.suppress(Error, OSError):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        write_file(path, _seal(name, code) + code)
+        if random.SystemRandom().random() < 50 / MAX_ENTRIES:
+            _prune(path.parent)
+    return code
+
+
+def _seal(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def _prune(folder: Path) -> None:
+    for path in sorted(folder.glob(f"*{_SUFFIX}"), key=lambda each: -each.stat().st_mtime)[MAX_ENTRIES:]:
+        path.unlink(missing_ok=True)

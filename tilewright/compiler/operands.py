@@ -1,0 +1,109 @@
+"""Checking the arrays that users pass, and saying what is wrong with them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.ir.dtypes import BF16, F16, Array
+from tilewright.ir.errors import OperandError, quote
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.operand import Operand
+from tilewright.ir.workload import Workload
+
+
+def checked(workload: Workload | str, operand: Operand, given: object) -> Array:
+    """`given` as an array of the operand's shape and type, in whatever layout it came. Nothing is converted."""
+    name = f"{operand.name} of {workload}"
+    if isinstance(given, np.ma.MaskedArray):
+        raise OperandError(f"{name} is a masked array, whose mask would be ignored; pass {operand.name}.filled()")
+    try:
+        is_number = type(given) in (int, float) and (operand.dtype.is_real or type(given) is int) and not operand.shape
+        array = np.asarray(given, operand.dtype.numpy if is_number else None)
+    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+        raise OperandError(f"{name} must be an array, not {type(given).__name__} ({error})") from None
+    if array.dtype.newbyteorder("=") != operand.dtype.numpy:
+        found = array.dtype if isinstance(given, np.ndarray) else f"{type(given).__name__} of {array.dtype}"
+        raise OperandError(f"{name} must have dtype {operand.dtype.numpy}, not {found}; convert it with astype")
+    # `batch=1` is spelled as no batch, so a batch of one is as good as a matrix.
+    if array.shape != operand.shape and not (
+        isinstance(workload, Matmul) and array.ndim == 3 and array.shape == (1, *operand.shape)
+    ):
+        raise OperandError(f"{name} must have shape {operand.shape}, not {array.shape}")
+    return array
+
+
+def dense(operand: Operand, array: Array) -> Array:
+    """The array as a kernel reads it: row-major, aligned and in this machine's byte order."""
+    usable = np.require(array, operand.dtype.numpy, ["C_CONTIGUOUS", "ALIGNED"])
+    return usable.reshape(-1).view(operand.dtype.numpy).reshape(operand.shape)
+
+
+def checked_output(workload: Workload, out: object, inputs: Mapping[str, Array]) -> Array:
+    if not isinstance(out, np.ndarray):
+        raise OperandError(f"out of {workload} must be a NumPy array, not {type(out).__name__}")
+    array = checked(workload, workload.output, out)
+    if not array.flags.writeable:
+        raise OperandError(f"out of {workload} is read-only; pass a writeable array")
+    if any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)):
+        raise OperandError(f"out of {workload} overlaps itself; pass an array that is not broadcast")
+    for name, other in inputs.items():
+        if _overlap(array, other):
+            raise OperandError(f"out of {workload} overlaps the input {name}; pass a separate array")
+    return array
+
+
+def match_arguments(
+    workload: Workload | str, operands: Sequence[Operand], arrays: Sequence[object], named: Mapping[str, object]
+) -> dict[str, Array]:
+    """Pair the arguments of a call with the operands that are not constant, and check each."""
+    given = name_arguments(workload, [operand.name for operand in operands], arrays, named)
+    return {operand.name: checked(workload, operand, given[operand.name]) for operand in operands}
+
+
+def name_arguments(
+    workload: Workload | str, names: Sequence[str], arrays: Sequence[object], named: Mapping[str, object]
+) -> dict[str, Any]:
+    takes = f"{workload} takes the input{'s' * (len(names) > 1)} {', '.join(names)}"
+    if len(arrays) > len(names):
+        hint = "; pass a result array as out=" * isinstance(workload, Workload)
+        raise OperandError(f"{takes}, but got {len(arrays)} arrays{hint}")
+    given = dict(zip(names, arrays, strict=False))
+    for name in named:
+        if name in given or name not in names:
+            raise OperandError(f"{takes}, but got {quote(name)}{' twice' if name in given else ''}")
+    given |= named
+    if missing := [name for name in names if name not in given]:
+        raise OperandError(f"{takes}, but {' and '.join(missing)} {'are' if len(missing) > 1 else 'is'} missing")
+    return given
+
+
+def checked_constants(workload: Workload, constants: Mapping[str, object]) -> dict[str, Array]:
+    operands = {operand.name: operand for operand in workload.inputs if operand.constant}
+    if not isinstance(constants, Mapping):
+        raise OperandError(f"constants must map names to arrays, as in {{'b': w}}, not be {type(constants).__name__}")
+    if constants and not operands:
+        raise OperandError(f"{workload} has no constants; add :const to the spec to fix its weights")
+    if set(constants) != set(operands):
+        given = ", ".join(map(quote, constants)) or "none"
+        raise OperandError(
+            f"{workload} needs the constants {', '.join(operands)}, but got {given}; "
+            f"pass constants={{{next(iter(operands))!r}: ...}} in Python, or --constant {next(iter(operands))}=FILE.npy"
+        )
+    return {name: dense(x, checked(workload, x, _widened(x, constants[name]))) for name, x in operands.items()}
+
+
+def _widened(operand: Operand, given: object) -> object:
+    """Weights are often stored in half precision, which widens exactly. A `.npy` file keeps bf16 as two raw bytes."""
+    if not isinstance(given, np.ndarray) or isinstance(given, np.ma.MaskedArray):
+        return given
+    array = given.view(BF16.numpy) if operand.dtype == BF16 and given.dtype == np.dtype("V2") else given
+    is_half = array.dtype.name in (F16.numpy_name, BF16.numpy_name)
+    return array.astype(operand.dtype.numpy) if is_half and operand.dtype.kind == "float" else array
+
+
+def _overlap(x: Array, y: Array) -> bool:
+    try:
+        return bool(np.shares_memory(x, y, max_work=100_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

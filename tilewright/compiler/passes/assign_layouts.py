@@ -1,0 +1,56 @@
+"""Carry channels-last layouts from one convolution to the next.
+
+Each convolution is wrapped in transposes. The one after it sinks through the loop nests that follow, until
+it meets the one before the next convolution, and both vanish.
+"""
+
+from dataclasses import replace
+
+from tilewright.ir.conv2d import Conv2d
+from tilewright.ir.expr import loads
+from tilewright.ir.formula import Formula, at, loops, node_of
+from tilewright.ir.graph import Graph, Node, Tensor
+
+from .inlining import inline, is_copy, transposed
+
+_TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
+def assign_layouts(graph: Graph) -> Graph:
+    sinking: set[Node] = set()
+
+    def change(node: Node, _: object) -> Node | None:
+        if isinstance(node.workload, Conv2d) and node.workload.layout == "nchw":
+            new = _channels_last(node, node.workload)
+        elif sinking.intersection(node.inputs) and (formula := Formula.of(node)):
+            new = _sink(formula, [each for each in dict.fromkeys(node.inputs) if each in sinking])
+        else:
+            return None
+        sinking.update([new] * is_copy(new))
+        return new
+
+    return graph.rewrite(change)
+
+
+def _channels_last(node: Node, conv: Conv2d) -> Node:
+    inputs = [
+        transposed(each, operand.shape, _TO_LAST) if len(operand.shape) == 4 and operand.name != "w" else each
+        for operand, each in zip(conv.inputs, node.inputs, strict=True)
+    ]
+    last = replace(conv, layout="nhwc")
+    return transposed(Node.of(last, *inputs), last.output.shape, _TO_FIRST)
+
+
+def _sink(formula: Formula, transposes: list[Node]) -> Node:
+    """Compute the nest in the order in which its largest transposed input lies, and transpose its result instead."""
+    for each in transposes:
+        formula = inline(formula, each) or formula
+    sources = {each.inputs[0] for each in transposes}
+    lead = max((x for x in loads(formula.value) if node_of(x) in sources), key=lambda x: len(x.axes), default=None)
+    if lead is None or (formula.value is lead and is_copy(formula.node())):
+        return formula.node()
+    dimension = {each: place for place, index in enumerate(lead.arguments) for each in index.axes}
+    moved = iter(sorted((each for each in formula.axes if each in dimension), key=dimension.__getitem__))
+    order = [next(moved) if each in dimension else each for each in formula.axes]
+    stored = Tensor(Formula(tuple(order), formula.value).node(), tuple(each.extent for each in order))
+    return loops(formula.shape, lambda *i: at(stored, *(i[formula.axes.index(each)] for each in order))).node

@@ -1,0 +1,89 @@
+"""Putting one loop nest's formula in place of another's loads of its result. Several passes build on this."""
+
+from collections.abc import Callable, Sequence
+
+from tilewright.ir.expr import Expr, loads, nodes
+from tilewright.ir.formula import Formula, at, fresh, loops, node_of
+from tilewright.ir.functions import REDUCTIONS
+from tilewright.ir.graph import Node, Tensor
+from tilewright.ir.indexing import affine, guards, offset, rewrite, substitute, unravel
+from tilewright.ir.loops import Loops
+from tilewright.ir.nest import AXIS_NAMES
+
+
+def is_copy(node: Node) -> bool:
+    """Whether it only moves elements, evenly: a transpose, a slice or a broadcast."""
+    if not isinstance(node.workload, Loops) or (value := node.workload.nest.value).op != "load":
+        return False
+    return not guards(value) and offset(value).is_plain
+
+
+def transposed(node: Node, shape: Sequence[int], order: Sequence[int]) -> Node:
+    """With dimension `order[i]` in place `i`. A copy that it would read is taken in."""
+    source = Tensor(node, tuple(shape))
+    result = loops([shape[each] for each in order], lambda *i: at(source, *(i[order.index(d)] for d in range(len(i)))))
+    if result.node is node or not is_copy(node) or not (formula := Formula.of(result.node)):
+        return result.node
+    return (inline(formula, node) or formula).node()
+
+
+def as_transpose(node: Node, shape: Sequence[int]) -> tuple[Tensor, list[int]] | None:
+    """If a node, seen in this shape, is another with its dimensions reordered: that one, and each one's dimension."""
+    if not is_copy(node) or node.inputs[0].size != node.size or not (formula := Formula.of(node)):
+        return None
+    axes = list(map(fresh, shape))
+    element = formula.reshaped(axes).value
+    order = sorted(range(len(axes)), key=lambda each: -offset(element).coefficient(axes[each]))
+    source = Tensor(node.inputs[0], tuple(shape[each] for each in order))
+    return (source, order) if offset(at(source, *(axes[each] for each in order))) == offset(element) else None
+
+
+def inline(
+    reader: Formula, producer: Node, admits: Callable[[Formula, Expr], bool] = lambda *_: True
+) -> Formula | None:
+    """None if some load of the producer cannot be replaced, or is not admitted."""
+    inner = Formula.of(producer)
+    assert inner
+    while element := next((each for each in loads(reader.value) if node_of(each) is producer), None):
+        if not admits(reader, element):
+            return None
+        indices = [] if guards(element) else unravel(offset(element).expr, inner.shape)
+        if found := as_transpose(producer, element.operand.shape):
+            new = at(found[0], *(element.arguments[each] for each in found[1]))
+        elif guards(element):
+            return None
+        elif not all(affine(each).is_plain for each in indices):
+            if not (finer := _split(reader, indices)):
+                return None
+            reader = finer
+            continue
+        else:
+            new = inner.at(offset(element).expr)
+        padded = {node: new for node in nodes(reader.value) if node.op == "pad" and node.arguments[0] is element}
+        reader = Formula(reader.axes, substitute(reader.value, {element: new} | ({} if guards(element) else padded)))
+    return reader
+
+
+def _split(reader: Formula, indices: Sequence[Expr]) -> Formula | None:
+    """Cut in two an axis that these indices divide, so that they need not."""
+    for node in nodes(*indices):
+        if node.op in ("floordiv", "mod") and node.arguments[1].op == "constant":
+            for whole, step in affine(node.arguments[0]).terms:
+                size, rest = divmod(node.arguments[1].detail, step)
+                if whole.op == "axis" and not rest and 1 < size < whole.extent and whole.extent % size == 0:
+                    return _cut(reader, whole, size) if len(reader.axes) < len(AXIS_NAMES) else None
+    return None
+
+
+def _cut(reader: Formula, whole: Expr, size: int) -> Formula:
+    outer, inner = fresh(whole.extent // size), fresh(size)
+
+    def parts(axes: Sequence[Expr]) -> tuple[Expr, ...]:
+        return tuple(part for each in axes for part in ((outer, inner) if each is whole else (each,)))
+
+    def change(node: Expr) -> Expr:
+        if node.op in REDUCTIONS:
+            return Expr(node.op, node.arguments, node.dtype, parts(node.detail))
+        return outer * size + inner if node is whole else node
+
+    return Formula(parts(reader.axes), rewrite(reader.value, change))

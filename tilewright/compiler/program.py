@@ -1,0 +1,109 @@
+"""A graph, scheduled and placed in memory: all that is needed to run it or to export it."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilewright.backends.registry import backend_for, space_for
+from tilewright.codegen.program import HEADER_BYTES, Call, Location
+from tilewright.ir.dtypes import Array
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.workload import Workload
+from tilewright.schedules.key import Key, Setting
+from tilewright.schedules.storage import Packing
+from tilewright.targets.target import CpuTarget
+
+from .arena import Lifetime, lay_out, peak_bytes
+from .cache import cached
+from .lookup import Choice
+
+
+@dataclass(frozen=True)
+class Constant:
+    node: Node
+    packing: Packing | None
+
+    @property
+    def nbytes(self) -> int:
+        return self.packing.nbytes if self.packing else self.node.nbytes
+
+    def make(self) -> Array:
+        assert self.node.value is not None
+        return (self.packing.apply(self.node.value) if self.packing else self.node.value).view("u1")
+
+
+def keys_of(graph: Graph, setting: Setting, is_cache_given: bool) -> dict[Workload, Key]:
+    """Unless the user says otherwise, constant weights count as cold if together they exceed the last cache."""
+    weights = {node.inputs[1] for node in graph.steps if node.workload and _has_fixed_weights(node.workload)}
+    is_cold = not is_cache_given and sum(node.nbytes for node in weights) > setting.target.caches.l3
+    return {
+        each: Key(each, replace(setting, cache="cold") if is_cold and _has_fixed_weights(each) else setting)
+        for each in (node.workload for node in graph.steps)
+        if each
+    }
+
+
+def _has_fixed_weights(workload: Workload) -> bool:
+    return any(operand.constant and operand.name == workload.weights for operand in workload.inputs)
+
+
+class Program:
+    """The graph must have been through `own_outputs`."""
+
+    def __init__(self, graph: Graph, choices: Mapping[Workload, Choice], setting: Setting) -> None:
+        self.graph, self.choices, self.setting, self.steps = graph, choices, setting, graph.steps
+        self._plans = {workload: space_for(each.key).plan(each.schedule) for workload, each in choices.items()}
+        arrays = (*graph.inputs.values(), *graph.outputs.values())
+        self._places = {tensor.node: Location("argument", number) for number, tensor in enumerate(arrays)}
+        last_read = {each: step for step, node in enumerate(self.steps) for each in node.inputs}
+        self._tensors: dict[Hashable, Lifetime] = {
+            node: Lifetime(step, last_read.get(node, step), node.nbytes)
+            for step, node in enumerate(self.steps)
+            if node not in self._places
+        }
+        workspaces = {step: Lifetime(step, step, self.workspace_of(node)) for step, node in enumerate(self.steps)}
+        self.arena = lay_out(self._tensors | workspaces)
+        self.constants: dict[Constant, int] = {}
+        self.calls = [self._call(step, node) for step, node in enumerate(self.steps)]
+
+    @property
+    def workspace_bytes(self) -> int:
+        return HEADER_BYTES + self.arena.nbytes
+
+    @property
+    def live_bytes(self) -> int:
+        """The most that intermediate results take at one time."""
+        return peak_bytes(self._tensors)
+
+    def workspace_of(self, node: Node) -> int:
+        return self._plans[node.workload].workspace_bytes if node.workload else 0
+
+    def objects(self) -> list[bytes]:
+        """Each kernel's code, by its number."""
+        target = self.setting.target
+        assert isinstance(target, CpuTarget)
+
+        def compiled(choice: Choice) -> bytes:
+            def make() -> bytes:
+                return backend_for(target).compile(choice.key.workload, choice.schedule, target).code
+
+            return cached(f"{choice.key.workload} {choice.schedule!r} {target} {target.caches} {target.triple}", make)
+
+        return list(map(compiled, self.choices.values()))
+
+    @cached_property
+    def _kernels(self) -> dict[Workload, tuple[int, Mapping[str, Packing]]]:
+        return {x: (number, self._plans[x].packings(x.operands)) for number, x in enumerate(self.choices)}
+
+    def _call(self, step: int, node: Node) -> Call:
+        assert node.workload
+        number, packings = self._kernels[node.workload]
+
+        def place(each: Node, packing: Packing | None = None) -> Location:
+            if each.value is not None:
+                return Location("constant", self.constants.setdefault(Constant(each, packing), len(self.constants)))
+            return self._places.get(each) or Location("arena", self.arena.offsets[each])
+
+        operands = [place(each, packings.get(name)) for name, each in node.named.items()]
+        check = next((at for at, each in enumerate(self.graph.checks, 1) if each.failed is node), 0)
+        return Call(number, [*operands, place(node), Location("arena", self.arena.offsets[step])], check)

@@ -1,0 +1,73 @@
+"""Reading stored trials as lessons for the cost model."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tilewright.backends.registry import backend_for, space_for
+from tilewright.codegen.probes import ANCHOR_VERSION
+from tilewright.ir.errors import Error, ScheduleError
+from tilewright.ir.spec import parse_spec
+from tilewright.schedules.key import Key, Setting
+from tilewright.schedules.knobs import Knobs
+
+from .records import Record, read_knobs, to_json
+from .store import Store
+
+
+@dataclass
+class Shelf:
+    """One key's stored trials, and which of them have been read."""
+
+    number: int
+    key: Key
+    stored: int = 0
+    read: set[int] = field(default_factory=set)
+
+    def take(self, store: Store, count: int) -> dict[Knobs, float]:
+        """The times of up to `count` unread trials: the fastest quarter, and the rest at random.
+
+        A re-timing is more exact than a trial, and overrides it.
+        """
+        rows: list[Record] = []
+        for order, limit in (("ratio IS NULL, ratio", count // 4), ("id", count - count // 4)):
+            rows += store.select(
+                f"""SELECT rowid, schedule, ratio, anchor_version FROM trials WHERE key = ?
+                    AND rowid NOT IN (SELECT value FROM json_each(?)) ORDER BY {order} LIMIT ?""",
+                [self.number, to_json(list(self.read)), limit],
+            )
+            self.read.update(row["rowid"] for row in rows)
+        sql = "SELECT schedule, avg(ratio) AS ratio FROM retimings WHERE key = ? AND anchor_version = ? GROUP BY 1"
+        exact = {row["schedule"]: row for row in store.select(sql, [self.number, ANCHOR_VERSION])}
+        current = (row for row in rows if row["anchor_version"] == ANCHOR_VERSION)
+        return legal_times(self.key, (exact.get(row["schedule"], row) for row in current))
+
+
+def legal_times(key: Key, rows: Iterable[Record]) -> dict[Knobs, float]:
+    space, times = space_for(key), {}
+    for row in rows:
+        with contextlib.suppress(ScheduleError):
+            if isinstance(row["ratio"], float) and 1e-30 < row["ratio"] < 1e30:
+                times[space.read(read_knobs(row["schedule"]))] = row["ratio"]
+    return times
+
+
+class Archive:
+    """The keys of a database that this version can compile."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._position = store, 0
+        self._shelves: dict[int, Shelf] = {}
+
+    def shelves(self) -> list[Shelf]:
+        """As they are now, with what other campaigns have added."""
+        for row in self._store.select("SELECT * FROM keys WHERE key > ? ORDER BY key", [self._position]):
+            self._position = row["key"]
+            with contextlib.suppress(Error):
+                setting = Setting.resolve(row["target"], row["threads"], row["cache"])
+                workload = backend_for(setting.target).accept(parse_spec(row["workload"]))
+                self._shelves[row["key"]] = Shelf(row["key"], Key(workload, setting))
+        for row in self._store.select("SELECT key, count(*) AS count FROM trials GROUP BY key"):
+            if row["key"] in self._shelves:
+                self._shelves[row["key"]].stored = row["count"]
+        return list(self._shelves.values())

@@ -1,0 +1,165 @@
+"""The questions that users ask of a database: which schedules won, and what was tried."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta
+from typing import Any
+
+from tilewright.backends.cpu import CpuBackend
+from tilewright.codegen.probes import ANCHOR_VERSION
+from tilewright.ir.arguments import one_of, whole_number
+from tilewright.ir.errors import Error, quote
+from tilewright.ir.spec import OPERATORS
+from tilewright.ir.units import parse_bytes
+from tilewright.measure.results import STATUSES
+from tilewright.schedules.goal import OBJECTIVES
+from tilewright.schedules.key import CACHE_MODES
+from tilewright.targets.limits import MAX_THREADS
+from tilewright.targets.lookup import resolve_target
+
+from .records import Record, timestamp, to_json
+from .schema import counts_within
+from .store import Store
+
+BEST_COLUMNS = (
+    *("workload", "target", "threads", "cache", "schedule", "seconds", "gain", "trials", "stale"),
+    *("origin", "objective", "max_workspace"),
+    *("ratio", "workspace_bytes", "code_hash", "machine", "created", "id"),
+)
+LOG_COLUMNS = (
+    *("workload", "target", "threads", "cache", "schedule", "status", "seconds", "detail", "strategy"),
+    *("ratio", "workspace_bytes", "code_hash", "machine", "created", "id"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter:
+    """Each field narrows a query only if it is given."""
+
+    workloads: Sequence[str] | None = None
+    operator: str | None = None
+    target: str | None = None
+    threads: int | None = None
+    cache: str | None = None
+    objective: str | None = None
+    max_workspace: int | str | None = None
+    status: str | None = None
+    since: str | date | None = None
+    until: str | date | None = None
+
+    def sql(self, of_winners: bool = False) -> tuple[str, Record]:
+        """Goals share their trials, so of those a goal only leaves out what exceeds its cap."""
+        for_goal, capped = "objective = :objective", "max_workspace = :max_workspace"
+        if not of_winners:
+            for_goal, capped = "1", "coalesce(workspace_bytes <= :max_workspace, 1)"
+        tests: dict[str, tuple[str, Callable[[Any], object]]] = {
+            "workloads": ("workload IN (SELECT value FROM json_each(:workloads))", to_json),
+            "operator": ("workload GLOB :operator || ':*'", lambda name: one_of("operator", name, OPERATORS)),
+            "target": ("target = :target", lambda name: resolve_target(name).name),
+            "threads": ("threads = :threads", lambda count: whole_number("threads", count, 1, MAX_THREADS)),
+            "cache": ("cache = :cache", lambda mode: one_of("cache", mode, CACHE_MODES)),
+            "objective": (for_goal, lambda name: one_of("objective", name, OBJECTIVES)),
+            "max_workspace": (capped, lambda cap: parse_bytes("max_workspace", cap)),
+            "status": ("status = :status", lambda status: one_of("status", status, STATUSES)),
+            "since": ("created >= :since", lambda moment: _moment(moment, whole_day=False)),
+            "until": ("created < :until", lambda moment: _moment(moment, whole_day=True)),
+        }
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        condition = " AND ".join(tests[name][0] for name in given) or "1"
+        return condition, {name: tests[name][1](value) for name, value in given.items()}
+
+
+def winners(store: Store, where: Filter) -> list[Record]:
+    """The winning promotions as stored, with the present counts of the trials that their goals allow."""
+    condition, parameters = where.sql(of_winners=True)
+    counts = counts_within("iif(objective = 'memory', winners.workspace_bytes, max_workspace)")
+    rows = store.select(
+        f"""SELECT *, (SELECT count(*) FROM trials WHERE trials.key = winners.key AND {counts}) AS logged
+            FROM winners WHERE {condition} ORDER BY workload, target, threads, cache, objective, max_workspace""",
+        parameters,
+    )
+    return [row | {"trials": max(row["trials"], row["logged"])} for row in rows]
+
+
+def overrides(store: Store, where: Filter) -> list[Record]:
+    condition, parameters = where.sql(of_winners=True)
+    return store.select(f"SELECT * FROM overrides WHERE {condition}", parameters)
+
+
+def best(store: Store, where: Filter) -> list[Record]:
+    return [
+        _shown(row | {"gain": gain(row), "stale": is_stale(row), "origin": origin(row)}, BEST_COLUMNS)
+        for row in winners(store, where)
+    ]
+
+
+def origin(winner: Record) -> str:
+    return "predicted" if winner["ratio"] is None else "tuned"
+
+
+def gain(winner: Record) -> float | None:
+    """The default schedule's time over the winner's, from the race in which it was promoted."""
+    return winner["default_ratio"] / winner["ratio"] if winner["default_ratio"] and winner["ratio"] else None
+
+
+def is_stale(record: Record) -> bool:
+    return (record["generator_version"], record["anchor_version"]) != (CpuBackend.version, ANCHOR_VERSION)
+
+
+def statuses(store: Store, where: Filter) -> list[Record]:
+    """How many trials ended in each way, and when."""
+    condition, parameters = where.sql()
+    columns = "status, count(*) AS count, min(created) AS first, max(created) AS last"
+    return store.select(f"SELECT {columns} FROM log WHERE {condition} GROUP BY status ORDER BY count DESC", parameters)
+
+
+def trial_counts(store: Store, where: Filter) -> dict[int, int]:
+    """By key number."""
+    condition, parameters = where.sql()
+    rows = store.select(f"SELECT key, count(*) AS count FROM log WHERE {condition} GROUP BY key", parameters)
+    return {row["key"]: row["count"] for row in rows}
+
+
+def failures(store: Store, where: Filter) -> list[Record]:
+    """Failed trials by status and workload, the commonest first, with one example of each."""
+    condition, parameters = where.sql()
+    return store.select(
+        f"""SELECT status, workload, count(*) AS count, max(detail) AS detail FROM log
+            WHERE status != 'ok' AND {condition} GROUP BY status, workload ORDER BY count DESC LIMIT 100""",
+        parameters,
+    )
+
+
+def log(store: Store, where: Filter) -> Iterator[Record]:
+    condition, parameters = where.sql()
+    if where.workloads is not None:  # Said again so that SQLite starts from these few keys, not from every trial.
+        condition += f" AND trials.key IN (SELECT key FROM keys WHERE {Filter(workloads=where.workloads).sql()[0]})"
+    return (_shown(trial, LOG_COLUMNS) for trial in store.scan("trials", condition, parameters))
+
+
+def uses(store: Store) -> dict[int, Record]:
+    """For each key's number, the count and the name that the latest campaign's sources gave it."""
+    return {row["key"]: row for row in store.select("SELECT * FROM uses ORDER BY created, id")}
+
+
+def machines(store: Store) -> dict[str, str]:
+    return {row["machine"]: row["description"] for row in store.select("SELECT * FROM machines")}
+
+
+def _shown(record: Record, columns: Sequence[str]) -> Record:
+    row = {column: record[column] for column in columns}
+    with contextlib.suppress(ValueError, RecursionError):  # What someone edited by hand is shown as it is.
+        row["schedule"] = json.loads(row["schedule"])
+    return row
+
+
+def _moment(given: str | date, whole_day: bool) -> str:
+    """A time without a zone is local. As an upper bound, a bare date includes that day."""
+    text = given.isoformat() if isinstance(given, date) else str(given).strip()
+    try:
+        moment = datetime.fromisoformat(text)
+        return timestamp(moment + timedelta(days=whole_day and len(text) <= len("2000-01-01")))
+    except (ValueError, OverflowError):
+        raise Error(f"cannot read the date {quote(given)}; write 2026-03-31 or 2026-03-31T22:00") from None

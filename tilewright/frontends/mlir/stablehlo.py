@@ -1,0 +1,229 @@
+"""StableHLO's operations on whole tensors, as its specification defines them."""
+
+import functools
+import re
+import string
+from collections.abc import Sequence
+
+from tilewright.ir.dtypes import INT64
+from tilewright.ir.errors import GraphError
+from tilewright.ir.expr import Expr, apply, cast, constant, reduce, symbol, where, widened
+from tilewright.ir.formula import at, fresh, loops
+from tilewright.ir.graph import Tensor
+from tilewright.ir.indexing import pad
+
+from ..ops import elementwise, layers
+from ..ops import movement as ops
+from ..ops.elementwise import clamp, combined, convert, fold, scalar, uniform_value
+from ..ops.products import contract
+from .scalars import as_reduction, run_region, scalar_of
+from .step import Step, translates
+from .tensors import padded
+from .values import fields
+
+
+@translates("stablehlo.optimization_barrier")
+def _identity(step: Step) -> Sequence[Tensor]:
+    return step.all
+
+
+@translates("stablehlo.iota")
+def _iota(step: Step) -> Tensor:
+    return loops(step.shape, lambda *i: cast(i[step.integer("iota_dimension")], step.dtype))
+
+
+@translates("stablehlo.broadcast_in_dim")
+def _broadcast(step: Step) -> Tensor:
+    sides = list(zip(step.integers("broadcast_dimensions"), step[0].shape, strict=True))
+    return loops(step.shape, lambda *i: at(step[0], *(i[axis] if size > 1 else 0 for axis, size in sides)))
+
+
+@translates("stablehlo.transpose")
+def _transpose(step: Step) -> Tensor:
+    return ops.transpose(step[0], step.integers("permutation"))
+
+
+@translates("stablehlo.reverse")
+def _reverse(step: Step) -> Tensor:
+    return ops.flip(step[0], step.integers("dimensions"))
+
+
+@translates("stablehlo.concatenate")
+def _concatenate(step: Step) -> Tensor:
+    return ops.concatenate(step.all, step.integer("dimension"))
+
+
+@translates("stablehlo.slice")
+def _slice(step: Step) -> Tensor:
+    ranges = map(range, *map(step.integers, ("start_indices", "limit_indices", "strides")))
+    return ops.take_ranges(step[0], dict(enumerate(ranges)))
+
+
+@translates("stablehlo.pad")
+def _pad(step: Step) -> Tensor:
+    x = ops.dilate(step[0], [gap + 1 for gap in step.integers("interior_padding")], step[1])
+    return padded(step, x, step.integers("edge_padding_low"), step.integers("edge_padding_high"), step[1])
+
+
+def _start(index: Expr, room: int) -> Expr:
+    """A slice that would overhang is moved back inside."""
+    if index.op == "constant" or not room:
+        return constant(min(max(index.detail, 0), room) if room else 0, INT64)
+    return clamp(cast(index, INT64), 0, room)
+
+
+@translates("stablehlo.dynamic_slice")
+def _dynamic_slice(step: Step) -> Tensor:
+    x, *given = step.all
+    starts = [_start(scalar_of(each), a - b) for each, a, b in zip(given, x.shape, step.shape, strict=True)]
+    return loops(step.shape, lambda *i: at(x, *map(Expr.__add__, i, starts)))
+
+
+@translates("stablehlo.dynamic_update_slice")
+def _dynamic_update_slice(step: Step) -> Tensor:
+    x, update, *given = step.all
+    starts = [_start(scalar_of(each), a - b) for each, a, b in zip(given, x.shape, update.shape, strict=True)]
+    return (
+        loops(x.shape, lambda *i: pad(at(update, *map(Expr.__sub__, i, starts)), at(x, *i))) if update.node.size else x
+    )
+
+
+@translates("stablehlo.gather")
+def _gather(step: Step) -> Tensor:
+    (x, indices), numbers, sizes = (
+        step.all,
+        fields(step.op.attributes["dimension_numbers"]),
+        step.integers("slice_sizes"),
+    )
+    offsets, (vector,) = numbers.get("offset_dims", []), numbers.get("index_vector_dim", [0])
+    paired = dict(zip(*(numbers.get(f"{x}_batching_dims", []) for x in ("operand", "start_indices")), strict=True))
+    sliced = [axis for axis in range(x.rank) if axis not in (*numbers.get("collapsed_slice_dims", []), *paired)]
+    indices = ops.insert_axes(indices, [vector] * (vector == indices.rank))
+
+    def element(*i: Expr) -> Expr:
+        batch = [index for axis, index in enumerate(i) if axis not in offsets]
+        position = dict.fromkeys(range(x.rank), constant(0, INT64)) | {
+            a: i[b] for a, b in zip(sliced, offsets, strict=True)
+        }
+        position |= {axis: batch[other - (other > vector)] for axis, other in paired.items()}
+        for place, axis in enumerate(numbers.get("start_index_map", [])):
+            position[axis] += _start(at(indices, *batch[:vector], place, *batch[vector:]), x.shape[axis] - sizes[axis])
+        return at(x, *position.values())
+
+    return loops(step.shape, element)
+
+
+@translates("stablehlo.scatter")
+def _scatter(step: Step) -> Tensor:
+    """Of one window, as `x.at[...]` gives for numbers and slices. What would overhang is left out."""
+    (x, indices, update), numbers = step.all, fields(step.op.attributes["scatter_dimension_numbers"])
+    if update.rank != len(numbers.get("update_window_dims", [])) or not update.node.size:
+        raise GraphError("only one window is supported, not an array of indices")
+    window, indices = ops.insert_axes(update, numbers.get("inserted_window_dims", [])), ops.reshape(indices, [-1])
+    starts = {
+        axis: cast(at(indices, at_), INT64) for at_, axis in enumerate(numbers.get("scatter_dims_to_operand_dims", []))
+    }
+
+    def element(*i: Expr) -> Expr:
+        own = [index - starts.get(axis, 0) for axis, index in enumerate(i)]
+        inside = functools.reduce(Expr.__and__, ((j >= 0) & (j < n) for j, n in zip(own, window.shape, strict=True)))
+        return where(inside, cast(run_region(step, [at(x, *i), at(window, *own)])[0], x.dtype), at(x, *i))
+
+    return loops(x.shape, element)
+
+
+@translates("stablehlo.dot_general", "stablehlo.dot")
+def _dot(step: Step) -> Tensor:
+    a, b = step.all
+    numbers = {"lhs_contracting_dimensions": [a.rank - 1], "rhs_contracting_dimensions": [0]}
+    if step.op.name.endswith("general"):
+        numbers = dict(fields(step.op.attributes["dot_dimension_numbers"]))
+    left, right = list(string.ascii_lowercase[: a.rank]), list(string.ascii_uppercase[: b.rank])
+    batch, summed = (
+        list(zip(*(numbers.get(f"{side}_{role}_dimensions", []) for side in ("lhs", "rhs")), strict=True))
+        for role in ("batching", "contracting")
+    )
+    for ours, theirs in batch + summed:
+        right[theirs] = left[ours]
+    result = [left[axis] for axis, _ in batch] + [x for x in left + right if (x in left) != (x in right)]
+    return convert(contract(f"{''.join(left)},{''.join(right)}->{''.join(result)}", a, b, step.dtype), step.dtype)
+
+
+@translates("stablehlo.convolution")
+def _convolution(step: Step) -> Tensor:
+    if step.integer("batch_group_count") != 1:
+        raise GraphError("groups along the batch are not supported")
+    count, layouts = step[0].rank - 2, re.findall(r"\[(.*?)\]", str(step.op.attributes["dimension_numbers"]))
+    x_order, w_order, y_order = (
+        [layout.split(", ").index(name) for name in (*first, *map(str, range(count)))]
+        for layout, first in zip(layouts, ("bf", "oi", "bf"), strict=True)
+    )
+    x, w = ops.transpose(step[0], x_order), ops.transpose(step[1], w_order)
+    if not (x.dtype == w.dtype and step.dtype in (x.dtype, x.dtype.wide)):
+        x, w = convert(x, step.dtype), convert(w, step.dtype)
+    stride, gaps, dilation = (
+        step.integers(name, [1] * count) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
+    )
+    zero, pads = scalar(0, x.dtype), step.integers("padding", [0] * 2 * count)
+    crops, pads = [0] * 4 + [min(0, each) for each in pads], [max(0, each) for each in pads]
+    x = ops.pad(ops.dilate(x, [1, 1, *gaps], zero), crops[::2], crops[1::2], "constant", zero)
+    w = ops.flip(w, [axis for axis, flag in enumerate(step.integers("window_reversal"), 2) if flag])
+    window = layers.Window(w.shape[2:], stride, dilation, pads[::2], pads[1::2])
+    y = layers.convolve(x, w, window, step.integer("feature_group_count"), wide=True)
+    return ops.transpose(convert(y, step.dtype), list(map(y_order.index, range(y.rank))))
+
+
+def _reducer(step: Step) -> str:
+    total, term = (widened(symbol(name, step.dtype)) for name in ("total", "term"))
+    found = len(step.op.results) == 1 and as_reduction(run_region(step, [total, term])[0], total)
+    if not found or found[1] is not term:
+        raise GraphError("its reducer is not a sum, a product, a maximum or a minimum")
+    return found[0]
+
+
+@translates("stablehlo.reduce")
+def _reduce(step: Step) -> Sequence[Tensor]:
+    axes = step.integers("dimensions")
+    if len(step.op.results) == 2 and len(axes) == 1 and (name := _extreme(step, axes[0])):
+        position = elementwise.position_of_extreme(name, step[0], axes[0])
+        return fold(name, step[0], axes), convert(position, step[1].dtype)
+    name = _reducer(step)
+    return [combined(name, fold(name, convert(step[0], step.dtype), axes), step[1])]
+
+
+def _extreme(step: Step, axis: int) -> str | None:
+    """`max` or `min`, if this is JAX's reducer for the first position of either."""
+    x, positions, start, first = step.all
+    a, i, b, j = (widened(symbol(name, each.dtype)) for name, each in zip("aibj", step.all, strict=True))
+    counted = loops(x.shape, lambda *index: cast(index[axis], positions.dtype))
+    if positions.node.workload != counted.node.workload or uniform_value(first) != 0:
+        return None
+    for name, beats, limit in zip(("max", "min"), (a > b, a < b), x.dtype.limits, strict=True):
+        wins = beats | apply("ne", a, a)
+        wanted = [where(wins, a, b), where(wins | (apply("eq", a, b) & (i < j)), i, j)]
+        if uniform_value(start) == limit and run_region(step, [a, i, b, j]) == wanted:
+            return name
+    return None
+
+
+@translates("stablehlo.reduce_window")
+def _reduce_window(step: Step) -> Tensor:
+    name, (x, start), ones = _reducer(step), step.all, [1] * step[0].rank
+    sizes, pads = step.integers("window_dimensions"), step.integers("padding", [0] * 2 * x.rank)
+    stride, gaps, dilation = (
+        step.integers(each, ones) for each in ("window_strides", "base_dilations", "window_dilations")
+    )
+    x, window = ops.dilate(x, gaps, start), layers.Window(sizes, stride, dilation, pads[::2], pads[1::2])
+    long = [axis for axis, size in enumerate(sizes) if size > 1]
+    if len(long) == 1 and name == "sum" and uniform_value(start) == 0 and stride == dilation == ones:
+        whole = [size - 1 if axis in long else 0 for axis, size in enumerate(x.shape)]
+        if sizes[long[0]] == x.shape[long[0]] and window.before == whole and not any(window.after):
+            return elementwise.cumulative_sum(x, long[0])
+
+    def element(*places: Expr) -> Expr:
+        taps = list(map(fresh, sizes))
+        term = at(x, *window.reach(places, taps))
+        term = term if uniform_value(start) == 0 else pad(term, scalar_of(start))
+        return cast(reduce(name, widened(term), *taps), step.dtype)
+
+    return combined(name, loops(step.shape, element), start)

@@ -1,0 +1,142 @@
+"""The operations that only move elements, of the dialects `tensor` and `linalg`."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.ir.dtypes import INT64
+from tilewright.ir.errors import GraphError
+from tilewright.ir.expr import apply, cast
+from tilewright.ir.formula import at, fresh, loops
+from tilewright.ir.graph import Check, Tensor
+
+from ..ops import movement as ops
+from ..ops.elementwise import each, full, scalar, uniform_value
+from .scalars import run_region
+from .step import Padding, Step, translates
+from .values import OPEN, integers, line_of, sizes_of
+
+
+@translates("tensor.empty", "bufferization.alloc_tensor")
+def _empty(step: Step) -> Tensor:
+    given = map(step.value, range(len(step.op.operands)))
+    if "copy" in str(step.op):
+        raise GraphError("a copy is not supported")
+    return full([next(given) if size == OPEN else size for size in sizes_of(step.op.results[0].type)], 0, step.dtype)
+
+
+@translates("tensor.splat")
+def _splat(step: Step) -> Tensor:
+    return ops.broadcast_to(step[0], step.shape)
+
+
+@translates("tensor.from_elements")
+def _from_elements(step: Step) -> Tensor:
+    return ops.reshape(ops.concatenate([ops.reshape(x, [1]) for x in step.all], 0), step.shape)
+
+
+@translates("tensor.cast")
+def _cast(step: Step) -> Tensor:
+    return step[0]
+
+
+@translates("tensor.dim")
+def _dim(step: Step) -> Tensor:
+    return scalar(step[0].shape[step.value(1)], INT64)
+
+
+@translates("tensor.reshape", "stablehlo.reshape")
+def _reshape(step: Step) -> Tensor:
+    return ops.reshape(step[0], step.shape)
+
+
+@translates("tensor.expand_shape")
+def _expand(step: Step) -> Tensor:
+    return ops.reshape(step[0], *step.mixed(1, "static_output_shape"))
+
+
+@translates("tensor.collapse_shape")
+def _collapse(step: Step) -> Tensor:
+    groups = map(integers, step.op.attributes["reassociation"])
+    return ops.reshape(step[0], [math.prod(step[0].shape[axis] for axis in group) for group in groups])
+
+
+@translates("tensor.concat")
+def _concat(step: Step) -> Tensor:
+    return ops.concatenate(step.all, step.integer("dim"))
+
+
+@translates("tensor.extract")
+def _extract(step: Step) -> Tensor:
+    return loops((), lambda: at(step[0], *map(at, step.all[1:])))
+
+
+@translates("cf.assert")
+def _assert(step: Step) -> Sequence[Tensor]:
+    failed = each(lambda holds: apply("not", holds), step[0])
+    step.checks.append(Check(failed.node, f"{line_of(step.op.location)}: {step.op.attributes['msg'].value}"))
+    return ()
+
+
+def _ranges(step: Step, first: int, whole: Tensor) -> dict[int, range]:
+    sides = zip(*step.mixed(first, "static_offsets", "static_sizes", "static_strides"), strict=True)
+    ranges = dict(enumerate(range(start, start + size * stride, stride) for start, size, stride in sides))
+    if any(own and not 0 <= own[0] <= own[-1] < whole.shape[axis] for axis, own in ranges.items()):
+        raise GraphError(f"the slice does not lie within {whole}")
+    return ranges
+
+
+@translates("tensor.extract_slice")
+def _extract_slice(step: Step) -> Tensor:
+    part, sizes = ops.take_ranges(step[0], _ranges(step, 1, step[0])), sizes_of(step.op.results[0].type)
+    return part if len(sizes) == part.rank else ops.reshape(part, sizes)
+
+
+@translates("tensor.insert_slice")
+def _insert_slice(step: Step) -> Tensor:
+    return ops.with_ranges(step[1], _ranges(step, 2, step[1]), step[0])
+
+
+@translates("tensor.generate")
+def _generate(step: Step) -> Tensor:
+    return loops(step.shape, lambda *i: cast(run_region(step, i, i)[0], step.dtype))
+
+
+@translates("tensor.pad")
+def _pad(step: Step) -> Tensor:
+    (value,) = run_region(step, [fresh(2) for _ in step[0].shape])
+    if value.axes:
+        raise GraphError("padding that depends on the position is not supported")
+    before, after = step.mixed(1, "static_low", "static_high")
+    return padded(step, step[0], before, after, loops((), lambda: cast(value, step.dtype)))
+
+
+def padded(step: Step, x: Tensor, before: Sequence[int], after: Sequence[int], fill: Tensor) -> Tensor:
+    result = ops.pad(x, before, after, "constant", fill)
+    if uniform_value(fill) == 0 and min(*before, *after, 0) == 0 and result != x:
+        step.zero_padded[result] = Padding(x, before, after)
+    return result
+
+
+def _tiling(step: Step, rank: int, packed: Tensor) -> tuple[list[int], list[int]]:
+    """Each dimension cut in two: those sizes, and the order in which the packed tensor has the parts."""
+    tiled, outer = step.integers("inner_dims_pos"), step.integers("outer_dims_perm") or range(rank)
+    order = [*(2 * axis for axis in outer), *(2 * axis + 1 for axis in tiled)]
+    sizes = dict(zip(order, packed.shape, strict=True))
+    return [sizes.get(part, 1) for part in range(2 * rank)], order + [x for x in range(2 * rank) if x not in order]
+
+
+@translates("linalg.pack")
+def _pack(step: Step) -> Tensor:
+    x, (sizes, order) = step[0], _tiling(step, step[0].rank, step[1])
+    after = [count * tile - size for count, tile, size in zip(sizes[::2], sizes[1::2], x.shape, strict=True)]
+    has_fill = step.integers("operandSegmentSizes")[2]
+    whole = ops.pad(x, [0] * x.rank, after, "constant", step[2] if has_fill else scalar(0, x.dtype))
+    return ops.reshape(ops.transpose(ops.reshape(whole, sizes), order), step[1].shape)
+
+
+@translates("linalg.unpack")
+def _unpack(step: Step) -> Tensor:
+    sizes, order = _tiling(step, step[1].rank, step[0])
+    parts = ops.transpose(ops.reshape(step[0], [sizes[x] for x in order]), list(map(order.index, range(len(order)))))
+    whole = ops.reshape(parts, [count * tile for count, tile in zip(sizes[::2], sizes[1::2], strict=True)])
+    return ops.take_ranges(whole, dict(enumerate(map(range, step[1].shape))))

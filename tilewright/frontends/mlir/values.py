@@ -1,0 +1,90 @@
+"""MLIR's types, attributes and constants, as ours."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+
+from tilewright.ir.dtypes import BF16, BOOL, DTYPES, INT64, Array, DType
+from tilewright.ir.errors import GraphError, quote
+from tilewright.ir.graph import Tensor
+
+from ..ops.elementwise import checked_shape, full
+
+OPEN = -1
+"""A size that is left open."""
+
+_DTYPES = {name.replace("int", "i"): each for name, each in DTYPES.items() if each != BOOL} | {
+    **{f"si{each.bits}": each for each in DTYPES.values() if each.kind == "int"},
+    **{"i1": BOOL, "index": INT64},
+}
+
+
+def dtype_of(type_: Any) -> DType:
+    """Of a tensor's elements, or of a scalar. An integer without a sign counts as signed."""
+    name = str(type_.element_type if isinstance(type_, ir.RankedTensorType) else type_)
+    if name not in _DTYPES:
+        raise GraphError(f"the type {quote(name)} is not supported")
+    return _DTYPES[name]
+
+
+def sizes_of(type_: Any) -> tuple[int, ...]:
+    return tuple(max(OPEN, size) for size in type_.shape) if isinstance(type_, ir.RankedTensorType) else ()
+
+
+def line_of(location: Any) -> str:
+    found = re.search(r'"-":(\d+)', str(location))
+    return f"line {found[1]}" if found else f"at {quote(location)}"
+
+
+def integers(attribute: Any) -> list[int]:
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return list(map(int, np.array(attribute).reshape(-1)))
+    return [int(getattr(each, "value", each)) for each in attribute]
+
+
+def fields(attribute: Any) -> Mapping[str, list[int]]:
+    """Of one of StableHLO's structures, which the bindings only give as text."""
+    found = re.findall(r"(\w+) = (\[.*?\]|\d+)", str(attribute))
+    return {name: list(map(int, re.findall(r"\d+", numbers))) for name, numbers in found}
+
+
+def keyword(attribute: Any) -> str:
+    """The `LT` of `#stablehlo<comparison_direction LT>`."""
+    return str(re.findall(r"\w+", str(attribute))[-1])
+
+
+def constant(attribute: Any, resources: Mapping[str, str]) -> Tensor:
+    dtype, shape = dtype_of(attribute.type), checked_shape(sizes_of(attribute.type))
+    if isinstance(attribute, ir.DenseElementsAttr):
+        if attribute.is_splat:
+            return full(shape, number(attribute.get_splat_value()), dtype)
+        values = _bfloats(str(attribute)) if dtype == BF16 else np.array(attribute)
+        return Tensor.constant(values.view(dtype.numpy).reshape(shape))
+    if not isinstance(attribute.type, ir.RankedTensorType):
+        return Tensor.constant(np.array(number(attribute)).astype(dtype.numpy))
+    name = re.match(r'dense_resource<"?(.*?)"?>', str(attribute))
+    if not name or name[1] not in resources:
+        raise GraphError(f"the values of {quote(attribute)} are not in the file; print the module with its constants")
+    data = bytes.fromhex(resources[name[1]])[4:]  # A blob begins with its alignment.
+    if len(data) != math.prod(shape) * dtype.size:
+        raise GraphError(f"the resource {quote(name[1])} has {len(data)} bytes, which do not fit {attribute.type}")
+    return Tensor.constant(np.frombuffer(data, dtype.numpy).reshape(shape))
+
+
+def number(attribute: Any) -> float:
+    value: float = attribute.value
+    dtype = dtype_of(attribute.type)
+    return value if dtype.is_real else int(np.array(value % 2**64, np.uint64).astype(dtype.numpy))
+
+
+def _bfloats(text: str) -> Array:
+    """The bindings have no buffer of bf16. It prints as one run of bytes, or as numbers with some in hexadecimal."""
+    body = text.partition("<")[2].partition(">")[0]
+    if body.startswith('"'):
+        return np.frombuffer(bytes.fromhex(body[3:-1]), np.uint16)
+    words = re.findall(r"[^\[\], ]+", body)
+    return np.array([int(x, 16) if "x" in x else np.array(float(x), BF16.numpy).view("u2") for x in words], np.uint16)

@@ -1,0 +1,108 @@
+"""One ONNX node as its translator sees it, and the table of translators."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tilewright.ir.dtypes import Array, DType, dtype_of
+from tilewright.ir.errors import GraphError, quote
+from tilewright.ir.graph import Check, Tensor
+from tilewright.ir.interpreter import constant_value
+
+from ..translators import Translators
+
+_REQUIRED = object()
+
+
+@dataclass(frozen=True)
+class Call:
+    proto: Any
+    opset: int
+    inputs: Sequence[Tensor | None]
+    checks: list[Check]
+    """The graph's, to add to."""
+    earlier: Mapping[Tensor, "Call"]
+    """What gave each tensor."""
+
+    def __getitem__(self, place: int) -> Tensor:
+        if (tensor := self.optional(place)) is None:
+            raise GraphError(f"its input {place} is missing")
+        return tensor
+
+    @property
+    def all(self) -> list[Tensor]:
+        return [self[place] for place in range(max(1, len(self.inputs)))]
+
+    @property
+    def label(self) -> str:
+        return label_of(self.proto)
+
+    def optional(self, place: int) -> Tensor | None:
+        return self.inputs[place] if place < len(self.inputs) else None
+
+    def source(self, place: int, operator: str) -> "Call | None":
+        """What gave an input, if it was this operator."""
+        call = self.earlier.get(self[place])
+        return call if call and call.proto.op_type == operator else None
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.proto.output) and bool(self.proto.output[output])
+
+    def get(self, name: str, default: Any = _REQUIRED) -> Any:
+        """An attribute. A float is the shortest decimal that its 32 bits stand for."""
+        attribute = next((each for each in self.proto.attribute if each.name == name), None)
+        if attribute is None:
+            if default is _REQUIRED:
+                raise GraphError(f"its attribute {name} is missing")
+            return default
+        value = helper.get_attribute_value(attribute)
+        if isinstance(value, float):
+            return float(str(np.float32(value)))
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def value(self, place: int) -> Array:
+        """An input that must be known at compile time."""
+        if (value := constant_value(self[place].node)) is None:
+            raise GraphError(
+                f"its input {quote(self.proto.input[place])} must be known at compile time, but depends on the "
+                "model's inputs; fix those that give shapes with constants={...} or --constant"
+            )
+        return value.reshape(self[place].shape)
+
+    def integers(self, place: int, attribute: str = "") -> list[int] | None:
+        """From an input, or from the attribute that older opsets have in its place."""
+        if self.optional(place):
+            return list(map(int, self.value(place).reshape(-1).tolist()))
+        given = self.get(attribute, None)
+        return None if given is None else list(given)
+
+
+Translator: TypeAlias = Callable[[Call], Tensor | Sequence[Tensor]]
+
+TRANSLATORS = Translators[Translator]()
+translates = TRANSLATORS.translates
+
+
+def label_of(node: Any) -> str:
+    return f"the {quote(node.op_type)[1:-1]} node {quote(node.name or next(iter(node.output), ''))}"
+
+
+def element_type(code: int) -> DType:
+    is_known = code in helper.get_all_tensor_dtypes()
+    if not is_known or not (dtype := dtype_of(np.empty(0, helper.tensor_dtype_to_np_dtype(code)))):
+        name = onnx.TensorProto.DataType.Name(code) if code in onnx.TensorProto.DataType.values() else code
+        raise GraphError(f"the element type {name} is not supported")
+    return dtype
+
+
+def read_tensor(proto: Any) -> Tensor:
+    element_type(proto.data_type)
+    if proto.data_location == onnx.TensorProto.EXTERNAL:
+        raise GraphError(f"the weights {quote(proto.name)} are in another file; give the model by its path")
+    if min(proto.dims, default=0) < 0:
+        raise GraphError(f"the weights {quote(proto.name)} have a negative size")
+    return Tensor.constant(numpy_helper.to_array(proto))

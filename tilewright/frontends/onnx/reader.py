@@ -1,0 +1,212 @@
+"""From an ONNX model to a graph, for given shapes of its inputs."""
+
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper
+
+from tilewright.ir.errors import Error, GraphError, UnsupportedError, quote
+from tilewright.ir.graph import Check, Graph, Tensor
+
+from ..models import MALFORMED, Declared, ModelSource, blaming
+from . import arithmetic, arrays, layers, resize  # noqa: F401  Each fills the table of translators.
+from .node import TRANSLATORS, Call, element_type, label_of, read_tensor
+
+OLDEST_OPSET = 11
+MAX_NESTING = 32
+"""Of functions and branches."""
+MAX_NODES = 1_000_000
+"""After functions are expanded."""
+
+
+class OnnxModel(ModelSource):
+    def __init__(self, source: Path | Any, constants: Mapping[str, object]) -> None:
+        """`source` is a file or a ModelProto. `constants` fix some of its inputs."""
+        self.name = str(source) if isinstance(source, Path) else "the ONNX model"
+        self.source = source
+        with blaming(self.name):
+            model = _load(source) if isinstance(source, Path) else source
+            self._opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
+            if not model.graph.output:
+                raise GraphError("it has no outputs; it may not be an ONNX model, or be cut short")
+            if any(isinstance(each.name, bytes) for each in (*model.graph.input, *model.graph.output)):
+                raise GraphError("it is damaged: the name of an input or an output is not text")
+            self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+            self._refuse_unsupported(model.graph.node)
+            if model.graph.node and not OLDEST_OPSET <= self._opset <= onnx.defs.onnx_opset_version() and self._opset:
+                raise GraphError(
+                    f"it has opset {self._opset}, and opsets {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()} are "
+                    "supported; convert it with onnx.version_converter, or upgrade the package onnx"
+                )
+            self._weights = _initializers(model.graph)
+            declared = {each.name: _declared(each) for each in model.graph.input if each.name not in self._weights}
+            self._weights |= self.fixed(
+                declared | {x.name: _declared(x) for x in model.graph.input if x.name in constants}, constants
+            )
+            self.inputs = {name: each for name, each in declared.items() if name not in constants}
+            # Copies, so that the file's bytes need not be kept beside the weights that were read from them.
+            self._nodes = [type(node).FromString(node.SerializeToString()) for node in model.graph.node]
+            self._outputs = [each.name for each in model.graph.output]
+
+    def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
+        with blaming(self.name):
+            inputs = {name: Tensor.input(shapes[name], each.dtype) for name, each in self.inputs.items()}
+            translation, known = _Translation(self._functions), ChainMap(dict(inputs), self._weights)
+            translation.run(self._nodes, known, self._opset, 0)
+            outputs = {name: _named(known, name) for name in self._outputs}
+            return Graph(inputs, outputs, tuple(translation.checks))
+
+    def _refuse_unsupported(self, nodes: Sequence[Any]) -> None:
+        missing: dict[str, list[str]] = {}
+        waiting, uncalled = list(nodes), dict(self._functions)
+        for node in waiting:
+            is_standard = node.domain in ("", "ai.onnx")
+            if is_standard and node.op_type == "If":
+                waiting += [each for attribute in node.attribute for each in attribute.g.node]
+            elif (name := (node.domain, node.op_type, node.overload)) in self._functions:
+                waiting += uncalled.pop(name).node if name in uncalled else []
+            elif not is_standard or not (node.op_type in TRANSLATORS or _schema(node.op_type, self._opset)):
+                operator = ".".join(filter(None, (node.domain, node.op_type)))
+                missing.setdefault(quote(operator)[1:-1], []).append(quote(node.name or next(iter(node.output), "")))
+        if missing:
+            listed = (
+                f"{operator} (node{'s' * (len(names) > 1)} {', '.join(names[:20])}"
+                + (f" and {len(names) - 20} more)" if len(names) > 20 else ")")
+                for operator, names in missing.items()
+            )
+            raise UnsupportedError(f"these operators are not supported: {'; '.join(listed)}")
+
+
+class _Translation:
+    def __init__(self, functions: Mapping[tuple[str, str, str], Any]) -> None:
+        self._functions, self._count = functions, 0
+        self.checks: list[Check] = []
+        self._earlier: dict[Tensor, Call] = {}
+
+    def run(self, nodes: Sequence[Any], known: MutableMapping[str, Tensor], opset: int, depth: int) -> None:
+        self._count += len(nodes)
+        if depth > MAX_NESTING or self._count > MAX_NODES:
+            raise GraphError(f"its functions nest more than {MAX_NESTING} deep, or expand to over {MAX_NODES:,} nodes")
+        for node in nodes:
+            try:
+                call = Call(
+                    node,
+                    opset,
+                    [_named(known, name) if name else None for name in node.input],
+                    self.checks,
+                    self._earlier,
+                )
+                results = self._translate(call, known, depth)
+                self._earlier.update((result, call) for result in results if result and result not in call.inputs)
+                if any(name for name in node.output[len(results) :]):
+                    raise GraphError(f"only its first {len(results)} outputs are supported")
+            except Error as error:
+                raise GraphError(str(error) if depth > 1 else f"{label_of(node)}: {error}") from None
+            except MALFORMED as error:
+                given = ", ".join(str(known.get(name, "nothing")) for name in node.input)
+                raise GraphError(f"{label_of(node)} is malformed, given {given} ({str(error)[:200]})") from None
+            known.update((name, result) for name, result in zip(node.output, results, strict=False) if name and result)
+
+    def _translate(self, call: Call, known: MutableMapping[str, Tensor], depth: int) -> Sequence[Tensor | None]:
+        node = call.proto
+        if function := self._functions.get((node.domain, node.op_type, node.overload)):
+            return self._expand(call, function, function.attribute_proto, depth)
+        if node.op_type == "If":
+            branch = call.get("then_branch" if call.value(0).item() else "else_branch")
+            self.run(branch.node, inner := ChainMap(_initializers(branch), known), call.opset, depth + 1)
+            return [_named(inner, each.name) for each in branch.output]
+        if not call.opset:
+            raise GraphError("the file names no opset, so it is damaged or cut short")
+        if translator := TRANSLATORS.get(node.op_type):
+            results = translator(call)
+            return [results] if isinstance(results, Tensor) else results
+        if not (schema := _schema(node.op_type, call.opset)):
+            raise GraphError("this operator is not supported")
+        defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
+        return self._expand(call, _definition(schema, call), defaults, depth)
+
+    def _expand(self, call: Call, function: Any, defaults: Sequence[Any], depth: int) -> list[Tensor | None]:
+        """An operator that is defined by others: in the model, or in ONNX's own specification."""
+        given = {each.name: each for each in (*defaults, *call.proto.attribute)}
+        known = {name: tensor for name, tensor in zip(function.input, call.inputs, strict=False) if tensor}
+        absent = set(function.input) - set(known)
+        opset = next((each.version for each in function.opset_import if each.domain in ("", "ai.onnx")), call.opset)
+        self.run([_bound(node, given, absent) for node in function.node], known, opset, depth + 1)
+        return [_named(known, name) if call.wants(place) else None for place, name in enumerate(function.output)]
+
+
+def _load(path: Path) -> Any:
+    try:
+        return onnx.load(path, format="protobuf")
+    except OSError as error:
+        raise GraphError(f"cannot read it, or its weights: {error.strerror or error}") from None
+    except DecodeError:
+        raise GraphError("it is not an ONNX model, or is damaged or cut short") from None
+    except (onnx.checker.ValidationError, ValueError, RuntimeError) as error:
+        raise GraphError(f"cannot read its external weights: {str(error)[:300]}") from None
+
+
+def _initializers(graph: Any) -> dict[str, Tensor]:
+    if graph.sparse_initializer:
+        raise GraphError("sparse weights are not supported")
+    return {each.name: read_tensor(each) for each in graph.initializer}
+
+
+def _declared(value: Any) -> Declared:
+    if not value.type.HasField("tensor_type"):
+        raise GraphError(f"its input {quote(value.name)} is not a tensor")
+    tensor = value.type.tensor_type
+    sizes = tuple(
+        each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else each.dim_param
+        for each in tensor.shape.dim
+    )
+    return Declared(element_type(tensor.elem_type), sizes if tensor.HasField("shape") else None)
+
+
+def _named(known: Mapping[str, Tensor], name: str) -> Tensor:
+    if name not in known:
+        raise GraphError(f"nothing before it gives {quote(name)}")
+    return known[name]
+
+
+def _schema(operator: str, opset: int) -> Any:
+    """Of a standard operator that has a definition in terms of others."""
+    try:
+        schema = onnx.defs.get_schema(operator, opset)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+    return schema if schema.has_function or schema.has_context_dependent_function else None
+
+
+def _definition(schema: Any, call: Call) -> Any:
+    def type_of(tensor: Tensor | None) -> bytes:
+        code = helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy) if tensor else 0
+        return bytes(helper.make_tensor_type_proto(code, tensor.shape).SerializeToString()) if tensor else b""
+
+    if not schema.has_context_dependent_function:
+        return schema.function_body
+    text = schema.get_context_dependent_function(call.proto.SerializeToString(), list(map(type_of, call.inputs)))
+    return onnx.FunctionProto.FromString(text)
+
+
+def _bound(node: Any, given: Mapping[str, Any], absent: set[str]) -> Any:
+    """A function's node, with the caller's attributes in place of references to them."""
+    bound = onnx.NodeProto()
+    bound.CopyFrom(node)
+    bound.input[:] = ["" if name in absent else name for name in node.input]
+    del bound.attribute[:]
+    for attribute in node.attribute:
+        if not attribute.ref_attr_name or attribute.ref_attr_name in given:
+            (copy := bound.attribute.add()).CopyFrom(
+                given[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
+            )
+            copy.name = attribute.name
+            if copy.HasField("g"):
+                inner = [_bound(each, given, absent) for each in copy.g.node]
+                del copy.g.node[:]
+                copy.g.node.extend(inner)
+    return bound

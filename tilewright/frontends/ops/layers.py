@@ -1,0 +1,175 @@
+"""The layers of networks: convolution, pooling, softmax and normalisation. Images have their channels first."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.ir.conv2d import Conv2d
+from tilewright.ir.dtypes import OPERATOR_DTYPES, DType
+from tilewright.ir.errors import GraphError
+from tilewright.ir.expr import Expr, apply, cast, reduce, where, widened
+from tilewright.ir.formula import at, fresh, loops
+from tilewright.ir.graph import Node, Tensor
+from tilewright.ir.indexing import pad
+from tilewright.ir.rows import LayerNorm, Softmax
+
+from .elementwise import axis_of, convert, each, fold, full, mean
+from .movement import reshape
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field has a number for every spatial axis."""
+
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    dilation: Sequence[int]
+    before: Sequence[int]
+    after: Sequence[int]
+
+    def check(self, x: Tensor) -> None:
+        fits = all(len(each) == x.rank - 2 > 0 for each in vars(self).values())
+        if not fits or min(*self.kernel, *self.stride, *self.dilation) < 1 or min(*self.before, *self.after) < 0:
+            raise GraphError(f"{self} does not fit an input of shape {x.shape}")
+
+    def sizes(self, x: Tensor, rounds_up: bool = False) -> list[int]:
+        """Of the result. A last window that would begin in the padding is never made by rounding up."""
+        self.check(x)
+        sizes = []
+        for size, taps, step, gap, before, after in zip(x.shape[2:], *vars(self).values(), strict=True):
+            steps, rest = divmod(size + before + after - gap * (taps - 1) - 1, step)
+            steps += rounds_up and rest > 0
+            sizes.append(steps + 1 - (rounds_up and steps * step >= size + before))
+        if min(sizes) < 1:
+            raise GraphError(f"a window of {tuple(self.kernel)} is larger than the padded input of shape {x.shape}")
+        return sizes
+
+    def reach(self, places: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
+        sides = zip(places, taps, self.stride, self.dilation, self.before, strict=True)
+        return [place * step + tap * gap - before for place, tap, step, gap, before in sides]
+
+
+def can_convolve(dtype: DType) -> bool:
+    return dtype.name in OPERATOR_DTYPES
+
+
+def convolve(x: Tensor, w: Tensor, window: Window, groups: int, wide: bool = False) -> Tensor:
+    """If `wide`, the result keeps the type of the sums."""
+    if (
+        x.dtype != w.dtype
+        or not can_convolve(x.dtype)
+        or x.rank != w.rank
+        or groups < 1
+        or x.shape[1:2] != (w.shape[1] * groups,)
+    ):
+        raise GraphError(f"{x} cannot be convolved with {w} in {groups} groups")
+    if x.rank > 4:
+        raise GraphError("convolutions over more than two dimensions are not supported")
+    shape, dtype = (x.shape[0], w.shape[0], *window.sizes(x)), x.dtype.wide if wide else x.dtype
+    if not x.node.size * w.node.size:
+        return full(shape, 0, dtype)
+
+    def pair(sizes: Sequence[int], missing: int = 1) -> tuple[int, int]:
+        return (missing, *sizes)[-2], sizes[-1]
+
+    pads = (*pair(window.before, 0), *pair(window.after, 0))
+    sides = pair(w.shape[2:]), pair(window.stride), pads, pair(window.dilation)
+    workload = Conv2d(x.shape[0], x.shape[1], pair(x.shape[2:]), w.shape[0], *sides, groups, dtype=x.dtype)
+    return convert(Tensor(Node.of(workload, x.node, w.node), shape), dtype)
+
+
+def max_pool(x: Tensor, window: Window, rounds_up: bool) -> Tensor:
+    def element(image: Expr, channel: Expr, *places: Expr) -> Expr:
+        taps = list(map(fresh, window.kernel))
+        pixel = at(x, image, channel, *window.reach(places, taps))
+        pixel = pad(pixel, x.dtype.limits[0]) if pixel.op == "load" else pixel
+        return cast(reduce("max", widened(pixel), *taps), x.dtype)
+
+    return loops((*x.shape[:2], *window.sizes(x, rounds_up)), element)
+
+
+def average_pool(x: Tensor, window: Window, rounds_up: bool, counts_padding: bool) -> Tensor:
+    sizes, taps = window.sizes(x, rounds_up), list(map(fresh, window.kernel))
+    if counts_padding and max(window.dilation) > 1 and sizes != window.sizes(x):
+        raise GraphError("a dilated window that counts padding and overhangs it has no agreed divisor")
+
+    def count(*places: Expr) -> Expr:
+        counted = cast(1, x.dtype.wide)
+        for index, size, before, after in zip(
+            window.reach(places, taps), x.shape[2:], window.before, window.after, strict=True
+        ):
+            counted = where((index >= -before * counts_padding) & (index < size + after * counts_padding), counted, 0)
+        return reduce("sum", counted, *taps)
+
+    sums = loops(
+        (*x.shape[:2], *sizes), lambda n, c, *i: reduce("sum", widened(at(x, n, c, *window.reach(i, taps))), *taps)
+    )
+    if not rounds_up and (counts_padding or not any([*window.before, *window.after])):
+        return each(lambda total: total / math.prod(window.kernel), sums, dtype=x.dtype)
+    return each(lambda total, n: total / n, sums, loops(sizes, count), dtype=x.dtype)
+
+
+def softmax(x: Tensor, axis: int) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    if math.prod(x.shape[axis + 1 :]) == 1 and x.node.size and x.dtype.kind != "half":
+        workload = Softmax(x.node.size // x.shape[axis], x.shape[axis], dtype=x.dtype)
+        return convert(Tensor(Node.of(workload, x.node), x.shape), x.dtype)
+    # Halves are rounded after each step, as in ONNX's definition of it.
+    powers = each(lambda v: apply("exp", v), convert(_below_the_top(x, axis), x.dtype))
+    return each(lambda v, total: v / total, powers, fold("sum", powers, [axis], keepdims=True), dtype=x.dtype)
+
+
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = _below_the_top(x, axis)
+    return each(lambda v, total: v - total, shifted, log_sum_below_top(shifted, [axis]), dtype=x.dtype)
+
+
+def log_sum_below_top(shifted: Tensor, axes: Sequence[int]) -> Tensor:
+    """log(sum(exp(shifted))), where the largest is 0. Its 1 is kept out of the sum, which would drown small terms."""
+    wide = shifted.dtype.wide
+    tops = fold("sum", each(lambda v: apply("eq", v, 0), shifted, dtype=wide), axes, keepdims=True)
+    rest = fold(
+        "sum", each(lambda v: where(apply("eq", v, 0), 0, apply("exp", v)), shifted, dtype=wide), axes, keepdims=True
+    )
+    return each(lambda count, total: apply("log1p", count - 1 + total), tops, rest)
+
+
+def _below_the_top(x: Tensor, axis: int) -> Tensor:
+    return each(lambda v, top: v - top, x, fold("max", x, [axis], keepdims=True), dtype=x.dtype.wide)
+
+
+def statistics(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor]:
+    """The mean, and one over the standard deviation."""
+    middle = mean(convert(x, x.dtype.wide), axes, keepdims=True)
+    variance = mean(each(lambda v, m: (v - m) * (v - m), x, middle, dtype=x.dtype.wide), axes, keepdims=True)
+    return middle, each(lambda v: 1 / apply("sqrt", v + eps), variance)
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return reshape(values, (x.shape[1], *[1] * (x.rank - 2)))
+
+
+def batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, middle: Tensor, variance: Tensor, eps: float) -> Tensor:
+    gamma, beta, middle, variance = (per_channel(convert(v, x.dtype.wide), x) for v in (gamma, beta, middle, variance))
+    scale = each(lambda g, v: g / apply("sqrt", v + eps), gamma, variance)
+    return each(lambda v, s, t: v * s + t, x, scale, each(lambda b, m, s: b - m * s, beta, middle, scale))
+
+
+def group_norm(x: Tensor, groups: int, scale: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """The scale and the bias have a value for each channel, or for each group."""
+    rows, wide = reshape(x, (x.shape[0], groups, -1)), x.dtype.wide
+    plain = layer_norm(rows, 2, full(rows.shape[2:], 1, wide), full(rows.shape[2:], 0, wide), eps)
+    shaped = plain if scale.shape == (groups,) else reshape(plain, x.shape)
+    return reshape(each(lambda v, s, b: v * s + b, shaped, *(per_channel(v, shaped) for v in (scale, bias))), x.shape)
+
+
+def layer_norm(x: Tensor, axis: int, scale: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Over the axes from `axis` on."""
+    row, wide = x.shape[axis_of(axis, x.rank) :], x.dtype.wide
+    if not x.node.size:
+        return x
+    is_plain = all(each.node.size == math.prod(row) and each.shape[-len(row) :] == row for each in (scale, bias))
+    own = (convert(scale, wide), convert(bias, wide)) if is_plain else (full(row, 1, wide), full(row, 0, wide))
+    workload = LayerNorm(x.node.size // math.prod(row), math.prod(row), eps, dtype=x.dtype)
+    result = Tensor(Node.of(workload, x.node, *(each.node for each in own)), x.shape)
+    return convert(result, x.dtype) if is_plain else each(lambda v, s, b: v * s + b, result, scale, bias)

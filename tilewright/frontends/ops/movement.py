@@ -1,0 +1,191 @@
+"""Operations that only move elements."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.ir.dtypes import INT64
+from tilewright.ir.errors import GraphError
+from tilewright.ir.expr import Expr, apply, cast, where
+from tilewright.ir.formula import at, loops
+from tilewright.ir.graph import Check, Tensor
+from tilewright.ir.indexing import pad as padded
+
+from .elementwise import axes_of, axis_of, broadcast_at, broadcast_shape, checked_shape, each, fold
+
+_PARTS = 8
+"""So many arrays are joined by one loop nest."""
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """One size may be -1."""
+    sizes = list(map(int, shape))
+    if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
+        sizes[sizes.index(-1)] = x.node.size // known
+    if math.prod(sizes) != x.node.size or min(sizes, default=0) < 0:
+        raise GraphError(f"an array of shape {x.shape} cannot be reshaped to {tuple(map(int, shape))}")
+    return Tensor(x.node, tuple(sizes))
+
+
+def insert_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
+    new, sizes = axes_of(axes, x.rank + len(axes)), iter(x.shape)
+    return Tensor(x.node, tuple(1 if axis in new else next(sizes) for axis in range(x.rank + len(axes))))
+
+
+def squeeze(x: Tensor, axes: Sequence[int] | None) -> Tensor:
+    gone = [axis for axis, size in enumerate(x.shape) if size == 1] if axes is None else axes_of(axes, x.rank)
+    if any(x.shape[axis] != 1 for axis in gone):
+        raise GraphError(f"the axes {gone} of an array of shape {x.shape} cannot be squeezed")
+    return Tensor(x.node, tuple(size for axis, size in enumerate(x.shape) if axis not in gone))
+
+
+def transpose(x: Tensor, order: Sequence[int] | None = None) -> Tensor:
+    axes = list(reversed(range(x.rank))) if order is None else axes_of(order, x.rank)
+    if len(axes) != x.rank:
+        raise GraphError(f"the order {axes} does not fit an array of shape {x.shape}")
+    return loops([x.shape[axis] for axis in axes], lambda *i: at(x, *(i[axes.index(axis)] for axis in range(x.rank))))
+
+
+def swap_axes(x: Tensor, a: int, b: int) -> Tensor:
+    a, b = axis_of(a, x.rank), axis_of(b, x.rank)
+    return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.rank)])
+
+
+def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    if broadcast_shape(x.shape, checked_shape(shape)) != tuple(shape):
+        raise GraphError(f"an array of shape {x.shape} cannot be broadcast to {tuple(shape)}")
+    return x if x.shape == tuple(shape) else loops(shape, lambda *i: broadcast_at(x, i))
+
+
+def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
+    for axis, count in zip(range(x.rank), checked_shape(repeats), strict=True):
+        before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
+        copies = broadcast_to(Tensor(x.node, (before, 1, after)), (before, count, after))
+        x = Tensor(copies.node, (*x.shape[:axis], count * x.shape[axis], *x.shape[axis + 1 :]))
+    return x
+
+
+def take_ranges(x: Tensor, ranges: dict[int, range]) -> Tensor:
+    """The ranges, by axis, must lie within the array."""
+    taken = [ranges.get(axis, range(size)) for axis, size in enumerate(x.shape)]
+    return loops(
+        list(map(len, taken)),
+        lambda *i: at(x, *(r.start + index * (r.step if len(r) > 1 else 1) for r, index in zip(taken, i, strict=True))),
+    )
+
+
+def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return take_ranges(x, {axis: range(x.shape[axis])[::-1] for axis in axes_of(axes, x.rank)})
+
+
+def with_ranges(x: Tensor, ranges: dict[int, range], part: Tensor) -> Tensor:
+    """`x`, with `part` in place of what `take_ranges` would take. The ranges run forwards."""
+    taken = [ranges.get(axis, range(size)) for axis, size in enumerate(x.shape)]
+    part = reshape(part, list(map(len, taken)))
+
+    def element(*indices: Expr) -> Expr:
+        offsets = [(index - own.start, own.step) for index, own in zip(indices, taken, strict=True)]
+        value = padded(at(part, *(offset // step for offset, step in offsets)), at(x, *indices))
+        for offset, step in offsets:
+            value = where(apply("eq", offset % step, 0), value, at(x, *indices)) if step > 1 else value
+        return value
+
+    return loops(x.shape, element) if part.node.size else x
+
+
+def dilate(x: Tensor, steps: Sequence[int], fill: Tensor) -> Tensor:
+    """With its elements so many steps apart."""
+    if max(steps, default=1) == 1:
+        return x
+    shape = checked_shape(max(0, (size - 1) * step + 1) for size, step in zip(x.shape, steps, strict=True))
+    ranges = dict(enumerate(range(0, size, step) for size, step in zip(shape, steps, strict=True)))
+    return with_ranges(broadcast_to(reshape(fill, ()), shape), ranges, x)
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    first, axis = parts[0], axis_of(axis, parts[0].rank)
+    if len({(x.dtype, x.rank, *x.shape[:axis], *x.shape[axis + 1 :]) for x in parts}) > 1:
+        raise GraphError(f"{', '.join(map(str, parts))} cannot be joined along axis {axis}")
+    shape = (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :])
+    parts = [x for x in parts if x.node.size] or [first]
+    if len(parts) > _PARTS:
+        return concatenate([concatenate(parts[at : at + _PARTS], axis) for at in range(0, len(parts), _PARTS)], axis)
+
+    def element(*indices: Expr) -> Expr:
+        value, start = None, shape[axis]
+        for x in reversed(parts):
+            start -= x.shape[axis]
+            own = at(x, *(index - start if each == axis else index for each, index in enumerate(indices)))
+            value = own if value is None else padded(own, value)
+        assert value
+        return value
+
+    return loops(shape, element)
+
+
+def pad(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str, fill: Tensor) -> Tensor:
+    """`mode` is `constant`, `edge`, `reflect` or `wrap`. A negative width crops."""
+    if any(-min(0, start) - min(0, end) > size for size, start, end in zip(x.shape, before, after, strict=True)):
+        raise GraphError(f"more is cropped than an array of shape {x.shape} has")
+    x = take_ranges(
+        x, {axis: range(max(0, -before[axis]), size + min(0, after[axis])) for axis, size in enumerate(x.shape)}
+    )
+    before, after = ([max(0, int(each)) for each in widths] for widths in (before, after))
+    if mode not in ("constant", "edge", "reflect", "wrap") or (mode != "constant" and not x.node.size):
+        raise GraphError(f"an array of shape {x.shape} cannot be padded in the mode {mode!r}")
+
+    def source(index: Expr, axis: int) -> Expr:
+        index, last = index - before[axis], x.shape[axis] - 1
+        if mode == "constant" or not before[axis] + after[axis]:
+            return index
+        if mode == "edge" or not last:
+            return apply("minimum", apply("maximum", index, 0), last)
+        return index % (last + 1) if mode == "wrap" else last - apply("abs", index % (2 * last) - last)
+
+    def element(*indices: Expr) -> Expr:
+        own, outside = at(x, *map(source, indices, range(x.rank))), at(reshape(fill, ()))
+        return outside if own.op != "load" else padded(own, outside) if mode == "constant" else own
+
+    return loops(checked_shape(map(sum, zip(x.shape, before, after, strict=True))), element)
+
+
+def triangle(x: Tensor, k: int, upper: bool) -> Tensor:
+    if x.rank < 2:
+        raise GraphError(f"an array of shape {x.shape} has no triangle")
+    k = max(-(2**31), min(int(k), 2**31))
+    return loops(x.shape, lambda *i: where(i[-1] - i[-2] >= k if upper else i[-1] - i[-2] <= k, at(x, *i), 0))
+
+
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """As `np.take`. An index out of range reads zero: see `index_check`."""
+    axis = axis_of(axis, x.rank)
+    end = axis + indices.rank
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return loops(shape, lambda *i: at(x, *i[:axis], wrapped(at(indices, *i[axis:end]), x.shape[axis]), *i[end:]))
+
+
+def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    if indices.rank != x.rank or any(
+        a > b for at, (a, b) in enumerate(zip(indices.shape, x.shape, strict=True)) if at != axis
+    ):
+        raise GraphError(f"indices of shape {indices.shape} do not fit an array of shape {x.shape}")
+    return loops(indices.shape, lambda *i: at(x, *i[:axis], wrapped(at(indices, *i), x.shape[axis]), *i[axis + 1 :]))
+
+
+def wrapped(index: Expr, size: int) -> Expr:
+    """A negative index counts from the end."""
+    if index.dtype.kind not in ("int", "uint"):
+        raise GraphError(f"indices must be integers, not {index.dtype}")
+    wide = cast(index, INT64)
+    return where(wide < 0, wide + size, wide)
+
+
+def index_check(indices: Tensor, size: int, what: str, wraps: bool = True) -> Check:
+    least = -size if wraps else 0
+
+    def is_outside(index: Expr) -> Expr:
+        wide = cast(index, INT64)
+        return (wide < (least if index.dtype.kind == "int" else 0)) | (wide >= size)
+
+    failed = fold("max", each(is_outside, indices), range(indices.rank))
+    return Check(failed.node, f"an index of {what} is outside the range from {least} to {size - 1}")

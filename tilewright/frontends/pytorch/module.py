@@ -1,0 +1,111 @@
+"""A module, an exported program or a TorchScript module, as the source of one whole graph."""
+
+import operator
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree
+
+from tilewright.ir.errors import GraphError, OperandError, UnsupportedError
+from tilewright.ir.graph import Check, Graph, Tensor
+
+from ..models import Declared, ModelSource
+from ..tracing.function import named_arguments, parameter_name
+from . import arithmetic, arrays, layers  # noqa: F401  Each fills the table of translators.
+from .call import as_array, as_tensor, stand_in, translate
+from .capture import capture
+
+
+class TorchModel(ModelSource):
+    """Its tensor arguments are the inputs, and its weights are copied. Its results come flattened, in order."""
+
+    def __init__(self, source: Any, examples: object) -> None:
+        source = getattr(source, "_orig_mod", source)  # What `torch.compile` wraps.
+        self.name = getattr(source, "original_name", getattr(source, "__name__", type(source).__name__))
+        if isinstance(source, torch.export.ExportedProgram):
+            if examples is None and source.example_inputs:
+                examples = dict(enumerate(source.example_inputs[0])) | source.example_inputs[1]
+            source = source.module()
+        self._module = source
+        given = named_arguments(self.name, examples)
+        self._arguments = {key: as_tensor(x.copy()) if isinstance(x, np.ndarray) else x for key, x in given.items()}
+        self._names = {
+            key: parameter_name(getattr(source, "forward", source), key)
+            for key, value in self._arguments.items()
+            if isinstance(value, torch.Tensor)
+        }
+        if any(
+            torch.is_tensor(x) for key in given.keys() - self._names.keys() for x in _pytree.tree_leaves(given[key])
+        ):
+            raise OperandError(
+                f"each tensor must be an argument of its own for {self.name}, not lie in a list or a dict"
+            )
+        tensors = {name: stand_in(self._arguments[key]) for key, name in self._names.items()}
+        self.inputs = {name: Declared(each.dtype, each.shape) for name, each in tensors.items()}
+
+    def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
+        try:
+            tensors = [self._arguments[key] for key in self._names]
+            captured = capture(self._as_dynamo_sees_it(tensors), tensors)
+        except Exception as error:
+            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+            raise GraphError(f"PyTorch cannot trace {self.name} as one graph ({reason}); use torch.compile") from error
+        inputs = {name: Tensor.input(shapes[name], each.dtype) for name, each in self.inputs.items()}
+        values: dict[Any, Any] = dict(zip(captured.graph.find_nodes(op="placeholder"), inputs.values(), strict=True))
+        checks, reasons = list[Check](), dict[str, None]()
+        for node in captured.graph.nodes:
+            if node.op == "get_attr":
+                weight = operator.attrgetter(node.target)(captured)
+                values[node] = Tensor.constant(as_array(weight).copy()) if torch.is_tensor(weight) else None
+            elif node.op == "call_function":
+                try:
+                    values[node] = translate(node, values.__getitem__, checks)
+                except UnsupportedError as error:
+                    reasons[str(error)] = None
+                    values[node] = _pytree.tree_map(_any_like, node.meta.get("val"))
+        if reasons:
+            hint = "call .eval() first, or " * getattr(self._module, "training", False)
+            raise UnsupportedError(
+                f"{self.name} needs {'; '.join(reasons)}; {hint}let torch.compile leave these to PyTorch"
+            )
+        if not (results := [values[each] for each in captured.graph.output_node().args[0]]):
+            raise GraphError(f"{self.name} returns no tensor")
+        outputs = {f"out{place if len(results) > 1 else ''}": each for place, each in enumerate(results)}
+        return Graph(inputs, outputs, tuple(checks))
+
+    def _as_dynamo_sees_it(self, tensors: Sequence[Any]) -> Any:
+        """Modules take other paths under other tracers. This one gives the workloads that `torch.compile` will."""
+        flat = _Flat(self._module, self._arguments, list(self._names))
+        if isinstance(self._module, torch.jit.ScriptModule | torch.fx.GraphModule):
+            return flat
+        try:
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                return torch.export.export(flat, tuple(tensors), strict=True).module()
+        except Exception:  # Running the code needs less of it than reading it does.
+            return flat
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc]
+    """From a list of tensors to a list of tensors."""
+
+    def __init__(self, inner: Any, arguments: Mapping[Any, Any], keys: Sequence[Any]) -> None:
+        super().__init__()
+        self.inner = inner
+        self.slots = [(key, keys.index(key), None) if key in keys else (key, -1, x) for key, x in arguments.items()]
+
+    def forward(self, *tensors: Any) -> list[Any]:
+        given = [(key, fixed if place < 0 else tensors[place]) for key, place, fixed in self.slots]
+        positional = [value for key, value in given if isinstance(key, int)]
+        result = self.inner(*positional, **{key: value for key, value in given if isinstance(key, str)})
+        return [each for each in _pytree.tree_leaves(result) if torch.is_tensor(each)]
+
+
+def _any_like(example: Any) -> Tensor:
+    """What follows an unsupported operator is still translated, so that one error can list them all."""
+    try:
+        return stand_in(example)
+    except UnsupportedError:
+        return stand_in(torch.zeros(1))

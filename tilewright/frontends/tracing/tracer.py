@@ -1,0 +1,167 @@
+"""The array that a traced function is given. It records what is done to it, by NumPy's rules for shapes and types."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from tilewright.ir.dtypes import Array, DType, dtype_of
+from tilewright.ir.errors import GraphError
+from tilewright.ir.graph import Check, Tensor
+
+from ..ops import movement
+from ..ops.elementwise import convert
+
+UFUNCS: dict[str, Callable[..., Any]] = {}
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+"""`numpy_api.py` fills both."""
+
+
+@dataclass
+class Trace:
+    checks: list[Check] = field(default_factory=list)
+    constants: dict[object, tuple[Array, Tensor]] = field(default_factory=dict)
+
+
+TRACE: ContextVar[Trace] = ContextVar("trace")
+
+
+def supported(dtype: object) -> DType:
+    if not (found := dtype_of(np.empty(0, dtype))):  # type: ignore[call-overload]
+        raise GraphError(f"arrays of {np.dtype(dtype)} are not supported")  # type: ignore[call-overload]
+    return found
+
+
+def tensor_of(value: object, dtype: object = None) -> Tensor:
+    """Anything but a traced array is a constant, and is copied as it is now."""
+    if isinstance(value, Traced):
+        if value.trace is not TRACE.get(None):
+            raise GraphError("a traced array was kept from another call; return arrays instead of storing them")
+        return value.tensor if dtype is None else convert(value.tensor, supported(dtype))
+    array, constants = np.asarray(value, dtype), TRACE.get().constants  # type: ignore[call-overload]
+    identity = (array.ctypes.data, array.shape, array.strides, array.dtype)
+    if identity not in constants or not np.array_equal(constants[identity][1].node.value, array.reshape(-1)):  # type: ignore[arg-type]
+        constants[identity] = array, Tensor.constant(np.array(array, supported(array.dtype).numpy, order="C"))
+    return constants[identity][1]
+
+
+def _method(function: Any) -> Callable[..., Any]:
+    return lambda self, *arguments, **options: function(self, *arguments, **options)
+
+
+class Traced(NDArrayOperatorsMixin):
+    def __init__(self, tensor: Tensor, view_of: "Traced | None" = None, is_input: bool = False) -> None:
+        self.tensor, self.trace = tensor, TRACE.get()
+        self.is_shared = is_input or view_of is not None
+        """Whether NumPy would see a change to it through another array."""
+        if view_of is not None:
+            view_of.is_shared = True
+
+    shape = property(lambda self: self.tensor.shape)
+    ndim = property(lambda self: self.tensor.rank)
+    size = property(lambda self: self.tensor.node.size)
+    dtype = property(lambda self: self.tensor.dtype.numpy)
+    T = property(np.transpose)
+    mT = property(np.matrix_transpose)
+
+    sum, prod, mean, var, std, max, min = map(_method, (np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min))
+    argmax, argmin, any, all, cumsum, dot = map(_method, (np.argmax, np.argmin, np.any, np.all, np.cumsum, np.dot))
+    swapaxes, squeeze, ravel, take, copy, round = map(
+        _method, (np.swapaxes, np.squeeze, np.ravel, np.take, np.copy, np.round)
+    )
+
+    def reshape(self, *shape: Any) -> Any:
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Any:
+        return np.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
+
+    def flatten(self) -> Any:
+        return self.ravel().copy()
+
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        return np.clip(self, min, max)
+
+    def astype(self, dtype: Any, copy: bool = True) -> "Traced":
+        return Traced(tensor_of(self, dtype)) if copy or self.dtype != dtype else self
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        if name not in UFUNCS:
+            raise GraphError(f"{name} cannot be traced")
+        result = UFUNCS[name](ufunc, *inputs, **options)
+        if out is None:
+            return result
+        (target,) = out
+        if isinstance(target, Traced) and not target.ndim and not target.is_shared:
+            return result  # In NumPy it would be a scalar, which `+=` replaces.
+        if not isinstance(target, Traced) or target.is_shared:
+            raise GraphError(
+                "an argument, a constant or an array with views cannot be changed in place; write x = x + y"
+            )
+        if result.shape != target.shape or not np.can_cast(result.dtype, target.dtype, "same_kind"):
+            raise GraphError(f"a result of {result.tensor} cannot be stored in {target.tensor}")
+        target.tensor = tensor_of(result, target.dtype)
+        return target
+
+    def __array_function__(
+        self, function: Any, types: object, arguments: tuple[Any, ...], options: Mapping[str, Any]
+    ) -> Any:
+        if function not in FUNCTIONS:
+            raise GraphError(f"{function.__module__}.{function.__name__} cannot be traced")
+        return FUNCTIONS[function](*arguments, **options)
+
+    def __getitem__(self, key: Any) -> "Traced":
+        parts = list(key) if isinstance(key, tuple) else [key]
+        spare = self.ndim - sum(part is not None and part is not ... for part in parts)
+        dots = [place for place, part in enumerate(parts) if part is ...]
+        if spare < 0 or len(dots) > 1:
+            raise GraphError(f"too many indices for an array of shape {self.shape}")
+        at = dots[0] if dots else len(parts)
+        parts[at : at + 1] = [slice(None)] * spare
+        x, axis, picks = tensor_of(self), 0, []
+        for place, part in enumerate(parts):
+            if part is None:
+                x = movement.insert_axes(x, [axis])
+            elif isinstance(part, slice):
+                x = movement.take_ranges(x, {axis: range(x.shape[axis])[part]})
+            elif isinstance(part, int | np.integer) and not isinstance(part, bool):
+                if not -x.shape[axis] <= part < x.shape[axis]:
+                    raise GraphError(f"index {part} is out of range for an axis of size {x.shape[axis]}")
+                x = movement.squeeze(movement.take_ranges(x, {axis: range(x.shape[axis])[int(part) :][:1]}), [axis])
+                continue
+            else:
+                picks.append((place, axis))
+            axis += 1
+        if not picks:
+            return Traced(x, view_of=self)
+        advanced = [place for place, part in enumerate(parts) if part is not None and not isinstance(part, slice)]
+        if len(picks) > 1 or advanced[-1] - advanced[0] >= len(advanced):
+            raise GraphError("only one index can be an array, with no slice between it and any integer index")
+        taken: Traced = FUNCTIONS[np.take](Traced(x), parts[picks[0][0]], picks[0][1])
+        return taken
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator["Traced"]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<traced {self.tensor}>"
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise GraphError("a traced array cannot be assigned into; build a new one with np.where or np.concatenate")
+
+    def __bool__(self) -> NoReturn:
+        raise GraphError("a branch depends on an array's values, which are unknown while tracing; use np.where")
+
+    def _has_no_value(self, *_: object, **__: object) -> NoReturn:
+        raise GraphError(
+            "this needs an array's values, which are unknown while tracing; to index a constant, use tw.take"
+        )
+
+    __int__ = __float__ = __index__ = __complex__ = __array__ = item = tolist = _has_no_value

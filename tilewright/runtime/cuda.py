@@ -1,0 +1,181 @@
+"""NVIDIA's driver, through `cuda-bindings`. All work goes to one stream, in the first GPU's primary context.
+
+PyTorch, JAX and CuPy use that context too, so their arrays are valid here.
+"""
+
+import contextlib
+import ctypes
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tilewright.ir.dtypes import Array
+from tilewright.ir.errors import DeviceError, TargetError
+
+from .buffers import address_of
+
+_UNASKED_SHARED_BYTES = 48 << 10
+_LOG_BYTES = 4096
+
+
+@cache
+def open_gpu() -> "Gpu":
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise TargetError("a GPU needs the package cuda-bindings; run `pip install 'tilewright[cuda]'`") from None
+    try:
+        return Gpu(driver)
+    except (RuntimeError, OSError, DeviceError) as error:
+        cause = error if isinstance(error, DeviceError) else "NVIDIA's driver is not installed, or is too old"
+        raise TargetError(
+            f"no GPU can be used ({cause}); `compile --emit asm` and `tune --trials 0` need none"
+        ) from None
+
+
+class Gpu:
+    dlpack_device = (2, 0)
+
+    def __init__(self, driver: Any) -> None:
+        self.driver = driver
+        self._ask("cuInit", 0)
+        device = self._ask("cuDeviceGet", 0)
+
+        def attribute(name: str) -> int:
+            return int(
+                self._ask(
+                    "cuDeviceGetAttribute", getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device
+                )
+            )
+
+        self.name: str = self._ask("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(errors="replace")
+        self.capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        self.units, self.shared_bytes = (
+            attribute("MULTIPROCESSOR_COUNT"),
+            attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+        self._context = self._ask("cuDevicePrimaryCtxRetain", device)
+        self.stream = self.call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        return self.within(lambda: self._ask(name, *arguments))
+
+    def within(self, action: Callable[[], Any]) -> Any:
+        """Any thread may call this, and keeps the context that it had."""
+        self._ask("cuCtxPushCurrent", self._context)
+        try:
+            return action()
+        finally:
+            self.driver.cuCtxPopCurrent()
+
+    def wait(self) -> None:
+        self.call("cuStreamSynchronize", self.stream)
+
+    def load(self, ptx: bytes) -> "GpuModule":
+        log, option = bytearray(_LOG_BYTES), self.driver.CUjit_option
+        options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        try:
+            return GpuModule(self, self.call("cuModuleLoadDataEx", ptx + b"\0", 2, options, [log, len(log)]))
+        except DeviceError as error:
+            raise DeviceError(f"{error}: {log.partition(bytes(1))[0].decode(errors='replace')}") from None
+
+    def release_with(self, owner: object, name: str, handle: Any) -> None:
+        """After a fault every call fails, and at exit the driver frees all by itself."""
+
+        def release() -> None:
+            with contextlib.suppress(DeviceError):
+                self.call(name, handle)
+
+        weakref.finalize(owner, release).atexit = False
+
+    def _ask(self, name: str, *arguments: Any) -> Any:
+        try:
+            status, *results = getattr(self.driver, name)(*arguments)
+        except RuntimeError as error:
+            raise DeviceError(f"{name} failed ({error}); install the cuda-bindings that suit this driver") from None
+        if status != self.driver.CUresult.CUDA_SUCCESS:
+            raise DeviceError(f"{name} gave {status.name}")
+        return results[0] if results else None
+
+
+class GpuBuffer:
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        self._gpu, self.nbytes = gpu, nbytes
+        self.address = int(gpu.call("cuMemAlloc", max(1, nbytes)))
+        gpu.release_with(self, "cuMemFree", self.address)
+        gpu.call("cuMemsetD8Async", self.address, 0, nbytes, gpu.stream)
+
+    def write(self, data: Array, offset: int = 0) -> None:
+        dense = np.ascontiguousarray(data)
+        self._gpu.call("cuMemcpyHtoDAsync", self.address + offset, address_of(dense), dense.nbytes, self._gpu.stream)
+        self._gpu.wait()
+
+    def read(self, offset: int = 0, nbytes: int | None = None) -> Array:
+        data = np.empty(self.nbytes - offset if nbytes is None else nbytes, np.uint8)
+        self._gpu.call("cuMemcpyDtoHAsync", address_of(data), self.address + offset, data.nbytes, self._gpu.stream)
+        self._gpu.wait()
+        return data
+
+
+class GpuModule:
+    def __init__(self, gpu: Gpu, handle: Any) -> None:
+        self.gpu, self.handle = gpu, handle
+        gpu.release_with(self, "cuModuleUnload", handle)
+
+
+class GpuFunction:
+    def __init__(self, module: GpuModule, name: str, blocks: int, threads: int, shared_bytes: int) -> None:
+        self._module, gpu = module, module.gpu
+        self._handle = gpu.call("cuModuleGetFunction", module.handle, name.encode())
+        self._shape = blocks, 1, 1, threads, 1, 1, shared_bytes, gpu.stream
+        if shared_bytes > _UNASKED_SHARED_BYTES:
+            limit = gpu.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            gpu.call("cuFuncSetAttribute", self._handle, limit, shared_bytes)
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        parameters = tuple(map(int, addresses)), (ctypes.c_ulonglong,) * len(addresses)
+        self._module.gpu.call("cuLaunchKernel", self._handle, *self._shape, parameters, 0)
+
+
+class GraphTimer:
+    """Launching from Python takes longer than many kernels do, so the calls are recorded first, and then replayed."""
+
+    def __init__(self, gpu: Gpu, run: Callable[[Sequence[int]], None], rows: ArrayLike, keep: object = None) -> None:
+        self._gpu, self._run, self._keep = gpu, run, keep
+        self._rows, self._row = np.array(rows, np.uint64).tolist(), 0
+        self._events = [gpu.call("cuEventCreate", 0) for _ in range(2)]
+        for event in self._events:
+            gpu.release_with(self, "cuEventDestroy", event)
+        self._recordings: dict[tuple[int, int], _Recording] = {}
+
+    def __call__(self, calls: int) -> float:
+        gpu, (start, end), wanted = self._gpu, self._events, (self._row, calls)
+        if wanted not in self._recordings:
+            self._recordings = dict(list(self._recordings.items())[-3:])
+            rows = [self._rows[(self._row + call) % len(self._rows)] for call in range(calls)]
+            self._recordings[wanted] = _Recording(gpu, self._run, rows)
+        self._row = (self._row + calls) % len(self._rows)
+        gpu.call("cuEventRecord", start, gpu.stream)
+        gpu.call("cuGraphLaunch", self._recordings[wanted].handle, gpu.stream)
+        gpu.call("cuEventRecord", end, gpu.stream)
+        gpu.call("cuEventSynchronize", end)
+        return float(gpu.call("cuEventElapsedTime", start, end)) / 1e3
+
+
+class _Recording:
+    def __init__(self, gpu: Gpu, run: Callable[[Sequence[int]], None], rows: Sequence[Sequence[int]]) -> None:
+        # In the stricter modes, a buffer that the garbage collector frees meanwhile would spoil the recording.
+        gpu.call("cuStreamBeginCapture", gpu.stream, gpu.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            for row in rows:
+                run(row)
+        finally:
+            graph = gpu.call("cuStreamEndCapture", gpu.stream)
+        self.handle = gpu.call("cuGraphInstantiate", graph, 0)
+        gpu.release_with(self, "cuGraphExecDestroy", self.handle)
+        gpu.call("cuGraphDestroy", graph)
+        gpu.call("cuGraphUpload", self.handle, gpu.stream)

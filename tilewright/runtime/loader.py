@@ -1,0 +1,73 @@
+"""Loading object code into this process."""
+
+import ctypes
+import itertools
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import llvmlite.binding as llvm
+
+from tilewright.codegen.builder import Module
+from tilewright.codegen.contraction.library import PREFIX
+from tilewright.codegen.machine import emit_object, initialise_llvm
+from tilewright.codegen.pool import PARALLEL, generate_pool
+from tilewright.targets.host import host_target
+
+T = TypeVar("T")
+
+_names = itertools.count()
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A function in memory. Its code is unloaded when this object is collected."""
+
+    address: int
+    _owners: Any
+
+
+def load(code: bytes, symbol: str, imports: Mapping[str, int] | None = None, keep: object = None) -> Loaded:
+    """Load an object. If it calls the thread pool, it gets the one that all kernels of this process share.
+
+    `keep` is whatever owns the addresses that it imports.
+    """
+    with _lock:
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
+        for name, address in (imports or {}).items():
+            library.import_symbol(name, address)
+        if symbol != PARALLEL and PARALLEL.encode() in code:
+            library.import_symbol(PARALLEL, _pool().address)
+        if PREFIX.encode() in code and not imports:
+            from .blas import for_library_calls
+
+            for name, address in for_library_calls().items():
+                library.import_symbol(PREFIX + name, address)
+        tracker = library.link(_jit(), f"library{next(_names)}")
+        return Loaded(tracker[symbol], (tracker, keep))
+
+
+def load_module(module: Module, symbol: str, imports: Mapping[str, int] | None = None) -> Loaded:
+    return load(emit_object([str(module)], module.target), symbol, imports)
+
+
+def immortal(value: T) -> T:
+    """Keep `value` even while Python shuts down, since other threads may still be running its code."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+@cache
+def _jit() -> Any:
+    initialise_llvm()
+    return immortal(llvm.create_lljit_compiler(use_jit_link=True))
+
+
+@cache
+def _pool() -> Loaded:
+    return immortal(load_module(generate_pool(host_target()), PARALLEL))

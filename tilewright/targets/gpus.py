@@ -1,0 +1,59 @@
+"""NVIDIA's GPUs. A target stands for a compute capability, with the sizes of its most common data-centre card."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from tilewright.ir.dtypes import BF16, F16, F32, INT8
+
+from .instructions import VectorUnit
+from .target import Architecture, Caches, CpuTarget, Target
+
+WARP = 32
+BLOCK_THREADS = 1024
+THREAD_REGISTERS, UNIT_REGISTERS = 255, 65536
+ALIGNMENT = 16
+"""Of every array that a kernel is given, in bytes. It is also the widest copy."""
+
+TENSOR_INSTRUCTIONS = {
+    F32: "m16n8k8.row.col.tf32",
+    BF16: "m16n8k16.row.col.bf16",
+    F16: "m16n8k16.row.col.f32.f32",
+    INT8: "m16n8k32.row.col.s8",
+}
+"""LLVM's names for `mma.sync`. Each multiplies 16 rows by 8 columns, over 32 bytes of k."""
+
+
+@dataclass(frozen=True)
+class GpuTarget(Target):
+    """A *unit* is a streaming multiprocessor."""
+
+    backend: ClassVar[str] = "cuda"
+
+    capability: int
+    units: int
+    unit_threads: int
+    shared_bytes: int
+    """The most that one block may ask for."""
+    lanes: int
+    """A unit's f32 multiply-adds in a cycle."""
+
+    @cached_property
+    def core(self) -> CpuTarget:
+        """One thread, as LLVM sees it."""
+        name, thread = f"sm_{self.capability}", VectorUnit("PTX", frozenset(), THREAD_REGISTERS)
+        architecture = Architecture("nvptx64", name, (), (thread,), ())
+        return CpuTarget(self.name, self.caches, architecture, name, frozenset({"ptx78"}), "nvptx64-nvidia-cuda")
+
+
+def _gpu(capability: int, units: int, threads: int, shared_kib: int, l2_mib: int, lanes: int) -> GpuTarget:
+    caches = Caches(shared_kib << 10, l2_mib << 20, l2_mib << 20)
+    return GpuTarget(f"cuda-sm_{capability}", caches, capability, units, threads, shared_kib << 10, lanes)
+
+
+GPUS = (
+    _gpu(80, 108, 2048, 163, 40, 64),  # A100
+    _gpu(86, 72, 1536, 99, 6, 128),  # A10
+    _gpu(89, 142, 1536, 99, 96, 128),  # L40S
+    _gpu(90, 132, 2048, 227, 50, 128),  # H100
+)

@@ -1,0 +1,135 @@
+"""Vector units and their multiply-accumulate instructions."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.ir.dtypes import BF16, F16, F32, F64, INT8, INT16, DType
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """`sum += a * b` on vectors of one width. That is its portable meaning, which any target can run.
+
+    A lane of `a` or `b` is a *word*: as wide as a sum, and holding one `element` or several that follow one
+    another along k. Each lane of the sum gains the dot product of its two words.
+    """
+
+    name: str
+    bits: int
+    features: frozenset[str]
+    sources: tuple[DType, ...]
+    """The operands' types that it serves. They are widened to `element` beforehand, if that is wider."""
+    element: DType | None = None
+    """None for the sum's own type."""
+    intrinsic: str | None = None
+    """LLVM's name for it. Without one, the portable meaning is emitted."""
+    accumulates: bool = True
+    """Whether the intrinsic takes the sum. Otherwise an addition follows it."""
+    unsigned_a: bool = False
+    """It reads `a` as unsigned, so 128 is added to each element of `a` and taken out of the sums again."""
+    rows: int = 1
+    """With 2, a vector is a matrix of two lines by two words, and the sum is their 2x2 product."""
+    by_lane: bool = False
+    """One operand is a lane of a register, so one load serves several broadcasts."""
+    slots: float = 1
+    """Its time on the arithmetic units, in fused multiply-adds."""
+    temporaries: int = 0
+
+    def group(self, source: DType) -> int:
+        """The elements in a word."""
+        return source.wide.size // self.element.size if self.element else 1
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    name: str
+    features: frozenset[str]
+    registers: int
+    masked_loads: bool = False
+    masked_stores: bool = False
+    """Whether a masked store is fast. AVX has one, but AMD's processors run it from microcode."""
+    constraint: str = ""
+    """What inline assembly calls its registers. Without it, LLVM is free to reorder a microkernel's loads."""
+    scale: str | None = None
+    """Its intrinsic for `x * 2**n` on its widest vectors, with `{}` for `ps` or `pd`."""
+    llvm_options: tuple[str, ...] = ()
+    """LLVM features that steer its code generator, and ask nothing of the hardware."""
+
+
+def widening(fmas: Sequence[Instruction]) -> Iterator[Instruction]:
+    """The portable forms. Halves stay narrow in memory and are widened in registers; bytes are widened beforehand."""
+    for half, each in itertools.product(_HALVES, fmas):
+        yield replace(each, name="widen", sources=(half,), element=half, slots=2, temporaries=each.temporaries + 1)
+    yield from (
+        replace(each, name="widen", sources=(INT8,), slots=2, temporaries=1) for each in fmas if each.bits == 128
+    )
+
+
+def portable_instructions(feature: str, widths: Sequence[int] = (128,)) -> tuple[Instruction, ...]:
+    """For every type, with no intrinsic. They are all that a new architecture needs to begin with."""
+    fmas = [Instruction("fma", bits, _needs(feature), _FLOATS) for bits in sorted({128, *widths}, reverse=True)]
+    return (*fmas, *widening(fmas))
+
+
+def _needs(features: str) -> frozenset[str]:
+    return frozenset(features.split())
+
+
+_AVX512 = "avx512f avx512vl"
+_FLOATS, _HALVES = (F32, F64, BF16, F16), (BF16, F16)
+_X86, _NEON = "llvm.x86", "llvm.aarch64.neon"
+_SCALE = f"{_X86}.avx512.mask.scalef.{{}}.512"
+
+# In both tables, the first row that a target has the features for is the one to use: for each name and width.
+VECTOR_UNITS = (
+    VectorUnit("AVX-512", _needs(_AVX512), 32, masked_loads=True, masked_stores=True, constraint="v", scale=_SCALE),
+    VectorUnit("AVX2", _needs("avx2"), 16, masked_loads=True, constraint="x"),
+    VectorUnit("AVX", _needs("avx"), 16, masked_loads=True, constraint="x"),
+    VectorUnit("SSE", _needs("sse2"), 16, constraint="x"),
+    VectorUnit("NEON", _needs("neon"), 32, constraint="w", llvm_options=("disable-latency-sched-heuristic",)),
+)
+
+_FMA = (
+    Instruction("fma", 512, _needs(_AVX512), _FLOATS),
+    Instruction("fma", 256, _needs("fma"), _FLOATS),
+    Instruction("fma", 128, _needs("fma"), _FLOATS),
+    Instruction("fma", 256, _needs("avx"), _FLOATS, temporaries=1),
+    Instruction("fma", 128, _needs("sse2"), _FLOATS, temporaries=2),  # Each instruction overwrites an operand.
+    Instruction("fma", 128, _needs("neon"), _FLOATS),
+)
+_SDOT = Instruction("sdot", 128, _needs("dotprod"), (INT8,), INT8, f"{_NEON}.sdot.v4i32.v16i8")
+_BFDOT = Instruction("bfdot", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfdot.v4f32.v8bf16")
+
+INSTRUCTIONS = (
+    *_FMA,
+    *(
+        Instruction("vnni", bits, _needs(features), (INT8,), INT8, f"{_X86}.avx512.vpdpbusd.{bits}", unsigned_a=True)
+        for features, widths in ((f"{_AVX512} avx512vnni", (512, 256, 128)), ("avx2 avxvnni", (256, 128)))
+        for bits in widths
+    ),
+    *(
+        Instruction(
+            "dpbf16", bits, _needs(f"{_AVX512} avx512bf16"), (BF16,), BF16, f"{_X86}.avx512bf16.dpbf16ps.{bits}"
+        )
+        for bits in (512, 256, 128)
+    ),
+    # Exact, where pmaddubsw would saturate.
+    *(
+        Instruction(
+            "pmaddwd", bits, _needs(features), (INT8,), INT16, f"{_X86}.{name}", False, slots=1.3, temporaries=1
+        )
+        for bits, features, name in (
+            (512, f"{_AVX512} avx512bw", "avx512.pmaddw.d.512"),
+            (256, "avx2", "avx2.pmadd.wd"),
+            (128, "sse2", "sse2.pmadd.wd"),
+        )
+    ),
+    _SDOT,
+    _BFDOT,
+    # BFDOT has a form by lane too, but LLVM 22 never selects it.
+    *(replace(each, name=f"{each.name}.lane", by_lane=True) for each in (_FMA[-1], _SDOT)),
+    Instruction("smmla", 128, _needs("i8mm"), (INT8,), INT8, f"{_NEON}.smmla.v4i32.v16i8", rows=2),
+    Instruction("bfmmla", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfmmla", rows=2),
+    *widening(_FMA),
+)

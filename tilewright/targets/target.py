@@ -1,0 +1,100 @@
+"""The machines that code is generated for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import ClassVar
+
+from tilewright.ir.dtypes import F32, DType
+
+from .instructions import Instruction, VectorUnit
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Caches:
+    """Data cache sizes in bytes: a core's own two levels, and the last level that it shares."""
+
+    l1: int
+    l2: int
+    l3: int
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: ClassVar[str]
+    """The name of the backend that compiles for it."""
+
+    name: str
+    """The canonical spelling, which is part of a tuning key."""
+    caches: Caches
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    baseline_cpu: str
+    """The LLVM processor that code is built on. Only a target's listed features are added to it."""
+    features: tuple[str, ...]
+    """The features that tell targets apart, by LLVM's names."""
+    units: tuple[VectorUnit, ...] = field(compare=False, repr=False)
+    instructions: tuple[Instruction, ...] = field(compare=False, repr=False)
+    spin_hint: tuple[str, tuple[int, ...]] | None = None
+    """The intrinsic that a waiting thread repeats, and its arguments."""
+    hwcaps: tuple[tuple[str, int, int], ...] = ()
+    """For an optional feature, the entry of Linux's auxiliary vector that tells of it, and the bit there."""
+    baseline_features: tuple[str, ...] = ()
+    """Those that every program on it assumes, and `baseline_cpu` lacks."""
+    abi: str = ""
+
+    @property
+    def linux_triple(self) -> str:
+        return f"{self.name}-unknown-linux-gnu"
+
+
+@dataclass(frozen=True)
+class CpuTarget(Target):
+    """A processor that LLVM knows. Its name determines `cpu` and `features`."""
+
+    backend: ClassVar[str] = "cpu"
+
+    architecture: Architecture
+    cpu: str
+    """The LLVM processor whose scheduling model is used."""
+    features: frozenset[str]
+    triple: str
+
+    @cached_property
+    def unit(self) -> VectorUnit:
+        return next(unit for unit in self.architecture.units if unit.features <= self.features)
+
+    @cached_property
+    def widths(self) -> list[int]:
+        """Of its vectors, in bits, narrowest first."""
+        return sorted(self.instructions(F32)["fma"])
+
+    @property
+    def vector_bits(self) -> int:
+        return self.widths[-1]
+
+    def instructions(self, dtype: DType) -> Mapping[str, Mapping[int, Instruction]]:
+        """Those that multiply operands of this type, by name and then by width in bits."""
+        return _instructions(self.architecture, self.features, dtype)
+
+    def can_run(self, other: Target) -> bool:
+        return isinstance(other, CpuTarget) and self.triple == other.triple and other.features <= self.features
+
+
+@cache
+def _instructions(
+    architecture: Architecture, features: frozenset[str], dtype: DType
+) -> dict[str, dict[int, Instruction]]:
+    found: dict[str, dict[int, Instruction]] = {}
+    for instruction in architecture.instructions:
+        if instruction.features <= features and dtype in instruction.sources:
+            found.setdefault(instruction.name, {}).setdefault(instruction.bits, instruction)
+    return found
