@@ -13,7 +13,7 @@ import typer
 from tilewright import __version__
 from tilewright.ir.errors import Error
 
-from . import deploying, querying, serving, tuning
+from . import benching, deploying, querying, serving, tuning
 
 app = typer.Typer(
     help="Tune tensor kernels for your exact shapes, store the winners, and compile from them.",
@@ -31,7 +31,7 @@ _EXAMPLES: dict[Callable[..., None], str] = {
     tuning.tune: "tune matmul:128x768x768 shapes.csv --time 8h --db tuning.db",
     querying.best: "best --threads 2 --format json --db tuning.db",
     querying.log: "log matmul:128x768x768 --status crash --db tuning.db",
-    tuning.bench: "bench suite:paper --plot paper.png --db tuning.db",
+    benching.bench: "bench suite:paper --plot paper.png --db tuning.db",
     querying.model: "model --plot model.png --db tuning.db",
     querying.report: "report -o report.html --db tuning.db",
     deploying.compile_source: "compile model.onnx -o out/net --strict --db tuning.db",

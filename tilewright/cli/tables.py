@@ -1,6 +1,5 @@
 """The columns of each command's table."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 
 from tilewright.ir.errors import SpecError
@@ -20,7 +19,7 @@ def _flops(spec: str) -> int:
         return 0
 
 
-def _rate(row: Row, seconds: float | None) -> str:
+def show_rate(row: Row, seconds: float | None) -> str:
     flops = round(row["gflops"] * row["seconds"] * 1e9) if "gflops" in row else _flops(row["workload"])
     return f"{gflops(flops, seconds):.1f}" if seconds and flops else "-"
 
@@ -58,7 +57,7 @@ IMPORTANCE: Columns = {"feature": lambda row: row["feature"], ">importance": lam
 _MEASURED: Columns = {
     **_KEY,
     ">time": lambda row: show_seconds(row["seconds"]),
-    ">GFLOP/s": lambda row: _rate(row, row["seconds"]),
+    ">GFLOP/s": lambda row: show_rate(row, row["seconds"]),
 }
 
 BEST: Columns = {
@@ -74,23 +73,6 @@ LOG: Columns = {
     "status": lambda row: row["status"],
     "schedule": lambda row: show_schedule(row["schedule"]) + (f" ({row['detail']})" if row["detail"] else ""),
 }
-
-
-def bench_columns(peers: Sequence[str]) -> Columns:
-    def peer(name: str) -> Columns:
-        return {f">{name}": lambda row: _rate(row, row["peers"].get(name))}
-
-    return {
-        "workload": lambda row: row["workload"],
-        "schedule": lambda row: row["origin"],
-        ">time": lambda row: show_seconds(row["seconds"]),
-        ">GFLOP/s": lambda row: _rate(row, row["seconds"]),
-        ">default": lambda row: _rate(row, row["default_seconds"]),
-        **{heading: cell for name in peers for heading, cell in peer(name).items()},
-        ">peak": lambda row: f"{row['peak_gflops']:.1f}" if row["peak_gflops"] else "-",
-        ">speedup": lambda row: show_factor(row["speedup"]),
-    }
-
 
 PROFILE: Columns = {
     ">share": lambda row: f"{row['share']:.1%}",
