@@ -1,33 +1,56 @@
-"""Element types."""
+"""Element types. Each is one row of the table below, and all other code derives what it needs from the row."""
 
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
+DTYPES: dict[str, "DType"] = {}
+"""Every type, by its name. A row enters the table when it is made."""
+
 
 @dataclass(frozen=True, eq=False)
 class DType:
-    """There is one object for each type."""
+    """An element type. There is one object for each, so types compare by identity."""
 
     name: str
+    """Its spelling in specs."""
     size: int
-    kind: str
-    """`float`, `int`, `uint`, `bool`, or `half`, which is only stored: arithmetic widens it first."""
+    """In bytes."""
+    kind: Literal["float", "half", "int", "uint", "bool"]
+    """A `half` is a float narrower than f32. It is only stored: arithmetic widens it first."""
     numpy_name: str
+    """Its name in NumPy or, if NumPy lacks it, in ml_dtypes. PyTorch and JAX use the same names."""
+    _: KW_ONLY
+    exponent_bits: int = 0
+    """A float is laid out as in IEEE 754: a sign, an exponent of this many bits, and the fraction."""
+    llvm_name: str = ""
+    """LLVM's name for a float type, if it has one."""
+    sums_in: "DType | None" = None
+    """The type in which named operators, such as `matmul`, sum its products. They do not take a type without one."""
+    aliases: tuple[str, ...] = ()
+    """What else logs and spreadsheets call it, in lower case."""
+
+    def __post_init__(self) -> None:
+        DTYPES[self.name] = self
 
     def __str__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> str:
+    def __repr__(self) -> str:
         return self.name.upper()
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        """Unpickling finds the row again, and does not make a second one."""
+        return dtype_named, (self.name,)
 
     @property
     def element_ty(self) -> "DType":
-        """As Triton spells a pointer's type."""
+        """The type itself, so that kernels can spell a pointer's type as Triton does."""
         return self
 
     @property
@@ -39,22 +62,23 @@ class DType:
         return self.kind in ("float", "half")
 
     @property
-    def numpy(self) -> np.dtype[Any]:
-        if self == BF16:
-            import ml_dtypes
-
-            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return bfloat16
-        return np.dtype(self.numpy_name)
-
-    @property
     def wide(self) -> "DType":
         """The type in which products of this one are summed."""
-        return F32 if self.kind == "half" else INT32 if self == INT8 else self
+        return self.sums_in or self
+
+    @property
+    def is_operator_type(self) -> bool:
+        """Whether a named operator, such as `matmul`, takes operands of this type."""
+        return self.kind == "float" or self.sums_in is not None
+
+    @property
+    def fraction_bits(self) -> int:
+        return self.bits - 1 - self.exponent_bits
 
     @property
     def epsilon(self) -> float:
-        return {"f64": 2.0**-52, "f32": 2.0**-23, "f16": 2.0**-10, "bf16": 2.0**-7}.get(self.name, 0.0)
+        """The gap between 1 and the next larger value. It is 0 for integers, which do not round."""
+        return 2.0**-self.fraction_bits if self.is_real else 0.0
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -62,18 +86,52 @@ class DType:
             return -np.inf, np.inf
         if self.kind == "int":
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
-        return 0, 1 if self == BOOL else (1 << self.bits) - 1
+        return 0, 1 if self.kind == "bool" else (1 << self.bits) - 1
+
+    @property
+    def is_in_numpy(self) -> bool:
+        """Whether NumPy has it without ml_dtypes. Otherwise buffers and `.npy` files carry it as raw bytes."""
+        return hasattr(np, self.numpy_name)
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self.is_in_numpy:
+            return np.dtype(self.numpy_name)
+        import ml_dtypes
+
+        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.numpy_name))
+        return extended
+
+    @property
+    def c_name(self) -> str:
+        """Its type in an exported header. A half is passed as its bits."""
+        if self.kind == "float":
+            return self.llvm_name
+        return f"{'int' if self.kind == 'int' else 'uint'}{self.bits}_t"
 
 
-F32, F64 = DType("f32", 4, "float", "float32"), DType("f64", 8, "float", "float64")
-BF16, F16 = DType("bf16", 2, "half", "bfloat16"), DType("f16", 2, "half", "float16")
-INT8, INT16, INT32, INT64 = (DType(f"int{8 * n}", n, "int", f"int{8 * n}") for n in (1, 2, 4, 8))
-UINT8, UINT16, UINT32, UINT64 = (DType(f"uint{8 * n}", n, "uint", f"uint{8 * n}") for n in (1, 2, 4, 8))
+F32 = DType("f32", 4, "float", "float32", exponent_bits=8, llvm_name="float", aliases=("fp32", "float", "single"))
+F64 = DType("f64", 8, "float", "float64", exponent_bits=11, llvm_name="double", aliases=("fp64", "double"))
+BF16 = DType("bf16", 2, "half", "bfloat16", exponent_bits=8, llvm_name="bfloat", sums_in=F32)
+F16 = DType("f16", 2, "half", "float16", exponent_bits=5, llvm_name="half", sums_in=F32, aliases=("fp16", "half"))
+INT32 = DType("int32", 4, "int", "int32", aliases=("s32", "i32"))
+INT64 = DType("int64", 8, "int", "int64")
+INT8 = DType("int8", 1, "int", "int8", sums_in=INT32, aliases=("s8", "i8"))
+INT16 = DType("int16", 2, "int", "int16")
+UINT8 = DType("uint8", 1, "uint", "uint8", aliases=("u8",))
+UINT16 = DType("uint16", 2, "uint", "uint16")
+UINT32 = DType("uint32", 4, "uint", "uint32")
+UINT64 = DType("uint64", 8, "uint", "uint64")
 BOOL = DType("bool", 1, "bool", "bool")
 
-DTYPES = {x.name: x for x in (F32, F64, BF16, F16, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, BOOL)}
-OPERATOR_DTYPES = {x.name: x for x in (F32, F64, BF16, F16, INT8)}
-"""Those that a named operator's spec may ask for."""
+OPERATOR_DTYPES = {name: dtype for name, dtype in DTYPES.items() if dtype.is_operator_type}
+"""The types that a named operator's spec may ask for."""
+
+
+def dtype_named(text: str) -> DType | None:
+    """The type with this name, NumPy name or alias, in any letter case."""
+    wanted = text.lower()
+    return next((x for x in DTYPES.values() if wanted in (x.name, x.numpy_name, *x.aliases)), None)
 
 
 def dtype_of(array: Array) -> DType | None:
