@@ -3,7 +3,7 @@ import tracemalloc
 import pytest
 
 import tilewright as tw
-from tilewright.frontends.sources import read_sources
+from tilewright.compiler.tasks import read_sources
 
 P = "0x7ffd0"
 SGEMM = f"MKL_VERBOSE SGEMM(T,N,70,30,50,{P},{P},64,{P},50,{P},{P},70) 9.1us CNR:OFF Dyn:1 NThr:1"

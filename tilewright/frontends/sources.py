@@ -1,59 +1,88 @@
-"""Telling sources apart: a spec, a built-in suite, a model, or a file of shapes."""
+"""Telling sources apart: a spec, a built-in suite, a file of shapes, a model, or a user's kernel."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from tilewright.compiler.pipeline import optimise
-from tilewright.ir.allowance import EXACT, Allowance
 from tilewright.ir.errors import SpecError
+from tilewright.ir.graph import Graph
 from tilewright.ir.spec import OPERATORS, parse_spec
 
 from .kernels import is_kernel, kernel_workload
 from .lists.reader import read_shape_list
-from .models import Shapes, is_model, open_model, shapes_for
+from .models import ModelSource, Shapes, is_model, open_model, shapes_for
 from .suites import suite
 from .tally import Tally
 
-Source: TypeAlias = str | os.PathLike[str] | Any
+WorkloadSource: TypeAlias = str | os.PathLike[str] | Any
+"""Whatever a user gives to name workloads: a spec, a suite, the path of a file, a model or a kernel."""
 
 
-def read_sources(
-    sources: Source | Iterable[Source],
+class ModelGraph(NamedTuple):
+    """A model, and the graph that its front end gives for the shapes in hand. No pass has run on the graph."""
+
+    source: ModelSource
+    graph: Graph
+
+
+def open_sources(
+    sources: WorkloadSource | Iterable[WorkloadSource],
     shapes: Shapes | None = None,
     inputs: object = None,
     constants: Mapping[str, object] | None = None,
-    allowance: Allowance = EXACT,
-) -> Tally:
-    """A model gives the workloads that are left after its graph's passes."""
-    tally, is_one = Tally(), isinstance(sources, str) or is_model(sources) or not isinstance(sources, Iterable)
-    listed: list[Any] = [sources] if is_one else list(sources)  # type: ignore[arg-type]
+) -> Iterator[ModelGraph | Tally]:
+    """What each source holds, in order: a graph for a model, and a tally of workloads for any other."""
+    listed = _as_list(sources)
     models = {place: open_model(source, inputs, constants) for place, source in enumerate(listed) if is_model(source)}
-    given = shapes_for(list(models.values()), None if any(map(is_kernel, listed)) and not models else shapes, inputs)
+    shapes_are_for_kernels = not models and any(map(is_kernel, listed))
+    model_shapes = shapes_for(list(models.values()), None if shapes_are_for_kernels else shapes, inputs)
     for place, source in enumerate(listed):
         if place in models:
-            tally.add_model(models[place], allowance.graph(optimise(models[place].specialise(given))))
-            continue
-        if is_kernel(source):
-            tally.add(kernel_workload(source, inputs, shapes))
-            continue
-        if not isinstance(source, str | os.PathLike):
-            raise SpecError(
-                f"a source is a spec, suite:NAME, the path of a file, a model or a kernel, not {type(source).__name__}"
-            )
-        head, colon, rest = str(source).strip().lower().partition(":")
-        is_text = isinstance(source, str) and colon
-        if is_text and head == "suite":
-            tally.counts.update(map(allowance.workload, suite(rest)))
-        elif (is_text and head in OPERATORS) or (isinstance(source, str) and _is_meant_as_spec(source)):
-            tally.counts[allowance.workload(parse_spec(str(source)))] += 1
+            yield ModelGraph(models[place], models[place].specialise(model_shapes))
         else:
-            tally.include(read_shape_list(Path(source).expanduser()), allowance)
+            yield _tally_of(source, shapes, inputs)
+
+
+def _as_list(sources: Any) -> list[Any]:
+    is_one = isinstance(sources, str) or is_model(sources) or not isinstance(sources, Iterable)
+    return [sources] if is_one else list(sources)
+
+
+def _tally_of(source: Any, shapes: Shapes | None, inputs: object) -> Tally:
+    if is_kernel(source):
+        workloads = [kernel_workload(source, inputs, shapes)]
+    elif not isinstance(source, str | os.PathLike):
+        raise SpecError(
+            f"a source is a spec, suite:NAME, the path of a file, a model or a kernel, not {type(source).__name__}"
+        )
+    elif isinstance(source, str) and source.strip().lower().startswith("suite:"):
+        workloads = suite(source.strip().lower().removeprefix("suite:"))
+    elif isinstance(source, str) and _is_meant_as_spec(source):
+        workloads = [parse_spec(source)]
+    else:
+        return read_shape_list(Path(source).expanduser())
+    tally = Tally()
+    for workload in workloads:
+        tally.add(workload)
     return tally
 
 
 def _is_meant_as_spec(text: str) -> bool:
-    """Whether a mistake in `text` is better explained as one in a spec than as a missing file."""
-    return bool(re.match(r"\s*\w*\s*(:|$)", text)) and not os.path.lexists(text)
+    """Whether `text` is a spec, or a mistake that is better explained as a bad spec than as a missing file."""
+    operator, colon, _ = text.strip().lower().partition(":")
+    if colon and operator in OPERATORS:
+        return True
+    begins_like_a_spec = re.match(r"\s*\w*\s*(:|$)", text) is not None
+    return begins_like_a_spec and not os.path.lexists(text)
+
+
+# The old names, until their users have moved to tilewright.compiler.tasks.
+Source: TypeAlias = WorkloadSource
+
+
+def read_sources(*arguments: Any, **keywords: Any) -> Tally:
+    from tilewright.compiler import tasks
+
+    return tasks.read_sources(*arguments, **keywords)

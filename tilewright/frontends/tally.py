@@ -1,6 +1,6 @@
-"""The workloads that some sources name, and how often."""
+"""The workloads that some sources name, how often each is called, and what was left out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +12,16 @@ from tilewright.ir.workload import Workload
 
 from .models import ModelSource
 
+# These limits bound the memory that reading takes, however long a log is.
 MAX_WORKLOADS = 100_000
-MAX_NAMES, MAX_NAME = 4, 200
+MAX_NAMES = 4
+MAX_NAME_LENGTH = 200
 MAX_REASONS = 50
-"""With these limits, a log of any length is read in bounded memory."""
 
 
 class Missed(NamedTuple):
+    """The setting under which the compiler looked a workload up and found no winner."""
+
     target: str
     threads: int
     cache: str
@@ -27,7 +30,7 @@ class Missed(NamedTuple):
 
 
 class SkippedError(Exception):
-    """A well-formed call that is no workload of ours. The message says what it is."""
+    """A well-formed call that no workload can express. The message says what the call is."""
 
 
 class TooManyError(Error):
@@ -37,18 +40,38 @@ class TooManyError(Error):
 @dataclass
 class Tally:
     counts: Counter[Workload] = field(default_factory=Counter)
-    """In the order of first mention."""
-    skipped: Counter[str] = field(default_factory=Counter)
-    """What was left out, by reason."""
+    """The number of calls of each workload, in the order of first mention."""
+
+    stated: set[Workload] = field(default_factory=set)
+    """The workloads whose count comes from a log, a list or a model. A bare spec or a suite states no count."""
+
+    seconds: defaultdict[Workload, float] = field(default_factory=lambda: defaultdict(float))
+    """The time that logs report for all the calls of each workload."""
 
     names: dict[Workload, list[str]] = field(default_factory=dict)
     """The first few names that users gave each workload."""
 
     missed_with: dict[Workload, set[Missed]] = field(default_factory=dict)
-    """The setting of each recorded miss."""
+    """The settings of each workload that comes from a file of recorded misses."""
 
     models: list[tuple[ModelSource, Graph]] = field(default_factory=list)
-    """With their graphs after the passes."""
+    """Each model, with the graph whose steps were counted."""
+
+    skipped: Counter[str] = field(default_factory=Counter)
+    """The number of calls or rows that were left out, by reason."""
+
+    skipped_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The time that logs report for the calls that were left out, by reason."""
+
+    def add(self, workload: Workload, count: int | None = None, *names: str, seconds: float | None = None) -> None:
+        """Count calls of a workload. With no `count`, it is one call and the count is not taken as stated."""
+        self.counts[workload] += 1 if count is None else count
+        if count is not None:
+            self.stated.add(workload)
+        if seconds is not None:
+            self.seconds[workload] += seconds
+        self._add_names(workload, *names)
+        self._check_size()
 
     def add_model(self, source: ModelSource, graph: Graph) -> None:
         self.models.append((source, graph))
@@ -56,28 +79,54 @@ class Tally:
             assert node.workload
             self.add(node.workload, 1, Path(source.name).name)
 
-    def add(self, workload: Workload, count: int = 1, *names: str) -> None:
-        self.counts[workload] += count
-        for name in filter(None, names):
-            known = self.names.setdefault(workload, [])
-            if name[:MAX_NAME] not in known and len(known) < MAX_NAMES:
-                known.append(name[:MAX_NAME])
-        if len(self.counts) > MAX_WORKLOADS:
-            raise TooManyError(f"the sources name over {MAX_WORKLOADS:,} distinct workloads; split them")
+    def skip(self, reason: str, count: int = 1, seconds: float | None = None) -> None:
+        if reason not in self.skipped and len(self.skipped) >= MAX_REASONS:
+            reason = "for other reasons"
+        self.skipped[reason] += count
+        if seconds is not None:
+            self.skipped_seconds[reason] += seconds
 
-    def skip(self, reason: str, count: int = 1) -> None:
-        is_listed = reason in self.skipped or len(self.skipped) < MAX_REASONS
-        self.skipped[reason if is_listed else "for other reasons"] += count
+    def skip_workload(self, workload: Workload, reason: str) -> None:
+        """Report a counted workload as skipped, with its calls and its logged time. It stays in `counts`."""
+        self.skip(reason, self.counts[workload], self.seconds.pop(workload, None))
 
     def include(self, other: "Tally", allowance: Allowance = EXACT) -> None:
-        for workload, count in other.counts.items():
-            self.add(allowance.workload(workload), count, *other.names.get(workload, ()))
-        for workload, settings in other.missed_with.items():
-            self.missed_with.setdefault(allowance.workload(workload), set()).update(settings)
-        self.skipped.update(other.skipped)
+        """Add all of another tally, whose workloads are given the options that `allowance` allows."""
+        for original, count in other.counts.items():
+            workload = allowance.workload(original)
+            self.counts[workload] += count
+            self._add_names(workload, *other.names.get(original, ()))
+            if original in other.stated:
+                self.stated.add(workload)
+            if original in other.seconds:
+                self.seconds[workload] += other.seconds[original]
+        self._check_size()
+        for original, settings in other.missed_with.items():
+            self.missed_with.setdefault(allowance.workload(original), set()).update(settings)
+        for reason, count in other.skipped.items():
+            self.skip(reason, count, other.skipped_seconds.get(reason))
 
     def name(self, workload: Workload) -> str:
         return ", ".join(self.names.get(workload, ()))
 
     def notes(self) -> list[str]:
-        return [f"skipped ({count}x): {reason}" for reason, count in self.skipped.items()]
+        """One line for each reason for skipping, with its count and, where logs give times, its share of them."""
+        logged = sum(self.seconds.values()) + sum(self.skipped_seconds.values())
+        notes = []
+        for reason, count in self.skipped.items():
+            note = f"skipped ({count}x): {reason}"
+            if logged and reason in self.skipped_seconds:
+                note += f" ({self.skipped_seconds[reason] / logged:.1%} of the logged time)"
+            notes.append(note)
+        return notes
+
+    def _add_names(self, workload: Workload, *names: str) -> None:
+        for name in filter(None, names):
+            known = self.names.setdefault(workload, [])
+            shortened = name[:MAX_NAME_LENGTH]
+            if shortened not in known and len(known) < MAX_NAMES:
+                known.append(shortened)
+
+    def _check_size(self) -> None:
+        if len(self.counts) > MAX_WORKLOADS:
+            raise TooManyError(f"the sources name over {MAX_WORKLOADS:,} distinct workloads; split them")

@@ -127,6 +127,6 @@ def _without_comment(line: str) -> str:
 def _count(tally: Tally, read: Callable[[str], Workload | None], line: str) -> None:
     try:
         if workload := read(line):
-            tally.add(workload)
+            tally.add(workload, 1)
     except SkippedError as skipped:
         tally.skip(str(skipped))

@@ -1,0 +1,27 @@
+"""The workloads that the compiler will ask for, given some sources. These are the tuner's tasks."""
+
+from collections.abc import Iterable, Mapping
+
+from tilewright.frontends.models import Shapes
+from tilewright.frontends.sources import ModelGraph, WorkloadSource, open_sources
+from tilewright.frontends.tally import Tally
+from tilewright.ir.allowance import EXACT, Allowance
+
+from .pipeline import optimise
+
+
+def read_sources(
+    sources: WorkloadSource | Iterable[WorkloadSource],
+    shapes: Shapes | None = None,
+    inputs: object = None,
+    constants: Mapping[str, object] | None = None,
+    allowance: Allowance = EXACT,
+) -> Tally:
+    """Count the workloads of all the sources. Those of a model are the steps that its graph has after the passes."""
+    tally = Tally()
+    for content in open_sources(sources, shapes, inputs, constants):
+        if isinstance(content, ModelGraph):
+            tally.add_model(content.source, allowance.graph(optimise(content.graph)))
+        else:
+            tally.include(content, allowance)
+    return tally
