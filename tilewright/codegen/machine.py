@@ -6,7 +6,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from tilewright.ir.forks import hold_across_forks
 from tilewright.targets.target import Architecture, CpuTarget
+
+# llvmlite holds this lock around each of its calls into LLVM.
+hold_across_forks(llvm.ffi.lib._lock)
 
 
 def emit_object(sources: Sequence[str], target: CpuTarget, exports: Collection[str] | None = None) -> bytes:

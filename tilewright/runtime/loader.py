@@ -2,8 +2,6 @@
 
 import ctypes
 import itertools
-import os
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -15,13 +13,13 @@ from tilewright.codegen.builder import Module
 from tilewright.codegen.contraction.library import PREFIX
 from tilewright.codegen.machine import emit_object, initialise_llvm
 from tilewright.codegen.pool import PARALLEL, generate_pool
+from tilewright.ir.forks import fork_safe_lock
 from tilewright.targets.host import host_target
 
 T = TypeVar("T")
 
 _names = itertools.count()
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 @dataclass(frozen=True)
