@@ -1,7 +1,7 @@
 """The backend for NVIDIA's GPUs, and the device that is this machine's first one."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ from tilewright.codegen.gpu.generate import ANCHOR_THREADS, VERSION, generate, g
 from tilewright.codegen.gpu.ptx import emit_ptx, optimised
 from tilewright.ir.attention import Attention
 from tilewright.ir.contraction import Contraction
+from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import TargetError, UnsupportedError
+from tilewright.ir.evaluate import Estimate
 from tilewright.ir.nest import Nest
 from tilewright.ir.workload import Fused, Workload
 from tilewright.runtime.cuda import Gpu, GpuBuffer, GpuFunction, GraphTimer, open_gpu
@@ -24,6 +26,7 @@ from tilewright.schedules.space import Space
 from tilewright.targets.gpus import GPUS, GpuTarget
 
 from .protocols import Artifact, Executable, Launch, Timer
+from .truncation import gpu_expectation
 
 ANCHOR = "tilewright_anchor"
 
@@ -95,8 +98,12 @@ class CudaDevice:
 
     @property
     def dlpack(self) -> Gpu:
-        """It takes and gives arrays that stay on the device."""
+        """A device with this attribute takes and gives arrays that stay in its memory."""
         return self.gpu
+
+    def expectation(self, workload: Workload, inputs: Mapping[str, Array]) -> Estimate:
+        """The verifier uses this in place of the CPU's error bound, which tensor cores do not keep."""
+        return gpu_expectation(workload, inputs)
 
     def allocate(self, nbytes: int, *, fenced: bool = False) -> GpuBuffer:
         return GpuBuffer(self.gpu, nbytes)
