@@ -53,9 +53,10 @@ def _optimised(sources: Sequence[str], target: CpuTarget, exports: Collection[st
         each.data_layout = str(machine.target_data)
     for other in others:
         module.link_in(other)
-    for symbol in (*module.functions, *module.global_variables) if exports is not None else ():
-        if not symbol.is_declaration and symbol.name not in (exports or ()):
-            symbol.linkage = "internal"
+    if exports is not None:
+        for symbol in (*module.functions, *module.global_variables):
+            if not symbol.is_declaration and symbol.name not in exports:
+                symbol.linkage = "internal"
     module.verify()
 
     # The generators unroll and vectorise for themselves, so only clean-up is left to do. NewGVN, the only
@@ -70,7 +71,8 @@ def _optimised(sources: Sequence[str], target: CpuTarget, exports: Collection[st
 
 
 def run_passes(passes: Any, module: Any, builder: Any) -> None:
+    """Run a pass manager once, and free it."""
     passes.run(module, builder)
-    # llvmlite's own `close` misses this, and leaks about 50 KB.
+    # llvmlite's `close` does not free a module pass manager, which holds about 50 KB.
     llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
     passes.detach()

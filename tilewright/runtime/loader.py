@@ -4,7 +4,7 @@ import ctypes
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
@@ -18,7 +18,11 @@ from tilewright.targets.host import host_target
 
 T = TypeVar("T")
 
-_names = itertools.count()
+LIBRARIES_PER_JIT = 32
+"""A JIT keeps about 9 KB for each library that it has ever loaded, even after unloading it, and frees that only when
+it ends. So a new JIT takes over after this many, and the old one ends with its last library. A JIT takes 116 KB."""
+
+_library_numbers = itertools.count()
 _lock = fork_safe_lock()
 
 
@@ -46,8 +50,10 @@ def load(code: bytes, symbol: str, imports: Mapping[str, int] | None = None, kee
 
             for name, address in for_library_calls().items():
                 library.import_symbol(PREFIX + name, address)
-        tracker = library.link(_jit(), f"library{next(_names)}")
-        return Loaded(tracker[symbol], (tracker, keep))
+        number = next(_library_numbers)
+        jit = _jit(generation=number // LIBRARIES_PER_JIT)
+        tracker = library.link(jit, f"library{number}")
+        return Loaded(tracker[symbol], (tracker, jit, keep))
 
 
 def load_module(module: Module, symbol: str, imports: Mapping[str, int] | None = None) -> Loaded:
@@ -60,10 +66,10 @@ def immortal(value: T) -> T:
     return value
 
 
-@cache
-def _jit() -> Any:
+@lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
     initialise_llvm()
-    return immortal(llvm.create_lljit_compiler(use_jit_link=True))
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @cache
