@@ -1,4 +1,7 @@
+import ctypes
+import itertools
 import random
+import re
 import subprocess
 
 import numpy as np
@@ -8,6 +11,7 @@ from helpers import cli, random_matmul, with_tiny_caches
 
 import tilewright as tw
 from tilewright.backends.registry import space_for
+from tilewright.compiler.c_names import function_name
 from tilewright.ir.reference import sample_inputs
 from tilewright.ir.spec import parse_spec
 from tilewright.schedules.key import Key, Setting
@@ -55,7 +59,7 @@ def test_supported_tells_the_truth_on_older_processors(tool, tmp_path, architect
     assert list(map(int, run_c(tool, tmp_path, body, names, architecture, cpu).split())) == list(supported.values())
 
 
-@pytest.mark.parametrize("name", ["my-net", "1st", "int", "a.o", "x(){}", "main", "tilewright_kernel"])
+@pytest.mark.parametrize("name", ["my-net", "1st", "int", "a.o", "x(){}", "main", "tilewright_kernel", "tanh"])
 def test_a_name_that_c_cannot_take_is_refused_before_anything_is_written(tmp_path, name):
     with pytest.raises(tw.Error, match="C function"):
         tw.compile("matmul:2x2x2").export(tmp_path / "out" / name)
@@ -72,3 +76,43 @@ def test_an_input_with_a_name_that_c_reserves_still_exports(tool, tmp_path):
     workload = parse_spec("loops:5:float=f32[5]:workspace=int8[5]:out=f16(float[i]*f32(workspace[i]))")
     tw.compile(str(workload)).export(tmp_path / "odd")
     check_exports(tool, tmp_path, {"odd": workload})
+
+
+def test_no_name_of_the_c_libraries_or_their_headers_can_be_taken(tool, tmp_path):
+    taken = ["isfinite", "assert", "errno", "NULL", "uint8_t", "INT32_MAX", "size_t", "atexit", "_start", "pthread"]
+    for library in ("libc.so.6", "libm.so.6"):
+        path = subprocess.check_output([tool("cc"), f"-print-file-name={library}"], text=True).strip()
+        listing = subprocess.check_output([tool("nm"), "-D", "--defined-only", path], text=True)
+        taken += re.findall(r" [TWi] (\w+)@@", listing)
+    assert {"tanh", "tanhf", "expl", "malloc", "printf", "qsort"} <= set(taken)
+    for name in taken:
+        with pytest.raises(tw.Error, match="C function"):
+            function_name(tmp_path / name)
+    for name in ("matmul", "matmul_t", "gelu", "softmax", "layer1", "tanh_layer", "model", "kernel", "_net", "Tanh"):
+        assert function_name(tmp_path / name) == name
+
+
+def test_a_call_whose_results_overlap_any_array_is_refused_and_writes_nothing(tool, tmp_path):
+    """Each array in turn slides across each other one, from just touching its start to just touching its end."""
+    x = np.ones((2, 3), np.float32)
+    exports = {
+        "kernel": (tw.compile("matmul:2x3x4:residual"), [8, 12, 6], [6]),
+        "model": (tw.compile(lambda a, b: (a + b, (a * b).sum(0)), inputs=(x, x)), [6, 6], [6, 3]),
+    }
+    for name, (compiled, inputs, outputs) in exports.items():
+        compiled.export(tmp_path / name, shared=True)
+        function = ctypes.CDLL(tmp_path / f"{name}.so")[name]
+        lengths = [*inputs, *outputs, -(-compiled.workspace_bytes // 4)]
+        spacing = 4 * max(lengths)
+        for fixed, moved in itertools.permutations(range(len(lengths)), 2):
+            for shift in range(-lengths[moved], lengths[fixed] + 1):
+                memory = np.ones(spacing * (len(lengths) + 1), np.float32)
+                starts = [spacing * (place + 1) for place in range(len(lengths))]
+                starts[moved] = starts[fixed] + shift
+                status = function(*(ctypes.c_void_p(memory[start:].ctypes.data) for start in starts))
+                shares_a_byte = max(shift, 0) < min(shift + lengths[moved], lengths[fixed])
+                if shares_a_byte and max(fixed, moved) >= len(inputs):
+                    assert status == -2 and (memory == 1).all()
+                else:
+                    assert status == 0
+                    assert (memory[starts[len(inputs)] :][:6] == (5 if name == "kernel" else 2)).all()

@@ -1,36 +1,64 @@
-"""The function that C programs call: it gathers its arguments and the constants, and runs a kernel or a program."""
+"""The function that C programs call. It checks its arguments, adds the constants, and runs a kernel or a program."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from tilewright.ir.dtypes import Array
 from tilewright.targets.target import CACHE_LINE, CpuTarget
 
-from .builder import Module
-from .values import I8, I32, I64, PTR, VOID, Pointer
+from .builder import Function, Module
+from .values import I8, I32, I64, PTR, VOID, Pointer, Value
 
 NULL_ARGUMENT = 1
-"""A failed check gives this plus its number."""
+"""The status for a null pointer. A model's own failed check gives this plus its number, so these fill the positives."""
+
+OVERLAP = -2
+"""The status for a result or a workspace that overlaps another array."""
+
+
+@dataclass(frozen=True)
+class PassedArray:
+    """An array that the C caller passes. One of no bytes is never touched, so it may be null or lie anywhere."""
+
+    nbytes: int
+    is_written: bool
+
+
+@dataclass(frozen=True)
+class EmbeddedArray:
+    """A constant that lies in the object, under this symbol."""
+
+    symbol: str
 
 
 def generate_interface(
-    target: CpuTarget, name: str, entry: str, slots: Sequence[str | None], optional: Collection[int], has_status: bool
+    target: CpuTarget, name: str, entry: str, slots: Sequence[PassedArray | EmbeddedArray], has_status: bool
 ) -> Module:
-    """`int name(...)`, which fills each of the entry's slots from a constant's symbol or, for None, a parameter.
+    """`int name(...)`, which takes a pointer for each passed array and calls `entry` with all the slots.
 
-    Parameters whose slots are `optional` may be null.
+    With `has_status`, the entry leaves its status at the start of the last array, which is the workspace.
     """
     module = Module(target)
-    fn = module.function(name, [PTR] * slots.count(None), I32, exported=True, baseline=True)
-    arguments, passed = fn.local(PTR, len(slots)), iter(fn.arguments)
-    for slot, symbol in enumerate(slots):
-        pointer = fn.value(module.external(symbol, I8)) if symbol else next(passed)
-        if not symbol and slot not in optional:
-            with fn.when(pointer.convert("ptrtoint", I64).equals(0)):
-                fn.ret(NULL_ARGUMENT)
-        (arguments + slot).store(pointer)
-    fn.call(entry, VOID, arguments)
+    passed = [slot for slot in slots if isinstance(slot, PassedArray)]
+    fn = module.function(name, [PTR] * len(passed), I32, exported=True, baseline=True)
+
+    used = [
+        (array, pointer.convert("ptrtoint", I64))
+        for array, pointer in zip(passed, fn.arguments, strict=True)
+        if array.nbytes
+    ]
+    for _, address in used:
+        with fn.when(address.equals(0)):
+            fn.ret(NULL_ARGUMENT)
+    _refuse_overlaps(fn, used)
+
+    table, parameters = fn.local(PTR, len(slots)), iter(fn.arguments)
+    for place, slot in enumerate(slots):
+        pointer = next(parameters) if isinstance(slot, PassedArray) else fn.value(module.external(slot.symbol, I8))
+        (table + place).store(pointer)
+    fn.call(entry, VOID, table)
     if has_status:
         status = Pointer(fn.arguments[-1], I32).load()
         with fn.when(status > 0):
@@ -39,8 +67,26 @@ def generate_interface(
     return module
 
 
+def _refuse_overlaps(fn: Function, arrays: Sequence[tuple[PassedArray, Value]]) -> None:
+    """Return OVERLAP if an array that is written shares a byte with any other. Inputs may overlap each other.
+
+    The pairs are compared in loops, so that a model with many results does not need code for each pair.
+    """
+    written_first = sorted(arrays, key=lambda each: not each[0].is_written)
+    written_count = sum(array.is_written for array, _ in arrays)
+    starts, ends = fn.local(I64, len(arrays)), fn.local(I64, len(arrays))
+    for place, (array, address) in enumerate(written_first):
+        (starts + place).store(address)
+        (ends + place).store(address + array.nbytes)
+    for written in fn.loop(0, written_count):
+        start, end = (starts + written).load(), (ends + written).load()
+        for other in fn.loop(written + 1, len(arrays)):
+            with fn.when(((starts + other).load() < end) & (start < (ends + other).load())):
+                fn.ret(OVERLAP)
+
+
 def generate_data(target: CpuTarget, symbol: str, array: Array) -> str:
-    """Written as text directly: llvmlite would spell out megabytes of weights byte by byte in Python."""
+    """A module that defines one constant. It is written as text, since llvmlite would take a Python step per byte."""
     escaped = np.ascontiguousarray(array).tobytes().hex("\\")
     return (
         f'target triple = "{target.triple}"\n'

@@ -2,39 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
-from tilewright.codegen.c_interface import NULL_ARGUMENT
-from tilewright.ir.errors import Error, quote
-from tilewright.ir.functions import LIBM
+from tilewright.codegen.c_interface import NULL_ARGUMENT, OVERLAP
 from tilewright.ir.operand import Operand
 from tilewright.targets.target import CpuTarget
 
-_C_TYPES = {"f32": "float", "f64": "double", "bf16": "uint16_t", "f16": "uint16_t", "bool": "uint8_t"}
-"""The integer types have the names of <stdint.h>."""
-
-# The keywords of C and C++, and the functions that the object itself calls.
-_RESERVED = re.compile(
-    r"""alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char|class|compl|concept|const
-    |consteval|constexpr|constinit|const_cast|continue|decltype|default|delete|do|double|dynamic_cast|else|enum
-    |explicit|export|extern|false|float|for|friend|goto|if|inline|int|long|mutable|namespace|new|noexcept|not
-    |not_eq|nullptr|operator|or|or_eq|private|protected|public|register|reinterpret_cast|requires|restrict|return
-    |short|signed|sizeof|static|static_assert|static_cast|struct|switch|template|this|thread_local|throw|true|try
-    |typedef|typeid|typename|typeof|union|unsigned|using|virtual|void|volatile|while|xor|xor_eq
-    |main|getpid|getauxval|sysctlbyname|memmove|sched_yield|memcpy|memset|pthread_\w+|tilewright_\w+|_[A-Z_]\w*""",
-    re.VERBOSE,
-)
-_LIBM = {name + suffix for name in (*LIBM, "floor", "ceil", "roundeven") for suffix in ("", "f")}
-
-
-def function_name(stem: Path) -> str:
-    name = stem.name
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name) or _RESERVED.fullmatch(name) or name in _LIBM:
-        raise Error(
-            f"{quote(name)} cannot name a C function; end the output path in a name of letters, digits and "
-            "underscores that C does not reserve, with no extension, as in out/layer1"
-        )
-    return name
+from .c_names import function_name as function_name  # Until cli/deploying.py imports it from there.
+from .c_names import parameter_names, support_test_name
 
 
 def header(
@@ -46,27 +20,23 @@ def header(
     workspace_bytes: int,
     failures: Sequence[str] = (),
 ) -> str:
-    """`about` and `failures` may hold any text."""
-    operands, macro = [*inputs, *outputs], name.upper()
-    names = _parameter_names(operands)
-    types = [
-        f"{'const ' * (at < len(inputs))}{_C_TYPES.get(x.dtype.name, f'{x.dtype}_t')}" for at, x in enumerate(operands)
-    ]
-    parameters = [*(f"{type_} *{each}" for type_, each in zip(types, names, strict=True)), "void *workspace"]
-    sizes = {
-        f"{role}_{at}": x.nbytes for role, own in (("INPUT", inputs), ("OUTPUT", outputs)) for at, x in enumerate(own)
-    }
-    defines = "\n".join(
-        f"#define {macro}_{what}_BYTES {size}" for what, size in (sizes | {"WORKSPACE": workspace_bytes}).items()
-    )
+    """`about` opens the header, and `failures` describes a model's checks in order. Both may hold any text."""
+    operands, prefix = [*inputs, *outputs], name.upper()
+    names = parameter_names(operands)
+    types = [*(f"const {each.dtype.c_name}" for each in inputs), *(each.dtype.c_name for each in outputs)]
+    parameters = [f"{c_type} *{parameter}" for c_type, parameter in zip(types, names, strict=True)]
+
+    sizes = {f"INPUT_{place}": each.nbytes for place, each in enumerate(inputs)}
+    sizes |= {f"OUTPUT_{place}": each.nbytes for place, each in enumerate(outputs)}
+    sizes["WORKSPACE"] = workspace_bytes
+    defines = "\n".join(f"#define {prefix}_{array}_BYTES {size}" for array, size in sizes.items())
+
     usage = [
-        "Arrays are dense and row-major, and need only their elements' alignment. No result may overlap another array.",
-        *(
-            f"  {each}: {' x '.join(map(str, x.shape)) or 'one'} {x.dtype}{f' ({x.name})' * (each != x.name)}"
-            for each, x in zip(names, operands, strict=True)
-        ),
-        f"`workspace` is scratch memory of {macro}_WORKSPACE_BYTES, one for each concurrent call. If that",
+        "Arrays are dense and row-major, and need only their elements' alignment.",
+        *map(_describe, names, operands),
+        f"`workspace` is scratch memory of {prefix}_WORKSPACE_BYTES, one for each concurrent call. If that",
         f"is 0, it may be NULL. Returns 0, or {NULL_ARGUMENT} if a pointer that it needs is NULL.",
+        f"Returns {OVERLAP}, and writes nothing, if a result or the workspace overlaps another array.",
         *(f"Returns {NULL_ARGUMENT + number} if {text}." for number, text in enumerate(failures, 1)),
     ]
     return f"""\
@@ -83,10 +53,10 @@ extern "C" {{
 #endif
 
 {_comment(usage)}
-int {name}({", ".join(parameters)});
+int {name}({", ".join([*parameters, "void *workspace"])});
 
 /* Whether this processor can run {name}. Safe to call on any {target.architecture.name} one. */
-int {name}_supported(void);
+int {support_test_name(name)}(void);
 
 #ifdef __cplusplus
 }}
@@ -96,25 +66,14 @@ int {name}_supported(void);
 """
 
 
-def _parameter_names(operands: Sequence[Operand]) -> list[str]:
-    """An operand's own name where that is surely no keyword, type or macro. Otherwise one is made from its place."""
-    names: list[str] = []
-    for place, operand in enumerate(operands):
-        name = operand.name
-        is_plain = re.fullmatch(r"[a-z][a-z0-9_]{0,60}", name) and not re.fullmatch(r".*_t|array\d+", name)
-        is_free = not _RESERVED.fullmatch(name) and name not in (
-            *names,
-            "workspace",
-            "errno",
-            "linux",
-            "unix",
-            "complex",
-        )
-        names.append(name if is_plain and is_free else f"array{place}")
-    return names
+def _describe(parameter: str, operand: Operand) -> str:
+    shape = " x ".join(map(str, operand.shape)) or "one"
+    own_name = "" if parameter == operand.name else f" ({operand.name})"
+    return f"  {parameter}: {shape} {operand.dtype}{own_name}"
 
 
 def _comment(lines: Sequence[str]) -> str:
-    """Nothing in the text can end the comment, begin another, or join two lines."""
-    safe = (re.sub(r"[^ -~]|\\|\?(?=\?)", "_", line).replace("*/", "* /").replace("/*", "/ *") for line in lines)
+    """A C comment. Nothing in the text can end it, begin another, or join two lines by a backslash or a trigraph."""
+    printable = (re.sub(r"[^ -~]|\\|\?(?=\?)", "_", line) for line in lines)
+    safe = (line.replace("*/", "* /").replace("/*", "/ *") for line in printable)
     return "/* " + "\n * ".join(safe) + " */"
