@@ -18,7 +18,7 @@ import numpy as np
 
 from tilewright.ir.blocks import BlockProgram
 from tilewright.ir.custom import Custom
-from tilewright.ir.dtypes import F32, Array, DType, dtype_of
+from tilewright.ir.dtypes import F32, F64, Array, DType, dtype_of
 from tilewright.ir.errors import KernelError, OperandError, quote
 from tilewright.ir.evaluate import Estimate
 from tilewright.ir.operand import Operand
@@ -26,12 +26,13 @@ from tilewright.ir.operand import Operand
 from .blocks import Pointers, as_block, checked_dtype
 from .interpreter import Interpreter
 from .operations import OUT
-from .source import Source, blamed, digest, is_own
+from .source import ParsedFunction, blamed, digest, is_own
 from .trace import CURRENT, Trace
 
 MAX_COMBINATIONS = 20_000
 MAX_PROGRAMS = 2**40
-_TOLERANCES = {"f64": 1e-11, "f32": 1e-4, "f16": 4e-3, "bf16": 3e-2}
+_TOLERANCES = {F64: 1e-11, F32: 1e-4}
+"""For the types in which arithmetic is done. They leave room for the roundings of long sums."""
 
 
 class constexpr:
@@ -74,7 +75,7 @@ class KernelSource:
     tolerance: float | None
 
     def __post_init__(self) -> None:
-        Source.of(self.function)
+        ParsedFunction.of(self.function)
         with self.blaming():
             parameters = inspect.signature(self.function).parameters
             if self.output not in parameters:
@@ -124,7 +125,7 @@ class KernelSource:
             result = _operand(OUT, np.asarray(self.expected(list(values.values()))))
             real = next((each.dtype for each in inputs if each.dtype.is_real and result.dtype.is_real), result.dtype)
             result = replace(result, dtype=checked_dtype(self.dtype or real))
-        definition = _Definition(self, Source.of(self.function), fixed | {self.output: result})
+        definition = _Definition(self, ParsedFunction.of(self.function), fixed | {self.output: result})
         definition.program()  # Most mistakes show here, before anything slow.
         numbers = [each for each in fixed.values() if not isinstance(each, Operand)]
         name = self.function.__name__.lower()
@@ -146,6 +147,11 @@ class KernelSource:
             raise blamed(error, self.function.__code__.co_filename, self.function.__code__.co_firstlineno) from None
 
 
+def _default_tolerance(dtype: DType) -> float:
+    """A half is computed in a wider type, so it only suffers a few roundings of its own. One digit of them is kept."""
+    return _TOLERANCES.get(dtype) or float(f"{4 * dtype.epsilon:.0e}")
+
+
 def _array(name: str, given: object) -> Array:
     try:
         return np.asarray(given)
@@ -162,7 +168,7 @@ def _operand(name: str, array: Array) -> Operand:
 @dataclass(frozen=True, eq=False)
 class _Definition:
     kernel: KernelSource
-    source: Source
+    source: ParsedFunction
     fixed: Mapping[str, Any]
     """For each parameter but the choices, its operand or its number."""
     _programs: dict[object, BlockProgram] = field(default_factory=dict)
@@ -196,7 +202,7 @@ class _Definition:
                 return Estimate(value.reshape(result.shape).astype(result.dtype.numpy))
             value = value.reshape(result.shape).astype(np.float64)
             sizes = np.abs(np.where(np.isfinite(value), value, 0))
-            tolerance = _TOLERANCES[result.dtype.name] if self.kernel.tolerance is None else self.kernel.tolerance
+            tolerance = _default_tolerance(result.dtype) if self.kernel.tolerance is None else self.kernel.tolerance
             return Estimate(value, tolerance * (sizes + np.sqrt(np.square(sizes).mean())))
 
     def __reduce__(self) -> tuple[Any, ...]:

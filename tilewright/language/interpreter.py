@@ -17,7 +17,7 @@ from tilewright.ir.expr import operations
 from .blocks import Block, as_block
 from .functions import maximum, minimum
 from .loops import run_loop
-from .source import Source, blamed
+from .source import ParsedFunction, blamed
 
 _WORTH_KEEPING = 10
 """A value of more operations than this is computed once if its name is read twice."""
@@ -61,7 +61,7 @@ class _ReturnError(Exception):
 
 
 class Interpreter:
-    def __init__(self, source: Source, arguments: dict[str, Any]) -> None:
+    def __init__(self, source: ParsedFunction, arguments: dict[str, Any]) -> None:
         self._source, self._scope = source, dict(arguments)
         names = (each for each in ast.walk(source.tree) if isinstance(each, ast.Name))
         self._reads = Counter(each.id for each in names if isinstance(each.ctx, ast.Load))

@@ -27,20 +27,25 @@ _LIBRARIES = (
 
 
 @dataclass(frozen=True)
-class Source:
+class ParsedFunction:
+    """The syntax tree of a kernel's `def`, with the values of the global and enclosing names that it uses."""
+
     file: str
     tree: ast.FunctionDef
     names: dict[str, Any]
 
     @staticmethod
-    def of(function: Callable[..., Any]) -> "Source":
+    def of(function: Callable[..., Any]) -> "ParsedFunction":
         if not isinstance(tree := _syntax(function), ast.FunctionDef):
             raise KernelError("a kernel must be a `def` whose source Python can find: in a file or in a notebook")
-        return Source(function.__code__.co_filename, tree, _outer_names(function))
+        return ParsedFunction(function.__code__.co_filename, tree, _outer_names(function))
 
 
 def digest(*parts: object) -> str:
-    """Of values and functions, with all that these name. Comments, layout and decorators do not count."""
+    """A hash of values and functions, and of all that those functions name.
+
+    Comments, layout and decorators do not count.
+    """
     seen: set[int] = set()
 
     def words(value: Any) -> Iterator[str]:
@@ -72,7 +77,7 @@ def digest(*parts: object) -> str:
 
 
 def blamed(error: Exception, file: str, line: int) -> KernelError:
-    """With the place in the author's own code that is nearest to the mistake."""
+    """The error as a `KernelError` that names the line of the author's own code nearest to the mistake."""
     if getattr(error, "is_placed", False):
         assert isinstance(error, KernelError)
         return error
