@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 
 from tilewright.backends.registry import backend_for, space_for
 from tilewright.codegen.probes import ANCHOR_VERSION
+from tilewright.database.records import Record, read_knobs, to_json
+from tilewright.database.store import Store
 from tilewright.ir.errors import Error, ScheduleError
 from tilewright.ir.spec import parse_spec
 from tilewright.schedules.key import Key, Setting
 from tilewright.schedules.knobs import Knobs
-
-from .records import Record, read_knobs, to_json
-from .store import Store
 
 
 @dataclass

@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from tilewright.costmodel.accuracy import Accuracy, cross_validate
+from tilewright.costmodel.archive import Archive
 from tilewright.costmodel.lessons import Lesson
 from tilewright.costmodel.prior import shipped_prior
 from tilewright.database import queries
-from tilewright.database.lessons import Archive
 from tilewright.database.records import key_columns
 from tilewright.database.store import Store
 

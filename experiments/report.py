@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from tilewright.backends.registry import backend_for, runs_here
 from tilewright.compiler.lookup import look_up
+from tilewright.compiler.staleness import is_stale
 from tilewright.costmodel.importance import knob_importance
 from tilewright.database import queries
 from tilewright.database.records import Record, read_knobs
@@ -107,7 +108,7 @@ def render_report(store: Store, where: queries.Filter, bench: bool, say: Callabl
         name_of_peers=name_of_peers,
         seconds=show_seconds,
         mean_speedup=mean_speedup,
-        is_stale=queries.is_stale,
+        is_stale=is_stale,
         origin=queries.origin,
     )
     template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))

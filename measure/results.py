@@ -7,8 +7,6 @@ import numpy as np
 
 from tilewright.ir.dtypes import Array
 
-STATUSES = ("ok", "wrong", "crash", "timeout", "compile-error")
-
 CALM = 1.05
 """A round is calm if the anchor, before and after it, ran within this factor of its best."""
 
@@ -16,6 +14,7 @@ CALM = 1.05
 @dataclass(frozen=True)
 class Failure:
     status: str
+    """One of the database's `STATUSES`, other than `ok`."""
     detail: str
 
 

@@ -1,7 +1,7 @@
 """The buffers that kernels are timed on, placed as they will be when deployed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -42,12 +42,21 @@ class Rig:
         self._outgrown: list[Buffer] = []
         self._dtypes = {operand.name: operand.dtype for operand in key.workload.operands}
 
-    def arguments(self, artifact: Artifact | None, offsets: Sequence[int] = (0, NUMPY_OFFSET)) -> Array:
-        """Rows of addresses to call a kernel with. The caller's arrays take each of `offsets` in turn."""
+    def arguments(
+        self,
+        artifact: Artifact | None,
+        offsets: Sequence[int] = (0, NUMPY_OFFSET),
+        resized: Mapping[str, int] | None = None,
+    ) -> Array:
+        """Rows of addresses to call a kernel with. The caller's arrays take each of `offsets` in turn.
+
+        `resized` gives the bytes of operands that a peer keeps in a format of its own.
+        """
         workload = self._key.workload
         packings, workspace = (artifact.packings, artifact.workspace_bytes) if artifact else ({}, 0)
         sizes = {operand.name: operand.nbytes for operand in workload.operands}
         sizes |= {name: packing.nbytes for name, packing in packings.items()}
+        sizes |= resized or {}
         weights = workload.weights or "out"
         stride = round_up(sizes[weights] + max(offsets), CACHE_LINE)
         copies = max(1, math.ceil(cold_bytes(self._key) / stride))

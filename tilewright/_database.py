@@ -7,13 +7,15 @@ from contextlib import ExitStack
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
+from tilewright.compiler.staleness import is_stale
+from tilewright.compiler.tasks import read_sources
 from tilewright.database import queries
 from tilewright.database.exports import export_lines
 from tilewright.database.files import PathLike, database_path, kind_of, output_path
 from tilewright.database.records import Record
 from tilewright.database.store import Store
 from tilewright.frontends.models import Shapes
-from tilewright.frontends.sources import Source, read_sources
+from tilewright.frontends.sources import WorkloadSource
 from tilewright.ir.allowance import Allowance
 from tilewright.ir.text import write_file
 
@@ -30,7 +32,7 @@ class Database:
 
     def best(
         self,
-        sources: Source | Iterable[Source] | None = None,
+        sources: WorkloadSource | Iterable[WorkloadSource] | None = None,
         *,
         shapes: Shapes | None = None,
         inputs: object = None,
@@ -58,11 +60,11 @@ class Database:
             until=until,
         )
         with Store.for_reading(self.path) as store:
-            return _frame(queries.best(store, where), queries.BEST_COLUMNS)
+            return _frame(queries.best(store, where, is_stale), queries.BEST_COLUMNS)
 
     def trials(
         self,
-        sources: Source | Iterable[Source] | None = None,
+        sources: WorkloadSource | Iterable[WorkloadSource] | None = None,
         *,
         status: str | None = None,
         **filters: Any,
@@ -72,7 +74,9 @@ class Database:
         with Store.for_reading(self.path) as store:
             return _frame(queries.log(store, where), queries.LOG_COLUMNS)
 
-    def export(self, path: PathLike, sources: Source | Iterable[Source] | None = None, **filters: Any) -> int:
+    def export(
+        self, path: PathLike, sources: WorkloadSource | Iterable[WorkloadSource] | None = None, **filters: Any
+    ) -> int:
         """Write the winners as sorted JSON Lines, and count them. It takes the filters of `best`."""
         with Store.for_reading(self.path) as store:
             where = make_filter(sources, **filters)
@@ -96,7 +100,10 @@ class Database:
 
 
 def make_filter(
-    sources: Source | Iterable[Source] | None, shapes: Shapes | None = None, inputs: object = None, **filters: Any
+    sources: WorkloadSource | Iterable[WorkloadSource] | None,
+    shapes: Shapes | None = None,
+    inputs: object = None,
+    **filters: Any,
 ) -> queries.Filter:
     """A source stands for its workloads whether or not it was tuned with `fast` or `blas`."""
     if sources is None:

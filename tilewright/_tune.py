@@ -11,12 +11,14 @@ from typing import Any
 
 from tilewright.backends.registry import device_for, space_for
 from tilewright.compiler.program import keys_of
+from tilewright.compiler.staleness import is_stale
+from tilewright.compiler.tasks import read_sources
 from tilewright.database import queries
 from tilewright.database.files import PathLike, database_path
 from tilewright.database.records import goal_columns, key_columns
 from tilewright.database.store import Store
 from tilewright.frontends.models import Shapes
-from tilewright.frontends.sources import Source, read_sources
+from tilewright.frontends.sources import WorkloadSource
 from tilewright.frontends.tally import Tally
 from tilewright.ir.allowance import Allowance
 from tilewright.ir.arguments import one_of, whole_number
@@ -35,7 +37,7 @@ REFINING_SECONDS = 45
 
 
 def tune(
-    sources: Source | Iterable[Source],
+    sources: WorkloadSource | Iterable[WorkloadSource],
     *,
     shapes: Shapes | None = None,
     inputs: object = None,
@@ -151,7 +153,7 @@ def _run(
             else:
                 for standing, pick in predict(standings, store, seed):
                     progress.predicted(standing, pick)
-        winners = queries.best(store, queries.Filter(workloads=[str(key.workload) for key in keys]))
+        winners = queries.best(store, queries.Filter(workloads=[str(key.workload) for key in keys]), is_stale)
     wanted = [key_columns(key) | goal_columns(key) for key in keys]
     identities = {tuple(columns.values()) for columns in wanted}
     return [winner for winner in winners if tuple(winner[column] for column in wanted[0]) in identities]

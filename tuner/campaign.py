@@ -6,8 +6,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.database.records import new_record, this_machine
+from tilewright.database.records import new_record
 from tilewright.database.store import Store
+from tilewright.measure.measurement import this_machine
 from tilewright.measure.runner import OutOfTimeError, Runner
 
 from .experience import Experience

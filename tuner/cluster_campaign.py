@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from tilewright.database.records import Measurement
 from tilewright.measure.cluster import Cluster
+from tilewright.measure.measurement import Measurement
 from tilewright.measure.station import Report
 from tilewright.schedules.knobs import Knobs
 

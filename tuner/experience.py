@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from tilewright.costmodel.archive import Archive, Shelf, legal_times
 from tilewright.costmodel.lessons import Lesson, by_family, distance
 from tilewright.costmodel.model import CostModel, on_one_thread
 from tilewright.costmodel.prior import Prior
-from tilewright.database.lessons import Archive, Shelf, legal_times
 from tilewright.database.store import Store
 from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs

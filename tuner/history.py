@@ -85,7 +85,8 @@ class History:
 
     def incumbents(self) -> list[Incumbent]:
         """The winner, then its rivals from merged databases. Those that are no longer legal are left out."""
-        rows = self._select(f"SELECT * FROM contenders WHERE {_FOR_GOAL} AND ratio IS NOT NULL ORDER BY ratio, id")
+        contenders = f"SELECT * FROM keys JOIN contenders USING (key) WHERE {_FOR_GOAL}"
+        rows = self._select(f"{contenders} AND ratio IS NOT NULL ORDER BY ratio, id")
         return [Incumbent(schedule, row) for row in rows if (schedule := self._legal(row["schedule"]))]
 
     def predictions(self) -> dict[str, Knobs | None]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from tilewright.backends.registry import space_for
 from tilewright.costmodel.model import on_one_thread
 from tilewright.costmodel.prior import shipped_prior
-from tilewright.database.records import new_record, prediction, this_machine
+from tilewright.database.records import new_record
 from tilewright.database.store import Store
+from tilewright.measure.measurement import prediction, this_machine
 from tilewright.schedules.knobs import Knobs
 
 from .experience import FIRST_ROWS, Experience

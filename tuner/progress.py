@@ -11,8 +11,8 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 
-from tilewright.database.records import Measurement
 from tilewright.ir.units import gflops, show_duration, show_seconds
+from tilewright.measure.measurement import Measurement
 from tilewright.measure.results import Failure
 from tilewright.schedules.knobs import Knobs
 

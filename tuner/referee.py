@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.protocols import Artifact
-from tilewright.database.queries import is_stale
-from tilewright.database.records import Measurement, goal_columns, to_json
+from tilewright.compiler.staleness import is_stale
+from tilewright.database.records import goal_columns, to_json
 from tilewright.database.store import Store
+from tilewright.measure.measurement import Measurement
 from tilewright.measure.results import Failure, Timing
 from tilewright.measure.runner import Runner
 from tilewright.measure.timing import LONG_CALL, MIN_RACE_ROUNDS

@@ -13,13 +13,14 @@ from tilewright.compiler.lookup import Choice, look_up
 from tilewright.compiler.model import Model
 from tilewright.compiler.offload import model_for
 from tilewright.compiler.program import Program
-from tilewright.database.records import Measurement, goal_columns
+from tilewright.database.records import goal_columns
 from tilewright.database.store import Store
 from tilewright.ir.errors import OperandError
 from tilewright.ir.graph import Graph
 from tilewright.ir.interpreter import example_inputs
 from tilewright.ir.units import show_seconds
 from tilewright.ir.workload import Workload
+from tilewright.measure.measurement import Measurement
 from tilewright.measure.results import Timing
 from tilewright.measure.timing import MIN_RACE_ROUNDS, Clock, Stopwatch, timed
 from tilewright.measure.verdict import beats, relative_time

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.backends.protocols import Artifact
 from tilewright.backends.registry import space_for
+from tilewright.compiler.staleness import is_stale
 from tilewright.costmodel.model import on_one_thread
-from tilewright.database.queries import gain, is_stale
-from tilewright.database.records import Measurement
+from tilewright.database.queries import gain
 from tilewright.database.store import Store
+from tilewright.measure.measurement import Measurement
 from tilewright.measure.results import Failure, Timing
 from tilewright.measure.runner import Runner
 from tilewright.schedules.knobs import Knobs

@@ -9,6 +9,7 @@ import pytest
 from helpers import TUNED, cli, sql
 
 import tilewright as tw
+from tilewright.database import files
 from tilewright.database.store import Store
 
 HERE = Path(__file__).parent
@@ -103,3 +104,10 @@ def test_format_1_opens_whole(tmp_path):
     added = tw.Database(tmp_path / "new.db").merge(fixture)
     assert added == {table: sql(fixture, f"SELECT count(*) FROM {table}")[0][0] for table in added}
     assert all(added.values())
+
+
+def test_an_old_sqlite_is_named_as_the_cause(tuned_db, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 23, 1))
+    files._require_sqlite.cache_clear()
+    with pytest.raises(tw.Error, match=r"too old.*3\.24"):
+        tw.Database(tuned_db).best()

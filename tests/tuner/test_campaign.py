@@ -17,8 +17,8 @@ from helpers import COMMAND, TUNED, cli, cli_json, key_of, python, sql, wait_for
 import tilewright as tw
 from tilewright.backends.protocols import Artifact
 from tilewright.backends.registry import space_for
-from tilewright.database.records import Measurement
 from tilewright.measure import runner as runner_module
+from tilewright.measure.measurement import Measurement
 from tilewright.measure.results import Failure, Timing
 from tilewright.measure.runner import OutOfTimeError, Runner
 from tilewright.schedules.contraction.schedule import Schedule

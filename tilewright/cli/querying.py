@@ -43,6 +43,7 @@ def best(
 ) -> None:
     """List the winners."""
     from tilewright._database import make_filter, read_store
+    from tilewright.compiler.staleness import is_stale
     from tilewright.database import queries
 
     from . import tables
@@ -61,7 +62,7 @@ def best(
         until=until,
     )
     with read_store(db) as store:
-        print_rows(queries.best(store, where), form, queries.BEST_COLUMNS, tables.BEST)
+        print_rows(queries.best(store, where, is_stale), form, queries.BEST_COLUMNS, tables.BEST)
 
 
 def log(

@@ -31,7 +31,7 @@ def worker(
 ) -> None:
     """Offer this machine to the campaigns of a cluster, until it is stopped. It runs the code that they send."""
     from tilewright.backends.registry import device_for
-    from tilewright.database.records import this_machine
+    from tilewright.measure.measurement import this_machine
     from tilewright.measure.station import Station, serve, worker_for
     from tilewright.targets.limits import usable_cores
     from tilewright.targets.lookup import resolve_target

@@ -40,7 +40,7 @@ def tasks(
 
     It takes the flags that it shares with tune, so that a script can pass both the same. Most change nothing here.
     """
-    from tilewright.frontends.sources import read_sources
+    from tilewright.compiler.tasks import read_sources
     from tilewright.ir.allowance import Allowance
 
     from . import tables

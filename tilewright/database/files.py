@@ -3,7 +3,8 @@
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
@@ -17,6 +18,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 BUSY_SECONDS = 300
 """How long to wait for another process to finish with the file."""
+
+LOWEST_SQLITE = (3, 24)
+"""The first version with `ON CONFLICT DO NOTHING`, which is the newest feature that we use."""
 
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _DAMAGED = "the file is damaged or cut short; restore it from a copy"
@@ -82,6 +86,7 @@ def kind_of(path: Path) -> str:
 
 def connect(path: Path | None, writable: bool) -> sqlite3.Connection:
     """Open a file, or with no path a new database in memory. Only a `writable` file is ever created."""
+    _require_sqlite()
     # The rollback journal, unlike a write-ahead log, works in read-only folders and on network file systems.
     # Readers also ask for write access, where they can get it, to roll back what a killed writer left.
     location = f"{path.resolve().as_uri()}?mode={'rwc' if writable else 'rw'}" if path else ":memory:"
@@ -103,7 +108,7 @@ def connect(path: Path | None, writable: bool) -> sqlite3.Connection:
 
 @contextmanager
 def transaction(connection: sqlite3.Connection, writes: bool = True) -> Iterator[None]:
-    """A writer takes its lock at once: one that upgraded a read lock could fail instead of waiting."""
+    """A writer takes its lock at the start, because SQLite may refuse at once to upgrade a read lock."""
     if connection.in_transaction:
         yield
         return
@@ -132,7 +137,7 @@ def _begin_writing(connection: sqlite3.Connection) -> None:
 
 
 def output_path(given: PathLike, may_be_export: bool = False) -> Path:
-    """Where to write something. A slip of the hand must not replace a night's trials, even damaged ones."""
+    """The path of a file to write. One that holds tuning results is refused, even if they are damaged."""
     path = Path(given).expanduser()
     if os.access(path, os.R_OK) and path.is_file():
         with path.open("rb") as file:
@@ -147,6 +152,20 @@ def refuse_newer(path: Path, version: int) -> None:
         raise DatabaseError(
             f"{path} has format {version}, and this Tilewright reads formats up to {FORMAT}; upgrade Tilewright"
         )
+
+
+@cache
+def _require_sqlite() -> None:
+    lowest = ".".join(map(str, LOWEST_SQLITE))
+    remedy = f"use a Python that has SQLite {lowest} or later with its JSON functions"
+    if sqlite3.sqlite_version_info < LOWEST_SQLITE:
+        raise DatabaseError(f"this Python's SQLite, {sqlite3.sqlite_version}, is too old; {remedy}")
+    # Before version 3.38, the JSON functions were a choice of whoever built SQLite.
+    with closing(sqlite3.connect(":memory:")) as probe:
+        try:
+            probe.execute("SELECT * FROM json_each('[]')")
+        except sqlite3.OperationalError:
+            raise DatabaseError(f"this Python's SQLite was built without JSON; {remedy}") from None
 
 
 def _check(connection: sqlite3.Connection, path: Path) -> None:

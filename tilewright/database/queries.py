@@ -7,19 +7,16 @@ from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from typing import Any
 
-from tilewright.backends.cpu import CpuBackend
-from tilewright.codegen.probes import ANCHOR_VERSION
 from tilewright.ir.arguments import one_of, whole_number
-from tilewright.ir.errors import Error, quote
+from tilewright.ir.errors import Error, TargetError, quote
 from tilewright.ir.spec import OPERATORS
 from tilewright.ir.units import parse_bytes
-from tilewright.measure.results import STATUSES
 from tilewright.schedules.goal import OBJECTIVES
 from tilewright.schedules.key import CACHE_MODES
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.lookup import resolve_target
 
-from .records import Record, timestamp, to_json
+from .records import STATUSES, Record, timestamp, to_json
 from .schema import counts_within
 from .store import Store
 
@@ -32,6 +29,8 @@ LOG_COLUMNS = (
     *("workload", "target", "threads", "cache", "schedule", "status", "seconds", "detail", "strategy"),
     *("ratio", "workspace_bytes", "code_hash", "machine", "created", "id"),
 )
+
+_IS_LISTED = "workload IN (SELECT value FROM json_each(:workloads))"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,15 +48,19 @@ class Filter:
     since: str | date | None = None
     until: str | date | None = None
 
-    def sql(self, of_winners: bool = False) -> tuple[str, Record]:
-        """Goals share their trials, so of those a goal only leaves out what exceeds its cap."""
+    def sql(self, store: Store, of_winners: bool = False) -> tuple[str, Record]:
+        """A condition and its named parameters.
+
+        Each goal has its own winners, but all goals share their trials. So for trials, the objective is ignored and a
+        cap only leaves out those that need more workspace.
+        """
         for_goal, capped = "objective = :objective", "max_workspace = :max_workspace"
         if not of_winners:
             for_goal, capped = "1", "coalesce(workspace_bytes <= :max_workspace, 1)"
         tests: dict[str, tuple[str, Callable[[Any], object]]] = {
-            "workloads": ("workload IN (SELECT value FROM json_each(:workloads))", to_json),
+            "workloads": (_IS_LISTED, to_json),
             "operator": ("workload GLOB :operator || ':*'", lambda name: one_of("operator", name, OPERATORS)),
-            "target": ("target = :target", lambda name: resolve_target(name).name),
+            "target": ("target = :target", lambda name: _target_name(store, name)),
             "threads": ("threads = :threads", lambda count: whole_number("threads", count, 1, MAX_THREADS)),
             "cache": ("cache = :cache", lambda mode: one_of("cache", mode, CACHE_MODES)),
             "objective": (for_goal, lambda name: one_of("objective", name, OBJECTIVES)),
@@ -73,8 +76,8 @@ class Filter:
 
 def winners(store: Store, where: Filter) -> list[Record]:
     """The winning promotions as stored, with the present counts of the trials that their goals allow."""
-    condition, parameters = where.sql(of_winners=True)
-    counts = counts_within("iif(objective = 'memory', winners.workspace_bytes, max_workspace)")
+    condition, parameters = where.sql(store, of_winners=True)
+    counts = counts_within("CASE objective WHEN 'memory' THEN winners.workspace_bytes ELSE max_workspace END")
     rows = store.select(
         f"""SELECT *, (SELECT count(*) FROM trials WHERE trials.key = winners.key AND {counts}) AS logged
             FROM winners WHERE {condition} ORDER BY workload, target, threads, cache, objective, max_workspace""",
@@ -84,11 +87,12 @@ def winners(store: Store, where: Filter) -> list[Record]:
 
 
 def overrides(store: Store, where: Filter) -> list[Record]:
-    condition, parameters = where.sql(of_winners=True)
+    condition, parameters = where.sql(store, of_winners=True)
     return store.select(f"SELECT * FROM overrides WHERE {condition}", parameters)
 
 
-def best(store: Store, where: Filter) -> list[Record]:
+def best(store: Store, where: Filter, is_stale: Callable[[Record], bool]) -> list[Record]:
+    """The winners as users see them. The caller judges staleness, since that depends on the installed backends."""
     return [
         _shown(row | {"gain": gain(row), "stale": is_stale(row), "origin": origin(row)}, BEST_COLUMNS)
         for row in winners(store, where)
@@ -105,26 +109,29 @@ def gain(winner: Record) -> float | None:
 
 
 def is_stale(record: Record) -> bool:
-    return (record["generator_version"], record["anchor_version"]) != (CpuBackend.version, ANCHOR_VERSION)
+    """Moved to `tilewright.compiler.staleness`."""
+    from tilewright.compiler import staleness
+
+    return staleness.is_stale(record)
 
 
 def statuses(store: Store, where: Filter) -> list[Record]:
     """How many trials ended in each way, and when."""
-    condition, parameters = where.sql()
+    condition, parameters = where.sql(store)
     columns = "status, count(*) AS count, min(created) AS first, max(created) AS last"
     return store.select(f"SELECT {columns} FROM log WHERE {condition} GROUP BY status ORDER BY count DESC", parameters)
 
 
 def trial_counts(store: Store, where: Filter) -> dict[int, int]:
-    """By key number."""
-    condition, parameters = where.sql()
+    """The number of trials of each key, by the key's number."""
+    condition, parameters = where.sql(store)
     rows = store.select(f"SELECT key, count(*) AS count FROM log WHERE {condition} GROUP BY key", parameters)
     return {row["key"]: row["count"] for row in rows}
 
 
 def failures(store: Store, where: Filter) -> list[Record]:
     """Failed trials by status and workload, the commonest first, with one example of each."""
-    condition, parameters = where.sql()
+    condition, parameters = where.sql(store)
     return store.select(
         f"""SELECT status, workload, count(*) AS count, max(detail) AS detail FROM log
             WHERE status != 'ok' AND {condition} GROUP BY status, workload ORDER BY count DESC LIMIT 100""",
@@ -133,9 +140,10 @@ def failures(store: Store, where: Filter) -> list[Record]:
 
 
 def log(store: Store, where: Filter) -> Iterator[Record]:
-    condition, parameters = where.sql()
-    if where.workloads is not None:  # Said again so that SQLite starts from these few keys, not from every trial.
-        condition += f" AND trials.key IN (SELECT key FROM keys WHERE {Filter(workloads=where.workloads).sql()[0]})"
+    condition, parameters = where.sql(store)
+    if where.workloads is not None:
+        # Repeating this test on the keys makes SQLite start from those few keys, and not from every trial.
+        condition += f" AND trials.key IN (SELECT key FROM keys WHERE {_IS_LISTED})"
     return (_shown(trial, LOG_COLUMNS) for trial in store.scan("trials", condition, parameters))
 
 
@@ -153,6 +161,17 @@ def _shown(record: Record, columns: Sequence[str]) -> Record:
     with contextlib.suppress(ValueError, RecursionError):  # What someone edited by hand is shown as it is.
         row["schedule"] = json.loads(row["schedule"])
     return row
+
+
+def _target_name(store: Store, given: str) -> str:
+    """A target that the database holds can be asked for even if the plug-in that describes it is not installed."""
+    try:
+        return resolve_target(given).name
+    except TargetError:
+        name = str(given).strip().lower()
+        if store.select("SELECT 1 FROM keys WHERE target = ? LIMIT 1", [name]):
+            return name
+        raise
 
 
 def _moment(given: str | date, whole_day: bool) -> str:
