@@ -1,14 +1,16 @@
 """Linalg's structured operations. Named or generic, each is a region in a loop nest, with a map for each operand."""
 
 import math
+import operator
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
+from tilewright.ir.dtypes import INT64
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, apply, cast, constant, loads, reduce, symbol, where, widened
 from tilewright.ir.formula import Formula, at, fresh
@@ -51,10 +53,10 @@ def structured(step: Step) -> Sequence[Tensor | None]:
     if not count:
         raise GraphError("only Linalg on tensors is supported, not on buffers")
     extents = {
-        result.position: size
+        dimension.position: size
         for tensor, map_ in zip(step.all, maps, strict=True)
         for result, size in zip(map_.results, tensor.shape, strict=True)
-        if isinstance(result, ir.AffineDimExpr)
+        if (dimension := _as_kind(ir.AffineDimExpr, result)) is not None
     }
     if 0 in extents.values():
         return step.all[-count:]
@@ -73,17 +75,33 @@ def structured(step: Step) -> Sequence[Tensor | None]:
     ]
 
 
+_AFFINE_STEPS: Mapping[Any, Callable[[Expr, Expr], Expr]] = {
+    ir.AffineAddExpr: operator.add,
+    ir.AffineMulExpr: operator.mul,
+    ir.AffineModExpr: operator.mod,
+    ir.AffineFloorDivExpr: operator.floordiv,
+    ir.AffineCeilDivExpr: lambda x, y: (x + y - 1) // y,
+}
+
+
 def _index(node: Any, axes: Sequence[Expr]) -> Expr:
-    node = node.maybe_downcast()
-    if isinstance(node, ir.AffineDimExpr):
-        return axes[int(node.position)]
-    if isinstance(node, ir.AffineConstantExpr):
-        return constant(node.value, fresh(1).dtype)
-    x, y = _index(node.lhs, axes), _index(node.rhs, axes)
-    if isinstance(node, ir.AffineCeilDivExpr):
-        return (x + y - 1) // y
-    names = {ir.AffineAddExpr: "add", ir.AffineMulExpr: "mul", ir.AffineModExpr: "mod"}
-    return apply(names.get(type(node), "floordiv"), x, y)
+    """One result of an affine map, as an expression of the loops' axes."""
+    if (dimension := _as_kind(ir.AffineDimExpr, node)) is not None:
+        return axes[int(dimension.position)]
+    if (number := _as_kind(ir.AffineConstantExpr, node)) is not None:
+        return constant(number.value, INT64)
+    for kind, combine in _AFFINE_STEPS.items():
+        if (step := _as_kind(kind, node)) is not None:
+            return combine(_index(step.lhs, axes), _index(step.rhs, axes))
+    raise GraphError("a map with symbols is not supported")
+
+
+def _as_kind(kind: Any, node: Any) -> Any:
+    """An affine expression as this subclass, or None if it is of another. Older bindings only give the base class."""
+    try:
+        return kind(node)
+    except ValueError:
+        return None
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from iree.compiler import ir
 
 from tilewright.ir.errors import GraphError
 
+from .spellings import respelled
 from .values import line_of
 
 MAX_NESTING = 200
 """MLIR's parser recurses, and would overflow the stack."""
 _MAX_TERMS = 2000
-"""Of one affine map, where each term is one more level."""
+"""The most terms in one affine map. The parser goes one level deeper for each."""
 
-_MAPS = {"a": ("k, m", "k, n"), "b": ("m, k", "n, k")}
 _OPAQUE = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"|//.*|->|[<>]=')
 _RESOURCE = re.compile(r'"?([^\s"{,:]+)"?: "0x([0-9a-fA-F]*)"')
 
@@ -30,7 +30,7 @@ def parse(text: str) -> tuple[Any, dict[str, str]]:
         context.enable_multithreading(False)
         context.allow_unregistered_dialects = True
         try:
-            module = ir.Module.parse(_updated(text))
+            module = ir.Module.parse(respelled(text))
         except ir.MLIRError as error:
             first = error.error_diagnostics[0]
             raise GraphError(f"{line_of(first.location)}: {first.message[:400].strip()}") from None
@@ -44,19 +44,3 @@ def _refuse_deep(bare: str) -> None:
         raise GraphError(f"it is nested more than {MAX_NESTING} deep")
     if any(len(re.findall("[-+*]|div|mod", each)) > _MAX_TERMS for each in re.findall(r"affine_\w+<[^<>]*", bare)):
         raise GraphError(f"an affine map has more than {_MAX_TERMS} terms")
-
-
-def _updated(text: str) -> str:
-    """Each line stays where it is."""
-
-    def with_maps(found: re.Match[str]) -> str:
-        lead = "b, " * bool(found[1])
-        maps = (f"affine_map<({lead}m, n, k) -> ({lead}{each})>" for each in (*_MAPS[found[2]], "m, n"))
-        return f"linalg.{found[1] or ''}matmul indexing_maps = [{', '.join(maps)}]"
-
-    def with_shape(found: re.Match[str]) -> str:
-        return f"{found[1]} output_shape [{', '.join(found[3].split('x')[:-1])}]{found[2]}{found[3]}"
-
-    text = re.sub(r"\btensor\.(pack|unpack)\b", r"linalg.\1", text)
-    text = re.sub(r"\blinalg\.(batch_)?matmul_transpose_([ab])\b", with_maps, text)
-    return re.sub(r"(tensor\.expand_shape %\S+ \[[][\d, ]*\])(\s*: \S+ into tensor<)((?:\d+x)*)", with_shape, text)

@@ -18,10 +18,13 @@ from .values import OPEN, integers, line_of, sizes_of
 
 @translates("tensor.empty", "bufferization.alloc_tensor")
 def _empty(step: Step) -> Tensor:
-    given = map(step.value, range(len(step.op.operands)))
-    if "copy" in str(step.op):
-        raise GraphError("a copy is not supported")
-    return full([next(given) if size == OPEN else size for size in sizes_of(step.op.results[0].type)], 0, step.dtype)
+    # The operands of `alloc_tensor` are its open sizes, then a tensor to copy, then a hint.
+    size_count, has_copy, _ = step.integers("operandSegmentSizes", [0, 0, 0])
+    if has_copy:
+        return step[size_count]
+    open_sizes = map(step.value, range(len(step.op.operands)))
+    shape = [next(open_sizes) if size == OPEN else size for size in sizes_of(step.op.results[0].type)]
+    return full(shape, 0, step.dtype)
 
 
 @translates("tensor.splat")

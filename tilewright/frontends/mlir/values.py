@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from tilewright.ir.dtypes import BF16, BOOL, DTYPES, INT64, Array, DType
+from tilewright.ir.dtypes import BOOL, DTYPES, INT64, Array, DType
 from tilewright.ir.errors import GraphError, quote
 from tilewright.ir.graph import Tensor
 
@@ -24,7 +24,7 @@ _DTYPES = {name.replace("int", "i"): each for name, each in DTYPES.items() if ea
 
 
 def dtype_of(type_: Any) -> DType:
-    """Of a tensor's elements, or of a scalar. An integer without a sign counts as signed."""
+    """The type of a tensor's elements, or of a scalar. An integer without a sign counts as signed."""
     name = str(type_.element_type if isinstance(type_, ir.RankedTensorType) else type_)
     if name not in _DTYPES:
         raise GraphError(f"the type {quote(name)} is not supported")
@@ -47,7 +47,7 @@ def integers(attribute: Any) -> list[int]:
 
 
 def fields(attribute: Any) -> Mapping[str, list[int]]:
-    """Of one of StableHLO's structures, which the bindings only give as text."""
+    """The fields of one of StableHLO's structures, which the bindings only give as text."""
     found = re.findall(r"(\w+) = (\[.*?\]|\d+)", str(attribute))
     return {name: list(map(int, re.findall(r"\d+", numbers))) for name, numbers in found}
 
@@ -62,8 +62,7 @@ def constant(attribute: Any, resources: Mapping[str, str]) -> Tensor:
     if isinstance(attribute, ir.DenseElementsAttr):
         if attribute.is_splat:
             return full(shape, number(attribute.get_splat_value()), dtype)
-        values = _bfloats(str(attribute)) if dtype == BF16 else np.array(attribute)
-        return Tensor.constant(values.view(dtype.numpy).reshape(shape))
+        return Tensor.constant(_elements(attribute, dtype).view(dtype.numpy).reshape(shape))
     if not isinstance(attribute.type, ir.RankedTensorType):
         return Tensor.constant(np.array(number(attribute)).astype(dtype.numpy))
     name = re.match(r'dense_resource<"?(.*?)"?>', str(attribute))
@@ -81,10 +80,17 @@ def number(attribute: Any) -> float:
     return value if dtype.is_real else int(np.array(value % 2**64, np.uint64).astype(dtype.numpy))
 
 
-def _bfloats(text: str) -> Array:
-    """The bindings have no buffer of bf16. It prints as one run of bytes, or as numbers with some in hexadecimal."""
-    body = text.partition("<")[2].partition(">")[0]
+def _elements(attribute: Any, dtype: DType) -> Array:
+    """The values of a dense attribute, or else their bits.
+
+    The bindings give a buffer only for NumPy's own types, so any other type is read from the attribute's text. That
+    is one run of bytes, or a list of numbers in which infinities and NaNs are written as hexadecimal bits.
+    """
+    if dtype.is_in_numpy:
+        return np.array(attribute)
+    raw = np.dtype(f"uint{dtype.bits}")
+    body = str(attribute).partition("<")[2].partition(">")[0]
     if body.startswith('"'):
-        return np.frombuffer(bytes.fromhex(body[3:-1]), np.uint16)
+        return np.frombuffer(bytes.fromhex(body[3:-1]), raw)
     words = re.findall(r"[^\[\], ]+", body)
-    return np.array([int(x, 16) if "x" in x else np.array(float(x), BF16.numpy).view("u2") for x in words], np.uint16)
+    return np.array([int(x, 16) if "x" in x else np.array(float(x), dtype.numpy).view(raw) for x in words], raw)
