@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from tilewright.ir.dtypes import BF16, BOOL, F32, DType
+from tilewright.ir.dtypes import BF16, BOOL, F32, F64, DType
 from tilewright.targets.target import CpuTarget
 
 from .values import I32, Value, call, element_type, mangle
@@ -17,7 +17,8 @@ def convert(x: Value, old: DType, new: DType, target: CpuTarget) -> Value:
     if old.kind == "half":
         return convert(_widen(x, old, target), F32, new, target)
     if new.kind == "half":
-        return _narrow(convert(x, old, F32, target), new, target)
+        single = _round_to_odd(x) if old == F64 else convert(x, old, F32, target)
+        return _narrow(single, new, target)
     if new == BOOL:
         return ~x.equals(0)
     element = element_type(new)
@@ -33,6 +34,19 @@ def convert(x: Value, old: DType, new: DType, target: CpuTarget) -> Value:
     if new.bits <= x.element.width:
         return x.each("trunc", element)
     return x.each("sext" if old.kind == "int" else "zext", element)
+
+
+def _round_to_odd(x: Value) -> Value:
+    """An f64 as the f32 next to it whose last bit is odd, unless it is exact.
+
+    Rounding that to a narrower type gives what one rounding of `x` would. Rounding to nearest twice would not, since
+    the first rounding can make a tie.
+    """
+    nearest = x.each("fptrunc", _FLOAT)
+    size, nearest_size = x.intrinsic("fabs"), nearest.each("fpext", x.element).intrinsic("fabs")
+    bits = nearest.each("bitcast", I32)
+    odd = (nearest_size > size).select((bits - 1) | 1, (nearest_size < size).select(bits | 1, bits))
+    return odd.each("bitcast", _FLOAT)
 
 
 def _converts_f16(target: CpuTarget) -> bool:
