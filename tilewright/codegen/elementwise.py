@@ -108,13 +108,7 @@ def _whole(fn: Function, name: str, dtype: DType, x: Value, y: Value | None = No
     if y is None:
         return 0 - x if name == "neg" else (x < 0).select(0 - x, x) if is_signed else x
     if name in ("shl", "shr"):
-        is_within = fn.value(fn.builder.icmp_unsigned("<", y.raw, y.like(dtype.bits).raw))
-        y = is_within.select(y, dtype.bits - 1)
-        return (
-            x.binary(y, "ashr")
-            if name == "shr" and is_signed
-            else is_within.select(x << y if name == "shl" else x >> y, 0)
-        )
+        return _shift(x, y, "shl" if name == "shl" else "ashr" if is_signed else "lshr", dtype.bits)
     # The processor would trap on dividing by 0, or the least integer by -1.
     is_zero, negates = y.equals(0), y.equals(-1) if is_signed else y.equals(0)
     divisor = (is_zero | negates).select(1, y)
@@ -123,3 +117,14 @@ def _whole(fn: Function, name: str, dtype: DType, x: Value, y: Value | None = No
         rounds_down = ~remainder.equals(0) & ((remainder ^ y) < 0)
         quotient, remainder = rounds_down.select(quotient - 1, quotient), rounds_down.select(remainder + y, remainder)
     return is_zero.select(0, negates.select(0 - x, quotient)) if name == "floordiv" else remainder
+
+
+def _shift(x: Value, count: Value, instruction: str, bits: int) -> Value:
+    """A count of `bits` or more, read as unsigned, shifts every bit out.
+
+    One instruction takes only smaller counts, so two share it. A single shift under a `select` would not do: for
+    NVIDIA's GPUs, LLVM 22 drops the `select` and keeps only the low 32 bits of the count.
+    """
+    count = count.intrinsic("umin", count.like(bits))
+    half = count >> 1
+    return x.binary(half, instruction).binary(count - half, instruction)
