@@ -17,10 +17,11 @@ from tilewright.compiler.offload import kernel_for, model_for
 from tilewright.compiler.operands import checked_constants, name_arguments
 from tilewright.compiler.pipeline import optimise
 from tilewright.compiler.program import Program, keys_of
+from tilewright.compiler.tasks import read_sources
 from tilewright.database.files import PathLike, database_path, output_path
 from tilewright.database.store import Store
 from tilewright.frontends.models import ModelSource, Shapes, is_model, open_model, shapes_for
-from tilewright.frontends.sources import Source, read_sources
+from tilewright.frontends.sources import WorkloadSource
 from tilewright.ir.allowance import Allowance
 from tilewright.ir.errors import GraphError, SpecError, quote
 from tilewright.ir.graph import Graph
@@ -30,7 +31,7 @@ from tilewright.targets.limits import require_memory
 
 
 def compile(
-    source: Source,
+    source: WorkloadSource,
     *,
     shapes: Shapes | None = None,
     inputs: object = None,
@@ -102,7 +103,7 @@ class Compiler:
         setting = Setting.resolve(target, threads, cache, objective, max_workspace)
         return Compiler(setting, cache is not None, db, strict, record_misses, Allowance(bool(fast), bool(blas)))
 
-    def choose(self, source: Source, shapes: Shapes | None = None, inputs: object = None) -> Choice:
+    def choose(self, source: WorkloadSource, shapes: Shapes | None = None, inputs: object = None) -> Choice:
         workloads = list(read_sources(source, shapes, inputs, allowance=self.allowance).counts)
         if len(workloads) != 1:
             raise SpecError(f"compile takes one workload, but {quote(source)} has {len(workloads)}; give one spec")

@@ -8,7 +8,7 @@ from helpers import key_of, seeds
 from tilewright.backends.registry import space_for
 from tilewright.compiler.arena import Lifetime, lay_out, peak_bytes
 from tilewright.compiler.lookup import Choice
-from tilewright.compiler.model import Model
+from tilewright.compiler.offload import model_for
 from tilewright.compiler.pipeline import PASSES, optimise
 from tilewright.compiler.program import Program, keys_of
 from tilewright.frontends.models import open_model
@@ -26,7 +26,7 @@ def compiled(graph, threads=1):
     choices = {
         w: Choice(key, space_for(key).default, "default", None) for w, key in keys_of(graph, setting, True).items()
     }
-    return Model(Program(graph, choices, setting), "graph")
+    return model_for(Program(graph, choices, setting), "graph")
 
 
 def assert_near(results, expected, context=""):

@@ -1,10 +1,11 @@
 """Models whose shapes are only known when they are called. Each set of shapes is compiled on its first call."""
 
 import contextlib
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
+
+from tilewright.ir.forks import fork_safe_lock
 
 MAX_SHAPES = 16
 
@@ -12,11 +13,11 @@ T = TypeVar("T")
 
 
 class Specialisations(Generic[T]):
-    """The most recently used. Calls that find theirs never wait for a compilation."""
+    """Keeps what was compiled for the most recently used keys. A call that finds its key never waits for another."""
 
     def __init__(self) -> None:
         self._made: OrderedDict[Hashable, T] = OrderedDict()
-        self._compiling = threading.RLock()
+        self._compiling = fork_safe_lock()
         self.latest: T | None = None
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:

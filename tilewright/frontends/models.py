@@ -1,116 +1,19 @@
-"""Sources that are whole models, and settling the shapes of their inputs."""
+"""Opening a model with the front end that reads it. Each front end is imported only when it is needed."""
 
 import os
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from importlib import util
-from numbers import Integral
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import Error, GraphError, OperandError, quote
-from tilewright.ir.graph import Graph, Tensor
 
-Shapes: TypeAlias = Mapping[str, Sequence[int] | int | str]
-"""For an input's name its shape, and for a symbolic size's name that size. Either may be text, as in `1x128`."""
+from .model_source import MALFORMED, Declared, ModelSource, Shapes, named_arguments, parse_shape
 
-
-MALFORMED = (ValueError, TypeError, IndexError, KeyError, AttributeError, ArithmeticError, StopIteration)
-"""What a malformed operation can cause in a translator or in NumPy, whichever of its numbers is wrong."""
-
-
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise type(error)(f"{name}: {error}") from None
-    except MALFORMED as error:
-        raise GraphError(f"{name} is damaged ({type(error).__name__}: {str(error)[:200]})") from None
-
-
-@dataclass(frozen=True)
-class Declared:
-    dtype: DType
-    sizes: tuple[int | str, ...] | None
-    """A name, or an empty one, stands for a size that is left open. None leaves even their number open."""
-
-    def admits(self, shape: Sequence[int]) -> bool:
-        sizes = shape if self.sizes is None else self.sizes
-        return len(sizes) == len(shape) and all(isinstance(a, str) or a == b for a, b in zip(sizes, shape, strict=True))
-
-    def __str__(self) -> str:
-        return (
-            "any shape"
-            if self.sizes is None
-            else f"({', '.join(str(size or '?') if size != 0 else '0' for size in self.sizes)})"
-        )
-
-
-class ModelSource(ABC):
-    name: str
-    inputs: Mapping[str, Declared]
-
-    @abstractmethod
-    def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
-        """`shapes` has every input's."""
-
-    @property
-    def size_names(self) -> set[str]:
-        """The names that `settle` knows."""
-        return {
-            *self.inputs,
-            *(size for each in self.inputs.values() for size in each.sizes or () if size and isinstance(size, str)),
-        }
-
-    def settle(self, given: Shapes) -> dict[str, tuple[int, ...] | None]:
-        """Each input's shape, or None where a size is still open. One input's shape also settles the names in it."""
-        shapes = {name: parse_shape(name, each) for name, each in given.items() if name in self.size_names}
-        named = {name: shape for name, shape in shapes.items() if name not in self.inputs}
-        for name, declared in self.inputs.items():
-            if name in shapes and not declared.admits(shapes[name]):
-                raise OperandError(f"{self.name} takes {name} in the shape {declared}, not {shapes[name]}")
-            for size, value in zip(declared.sizes or (), shapes.get(name, ()), strict=False):
-                if size and isinstance(size, str) and named.setdefault(size, (value,)) != (value,) and size in given:
-                    raise OperandError(f"{size} is given as {given[size]}, but {name} has {value} there")
-        if wrong := [name for name, shape in named.items() if len(shape) != 1]:
-            raise OperandError(f"{wrong[0]} is one size of {self.name}, and takes one number")
-
-        def settled(sizes: tuple[int | str, ...] | None) -> tuple[int, ...] | None:
-            known = [named.get(size, (-1,))[0] if isinstance(size, str) else size for size in sizes or ()]
-            return None if sizes is None or -1 in known else tuple(known)
-
-        return {name: shapes.get(name, settled(each.sizes)) for name, each in self.inputs.items()}
-
-    def specialise(self, given: Shapes) -> Graph:
-        shapes = self.settle(given)
-        if still_open := [name for name, shape in shapes.items() if shape is None]:
-            listed = ", ".join(f"{name} {self.inputs[name]}" for name in still_open)
-            raise GraphError(
-                f"{self.name} leaves sizes open: {listed}; give them as in --shape {still_open[0]}=1x128, "
-                f"or shapes={{{still_open[0]!r}: (1, 128)}}"
-            )
-        return self.graph({name: shape or () for name, shape in shapes.items()})
-
-    @staticmethod
-    def fixed(declared: Mapping[str, Declared], constants: Mapping[str, object]) -> dict[str, Tensor]:
-        """Copies of the values that a user gives some inputs for good."""
-        tensors = {}
-        for name, given in constants.items():
-            if name not in declared:
-                raise OperandError(f"it has no input {quote(name)} to fix; its inputs are {', '.join(declared)}")
-            wanted = declared[name]
-            array = np.array(given, None if isinstance(given, np.ndarray | np.generic) else wanted.dtype.numpy)
-            if array.dtype != wanted.dtype.numpy or not wanted.admits(array.shape):
-                raise OperandError(f"{name} must be {wanted.dtype.numpy} {wanted}, not {array.dtype} {array.shape}")
-            tensors[name] = Tensor.constant(array)
-        return tensors
+__all__ = ["MALFORMED", "Declared", "ModelSource", "Shapes", "is_model", "open_model", "parse_shape", "shapes_for"]
 
 
 def is_model(source: object) -> bool:
@@ -173,8 +76,6 @@ def _is_mlir_text(source: object) -> bool:
 
 
 def _lowered(source: Any, inputs: object) -> str:
-    from .tracing.function import named_arguments
-
     if hasattr(source, "as_text"):
         return str(source.as_text())
     given = named_arguments("a JAX function", inputs)
@@ -208,13 +109,3 @@ def shapes_for(models: Sequence[ModelSource], shapes: Shapes | None, inputs: obj
         if each.sizes != ()
     )
     return {**{name: np.shape(array) for name, array in examples if is_open}, **(shapes or {})}
-
-
-def parse_shape(name: str, given: object) -> tuple[int, ...]:
-    if isinstance(given, str):
-        parts = [each.strip() for each in given.lower().replace(",", "x").split("x")] if given.strip() else []
-        given = [int(each) if each.isascii() and each.isdigit() and len(each) < 12 else each for each in parts]
-    sizes: list[Any] = list(given) if isinstance(given, Sequence | np.ndarray) else [given]
-    if not all(isinstance(each, Integral) and not isinstance(each, bool) and 0 <= int(each) < 2**31 for each in sizes):
-        raise OperandError(f"the shape of {name} must be whole numbers, as in (1, 128) or 1x128, not {quote(given)}")
-    return tuple(map(int, sizes))

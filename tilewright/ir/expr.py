@@ -5,8 +5,6 @@ Equal expressions are one object, so a shared subexpression is recognised by ide
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -15,14 +13,14 @@ import numpy as np
 
 from .dtypes import BOOL, F32, INT64, DType
 from .errors import SpecError
+from .forks import fork_safe_lock
 from .functions import FUNCTIONS, REDUCTIONS
 from .operand import Operand
 
 MAX_DEPTH = 120
 
 _known: WeakValueDictionary[object, Expr] = WeakValueDictionary()
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 class Expr:
@@ -66,9 +64,13 @@ class Expr:
         return Expr, (self.op, self.arguments, self.dtype, self.detail)
 
     def __repr__(self) -> str:
-        from .notation import show
-
-        return show(self)
+        """One numbered step for each node, for debugging. `notation.show` gives the text that specs and users see."""
+        numbers = {node: f"%{number}" for number, node in enumerate(nodes(self))}
+        steps = []
+        for node, number in numbers.items():
+            parts = [numbers[each] for each in node.arguments] + ([] if node.detail is None else [repr(node.detail)])
+            steps.append(f"{number} = {node.op}({', '.join(parts)}): {node.dtype}")
+        return f"<Expr {'; '.join(steps)}>"
 
     @property
     def name(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.ir.errors import Error, GraphError, UnsupportedError
 from tilewright.ir.graph import Check, Graph, Tensor
 
-from ..models import MALFORMED, Declared, ModelSource, blaming
+from ..model_source import MALFORMED, Declared, ModelSource, blaming
 from . import linalg, stablehlo, tensors  # noqa: F401  Each fills the table of translators.
 from .parsing import parse
 from .scalars import IN_REGIONS

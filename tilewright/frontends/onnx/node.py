@@ -19,13 +19,13 @@ _REQUIRED = object()
 
 
 @dataclass(frozen=True)
-class Call:
+class OnnxNode:
     proto: Any
     opset: int
     inputs: Sequence[Tensor | None]
     checks: list[Check]
     """The graph's, to add to."""
-    earlier: Mapping[Tensor, "Call"]
+    earlier: Mapping[Tensor, "OnnxNode"]
     """What gave each tensor."""
 
     def __getitem__(self, place: int) -> Tensor:
@@ -44,7 +44,7 @@ class Call:
     def optional(self, place: int) -> Tensor | None:
         return self.inputs[place] if place < len(self.inputs) else None
 
-    def source(self, place: int, operator: str) -> "Call | None":
+    def source(self, place: int, operator: str) -> "OnnxNode | None":
         """What gave an input, if it was this operator."""
         call = self.earlier.get(self[place])
         return call if call and call.proto.op_type == operator else None
@@ -81,7 +81,7 @@ class Call:
         return None if given is None else list(given)
 
 
-Translator: TypeAlias = Callable[[Call], Tensor | Sequence[Tensor]]
+Translator: TypeAlias = Callable[[OnnxNode], Tensor | Sequence[Tensor]]
 
 TRANSLATORS = Translators[Translator]()
 translates = TRANSLATORS.translates
@@ -106,3 +106,6 @@ def read_tensor(proto: Any) -> Tensor:
     if min(proto.dims, default=0) < 0:
         raise GraphError(f"the weights {quote(proto.name)} have a negative size")
     return Tensor.constant(numpy_helper.to_array(proto))
+
+
+Call = OnnxNode

@@ -12,9 +12,9 @@ from onnx import helper
 from tilewright.ir.errors import Error, GraphError, UnsupportedError, quote
 from tilewright.ir.graph import Check, Graph, Tensor
 
-from ..models import MALFORMED, Declared, ModelSource, blaming
+from ..model_source import MALFORMED, Declared, ModelSource, blaming
 from . import arithmetic, arrays, layers, resize  # noqa: F401  Each fills the table of translators.
-from .node import TRANSLATORS, Call, element_type, label_of, read_tensor
+from .node import TRANSLATORS, OnnxNode, element_type, label_of, read_tensor
 
 OLDEST_OPSET = 11
 MAX_NESTING = 32
@@ -85,7 +85,7 @@ class _Translation:
     def __init__(self, functions: Mapping[tuple[str, str, str], Any]) -> None:
         self._functions, self._count = functions, 0
         self.checks: list[Check] = []
-        self._earlier: dict[Tensor, Call] = {}
+        self._earlier: dict[Tensor, OnnxNode] = {}
 
     def run(self, nodes: Sequence[Any], known: MutableMapping[str, Tensor], opset: int, depth: int) -> None:
         self._count += len(nodes)
@@ -93,7 +93,7 @@ class _Translation:
             raise GraphError(f"its functions nest more than {MAX_NESTING} deep, or expand to over {MAX_NODES:,} nodes")
         for node in nodes:
             try:
-                call = Call(
+                call = OnnxNode(
                     node,
                     opset,
                     [_named(known, name) if name else None for name in node.input],
@@ -111,7 +111,7 @@ class _Translation:
                 raise GraphError(f"{label_of(node)} is malformed, given {given} ({str(error)[:200]})") from None
             known.update((name, result) for name, result in zip(node.output, results, strict=False) if name and result)
 
-    def _translate(self, call: Call, known: MutableMapping[str, Tensor], depth: int) -> Sequence[Tensor | None]:
+    def _translate(self, call: OnnxNode, known: MutableMapping[str, Tensor], depth: int) -> Sequence[Tensor | None]:
         node = call.proto
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._expand(call, function, function.attribute_proto, depth)
@@ -129,7 +129,7 @@ class _Translation:
         defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
         return self._expand(call, _definition(schema, call), defaults, depth)
 
-    def _expand(self, call: Call, function: Any, defaults: Sequence[Any], depth: int) -> list[Tensor | None]:
+    def _expand(self, call: OnnxNode, function: Any, defaults: Sequence[Any], depth: int) -> list[Tensor | None]:
         """An operator that is defined by others: in the model, or in ONNX's own specification."""
         given = {each.name: each for each in (*defaults, *call.proto.attribute)}
         known = {name: tensor for name, tensor in zip(function.input, call.inputs, strict=False) if tensor}
@@ -182,7 +182,7 @@ def _schema(operator: str, opset: int) -> Any:
     return schema if schema.has_function or schema.has_context_dependent_function else None
 
 
-def _definition(schema: Any, call: Call) -> Any:
+def _definition(schema: Any, call: OnnxNode) -> Any:
     def type_of(tensor: Tensor | None) -> bytes:
         code = helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy) if tensor else 0
         return bytes(helper.make_tensor_type_proto(code, tensor.shape).SerializeToString()) if tensor else b""

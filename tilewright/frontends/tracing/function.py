@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir.errors import Error, GraphError, OperandError
+from tilewright.ir.errors import Error, GraphError
 from tilewright.ir.graph import Graph, Tensor
 
-from ..models import Declared, ModelSource
+from ..model_source import Declared, ModelSource, named_arguments, parameter_name
 from . import numpy_api  # noqa: F401  It fills the tracer's tables.
 from .tracer import FUNCTIONS, TRACE, Trace, Traced, supported, tensor_of
+
+__all__ = ["TracedFunction", "is_array", "named_arguments", "parameter_name", "take"]
 
 _LIBRARIES = tuple(Path(each).parent for each in (np.__file__, Path(__file__).parent, inspect.getfile(Graph)))
 
@@ -75,28 +77,6 @@ class TracedFunction(ModelSource):
         if not named or not all(is_array(each) or isinstance(each, Traced | int | float) for each in named.values()):
             raise GraphError(f"{self.name} must return an array, or a tuple, a list or a dict of arrays")
         return named
-
-
-def named_arguments(name: str, examples: object) -> dict[Any, Any]:
-    """By position or by keyword."""
-    if examples is None:
-        raise OperandError(f"{name} needs example inputs to be traced; pass inputs=(x, ...)")
-    listed = examples if isinstance(examples, tuple | list) else [examples]
-    return dict(examples) if isinstance(examples, Mapping) else dict(enumerate(listed))
-
-
-def parameter_name(function: Callable[..., Any], key: int | str) -> str:
-    if isinstance(key, str):
-        return key
-    try:
-        names = [
-            each.name
-            for each in inspect.signature(function).parameters.values()
-            if each.kind <= each.POSITIONAL_OR_KEYWORD
-        ]
-    except (TypeError, ValueError):
-        names = []
-    return names[key] if key < len(names) else f"argument{key}"
 
 
 def _is_library(filename: str) -> bool:
