@@ -8,6 +8,7 @@ from tilewright.backends.registry import backend_for, space_for
 from tilewright.codegen.program import HEADER_BYTES, Call, Location
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Graph, Node
+from tilewright.ir.operand import Role
 from tilewright.ir.workload import Workload
 from tilewright.schedules.key import Key, Setting
 from tilewright.schedules.storage import Packing
@@ -44,7 +45,7 @@ def keys_of(graph: Graph, setting: Setting, is_cache_given: bool) -> dict[Worklo
 
 
 def _has_fixed_weights(workload: Workload) -> bool:
-    return any(operand.constant and operand.name == workload.weights for operand in workload.inputs)
+    return any(operand.constant and operand.role is Role.WEIGHTS for operand in workload.inputs)
 
 
 class Program:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from .conv2d import Conv2d
+from .contracting import Contracting
 from .graph import Graph
-from .matmul import Matmul
 from .workload import Workload
 
 
@@ -14,12 +13,7 @@ class Allowance:
     blas: bool = False
 
     def workload(self, workload: Workload) -> Workload:
-        if not isinstance(workload, Matmul | Conv2d) or workload.dtype.kind != "float":
-            return workload
-        if self.blas and isinstance(workload, Matmul):
-            workload = replace(workload, blas=True)
-        is_depthwise = isinstance(workload, Conv2d) and workload.is_depthwise
-        return replace(workload, fast=True) if self.fast and not is_depthwise else workload
+        return workload.allowing(self.fast, self.blas) if isinstance(workload, Contracting) else workload
 
     def graph(self, graph: Graph) -> Graph:
         if self == EXACT:

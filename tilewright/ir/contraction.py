@@ -3,20 +3,39 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
 
-from .expr import Expr
+from .dtypes import DType
+from .epilogue import SUM
+from .expr import Expr, loads
+from .weight_format import WeightFormat
 
-SUM = "sum"
-"""In an epilogue, the name of the finished sum of products."""
+__all__ = ["SUM", "Axes", "Contraction", "Types"]
 
-Axes = tuple[Expr, ...]
+Axes: TypeAlias = tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Types:
+    """A contraction's four types. Both operands are converted to the type of the sum before they are multiplied."""
+
+    a: DType
+    b: DType
+    sum: DType
+    result: DType
+
+    @staticmethod
+    def usual(operands: DType) -> "Types":
+        """The types when both operands are alike and the result is as wide as the sums."""
+        return Types(operands, operands, operands.wide, operands.wide)
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """Each of the four roles is played by one axis or more, outermost first: a convolution's m is two.
+    """Each of the four roles is played by one axis or more, outermost first: a convolution's m has two.
 
-    The last axis of k indexes no dimension together with an axis of m.
+    The last axis of k never indexes a dimension together with an axis of m.
     """
 
     batch: Axes
@@ -26,12 +45,20 @@ class Contraction:
     a: Expr
     b: Expr
     out: Expr
-    """These three are loads. `a` does not depend on n, `b` on m, or `out` on k."""
+    """`a`, `b` and `out` are loads. `a` does not depend on n, `b` on m, or `out` on k."""
     epilogue: Expr
+    """It reads the sum in the sum's type, and gives a value of the result's type."""
     extras: tuple[Expr, ...] = ()
     """The loads that the epilogue's other names stand for."""
     accumulates: bool = False
-    """Whether the sum begins with what `out` holds."""
+    """Whether the sum begins with what `out` holds, which must then have the sum's type."""
+    weight_format: WeightFormat | None = None
+    """How a constant `b` is packed. Without one, each schedule packs it to suit its own tile."""
+
+    @cached_property
+    def types(self) -> Types:
+        total = next(each for each in loads(self.epilogue) if each.name == SUM)
+        return Types(self.a.dtype, self.b.dtype, total.dtype, self.out.dtype)
 
     @property
     def roles(self) -> Mapping[str, Axes]:
@@ -39,3 +66,7 @@ class Contraction:
 
     def extent(self, role: str) -> int:
         return math.prod(each.extent for each in self.roles[role])
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(map(self.extent, self.roles))

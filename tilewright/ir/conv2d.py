@@ -1,28 +1,28 @@
 """Convolutions: a contraction whose m and k are several axes each, or if depthwise a loop nest."""
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self, TypeAlias
 
+from .contracting import Contracting
 from .contraction import Contraction
 from .dtypes import DType
 from .errors import SpecError
 from .expr import Expr, axis, cast, reduce
 from .indexing import load
 from .nest import Nest, Stage, axes_for
-from .operand import Operand
-from .workload import Fused, spell_sizes
+from .operand import Operand, Role
+from .workload import spell_sizes
 
 Pair: TypeAlias = tuple[int, int]
 
 LAYOUTS = {"nchw": 1, "nhwc": 1, "nchw4c": 4, "nchw8c": 8, "nchw16c": 16}
-"""With the channels in a block. A blocked array has the shape (N, C / block, H, W, block)."""
+"""Each layout, and the channels in one of its blocks. A blocked array has the shape (N, C / block, H, W, block)."""
 
 
 @dataclass(frozen=True)
-class Conv2d(Fused):
+class Conv2d(Contracting):
     operator: ClassVar[str] = "conv2d"
-    weights: ClassVar[str] = "w"
 
     images: int
     channels: int
@@ -45,6 +45,8 @@ class Conv2d(Fused):
         parts = 1 if self.is_depthwise else self.groups
         if self.channels // parts % self.block or self.filters // parts % self.block:
             raise SpecError(f"layout={self.layout} needs channels and filters in multiples of {self.block * parts}")
+        if self.weight_format and not self.takes_format:
+            raise SpecError("a depthwise convolution has no panels of weights, so it takes no format")
 
     def __str__(self) -> str:
         head = [spell_sizes(self.images, self.channels, *self.size), f"filters={self.filters}"]
@@ -72,6 +74,20 @@ class Conv2d(Fused):
         return is_allowed and is_plain and self.kernel == (3, 3) and min(self.channels, self.filters) >= 8
 
     @property
+    def may_mix_sums(self) -> bool:
+        return self.suits_winograd
+
+    @property
+    def takes_format(self) -> bool:
+        return not self.is_depthwise
+
+    def allowing(self, fast: bool, blas: bool) -> Self:
+        return self if self.is_depthwise else super().allowing(fast, blas)
+
+    def channels_last(self) -> Self | None:
+        return replace(self, layout="nhwc") if self.layout == "nchw" else None
+
+    @property
     def output_size(self) -> tuple[int, ...]:
         padded = (size + before + after for size, before, after in zip(self.size, self.pad, self.pad[2:], strict=False))
         sides = zip(padded, self.kernel, self.stride, self.dilation, strict=True)
@@ -83,7 +99,8 @@ class Conv2d(Fused):
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        w = Operand("w", (self.filters, self.channels // self.groups, *self.kernel), self.dtype, self.const)
+        shape = (self.filters, self.channels // self.groups, *self.kernel)
+        w = Operand("w", shape, self.dtype, self.const, Role.WEIGHTS)
         return (self._images("x", self.channels, self.size, self.dtype), w, *self.extras(self.filters))
 
     @property
@@ -91,9 +108,9 @@ class Conv2d(Fused):
         return self._images("out", self.filters, self.output_size, self.dtype.wide)
 
     def lower(self) -> Contraction | Nest:
-        return self._depthwise() if self.is_depthwise else self._contraction()
+        return self._depthwise() if self.is_depthwise else self.contraction()
 
-    def _contraction(self) -> Contraction:
+    def contraction(self) -> Contraction:
         x, w, *extras = self.inputs
         image, group = axis("image", self.images), axis("group", self.groups)
         row, column = map(axis, ("row", "column"), self.output_size)
@@ -114,6 +131,7 @@ class Conv2d(Fused):
             out=self._at(self.output, image, filter_, row, column),
             epilogue=self.epilogue,
             extras=tuple(self._at(each, image, filter_, row, column) for each in extras),
+            weight_format=self.weight_format,
         )
 
     def _depthwise(self) -> Nest:

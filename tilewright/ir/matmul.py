@@ -3,21 +3,22 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
+from .contracting import Contracting
 from .contraction import Contraction
 from .dtypes import DType
 from .errors import SpecError
 from .expr import Expr, axis
 from .indexing import load
-from .operand import Operand
-from .workload import Fused, spell_sizes
+from .operand import Operand, Role
+from .workload import spell_sizes
 
 _LEAST_HALF = 256
+"""Strassen's algorithm never cuts a side shorter than this."""
 
 
 @dataclass(frozen=True)
-class Matmul(Fused):
+class Matmul(Contracting):
     operator: ClassVar[str] = "matmul"
-    weights: ClassVar[str] = "b"
 
     m: int
     n: int
@@ -32,6 +33,8 @@ class Matmul(Fused):
         super().__post_init__()
         if self.blas and self.dtype.kind != "float":
             raise SpecError(f"option blas needs f32 or f64, not {self.dtype}")
+        if self.blas and self.weight_format:
+            raise SpecError("options blas and format exclude each other, since a library reads weights unpacked")
 
     def __str__(self) -> str:
         head = [spell_sizes(self.m, self.n, self.k), *[f"batch={self.batch}"] * (self.batch > 1)]
@@ -44,8 +47,8 @@ class Matmul(Fused):
     @property
     def inputs(self) -> tuple[Operand, ...]:
         a = self._matrix("a", (self.k, self.m) if self.ta else (self.m, self.k), self.dtype)
-        b = self._matrix("b", (self.n, self.k) if self.tb else (self.k, self.n), self.dtype, self.const)
-        return (a, b, *self.extras(self.n))
+        b = self._matrix("b", (self.n, self.k) if self.tb else (self.k, self.n), self.dtype)
+        return (a, replace(b, constant=self.const, role=Role.WEIGHTS), *self.extras(self.n))
 
     @property
     def output(self) -> Operand:
@@ -57,13 +60,32 @@ class Matmul(Fused):
 
     @property
     def strassen_levels(self) -> list[int]:
-        """How often it may be cut in halves, under `fast`."""
-        sides, is_allowed = (self.m, self.n, self.k), self.fast and self.dtype.kind == "float" and self.batch == 1
-        return [
-            x for x in (1, 2) if is_allowed and all(side % 2**x == 0 and side >> x >= _LEAST_HALF for side in sides)
-        ]
+        """How many times it may be cut in halves, under `fast`."""
+        if not self.fast or self.dtype.kind != "float" or self.batch > 1:
+            return []
+
+        def can_halve(times: int) -> bool:
+            return all(side % 2**times == 0 and side >> times >= _LEAST_HALF for side in (self.m, self.n, self.k))
+
+        return list(filter(can_halve, (1, 2)))
+
+    @property
+    def may_mix_sums(self) -> bool:
+        return bool(self.strassen_levels)
+
+    def allowing(self, fast: bool, blas: bool) -> Self:
+        allowed = super().allowing(fast, blas)
+        return replace(allowed, blas=True, weight_format=None) if blas and self.dtype.kind == "float" else allowed
+
+    def reading_transposed(self, operand: Operand) -> Self | None:
+        if operand.role is Role.WEIGHTS:
+            return replace(self, tb=not self.tb)
+        return replace(self, ta=not self.ta) if operand.role is Role.DATA else None
 
     def lower(self) -> Contraction:
+        return self.contraction()
+
+    def contraction(self) -> Contraction:
         batch, m, n, k = (axis(name, getattr(self, name)) for name in ("batch", "m", "n", "k"))
         a, b, *extras = self.inputs
 
@@ -80,7 +102,8 @@ class Matmul(Fused):
             out=at(self.output, m, n),
             epilogue=self.epilogue,
             extras=tuple(at(each, m, n) for each in extras),
+            weight_format=self.weight_format,
         )
 
-    def _matrix(self, name: str, shape: tuple[int, int], dtype: DType, constant: bool = False) -> Operand:
-        return Operand(name, (self.batch, *shape) if self.batch > 1 else shape, dtype, constant)
+    def _matrix(self, name: str, shape: tuple[int, int], dtype: DType) -> Operand:
+        return Operand(name, (self.batch, *shape) if self.batch > 1 else shape, dtype)

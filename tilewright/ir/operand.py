@@ -2,8 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from enum import Enum
 
 from .dtypes import DType
+
+
+class Role(Enum):
+    """What an operand is for. Code asks for the role, and leaves names to specs and to keyword arguments."""
+
+    DATA = "data"
+    WEIGHTS = "weights"
+    """The second operand of a product. It may be constant, and it comes from memory when the cache is cold."""
+    SCALE = "scale"
+    """A normalisation's factor for each column."""
+    BIAS = "bias"
+    """An input with one value for each column or filter."""
+    RESIDUAL = "residual"
+    """An input with one value for each result."""
 
 
 @dataclass(frozen=True)
@@ -12,6 +27,7 @@ class Operand:
     shape: tuple[int, ...]
     dtype: DType
     constant: bool = False
+    role: Role = Role.DATA
 
     @property
     def size(self) -> int:

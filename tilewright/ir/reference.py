@@ -7,16 +7,17 @@ from functools import singledispatch
 import numpy as np
 
 from .attention import Attention
-from .contraction import SUM
+from .contracting import Contracting
 from .conv2d import Conv2d
 from .custom import Custom
 from .dtypes import BOOL, F32, Array
+from .epilogue import EXTRA_ROLES, SUM
 from .evaluate import Estimate, estimate, estimate_epilogue
 from .loops import Loops
 from .matmul import Matmul
 from .operand import Operand
 from .rows import LayerNorm, Softmax
-from .workload import EXTRA, Fused, Workload
+from .workload import Fused, Workload
 
 ROUNDINGS = 8
 """The error allowed in a sum, in units of the type's epsilon times the sum of the terms' magnitudes."""
@@ -24,8 +25,11 @@ FAST_ROUNDINGS = 64
 """Winograd and Strassen mix the terms of different sums, so theirs counts the largest such sum of the whole result."""
 
 
-def expectation(workload: Workload, inputs: Mapping[str, Array]) -> Estimate:
-    """The result, and the error that rounding explains in each element, for inputs whose signs are random."""
+def expectation(workload: Workload, inputs: Mapping[str, Array], slack: float = 1.0) -> Estimate:
+    """The result, and the error that rounding explains in each element, for inputs whose signs are random.
+
+    `slack` multiplies the error allowed in an operator's sums, before its epilogue.
+    """
     if isinstance(workload, Loops):
         return estimate(workload.nest, inputs)
     if isinstance(workload, Custom):
@@ -33,7 +37,9 @@ def expectation(workload: Workload, inputs: Mapping[str, Array]) -> Estimate:
     values = {name: np.asarray(array).astype(np.float64) for name, array in inputs.items()}
     with np.errstate(all="ignore"):
         result = _operator(workload, values)
-    return _finish(workload, result, values) if isinstance(workload, Fused) else result
+    if not isinstance(workload, Fused):
+        return result
+    return _finish(workload, Estimate(result.value, slack * result.error), values)
 
 
 def reference(workload: Workload, inputs: Mapping[str, Array]) -> Array:
@@ -60,10 +66,10 @@ def sample_inputs(workload: Workload, seed: int = 0) -> dict[str, Array]:
     """Random inputs. No term is near zero, so a skipped one shows, and sums lie where activations bend."""
     rng = np.random.default_rng(seed)
     scales = {"x": 4.0} if isinstance(workload, Softmax) else {"q": 4.0} if isinstance(workload, Attention) else {}
-    if isinstance(workload, Matmul | Conv2d):
+    if isinstance(workload, Contracting):
         scales = {workload.inputs[0].name: 2 / math.sqrt(workload.flops / 2 / workload.output.size)}
     inputs = {operand.name: sample(operand, rng, scales.get(operand.name, 1.0)) for operand in workload.inputs}
-    if isinstance(workload, Matmul | Conv2d) and workload.fast and workload.dtype == F32:
+    if isinstance(workload, Contracting) and workload.fast and workload.dtype == F32:
         # tf32 holds these exactly, so it is held to the same small error as any other instruction.
         inputs |= {x.name: (inputs[x.name].view(np.uint32) >> 13 << 13).view(np.float32) for x in workload.inputs[:2]}
     return inputs
@@ -84,7 +90,7 @@ def sample(operand: Operand, rng: np.random.Generator, scale: float = 1.0) -> Ar
 
 def _finish(workload: Fused, result: Estimate, values: Mapping[str, Array]) -> Estimate:
     dtype = workload.dtype.wide
-    extras = {name: array for name, array in values.items() if EXTRA.fullmatch(name)}
+    extras = {each.name: values[each.name] for each in workload.inputs if each.role in EXTRA_ROLES}
     if isinstance(workload, Conv2d) and workload.layout != "nhwc":
         shape = (-1, 1, 1, workload.block) if workload.block > 1 else (-1, 1, 1)
         extras = {name: array.reshape(shape) if array.ndim == 1 else array for name, array in extras.items()}
@@ -104,13 +110,9 @@ def _operator(workload: Workload, values: Mapping[str, Array]) -> Estimate:
     raise NotImplementedError(workload.operator)
 
 
-def _sums(workload: Fused, product: Callable[[Array, Array], Array], a: Array, b: Array) -> Estimate:
+def _sums(workload: Contracting, product: Callable[[Array, Array], Array], a: Array, b: Array) -> Estimate:
     epsilon = workload.dtype.wide.epsilon
-    if (
-        workload.suits_winograd
-        if isinstance(workload, Conv2d)
-        else isinstance(workload, Matmul) and workload.strassen_levels
-    ):
+    if workload.may_mix_sums:
         return Estimate(product(a, b), FAST_ROUNDINGS * epsilon * np.nanmax(product(np.abs(a), np.abs(b))))
     return Estimate(product(a, b), epsilon and ROUNDINGS * epsilon * product(np.abs(a), np.abs(b)))
 

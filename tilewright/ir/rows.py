@@ -8,7 +8,7 @@ from .errors import SpecError
 from .expr import Expr, apply, axis, cast, reduce
 from .indexing import load
 from .nest import Nest, axes_for
-from .operand import Operand
+from .operand import Operand, Role
 from .workload import Fused, spell_sizes
 
 DEFAULT_EPS = 1e-5
@@ -91,7 +91,9 @@ class LayerNorm(_RowOperator):
     @property
     def inputs(self) -> tuple[Operand, ...]:
         x, *extras = super().inputs
-        own = [Operand(name, (self.columns,), self.dtype.wide, self.const) for name in ("scale", "bias")]
+        own = [
+            Operand(role.value, (self.columns,), self.dtype.wide, self.const, role) for role in (Role.SCALE, Role.BIAS)
+        ]
         return tuple(dict.fromkeys([x, *own, *extras]))
 
     def _plain(self) -> list["LayerNorm"]:

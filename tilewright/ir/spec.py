@@ -1,5 +1,6 @@
 """Reading workload specs: `OP:SIZES[:OPTION]...`."""
 
+import itertools
 import keyword
 import math
 import re
@@ -8,10 +9,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from .attention import Attention
-from .contraction import SUM
+from .contracting import Contracting
 from .conv2d import LAYOUTS, Conv2d, Pair
 from .custom import Custom
 from .dtypes import DTYPES, OPERATOR_DTYPES, DType
+from .epilogue import EXTRA_ROLES, MAX_EXTRAS, SUM, extra
 from .errors import SpecError, quote
 from .expr import Expr, symbol
 from .loops import Loops
@@ -20,13 +22,15 @@ from .nest import Nest, axes_for
 from .notation import parse
 from .operand import Operand
 from .rows import DEFAULT_EPS, LayerNorm, Softmax
-from .workload import ACTIVATIONS, EXTRA, Fused, Workload
+from .weight_format import WeightFormat
+from .workload import ACTIVATIONS, Fused, Workload
 
 MAX_LENGTH = 4000
 MAX_SIZE = 2**31 - 1
 MAX_BYTES = 2**46
 
 F = TypeVar("F", bound=Fused)
+C = TypeVar("C", bound=Contracting)
 
 
 def parse_spec(spec: str) -> Workload:
@@ -111,9 +115,22 @@ class _Options:
             return workload
         if workload.bias or workload.residual or workload.activation:
             raise SpecError("epilogue= replaces bias, residual, relu and gelu; write them into it")
-        text = self.value("epilogue")
-        names = [SUM, "bias", "residual", *(match[0] for match in EXTRA.finditer(text))]
-        return workload.with_epilogue(parse(text, {name: symbol(name, workload.dtype.wide) for name in names}))
+        text, dtype = self.value("epilogue"), workload.dtype.wide
+        known = {SUM: symbol(SUM, dtype)}
+        for role, number in itertools.product(EXTRA_ROLES, range(1, MAX_EXTRAS + 1)):
+            # An error lists the known names, so a numbered one is known only if the text has it.
+            if (each := extra(role, dtype, number)).name in text or number == 1:
+                known[each.name] = each
+        return workload.with_epilogue(parse(text, known))
+
+    def contracting(self, kind: Callable[..., C], *arguments: Any) -> C:
+        """The workload, with the options that products and convolutions share."""
+        workload = self.fused(kind, *arguments)
+        if not self.has("format"):
+            return workload
+        return replace(
+            workload, weight_format=WeightFormat.parse("" if self.is_bare("format") else self.value("format"))
+        )
 
     def rest(self) -> list[str]:
         return [name for name in self._given if name not in self._known]
@@ -139,7 +156,7 @@ def _sizes(text: str, form: str) -> list[int]:
 def _matmul(sizes: str, options: _Options) -> Workload:
     m, n, k = _sizes(sizes, "MxNxK")
     batch = _size(options.value("batch", "1"), "batch")
-    return options.fused(Matmul, m, n, k, batch, *map(options.flag, ("ta", "tb", "blas")))
+    return options.contracting(Matmul, m, n, k, batch, *map(options.flag, ("ta", "tb", "blas")))
 
 
 def _conv2d(sizes: str, options: _Options) -> Workload:
@@ -154,7 +171,7 @@ def _conv2d(sizes: str, options: _Options) -> Workload:
     layout = options.value("layout", "nhwc" if options.flag("nhwc") else "nchw")
     if layout not in LAYOUTS or (options.flag("nhwc") and layout != "nhwc"):
         raise SpecError(f"the layout must be one of {', '.join(LAYOUTS)}, and only one")
-    return options.fused(
+    return options.contracting(
         Conv2d,
         *(images, channels, (height, width), _size(options.value("filters"), "filters")),
         *(pair("kernel"), pair("stride", "1"), tuple(pads * (4 // len(pads))), pair("dilation", "1")),

@@ -1,29 +1,24 @@
 """Workloads: an operator with all its sizes, types and fused steps. `str()` gives the canonical spec."""
 
 import itertools
-import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from .contraction import SUM
 from .dtypes import F32, DType
+from .epilogue import SUM, extra, extras_of
 from .errors import SpecError, quote
 from .expr import Expr, apply, loads, nodes, symbol
 from .functions import REDUCTIONS
 from .indexing import substitute
 from .notation import show
-from .operand import Operand
+from .operand import Operand, Role
 
 ACTIVATIONS = ("relu", "gelu")
-EXTRA = re.compile(r"(bias|residual)[2-9]?")
-"""The names of an epilogue's inputs. A bias has a value for each column or filter, and a residual for each result."""
 
 
 class Workload(ABC):
     operator: ClassVar[str]
-    weights: ClassVar[str | None] = None
-    """The input that comes from memory when the cache is cold."""
 
     @property
     @abstractmethod
@@ -42,8 +37,13 @@ class Workload(ABC):
         """What a generator is given: a contraction, a loop nest, or an attention."""
 
     @property
+    def weights(self) -> str | None:
+        """The name of the input that comes from memory when the cache is cold."""
+        return next((each.name for each in self.inputs if each.role is Role.WEIGHTS), None)
+
+    @property
     def operands(self) -> tuple[Operand, ...]:
-        """In the order in which a kernel takes them."""
+        """The inputs and the output, in the order in which a kernel takes them."""
         return (*self.inputs, self.output)
 
     @property
@@ -82,12 +82,14 @@ class Fused(Workload):
         if self.formula:
             return self.formula
         value = symbol(SUM, self.dtype.wide)
-        for name in ["bias"] * self.bias + ["residual"] * self.residual:
-            value += symbol(name, self.dtype.wide)
+        if self.bias:
+            value += extra(Role.BIAS, self.dtype.wide)
+        if self.residual:
+            value += extra(Role.RESIDUAL, self.dtype.wide)
         return apply(self.activation, value) if self.activation else value
 
     def with_epilogue(self, epilogue: Expr) -> Self:
-        """Spelled with plain options wherever they can."""
+        """The same operator with another epilogue, which is spelled with the plain options if they can express it."""
         if epilogue.dtype != self.dtype.wide:
             raise SpecError(f"the epilogue must give {self.dtype.wide}, not {epilogue.dtype}")
         if any(node.op in (*REDUCTIONS, "axis", "pad") for node in nodes(epilogue)):
@@ -103,7 +105,7 @@ class Fused(Workload):
 
     @property
     def exact(self) -> Self:
-        """With nothing allowed but generated code that rounds as usual."""
+        """The same workload, with nothing allowed but generated code that rounds as usual."""
         return replace(self, fast=False)
 
     def relatives(self) -> list[Self]:
@@ -114,14 +116,15 @@ class Fused(Workload):
         )
 
     def extras(self, columns: int) -> tuple[Operand, ...]:
-        """The epilogue's inputs."""
-        names = sorted({each.name for each in loads(self.epilogue)} - {SUM})
-        return tuple(
-            Operand(name, (columns,), self.dtype.wide, self.const)
-            if name.startswith("bias")
-            else replace(self.output, name=name)
-            for name in names
-        )
+        """The epilogue's inputs, in the order of their names."""
+
+        def whole_array(element: Operand) -> Operand:
+            if element.role is Role.BIAS:
+                return replace(element, shape=(columns,), constant=self.const)
+            return replace(element, shape=self.output.shape)
+
+        elements = sorted((each.operand for each in extras_of(self.epilogue)), key=lambda each: each.name)
+        return tuple(map(whole_array, elements))
 
     def finish(self, result: Expr, extras: tuple[Expr, ...]) -> Expr:
         """The epilogue of `result`, on these loads of its inputs."""
@@ -129,6 +132,7 @@ class Fused(Workload):
         return substitute(self.epilogue, {each: given[each.name] for each in loads(self.epilogue)})
 
     def _plain(self) -> list[Self]:
+        """This operator with each epilogue that the plain options can spell. The first has none."""
         activations = (None, *ACTIVATIONS) if self.dtype.is_real else (None, "relu")
         return [
             replace(self, bias=bias, residual=residual, activation=activation, formula=None)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tilewright.ir.contraction import SUM
+from tilewright.ir.expr import Expr
+from tilewright.ir.operand import Role
 from tilewright.ir.workload import Fused
 from tilewright.schedules.algorithms.bilinear import Table
 from tilewright.schedules.algorithms.plans import Planes, Strassen, TransformedPlan, Winograd
@@ -48,13 +50,12 @@ def _combination(factors: Sequence[float], term: Callable[[int], Value]) -> Valu
     total = term(first) * factors[first]
     for at in rest:
         factor = factors[at]
-        total = (
-            total + term(at)
-            if factor == 1
-            else total - term(at)
-            if factor == -1
-            else term(at).multiply_add(factor, total)
-        )
+        if factor == 1:
+            total += term(at)
+        elif factor == -1:
+            total -= term(at)
+        else:
+            total = term(at).multiply_add(factor, total)
     return total
 
 
@@ -62,12 +63,13 @@ def _finished(frame: Frame, workload: Fused, total: Value, column: Index, positi
     """Apply the epilogue, and store the results from a flat position on."""
     vectors = _vectors(frame, workload)
 
-    def read(name: str) -> Value:
-        return vectors.load(
-            frame.pointer(name, workload.dtype) + (column if name.startswith("bias") else position), count
-        )
+    def read(symbol: Expr) -> Value:
+        if symbol.name == SUM:
+            return total
+        place = column if symbol.operand.role is Role.BIAS else position
+        return vectors.load(frame.pointer(symbol.name, symbol.dtype) + place, count)
 
-    result = evaluate(frame.fn, workload.epilogue, lambda each: total if each.name == SUM else read(each.name))
+    result = evaluate(frame.fn, workload.epilogue, read)
     vectors.store(frame.pointer("out", workload.dtype) + position, result, count)
 
 

@@ -1,27 +1,37 @@
-"""Let a matrix product read a transposed operand where it lies."""
+"""Let a contraction read a transposed operand where it lies, in place of a transposed copy."""
 
-from dataclasses import replace
-from typing import Any
+import math
 
+from tilewright.ir.contracting import Contracting
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.matmul import Matmul
+from tilewright.ir.operand import Operand
 
 from .inlining import as_transpose
+
+_SWAPPED = (0, 2, 1)
 
 
 def absorb_transposes(graph: Graph) -> Graph:
     def absorb(node: Node, _: object) -> Node | None:
-        if not isinstance(workload := node.workload, Matmul):
+        workload = node.workload
+        if not isinstance(workload, Contracting):
             return None
         inputs = list(node.inputs)
-        for place, flag in enumerate(("ta", "tb")):
-            shape = (workload.batch, *workload.inputs[place].shape[-2:])
-            found = as_transpose(inputs[place], shape)
-            if found and [each for each in found[1] if shape[each] > 1] == [
-                each for each in (0, 2, 1) if shape[each] > 1
-            ]:
-                flipped: dict[str, Any] = {flag: not getattr(workload, flag)}
-                workload, inputs[place] = replace(workload, **flipped), found[0].node
+        for place, operand in enumerate(workload.inputs):
+            flipped = workload.reading_transposed(operand)
+            if flipped and (original := _before_swapping(inputs[place], operand)):
+                workload, inputs[place] = flipped, original
         return Node.of(workload, *inputs) if workload is not node.workload else None
 
     return graph.rewrite(absorb)
+
+
+def _before_swapping(node: Node, operand: Operand) -> Node | None:
+    """If a node is a copy of another with the operand's last two axes swapped, that other node."""
+    shape = (math.prod(operand.shape[:-2]), *operand.shape[-2:])
+    if not (found := as_transpose(node, shape)):
+        return None
+    original, order = found
+    # Moving an axis of one element changes nothing, so such axes are left out of the comparison.
+    moved, wanted = ([axis for axis in each if shape[axis] > 1] for each in (order, _SWAPPED))
+    return original.node if moved == wanted else None

@@ -4,12 +4,11 @@ Each convolution is wrapped in transposes. The one after it sinks through the lo
 it meets the one before the next convolution, and both vanish.
 """
 
-from dataclasses import replace
-
-from tilewright.ir.conv2d import Conv2d
+from tilewright.ir.contracting import Contracting
 from tilewright.ir.expr import loads
 from tilewright.ir.formula import Formula, at, loops, node_of
 from tilewright.ir.graph import Graph, Node, Tensor
+from tilewright.ir.operand import Role
 
 from .inlining import inline, is_copy, transposed
 
@@ -20,24 +19,25 @@ def assign_layouts(graph: Graph) -> Graph:
     sinking: set[Node] = set()
 
     def change(node: Node, _: object) -> Node | None:
-        if isinstance(node.workload, Conv2d) and node.workload.layout == "nchw":
-            new = _channels_last(node, node.workload)
+        if isinstance(node.workload, Contracting) and (last := node.workload.channels_last()):
+            new = _wrapped(node, node.workload, last)
         elif sinking.intersection(node.inputs) and (formula := Formula.of(node)):
             new = _sink(formula, [each for each in dict.fromkeys(node.inputs) if each in sinking])
         else:
             return None
-        sinking.update([new] * is_copy(new))
+        if is_copy(new):
+            sinking.add(new)
         return new
 
     return graph.rewrite(change)
 
 
-def _channels_last(node: Node, conv: Conv2d) -> Node:
+def _wrapped(node: Node, first: Contracting, last: Contracting) -> Node:
+    """The node computed by the workload with channels `last`, between transposes of its images."""
     inputs = [
-        transposed(each, operand.shape, _TO_LAST) if len(operand.shape) == 4 and operand.name != "w" else each
-        for operand, each in zip(conv.inputs, node.inputs, strict=True)
+        transposed(each, operand.shape, _TO_LAST) if operand.role in (Role.DATA, Role.RESIDUAL) else each
+        for operand, each in zip(first.inputs, node.inputs, strict=True)
     ]
-    last = replace(conv, layout="nhwc")
     return transposed(Node.of(last, *inputs), last.output.shape, _TO_FIRST)
 
 

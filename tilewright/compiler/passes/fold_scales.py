@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.ir.contraction import SUM
-from tilewright.ir.conv2d import Conv2d
+from tilewright.ir.contracting import Contracting
 from tilewright.ir.dtypes import Array
+from tilewright.ir.epilogue import SUM, extra
 from tilewright.ir.expr import Expr, nodes, symbol
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import substitute
-from tilewright.ir.matmul import Matmul
+from tilewright.ir.operand import Role
 
 from .fold_constants import derived
 from .fuse_epilogues import finished
@@ -23,19 +23,20 @@ def fold_scales(graph: Graph) -> Graph:
 
 def _fold(node: Node) -> Node | None:
     workload = node.workload
-    if not isinstance(workload, Matmul | Conv2d) or not workload.formula or workload.dtype.kind != "float":
+    if not isinstance(workload, Contracting) or not workload.formula or workload.dtype.kind != "float":
         return None
     weights, named, order = node.inputs[1].value, node.named, nodes(workload.formula)
-    columns = workload.n if isinstance(workload, Matmul) else workload.filters
+    if not (columns := workload.weight_columns):
+        return None
     uses = Counter(argument for each in order for argument in each.arguments)
 
     def per_column(term: Expr) -> Array | None:
         if term.op == "constant":
             return np.array(term.detail)
-        return named[term.name].value if term.op == "load" and term.name.startswith("bias") else None
+        return named[term.name].value if term.op == "load" and term.operand.role is Role.BIAS else None
 
     start = last = symbol(SUM, node.dtype)
-    scale, shift = np.ones(columns), np.zeros(columns)
+    scale, shift = np.ones(columns.count), np.zeros(columns.count)
     while weights is not None and uses[last] == 1:
         step = next(each for each in order if last in each.arguments)
         value = per_column(step.arguments[1]) if step.op in ("add", "sub", "mul", "div") else None
@@ -54,15 +55,11 @@ def _fold(node: Node) -> Node | None:
     if weights is None or last is start:
         return None
     if (scale != 1).any():
-        is_by_row = isinstance(workload, Conv2d) or workload.tb
-        shaped = (
-            weights.reshape(-1, columns, workload.k)
-            if isinstance(workload, Matmul) and workload.tb
-            else weights.reshape((columns, -1) if is_by_row else (-1, columns))
-        )
-        factors = (scale[:, None] if is_by_row else scale).astype(weights.dtype)
+        shaped = weights.reshape(-1, columns.count, columns.stride)
+        factors = scale[:, None].astype(weights.dtype)
         scaled = derived(node.inputs[1], (shaped.shape, factors.shape, factors.tobytes()), lambda: shaped * factors)
         node = replace(node, inputs=(node.inputs[0], scaled, *node.inputs[2:]))
-    shifted = start + symbol("bias0", node.dtype) if shift.any() else start
-    extras = named | {"bias0": Node.constant(shift.astype(weights.dtype))}
+    new_bias = extra(Role.BIAS, node.dtype, number=0)  # No other has this number, and `finished` numbers them afresh.
+    shifted = start + new_bias if shift.any() else start
+    extras = named | {new_bias.name: Node.constant(shift.astype(weights.dtype))}
     return finished(node, substitute(workload.formula, {last: shifted}), extras)

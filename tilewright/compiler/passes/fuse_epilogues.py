@@ -1,19 +1,16 @@
 """Apply elementwise steps to a contraction's results while they are still in registers."""
 
-import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 
-from tilewright.ir.contraction import SUM
-from tilewright.ir.conv2d import Conv2d
+from tilewright.ir.contracting import Contracting
+from tilewright.ir.epilogue import MAX_EXTRAS, SUM, extra, extras_of
 from tilewright.ir.expr import Expr, loads, nodes, symbol
 from tilewright.ir.formula import Formula, node_of
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import affine, guards, offset, substitute
 from tilewright.ir.loops import Loops
-from tilewright.ir.matmul import Matmul
-from tilewright.ir.workload import Fused
-
-_MAX_EXTRAS = 9
+from tilewright.ir.operand import Role
 
 
 def fuse_epilogues(graph: Graph) -> Graph:
@@ -26,7 +23,7 @@ def fuse_epilogues(graph: Graph) -> Graph:
 
 def is_open(node: Node) -> bool:
     """Whether it is a contraction with no epilogue yet."""
-    return isinstance(node.workload, Matmul | Conv2d) and node.workload.epilogue.op == "load"
+    return isinstance(node.workload, Contracting) and node.workload.epilogue.op == "load"
 
 
 def contraction_in(node: Node, is_sole: Callable[[Node], bool]) -> tuple[Node, Expr, dict[str, Node]] | None:
@@ -36,32 +33,33 @@ def contraction_in(node: Node, is_sole: Callable[[Node], bool]) -> tuple[Node, E
     for source in reversed(node.inputs):
         workload = source.workload
         fits = (source.size, source.dtype) == (node.size, node.dtype) and is_sole(source)
-        if fits and isinstance(workload, Matmul | Conv2d) and is_open(source):
+        if fits and isinstance(workload, Contracting) and is_open(source):
             formula = Formula.of(node)
             if formula and (found := _epilogue(formula, source, workload)):
                 return source, *found
     return None
 
 
-def finished(source: Node, epilogue: Expr, extras: dict[str, Node]) -> Node:
-    """A contraction with another epilogue, whose inputs are numbered afresh."""
-    assert isinstance(source.workload, Fused)
+def finished(source: Node, epilogue: Expr, extras: Mapping[str, Node]) -> Node:
+    """A contraction with another epilogue. That one's inputs are given by name, and are numbered afresh."""
+    assert isinstance(source.workload, Contracting)
     renamed: dict[Expr, Expr] = {}
     given: dict[str, Node] = {}
-    for each in loads(epilogue):
-        if each.name != SUM:
-            kind = each.name.rstrip("0123456789")
-            count = sum(name.startswith(kind) for name in given)
-            name = f"{kind}{count + 1 if count else ''}"
-            renamed[each], given[name] = symbol(name, each.dtype), extras[each.name]
+    counts = Counter[Role]()
+    for old in extras_of(epilogue):
+        role = old.operand.role
+        counts[role] += 1
+        renamed[old] = new = extra(role, old.dtype, counts[role])
+        given[new.name] = extras[old.name]
     workload = source.workload.with_epilogue(substitute(epilogue, renamed))
     return Node.of(workload, *source.inputs[:2], *(given[each.name] for each in workload.inputs[2:]))
 
 
-def _epilogue(formula: Formula, source: Node, workload: Matmul | Conv2d) -> tuple[Expr, dict[str, Node]] | None:
-    columns = workload.n if isinstance(workload, Matmul) else workload.filters
-    pixels = math.prod(workload.output_size) if isinstance(workload, Conv2d) and workload.layout == "nchw" else 1
-    column = affine(formula.position.expr // pixels % columns)
+def _epilogue(formula: Formula, source: Node, workload: Contracting) -> tuple[Expr, dict[str, Node]] | None:
+    """The formula as an epilogue, if it reads nothing but the source's results, biases and residuals."""
+    if not (columns := workload.result_columns):
+        return None
+    column = affine(formula.position.expr // columns.stride % columns.count)
     symbols: dict[Expr, Expr] = {}
     extras: dict[str, Node] = {}
     for node in nodes(formula.value, children=lambda node: () if node.op == "load" else node.arguments):
@@ -72,11 +70,11 @@ def _epilogue(formula: Formula, source: Node, workload: Matmul | Conv2d) -> tupl
         if node_of(node) is source and formula.is_in_place(node):
             symbols[node] = symbol(SUM, node.dtype)
             continue
-        is_bias = node.operand.size == columns and offset(node) == column
-        if node_of(node) is source or not (is_bias or formula.is_in_place(node)) or len(extras) == _MAX_EXTRAS:
+        is_bias = node.operand.size == columns.count and offset(node) == column
+        if node_of(node) is source or not (is_bias or formula.is_in_place(node)) or len(extras) == MAX_EXTRAS:
             return None
-        name = f"{'bias' if is_bias else 'residual'}{len(extras)}"
-        symbols[node], extras[name] = symbol(name, node.dtype), node_of(node)
+        symbols[node] = named = extra(Role.BIAS if is_bias else Role.RESIDUAL, node.dtype, len(extras) + 1)
+        extras[named.name] = node_of(node)
     return _in_order(substitute(formula.value, symbols)), extras
 
 

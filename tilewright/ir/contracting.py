@@ -1,0 +1,91 @@
+"""What the operators that multiply by weights have in common. Passes work on this, and not on a list of operators."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+from .contraction import Contraction
+from .errors import SpecError
+from .indexing import offset
+from .operand import Operand
+from .weight_format import WeightFormat
+from .workload import Fused
+
+
+@dataclass(frozen=True)
+class Columns:
+    """How a flat array holds a contraction's columns: position `p` belongs to column `p // stride % count`."""
+
+    count: int
+    stride: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contracting(Fused):
+    """An operator that is a contraction. Its inputs are the data, the weights, and then those of its epilogue."""
+
+    weight_format: WeightFormat | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (chosen := self.weight_format):
+            return
+        if not self.const or self.fast:
+            raise SpecError("option format needs const, and excludes fast, whose algorithms pack in their own ways")
+        holds_weights = chosen.element.is_real == self.dtype.is_real and chosen.element.size >= self.dtype.size
+        if not holds_weights or chosen.interleave * chosen.element.size != self.dtype.wide.size:
+            usual = WeightFormat(self.dtype, self.dtype.wide.size // self.dtype.size, chosen.panel)
+            raise SpecError(f"format={chosen} cannot hold {self.dtype} weights; try format={usual}")
+
+    @abstractmethod
+    def contraction(self) -> Contraction: ...
+
+    @property
+    def takes_format(self) -> bool:
+        """Whether its kernels pack constant weights into panels."""
+        return True
+
+    @property
+    def may_mix_sums(self) -> bool:
+        """Whether it allows an algorithm that mixes the terms of different sums, as Winograd's and Strassen's do."""
+        return False
+
+    def allowing(self, fast: bool, blas: bool) -> Self:
+        """The same workload, with those of these options that apply to it."""
+        return replace(self, fast=True, weight_format=None) if fast and self.dtype.kind == "float" else self
+
+    def reading_transposed(self, operand: Operand) -> Self | None:
+        """The same workload on an operand whose last two axes are swapped, if it can read one where it lies."""
+        return None
+
+    def channels_last(self) -> Self | None:
+        """The same workload on images whose channels come last, if its own come first."""
+        return None
+
+    @property
+    def bare(self) -> Self:
+        return self.unformatted.bare if self.weight_format else super().bare
+
+    @property
+    def unformatted(self) -> Self:
+        return replace(self, weight_format=None)
+
+    @property
+    def result_columns(self) -> Columns | None:
+        """Which results share a bias. It is None in a blocked layout, where no single stride tells that."""
+        return self._columns_of("out")
+
+    @property
+    def weight_columns(self) -> Columns | None:
+        """Which weights contribute to the results that share a bias."""
+        return self._columns_of("b")
+
+    def _columns_of(self, operand: str) -> Columns | None:
+        contraction = replace(self.bare, bias=True).contraction()
+        (bias,) = contraction.extras
+        position = offset(getattr(contraction, operand))
+        strides = {position.coefficient(axis) / step for axis, step in offset(bias).terms} or {1}
+        return Columns(bias.operand.size, int(strides.pop())) if len(strides) == 1 else None
+
+    def _spell(self, head: list[str], layouts: dict[str, bool] | None = None) -> str:
+        return super()._spell(head, layouts) + (f":format={self.weight_format}" if self.weight_format else "")
