@@ -18,8 +18,9 @@ from tilewright.measure.worker import Lost, Worker
 from tilewright.schedules.key import Key, Setting
 from tilewright.targets.target import CpuTarget
 
-from .contest import DEFAULT, FAIR_ENVIRONMENT, OURS, Outcome, contest
+from .contest import DEFAULT, OURS, Outcome, contest, fair_environment
 from .device_contest import device_contest
+from .intervals import Speedup, geometric_mean, least_speedup, median_speedup
 from .model_contest import WholeModel, model_contest
 
 ROUNDS = 21
@@ -29,7 +30,7 @@ LIBRARY = "library call"
 
 @dataclass(frozen=True)
 class Comparison:
-    """Times are medians over the rounds."""
+    """One workload beside its peers. Times are medians over the rounds."""
 
     key: Key
     origin: str
@@ -37,10 +38,25 @@ class Comparison:
     default_seconds: float
     peers: Mapping[str, float]
     speedup: float | None
-    """Over the peer against which it is least: the median over the rounds of its time over ours."""
+    """The median over the rounds of the fastest peer's time over ours."""
     peak_gflops: float | None
     """It is only measured on a CPU."""
     versions: Mapping[str, str]
+    speedup_interval: tuple[float, float] | None = None
+    disturbance: str | None = None
+    """What else used the cores while it was timed, if that was enough to matter."""
+    notes: Sequence[str] = ()
+
+    @property
+    def bounded_speedup(self) -> Speedup | None:
+        return Speedup(self.speedup, *self.speedup_interval) if self.speedup and self.speedup_interval else None
+
+    @property
+    def warnings(self) -> list[str]:
+        """Why its figures may mislead."""
+        busy = f"the machine is busy, so these figures cannot be trusted: {self.disturbance}"
+        reasons = [*self.notes, busy] if self.disturbance else self.notes
+        return [f"warning: {self.key.workload}: {reason}" for reason in reasons]
 
     def gflops(self, seconds: float) -> float:
         return gflops(self.key.workload.flops, seconds)
@@ -56,12 +72,14 @@ class Comparison:
             "gflops": self.gflops(self.seconds),
             "peak_gflops": self.peak_gflops,
             "versions": dict(self.versions),
+            "speedup_interval": list(self.speedup_interval) if self.speedup_interval else None,
+            "busy": self.disturbance is not None,
         }
 
 
 def compare(choices: Sequence[Choice], rounds: int = ROUNDS) -> Iterator[Comparison]:
     """Time each choice, in a child process whose libraries are set up for a fair contest."""
-    worker = Worker(FAIR_ENVIRONMENT)
+    worker = Worker(fair_environment())
     try:
         for choice in choices:
             key, target = choice.key, choice.key.setting.target
@@ -86,7 +104,7 @@ def compare(choices: Sequence[Choice], rounds: int = ROUNDS) -> Iterator[Compari
 def compare_model(
     path: str, graph: Graph, choices: Mapping[Workload, Choice], setting: Setting, rounds: int
 ) -> Comparison:
-    """Its origin is that of the kernel with the most work."""
+    """Time a whole model. The comparison takes its origin from the kernel with the most work."""
     if not isinstance(setting.target, CpuTarget):
         raise Error(
             f"a whole model is only compared on a CPU; for its time on {setting.target}, use `tilewright profile`"
@@ -94,7 +112,7 @@ def compare_model(
     flops = sum(node.workload.flops for node in graph.steps if node.workload)
     heaviest = choices[max(choices, key=lambda workload: workload.flops)]
     shapes = {name: tensor.shape for name, tensor in graph.inputs.items()}
-    with closing(Worker(FAIR_ENVIRONMENT)) as worker:
+    with closing(Worker(fair_environment())) as worker:
         worker.submit(600 + rounds * (5 + flops / 1e8), model_contest, path, shapes, choices, setting, rounds)
         outcome = worker.result()
     if isinstance(outcome, Lost):
@@ -103,9 +121,9 @@ def compare_model(
     return _summarise(Key(WholeModel(path, flops), heaviest.key.setting), origin, outcome)
 
 
-def mean_speedup(comparisons: Sequence[Comparison]) -> float | None:
-    speedups = [each.speedup for each in comparisons if each.speedup and each.origin != LIBRARY]
-    return statistics.geometric_mean(speedups) if speedups else None
+def mean_speedup(comparisons: Sequence[Comparison]) -> Speedup | None:
+    speedups = [each.bounded_speedup for each in comparisons if each.bounded_speedup and each.origin != LIBRARY]
+    return geometric_mean(speedups) if speedups else None
 
 
 def peer_versions(comparisons: Sequence[Comparison]) -> dict[str, str]:
@@ -114,7 +132,7 @@ def peer_versions(comparisons: Sequence[Comparison]) -> dict[str, str]:
 
 def name_of_peers(comparisons: Sequence[Comparison]) -> str:
     """What the speed-ups are over."""
-    is_blas = peer_versions(comparisons).keys() <= {"OpenBLAS", "MKL", "BLIS", "cuBLAS"}
+    is_blas = peer_versions(comparisons).keys() <= {"OpenBLAS", "MKL", "BLIS", "AOCL", "cuBLAS"}
     return f"the fastest installed {'BLAS' if is_blas else 'peer'}"
 
 
@@ -127,5 +145,18 @@ def _summarise(key: Key, origin: str, outcome: Outcome) -> Comparison:
         return seconds * relative_time(outcome.samples.get(name, ours), ours)
 
     peers = {name: paired(name) for name in outcome.versions}
-    speedup = min(peers.values()) / seconds if peers else None
-    return Comparison(key, origin, seconds, paired(DEFAULT), peers, speedup, outcome.peak_gflops, outcome.versions)
+    over_each = [median_speedup(outcome.samples[name], ours) for name in peers]
+    speedup = least_speedup(over_each) if peers else None
+    return Comparison(
+        key=key,
+        origin=origin,
+        seconds=seconds,
+        default_seconds=paired(DEFAULT),
+        peers=peers,
+        speedup=speedup.value if speedup else None,
+        speedup_interval=(speedup.low, speedup.high) if speedup else None,
+        peak_gflops=outcome.peak_gflops,
+        versions=outcome.versions,
+        disturbance=outcome.disturbance,
+        notes=outcome.notes,
+    )

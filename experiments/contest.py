@@ -1,7 +1,6 @@
 """One workload's side-by-side timing: our kernels, every peer and the arithmetic peak, in one process.
 
-All get the same number of threads, and take turns in rounds of turning order. Each is checked against the
-reference first. A BLAS also gets our buffers, and is called from our native loop.
+Each contestant is checked against the reference first. All get the same number of threads, and take turns in rounds.
 """
 
 import contextlib
@@ -9,28 +8,28 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import numpy as np
 
 from tilewright.backends.cpu import CpuDevice
 from tilewright.backends.protocols import Artifact, Timer
 from tilewright.backends.verify import Verifier
 from tilewright.codegen.probes import generate_peak, peak_flops
-from tilewright.ir.dtypes import F32, F64, DType
+from tilewright.ir.dtypes import F32, DType
 from tilewright.ir.errors import Error
 from tilewright.ir.matmul import Matmul
-from tilewright.ir.reference import agrees, expectation, sample_inputs
+from tilewright.ir.workload import Workload
 from tilewright.measure.rig import Rig
 from tilewright.measure.timing import Stopwatch, turning_order
-from tilewright.runtime.buffers import address_of, aligned_copy
-from tilewright.runtime.timer import NativeTimer
 from tilewright.schedules.key import Key
 from tilewright.targets.host import host_target
 
-from .peers.blas import peer_kernels
-from .peers.frameworks import Contestant, framework_contestants
+from .disturbance import disturbance, read_counters
+from .peers.blas import blas_contestants
+from .peers.contestant import Contestant
+from .peers.dnnl import loading_environment
+from .peers.frameworks import ONNX_RUNTIME, TORCH, framework_contestants
+from .peers.onednn_peer import onednn_contestants
 
 OURS, DEFAULT, PEAK = "tuned", "default", "peak"
 SAMPLE_SECONDS = 4e-3
@@ -38,29 +37,50 @@ SAMPLE_SECONDS = 4e-3
 # Thread pools keep spinning after a call, some for 0.2 s, and would steal a core from the next contestant.
 # These settings shorten that to a few milliseconds, which still spans the gaps within a library's own loop.
 BRIEF_SPINNING = {"KMP_BLOCKTIME": "3", "OPENBLAS_THREAD_TIMEOUT": "23", "GOMP_SPINCOUNT": "100000"}
-# PyTorch allocates each result. Memory that went back to the system in between would cost it page faults.
-FAIR_ENVIRONMENT = BRIEF_SPINNING | dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 30))
 
 
 @dataclass(frozen=True)
 class Outcome:
     samples: Mapping[str, list[float]]
-    """Seconds a call in each round, for each of our kernels and each library's faster routine."""
+    """The seconds of one call in each round, for each of our kernels and for each peer's fastest way."""
     peak_gflops: float | None
     versions: Mapping[str, str]
+    disturbance: str | None = None
+    """What else used the cores during the rounds, if that was enough to matter."""
+    notes: Sequence[str] = ()
+    """Which peers were left out, and why."""
+
+
+def fair_environment() -> dict[str, str]:
+    """The variables that a process needs from its start to hold a contest."""
+    return {
+        **BRIEF_SPINNING,
+        **loading_environment(),
+        # MKL and AMD's BLAS each bring a copy of one OpenMP runtime, which aborts when it finds another. Each library
+        # is bound to its own copy, and only one runs at a time.
+        "KMP_DUPLICATE_LIB_OK": "TRUE",
+        # PyTorch allocates each result. Memory that went back to the system in between would cost it page faults.
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+        "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
+        "ORT_DISABLE_TELEMETRY": "1",
+    }
 
 
 def contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
-    workload, threads = key.workload, key.setting.threads
     device = CpuDevice(host_target())
-    rig = Rig(key, device)
-    is_blas = isinstance(workload, Matmul) and workload.dtype.kind == "float"
-    peers = list(_blas_contestants(key, rig) if is_blas else framework_contestants(key))
-    if is_blas and workload.inputs[1].constant:
-        peers += framework_contestants(key, only=".ort_peer")  # It packs its weights once, as we do.
-    runs, dtype = [(peer.name, peer.run) for peer in peers], F64 if workload.output.dtype == F64 else F32
-    runs += our_contestants(ours, Verifier(workload, device), rig)
-    return run_rounds(runs, {peer.name: peer.version for peer in peers}, dtype, threads, rounds)
+    rig, notes = Rig(key, device), list[str]()
+    peers = list(_peers(key, rig, notes.append))
+    runs = [(peer.name, peer.run) for peer in peers]
+    runs += our_contestants(ours, Verifier(key.workload, device), rig)
+    versions = {peer.name: peer.version for peer in peers}
+    outcome = run_rounds(runs, versions, peak_type(key.workload), key.setting.threads, rounds)
+    return replace(outcome, notes=list(dict.fromkeys(notes)))
+
+
+def peak_type(workload: Workload) -> DType:
+    """The type whose FMA peak a workload is shown beside."""
+    result = workload.output.dtype
+    return result if result.kind == "float" else F32
 
 
 def our_contestants(ours: Mapping[str, Artifact], verifier: Verifier, rig: Rig) -> Iterator[tuple[str, Timer]]:
@@ -77,16 +97,18 @@ def run_rounds(
     threads: int,
     rounds: int,
 ) -> Outcome:
-    """On the host, beside its arithmetic peak."""
+    """Time the contestants on the host, beside its arithmetic peak, and watch for other work on its cores."""
     device = CpuDevice(host_target())
     probe = device.probe(generate_peak(device.target, dtype, threads), threads)
+    before = read_counters()
     samples = take_turns([*contestants, (PEAK, probe)], threads, rounds)
+    disturbed_by = disturbance(before, read_counters(), threads)
     peak = peak_flops(device.target, dtype, threads) / min(samples.pop(PEAK)) / 1e9
-    return Outcome(samples, peak, versions)
+    return Outcome(samples, peak, versions, disturbed_by)
 
 
 def take_turns(runs: Sequence[tuple[str, Timer]], threads: int, rounds: int) -> dict[str, list[float]]:
-    """Of contestants with one name, the fastest counts."""
+    """Each contestant's time in each round. Of several with one name, the fastest counts."""
 
     def stopwatch(run: Callable[[int], float]) -> Stopwatch:
         _wait_until_quiet(threads)
@@ -107,18 +129,15 @@ def take_turns(runs: Sequence[tuple[str, Timer]], threads: int, rounds: int) -> 
     return fastest
 
 
-def _blas_contestants(key: Key, rig: Rig) -> Iterator[Contestant]:
-    workload = key.workload
-    assert isinstance(workload, Matmul)
-    inputs = {name: aligned_copy(array) for name, array in sample_inputs(workload).items()}
-    expected = expectation(workload, inputs)
-    out = aligned_copy(expected.value.astype(workload.dtype.numpy))
-    for name, version, kernel in peer_kernels(workload, key.setting.threads):
-        out[...] = np.nan
-        NativeTimer(kernel, [[address_of(array) for array in (*inputs.values(), out, out)]])(1)
-        if not agrees(out, expected).all():
-            raise Error(f"{name} {version} gives a wrong result")
-        yield Contestant(name, version, NativeTimer(kernel, rig.arguments(None, offsets=(0,))))
+def _peers(key: Key, rig: Rig, note: Callable[[str], None]) -> Iterator[Contestant]:
+    workload, threads = key.workload, key.setting.threads
+    frameworks = [TORCH, ONNX_RUNTIME]
+    if isinstance(workload, Matmul) and workload.dtype.kind == "float":
+        yield from blas_contestants(workload, threads, rig)
+        # PyTorch would only call one of those. ONNX Runtime packs constant weights once, as we do.
+        frameworks = [ONNX_RUNTIME] if workload.const else []
+    yield from onednn_contestants(workload, threads, rig, note)
+    yield from framework_contestants(key, frameworks)
 
 
 def _wait_until_quiet(threads: int) -> None:

@@ -1,16 +1,13 @@
-"""A whole model's side-by-side timing: with its stored schedules, with the defaults, and in ONNX Runtime."""
+"""A whole model's side-by-side timing: with its stored schedules, with the defaults, and in its peers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib import util
 from pathlib import Path
 from typing import ClassVar
 
-import numpy as np
-
 from tilewright.backends.registry import space_for
 from tilewright.compiler.lookup import Choice
-from tilewright.compiler.model import Model
+from tilewright.compiler.offload import model_for
 from tilewright.compiler.pipeline import optimise
 from tilewright.compiler.program import Program
 from tilewright.frontends.models import open_model
@@ -24,9 +21,8 @@ from tilewright.measure.timing import timed
 from tilewright.schedules.key import Setting
 
 from .contest import DEFAULT, OURS, Outcome, run_rounds
-
-AGREEMENT = 1e-4
-"""Of each result's largest value, in f32."""
+from .peers.contestant import is_near
+from .peers.frameworks import ONNX_RUNTIME, OPENVINO, installed_frameworks
 
 
 @dataclass(frozen=True)
@@ -52,28 +48,35 @@ class WholeModel(Workload):
 def model_contest(
     path: str, shapes: Mapping[str, Sequence[int]], choices: Mapping[Workload, Choice], setting: Setting, rounds: int
 ) -> Outcome:
-    """All are called from Python. ONNX Runtime writes into bound buffers, and is not charged for an idle call."""
+    """All are called from Python. Each peer writes into bound buffers, and is not charged for an idle call."""
     flags = (any(getattr(each, name, False) for each in choices) for name in ("fast", "blas"))
     graph = Allowance(*flags).graph(optimise(open_model(path).graph(shapes)))
     defaults = {
         workload: replace(choice, schedule=space_for(choice.key).default) for workload, choice in choices.items()
     }
-    ours, plain = (Model(Program(graph, each, setting), path) for each in (choices, defaults))
+    ours, plain = (model_for(Program(graph, each, setting), path) for each in (choices, defaults))
     inputs = example_inputs(graph)
     arrays = list(inputs.values())
-    runs, versions = [(OURS, timed(lambda: ours(*arrays))), (DEFAULT, timed(lambda: plain(*arrays)))], {}
-    if path.lower().endswith(".onnx") and util.find_spec("onnxruntime"):
-        from .peers import ort_peer
+    runs = [(OURS, timed(lambda: ours(*arrays))), (DEFAULT, timed(lambda: plain(*arrays)))]
+    results = ours(*arrays)
+    results = results if isinstance(results, tuple) else (results,)
 
-        session, results = ort_peer.session(Path(path), setting.threads), ours(*arrays)
-        for name, own, theirs in zip(
-            graph.outputs, results if isinstance(results, tuple) else [results], session.run(None, inputs), strict=True
-        ):
-            allowed = max(AGREEMENT, 16 * graph.outputs[name].dtype.epsilon) * np.abs(
-                theirs[np.isfinite(theirs)].astype(float)
-            ).max(initial=0)
-            if not np.allclose(own.astype(float), theirs.astype(float), rtol=0, atol=allowed, equal_nan=True):
-                raise Error(f"its output {name} differs from that of {ort_peer.NAME} by over {allowed:.3g}")
-        runs.append((ort_peer.NAME, timed(ort_peer.bound(session, inputs).run, ort_peer.idle(setting.threads))))
-        versions[ort_peer.NAME] = ort_peer.VERSION
-    return run_rounds(runs, versions, F32, setting.threads, rounds)
+    versions: dict[str, str] = {}
+    failures, disagreements = [], []
+    for peer in installed_frameworks([ONNX_RUNTIME, OPENVINO] if path.lower().endswith(".onnx") else []):
+        try:
+            whole = peer.whole_model(Path(path), inputs, setting.threads)
+        except Exception as error:  # The peers' errors share no narrower class.
+            failures.append(f"{peer.NAME} cannot run it, and is left out: {' '.join(str(error).split())[-200:]}")
+            continue
+        pairs = zip(graph.outputs.items(), results, whole.results, strict=True)
+        if wrong := [name for (name, tensor), own, theirs in pairs if not is_near(own, theirs, tensor.dtype)]:
+            disagreements.append(f"its output {wrong[0]} differs from that of {peer.NAME}")
+            continue
+        runs.append((peer.NAME, timed(whole.run, peer.idle(setting.threads))))
+        versions[peer.NAME] = peer.VERSION
+    # A model has no reference but its peers. If one agrees with us, then another that differs is the one at fault.
+    if disagreements and not versions:
+        raise Error("; ".join(disagreements))
+    notes = [*failures, *(f"{each}, which is left out" for each in disagreements)]
+    return replace(run_rounds(runs, versions, F32, setting.threads, rounds), notes=notes)

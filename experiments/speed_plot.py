@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from .bench import Comparison, mean_speedup, name_of_peers, peer_versions
+from .contest import peak_type
 from .style import DEFAULT, INK, PEERS, TUNED, label_of, styled
 
 
@@ -22,10 +23,7 @@ def speed_plot(comparisons: Sequence[Comparison]) -> Figure:
     }
     series = {label: entry for label, entry in series.items() if not np.isnan(entry[1]).all()}
     rows, thickness = np.arange(len(comparisons)), 0.8 / len(series)
-    # The best round of the whole run, for each type: a lower one only shows that the machine was busy.
-    peaks = [
-        max(other.peak_gflops or 0 for other in comparisons if _is_f64(other) == _is_f64(each)) for each in comparisons
-    ]
+    peaks = _peaks(comparisons)
     with styled():
         figure = Figure(figsize=(9, 1.7 + len(rows) * (0.1 + 0.085 * len(series))))
         axes = figure.subplots()
@@ -42,17 +40,28 @@ def speed_plot(comparisons: Sequence[Comparison]) -> Figure:
         operators = dict.fromkeys(each.key.workload.operator for each in comparisons)
         title = f"{', '.join(operators)} on {comparisons[0].key.setting}"
         if mean := mean_speedup(comparisons):
-            title += f"\n{mean:.2f}x {name_of_peers(comparisons)} (geometric mean)"
+            title += f"\n{mean.value:.2f}x {name_of_peers(comparisons)} (geometric mean; interval {mean.interval})"
             margin = axes.secondary_yaxis("right")
-            margin.set_yticks(
-                rows, [f"{each.speedup:.2f}x" if each.speedup else "" for each in comparisons], fontweight="bold"
-            )
+            margin.set_yticks(rows, [_speedup_label(each) for each in comparisons])
             margin.tick_params(length=0)
             margin.spines["right"].set_visible(False)
+        if any(each.disturbance for each in comparisons):
+            title += "\nThe machine was busy, so the marked figures cannot be trusted"
         axes.set_title(title)
         figure.legend(handles=[*bars, *[peak] * any(peaks)], loc="outside lower center", ncols=3)
     return figure
 
 
-def _is_f64(comparison: Comparison) -> bool:
-    return comparison.key.workload.output.dtype.name == "f64"
+def _peaks(comparisons: Sequence[Comparison]) -> list[float]:
+    """For each workload, the best peak that the whole run saw in its type. A lower one only shows a slow moment."""
+    types = [peak_type(each.key.workload) for each in comparisons]
+    best = dict.fromkeys(types, 0.0)
+    for dtype, each in zip(types, comparisons, strict=True):
+        best[dtype] = max(best[dtype], each.peak_gflops or 0)
+    return [best[dtype] for dtype in types]
+
+
+def _speedup_label(comparison: Comparison) -> str:
+    speedup = comparison.bounded_speedup
+    label = f"{speedup.value:.2f}x  ({speedup.interval})" if speedup else ""
+    return f"{label}  busy" if comparison.disturbance else label

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tilewright.backends.registry import device_for
 from tilewright.compiler.lookup import look_up
+from tilewright.compiler.tasks import read_sources
 from tilewright.database.files import database_path
 from tilewright.database.store import Store
 from tilewright.experiments.bench import Comparison, compare, compare_model
 from tilewright.frontends.models import Shapes, is_model, open_model, shapes_for
-from tilewright.frontends.sources import read_sources
 
 from ._compile import Compiler
 from ._tune import usable_keys
@@ -42,4 +42,6 @@ def run_bench(
         comparisons.append(comparison)
         rate = comparison.gflops(comparison.seconds)
         say(f"[{len(comparisons)}/{len(keys) + len(models)}] {comparison.key.workload}: {rate:.1f} GFLOP/s{remark}")
+        for warning in comparison.warnings:
+            say(warning)
     return comparisons

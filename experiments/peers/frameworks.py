@@ -1,21 +1,23 @@
-"""The installed frameworks as peers, for the workloads that no BLAS computes."""
+"""The installed frameworks as peers. They are called from Python, and are not charged for an idle call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module, util
 from typing import Any
 
-import numpy as np
-
+from tilewright.ir.attention import Attention
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import Error
-from tilewright.ir.loops import Loops
 from tilewright.ir.reference import reference, sample_inputs
 from tilewright.ir.workload import Fused
 from tilewright.measure.timing import timed
 from tilewright.schedules.key import Key
 
-_PEERS = {".torch_peer": ("torch",), ".ort_peer": ("onnx", "onnxruntime")}
+from .contestant import Contestant, is_near
+
+TORCH, ONNX_RUNTIME, OPENVINO = ".torch_peer", ".ort_peer", ".openvino_peer"
+_PACKAGES = {TORCH: ("torch",), ONNX_RUNTIME: ("onnx", "onnxruntime"), OPENVINO: ("openvino",)}
+"""What the module of each peer imports."""
 
 
 @dataclass(frozen=True)
@@ -28,28 +30,28 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Contestant:
-    name: str
-    version: str
-    run: Callable[[int], float]
+class WholeRun:
+    """A whole model that is ready to run, with the results that it gave once."""
+
+    run: Callable[[], object]
+    results: Sequence[Array]
 
 
-def installed_frameworks(only: str | None = None) -> list[Any]:
-    names = (name for name, needs in _PEERS.items() if only in (None, name) and all(map(util.find_spec, needs)))
-    return [import_module(name, __package__) for name in names]
+def installed_frameworks(modules: Iterable[str]) -> list[Any]:
+    return [import_module(name, __package__) for name in modules if all(map(util.find_spec, _PACKAGES[name]))]
 
 
-def framework_contestants(key: Key, only: str | None = None) -> Iterator[Contestant]:
-    """A framework keeps its own weights, which cannot be made cold. So a cold key gets none."""
-    workload = key.workload
-    if key.setting.cache == "cold" or isinstance(workload, Loops) or (isinstance(workload, Fused) and workload.formula):
+def framework_contestants(key: Key, modules: Iterable[str]) -> Iterator[Contestant]:
+    """A framework keeps its own weights, which cannot be made cold. So a cold key gets no contestants."""
+    workload, threads = key.workload, key.setting.threads
+    is_named_operator = isinstance(workload, Attention) or (isinstance(workload, Fused) and not workload.formula)
+    if key.setting.cache == "cold" or not is_named_operator or not (peers := installed_frameworks(modules)):
         return
     inputs = sample_inputs(workload)
     expected = reference(workload, inputs)
-    # This only guards against a wrong set-up. They round their results to the inputs' type, and we do not.
-    allowed = max(1e-4, 8 * workload.inputs[0].dtype.epsilon) * np.abs(expected).max()
-    for peer in installed_frameworks(only):
-        for variant in peer.variants(workload, inputs, key.setting.threads):
-            if not (np.abs(variant.read(variant.run()) - expected) <= allowed).all():
+    rounded_to = workload.inputs[0].dtype  # A framework's results have the type of its inputs.
+    for peer in peers:
+        for variant in peer.variants(workload, inputs, threads):
+            if not is_near(variant.read(variant.run()), expected, rounded_to):
                 raise Error(f"{peer.NAME} {peer.VERSION} gives a wrong result")
-            yield Contestant(peer.NAME, peer.VERSION, timed(variant.run, peer.idle(key.setting.threads)))
+            yield Contestant(peer.NAME, peer.VERSION, timed(variant.run, peer.idle(threads)))

@@ -19,7 +19,7 @@ from tilewright.ir.rows import LayerNorm, Softmax
 from tilewright.ir.workload import Fused, Workload
 from tilewright.runtime.buffers import aligned_copy
 
-from .frameworks import Variant
+from .frameworks import Variant, WholeRun
 
 NAME = "ONNX Runtime"
 VERSION = str(onnxruntime.__version__)
@@ -51,6 +51,11 @@ def bound(runner: Any, inputs: Mapping[str, Array], read: Callable[[Array], Arra
     for output, value in zip(runner.get_outputs(), values[len(feeds) :], strict=True):
         binding.bind_ortvalue_output(output.name, value)
     return Variant(lambda: runner.run_with_iobinding(binding) or values, lambda _: read(results[0]))
+
+
+def whole_model(path: Path, inputs: Mapping[str, Array], threads: int) -> WholeRun:
+    runner = session(path, threads)
+    return WholeRun(bound(runner, inputs).run, runner.run(None, inputs))
 
 
 def variants(workload: Workload, inputs: Mapping[str, Array], threads: int) -> Iterator[Variant]:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from tilewright.ir.attention import Attention
 from tilewright.ir.conv2d import Conv2d
-from tilewright.ir.dtypes import BF16, INT8, Array
+from tilewright.ir.dtypes import F32, INT8, Array, DType
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.reference import from_nchw, to_nchw
 from tilewright.ir.rows import LayerNorm, Softmax
@@ -55,7 +55,7 @@ def _products(workload: Matmul, x: Mapping[str, Any]) -> Iterator[Callable[[], A
         yield lambda: _finish(workload, a @ b, x)
     elif workload.batch == 1:
         yield lambda: _finish(workload, torch._int_mm(a, b), x)
-    if workload.const and workload.batch == 1 and workload.dtype == BF16 and _has_bf16():
+    if workload.const and workload.batch == 1 and workload.dtype.kind == "half" and _onednn_has(workload.dtype):
         packed = torch.ops.mkldnn._reorder_linear_weight(b.mT.contiguous(), workload.m)
         yield lambda: _finish(workload, torch.ops.mkldnn._linear_pointwise(a, packed, None, "none", [], ""), x)
 
@@ -71,7 +71,7 @@ def _convolutions(workload: Conv2d, inputs: Mapping[str, Array]) -> Iterator[Cal
     bias = _tensor(inputs["bias"]).to(w.dtype) if workload.bias else None
     shape: Any = ([top, left], list(workload.stride), list(workload.dilation), workload.groups)
     yield lambda: _finish(workload, functional.conv2d(x, w, bias, shape[1], shape[0], *shape[2:]), images)
-    if not torch.backends.mkldnn.is_available() or workload.dtype.name not in ("f32", "bf16" * _has_bf16()):
+    if not _onednn_has(workload.dtype):
         return
     onednn, activation = torch.ops.mkldnn, workload.activation
     packed = onednn._reorder_convolution_weight(w, *shape, list(x.shape)) if workload.const else w
@@ -82,7 +82,7 @@ def _convolutions(workload: Conv2d, inputs: Mapping[str, Array]) -> Iterator[Cal
     elif activation != "gelu":
         fused, residual = onednn._convolution_pointwise.binary, images["residual"].to(w.dtype)
         yield lambda: fused(x, residual, packed, bias, *shape, "add", None, activation, [], None)
-    if workload.const and not workload.residual and workload.dtype.name == "f32":
+    if workload.const and not workload.residual and workload.dtype == F32:
         blocked = x.contiguous().to_mkldnn()
         if workload.channels >= 16:  # The result of a convolution, here the identity, is in the layout that it likes.
             identity = torch.eye(workload.channels)[..., None, None].to_mkldnn()
@@ -97,14 +97,18 @@ def _finish(workload: Fused, y: Any, x: Mapping[str, Any]) -> Any:
     return {"relu": torch.relu_, "gelu": functional.gelu}[workload.activation](y) if workload.activation else y
 
 
-def _has_bf16() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+def _onednn_has(dtype: DType) -> bool:
+    """Whether PyTorch's copy of oneDNN computes in this type on this processor."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    checks = (getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None) for name in (dtype.name, *dtype.aliases))
+    return dtype == F32 or any(check() for check in checks if check)
 
 
 def _tensor(array: Array) -> Any:
-    if array.dtype == BF16.numpy:
-        return torch.tensor(array.astype(np.float32)).bfloat16()
-    return torch.tensor(np.ascontiguousarray(array))
+    """It goes by way of its bytes, since PyTorch takes no array whose type comes from ml_dtypes."""
+    raw = torch.tensor(np.ascontiguousarray(array).view(np.uint8))
+    return raw.view(getattr(torch, array.dtype.name))
 
 
 def _array(y: Any) -> Array:

@@ -1,4 +1,5 @@
 import json
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -41,12 +42,15 @@ def test_bench_checks_and_times_every_peer_on_every_layout(tuned_db, tmp_path):
     for row in rows:
         assert "OpenBLAS" in row["peers"] and row["peak_gflops"] > 0
         assert row["speedup"] == pytest.approx(min(row["peers"].values()) / row["seconds"])
+        low, high = row["speedup_interval"]
+        assert 0 < low <= row["speedup"] <= high
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_bench_prints_a_table_for_two_threads():
     lines = cli("bench", "matmul:96x96x96", "--threads", 2, "--rounds", 2).stdout.splitlines()
-    assert "OpenBLAS" in lines[0] and "geometric mean" in lines[2]
+    assert "OpenBLAS" in lines[0] and "interval" in lines[0]
+    assert re.search(r"x +\d+\.\d\d-\d+\.\d\d", lines[1]) and re.match(r"geometric mean.*interval", lines[2])
 
 
 def test_speedups_come_from_paired_rounds():
@@ -56,7 +60,7 @@ def test_speedups_come_from_paired_rounds():
 
 @pytest.mark.parametrize(("name", "magic"), [("p.svg", b"<?xml"), ("p.PDF", b"%PDF")])
 def test_plots_take_the_format_of_their_name(tmp_path, name, magic):
-    comparison = Comparison(key_of(TUNED[0]), "tuned", 1e-6, 2e-6, {"MKL": 3e-6}, 3.0, 100.0, {"MKL": "1"})
+    comparison = Comparison(key_of(TUNED[0]), "tuned", 1e-6, 2e-6, {"MKL": 3e-6}, 3.0, 100.0, {"MKL": "1"}, (2.9, 3.2))
     save(speed_plot([comparison]), tmp_path / name)
     assert (tmp_path / name).read_bytes().startswith(magic)
 
@@ -108,6 +112,7 @@ def test_other_operators_are_timed_against_the_frameworks(library, tmp_path):
         "attention:1x2x20x16:mask",
         "matmul:32x32x32:int8:const:bias",
     ]
-    others = ["matmul:8x16x32:bf16:tb:const", "loops:8:x=f32[8]:out=-x[i]"]
+    others = ["matmul:8x16x32:bf16:tb:const", "matmul:8x16x32:f16:const", "loops:8:x=f32[8]:out=-x[i]"]
     rows = cli_json("bench", *both, *others, "--threads", 1, "--rounds", 2, "--plot", tmp_path / "p.png")
-    assert [list(row["peers"]) for row in rows] == [["PyTorch", "ONNX Runtime"]] * len(both) + [["PyTorch"], []]
+    frameworks = [[name for name in row["peers"] if name != "onednn"] for row in rows]
+    assert frameworks == [["PyTorch", "ONNX Runtime"]] * len(both) + [["PyTorch"], ["PyTorch"], []]

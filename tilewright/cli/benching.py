@@ -20,7 +20,7 @@ from .options import (
     Target,
     Threads,
 )
-from .output import Columns, note, print_rows, show_factor
+from .output import Columns, Row, note, print_rows, show_factor
 from .pairs import read_shapes
 
 
@@ -39,7 +39,10 @@ def bench(
     blas: Blas = False,
     form: Output = Format.table,
 ) -> None:
-    """Time the stored schedules against the installed peers: BLAS libraries, cuBLAS, PyTorch and ONNX Runtime."""
+    """Time the stored schedules against the installed peers.
+
+    These are oneDNN, OpenBLAS, MKL, AMD's AOCL, BLIS, libxsmm, cuBLAS, PyTorch, ONNX Runtime and OpenVINO.
+    """
     from tilewright._bench import run_bench
     from tilewright._compile import Compiler
     from tilewright.experiments.bench import mean_speedup, name_of_peers, peer_versions
@@ -52,13 +55,14 @@ def bench(
     comparisons = run_bench(sources, read_shapes(shape), compiler, rounds, note)
     rows, peers = [each.row() for each in comparisons], list(peer_versions(comparisons))
     if form is Format.csv:
-        rows = [row | {f"{name}_seconds": row["peers"].get(name) for name in peers} for row in rows]
+        rows = [row | _spreadsheet_cells(row, peers) for row in rows]
     print_rows(rows, form, list(rows[0]), bench_columns(peers))
     if mean := mean_speedup(comparisons):
-        summary = f"geometric mean: {mean:.3f}x {name_of_peers(comparisons)} on {comparisons[0].key.setting}"
+        over = f"{name_of_peers(comparisons)} on {comparisons[0].key.setting}"
+        summary = f"geometric mean: {mean.value:.3f}x {over} (interval {mean.interval})"
         (print if form is Format.table else note)(summary)
     elif not peers:
-        note("no installed peer computes these workloads; MKL, BLIS, PyTorch and ONNX Runtime are used if present")
+        note("no installed peer computes these workloads; `tilewright bench --help` lists those that it uses")
     if plot:
         from tilewright.experiments.speed_plot import speed_plot
         from tilewright.experiments.style import save
@@ -67,13 +71,24 @@ def bench(
         note(f"wrote {plot}")
 
 
+def _spreadsheet_cells(row: Row, peers: Sequence[str]) -> dict[str, float | None]:
+    """The numbers that a row holds in a mapping or a list, each in a cell of its own."""
+    low, high = row["speedup_interval"] or (None, None)
+    times = {f"{name}_seconds": row["peers"].get(name) for name in peers}
+    return times | {"speedup_low": low, "speedup_high": high}
+
+
 def bench_columns(peers: Sequence[str]) -> Columns:
+    from tilewright.experiments.intervals import Speedup
     from tilewright.ir.units import show_seconds
 
     from .tables import show_rate
 
     def peer(name: str) -> Columns:
         return {f">{name}": lambda row: show_rate(row, row["peers"].get(name))}
+
+    def interval(row: Row) -> str:
+        return Speedup(row["speedup"], *row["speedup_interval"]).interval if row["speedup"] else "-"
 
     return {
         "workload": lambda row: row["workload"],
@@ -84,4 +99,6 @@ def bench_columns(peers: Sequence[str]) -> Columns:
         **{heading: cell for name in peers for heading, cell in peer(name).items()},
         ">peak": lambda row: f"{row['peak_gflops']:.1f}" if row["peak_gflops"] else "-",
         ">speedup": lambda row: show_factor(row["speedup"]),
+        ">interval": interval,
+        "": lambda row: "busy" if row["busy"] else "",
     }
