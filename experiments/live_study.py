@@ -14,9 +14,9 @@ from tilewright.backends.protocols import Artifact
 from tilewright.backends.registry import space_for
 from tilewright.compiler.lookup import look_up
 from tilewright.costmodel.prior import NO_PRIOR, shipped_prior
-from tilewright.database.records import Measurement
 from tilewright.database.store import Store
 from tilewright.ir.errors import Error
+from tilewright.measure.measurement import Measurement
 from tilewright.measure.results import Timing
 from tilewright.measure.runner import Runner
 from tilewright.measure.verdict import relative_time

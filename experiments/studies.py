@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 
 from tilewright.backends.registry import backend_for
+from tilewright.compiler.tasks import read_sources
+from tilewright.costmodel.archive import Archive
 from tilewright.costmodel.model import on_one_thread
 from tilewright.costmodel.prior import NO_PRIOR
-from tilewright.database.lessons import Archive
 from tilewright.database.store import Store
-from tilewright.frontends.sources import read_sources
 from tilewright.ir.text import write_file
 from tilewright.measure.runner import Runner
 from tilewright.schedules.key import Key, Setting

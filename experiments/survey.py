@@ -9,12 +9,13 @@ from typing import Annotated
 import typer
 
 from tilewright.costmodel.accuracy import MIN_TRIALS
+from tilewright.costmodel.archive import Archive
 from tilewright.costmodel.prior import FOLDER, Prior, Survey, shipped_prior
 from tilewright.database import queries
-from tilewright.database.lessons import Archive
-from tilewright.database.records import read_knobs, this_machine
+from tilewright.database.records import read_knobs
 from tilewright.database.store import Store
 from tilewright.ir.errors import Error
+from tilewright.measure.measurement import this_machine
 from tilewright.measure.runner import Runner
 from tilewright.schedules.key import Key, Setting
 from tilewright.targets.host import host_target
