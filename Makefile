@@ -8,23 +8,19 @@ DEMO := matmul:128x768x768 matmul:128x3072x768:const:bias:relu matmul:128x128x64
 # Some machines pin OpenBLAS to slow kernels through these variables.
 FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
+LOWEST := out/lowest
 RESULTS := out/benchmarks
 STUDIES := $(BIN)/python -m tilewright.experiments.studies
 SURVEY := $(BIN)/python -m tilewright.experiments.survey
 # Each workload of the prior draws its threads and its target from these. Add --target x86_64-v3 on a newer machine.
 DRAWS ?= --threads 1 --threads 1 --threads 1 --threads 2 --target host
 
-# The first three are plain products, and the rest are small fused layers.
-GPU ?= cuda-sm_90
-GPU_SHAPES := matmul:4096x4096x4096 matmul:4096x4096x4096:bf16 matmul:1024x1024x1024:int8:tb \
-	matmul:128x768x768:const:bias:relu matmul:128x3072x768:const:bias:gelu matmul:16x1536x384:const:bias
-
 # Tests start many interpreters, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-thorough lint benchmarks benchmarks-quick soak studies prior gpu-check
+.PHONY: demo test test-thorough test-lowest lint benchmarks benchmarks-quick soak studies prior gpu-kit gpu-check
 
-demo: .venv/.installed
+demo: .venv/.onednn
 	$(TW) tune $(DEMO) --time 50s --db out/demo.db
 	$(FAIR) $(TW) bench $(DEMO) --db out/demo.db --plot out/demo.png
 
@@ -33,6 +29,10 @@ test: .venv/.dev
 
 test-thorough: .venv/.dev
 	$(BIN)/pytest -n 2 -m thorough
+
+# All tests, in an environment of its own, with each dependency at the lowest version that pyproject.toml allows.
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -n 2
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -59,11 +59,26 @@ benchmarks-quick: .venv/.peers
 soak: .venv/.installed
 	$(BIN)/python benchmarks/campaigns.py soak
 
+# See "Checking it on a GPU" in docs/gpus.md. GPU is a target, by default the newest that the machine runs.
+KIT := .gpu-kit
+GPU_PYTHON ?= 3.12
+GPU_TIME ?= 9m
+OUT ?= out/gpu
+GPU_CHECK = -m tilewright.experiments.gpu_check "$(OUT)" --time $(GPU_TIME) $(if $(GPU),--target $(GPU))
+
+gpu-kit:
+	$(PYTHON) benchmarks/gpu_kit.py $(KIT) --python-version $(GPU_PYTHON)
+
+# With a kit, the check needs no network: it runs on the machine's own Python, with the kit's packages ahead of its own.
+ifneq ($(wildcard $(KIT)/*.whl),)
+gpu-check:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target build/gpu-kit $(KIT)/*.whl
+	PYTHONPATH="$(CURDIR)/build/gpu-kit:$$PYTHONPATH" $(PYTHON) $(GPU_CHECK)
+else
 gpu-check: .venv/.installed
 	$(BIN)/pip install --quiet --no-compile --editable '.[cuda]' nvidia-cublas
-	$(BIN)/python -m tilewright.backends.conformance $(GPU)
-	$(TW) tune $(GPU_SHAPES) --target $(GPU) --time 4m --db out/gpu.db
-	$(TW) bench $(GPU_SHAPES) --target $(GPU) --db out/gpu.db --plot out/gpu.png
+	$(BIN)/python $(GPU_CHECK)
+endif
 
 studies: .venv/.installed
 	$(STUDIES) live out/study benchmarks/cost_model.txt
@@ -83,13 +98,25 @@ prior: .venv/.installed
 	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
+# Where oneDNN has no wheel, the demo goes on without it.
+.venv/.onednn: .venv/.installed
+	$(BIN)/pip install --quiet --no-compile --editable '.[onednn]' && touch $@ || echo "oneDNN is left out"
+
 .venv/.dev: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	touch $@ .venv/.installed
+	touch .venv/.installed .venv/.onednn $@
 
 # Asked for by its version, PyTorch may come as the small build for CPUs.
+# OpenVINO's only dependency besides NumPy is its telemetry, which is left out.
 .venv/.peers: .venv/.dev
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 transformers
-	$(BIN)/pip install --quiet --no-compile --editable '.[mkl]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[mkl,aocl]'
+	$(BIN)/pip install --quiet --no-compile --no-deps openvino
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml .ci/lowest.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) .ci/lowest.py >$(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/constraints.txt --editable '.[dev,torch,aocl]' transformers
 	touch $@
