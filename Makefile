@@ -40,8 +40,9 @@ lint: .venv/.dev
 	$(BIN)/mypy -p tilewright
 
 # A stopped run resumes. SEARCH=1 tunes anew; delete out/benchmarks first, or its trials count.
+# SCALE=0.25 tunes for a quarter as long. An active conda environment's oneDNN is used if it is newer than pip's.
 benchmarks: .venv/.peers
-	$(FAIR) $(BIN)/python benchmarks/run.py $(if $(SEARCH),--search)
+	$(FAIR) $(BIN)/python benchmarks/run.py $(if $(SEARCH),--search) $(if $(SCALE),--scale $(SCALE))
 	$(FAIR) $(BIN)/python benchmarks/narrow_types.py $(RESULTS)/tuning.db
 	$(FAIR) $(BIN)/python benchmarks/frameworks.py $(RESULTS)/tuning.db
 	$(BIN)/python benchmarks/compiling.py $(RESULTS)/minilm.onnx $(RESULTS)/tuning.db

@@ -1,123 +1,219 @@
-"""Times every published row against its peers, and prints the table of docs/performance.md.
+"""Times every published row against its peers, and prints the tables of docs/performance.md.
 
-It starts from the winners in winners.jsonl, and only tunes what has none for this machine. A stopped run resumes.
+It starts from the winners in winners.jsonl, and tunes only the rows that lack winners for this machine. A stopped run
+resumes, and whatever was timed while the machine was busy is timed again.
 """
 
 import argparse
+import contextlib
+import io
 import json
+import math
 import statistics
 import subprocess
 import sys
+import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from tilewright.cli.main import app
+from tilewright.experiments.bench import Comparison
+from tilewright.experiments.intervals import Speedup, geometric_mean
+from tilewright.experiments.speed_plot import speed_plot
+from tilewright.experiments.style import save
+from tilewright.ir.spec import parse_spec
+from tilewright.schedules.key import Key, Setting
 
 HERE = Path(__file__).parent
 FOLDER = Path("out/benchmarks")
 WINNERS, DB = HERE / "winners.jsonl", FOLDER / "tuning.db"
-PEERS = {
-    "BLAS": {"OpenBLAS", "MKL", "BLIS"},
-    "libxsmm": {"libxsmm"},
-    "ONNX Runtime": {"ONNX Runtime"},
-    "PyTorch or ONNX Runtime": {"PyTorch", "ONNX Runtime"},
-}
+ATTEMPTS = 3
+"""How often one run times a workload at most, if the machine is busy each time."""
+
+Result = dict[str, Any]
+"""One workload's row of `tilewright bench --format json`."""
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
     source: str
-    """With its flags."""
-    budget: str = "--trials 32"
-    peers: tuple[str, ...] = ("BLAS",)
+    flags: str = ""
+    trials: int = 0
+    seconds: int = 0
+    """The tuning budget is so many trials for each shape, or so many seconds in all. With neither, it is not tuned."""
     threads: tuple[int, ...] = (1, 2)
+    rounds: int = 21
+
+    @property
+    def is_model(self) -> bool:
+        return self.source.endswith(".onnx")
+
+    def budget(self, scale: float) -> list[str]:
+        trials, seconds = math.ceil(scale * self.trials), math.ceil(scale * self.seconds)
+        return ["--trials", str(trials)] if trials else ["--time", f"{seconds}s"] if seconds else []
 
 
-def model(name: str, file: str, seconds: int, flags: str = "", threads: tuple[int, ...] = (1, 2)) -> Row:
-    budget = f"--time {seconds}s" if seconds else ""
-    return Row(name, f"{FOLDER}/{file}.onnx {flags}", budget, ("ONNX Runtime",), threads)
+def model_file(name: str) -> str:
+    return str(FOLDER / f"{name}.onnx")
 
 
+README_ROWS = [
+    Row("paper", "suite:paper", trials=32),
+    Row("skinny", "suite:skinny", trials=64),
+    Row("small", "suite:small", trials=192, threads=(1,)),
+    Row("minilm-128", model_file("minilm"), "--shape input_ids=1x128", seconds=35),
+    Row("resnet18", model_file("resnet18"), seconds=50),
+    Row("resnet18-fast", model_file("resnet18"), "--fast", seconds=70),
+]
 ROWS = [
-    Row("small", "suite:small", "--trials 192", ("BLAS", "libxsmm"), (1,)),
-    Row("skinny", "suite:skinny", "--trials 64"),
-    Row("odd", "suite:odd"),
-    Row("square", "suite:square"),
-    Row("paper", "suite:paper"),
-    Row("paper-layers", "suite:paper-layers", peers=("BLAS", "ONNX Runtime")),
-    Row("unseen", str(HERE / "unseen.txt")),
-    Row("4096-fast", "matmul:4096x4096x4096:fast --rounds=5", "--trials 8", threads=(1,)),
+    *README_ROWS,
+    Row("paper-layers", "suite:paper-layers", trials=32),
+    Row("odd", "suite:odd", trials=32),
+    Row("square", "suite:square", trials=32),
+    Row("unseen", str(HERE / "unseen.txt"), trials=32),
     *(
-        Row(suite, f"suite:{suite}", "--trials 24", ("PyTorch or ONNX Runtime",), (1,))
+        Row(suite, f"suite:{suite}", trials=24, threads=(1,))
         for suite in ("resnet50", "depthwise", "softmax", "layernorm", "attention")
     ),
-    model("mlp", "mlp", 40),
-    model("minilm-128", "minilm", 35, "--shape input_ids=1x128"),
-    model("minilm-16", "minilm", 35, "--shape input_ids=1x16"),
-    model("resnet18", "resnet18", 50),
-    model("resnet18-fast", "resnet18", 70, "--fast"),
-    model("mobilenet-v2", "mobilenet_v2", 50),
-    model("distilgpt2", "distilgpt2", 0, "--rounds=7", (2,)),
-    model("vit-base", "vit", 0, "--rounds=7", (2,)),
+    Row("mlp", model_file("mlp"), seconds=40),
+    Row("minilm-16", model_file("minilm"), "--shape input_ids=1x16", seconds=35),
+    Row("mobilenet-v2", model_file("mobilenet_v2"), seconds=50),
+    Row("distilgpt2", model_file("distilgpt2"), threads=(2,), rounds=7),
+    Row("vit-base", model_file("vit"), threads=(2,), rounds=7),
+    Row("4096-fast", "matmul:4096x4096x4096:fast", trials=8, threads=(1,), rounds=6),
 ]
-QUICK = ("small", "odd", "minilm-16")
+GROUPS = {"readme": [row.name for row in README_ROWS], "quick": ["small", "odd", "minilm-16"]}
 
 
 def tilewright(*arguments: object) -> str:
-    command = [sys.executable, "-Pm", "tilewright", *map(str, arguments), "--db", str(DB)]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    """Run a command in this process, so that the libraries are imported only once. It gives what was printed."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        if status := app([*map(str, arguments), "--db", str(DB)], standalone_mode=False):
+            sys.exit(status)
+    return printed.getvalue()
 
 
-def measure(row: Row, threads: int, searches: bool) -> list[dict]:
-    stem = f"{FOLDER}/{row.name}-{threads}"
-    if not (result := Path(f"{stem}.json")).exists():
-        if ".onnx" in row.source:
-            subprocess.run([sys.executable, HERE / "networks.py", FOLDER, Path(row.source.split()[0]).stem], check=True)
-        source = [each for each in row.source.split() if not each.startswith("--rounds")]
-        wanted = {each["workload"] for each in json.loads(tilewright("tasks", *source, "--format", "json"))}
-        stored = (
-            json.loads(tilewright("best", "--target", "host", "--threads", threads, "--format", "json"))
-            if DB.exists()
-            else []
+def rows_of(*arguments: object) -> list[dict[str, Any]]:
+    return json.loads(tilewright(*arguments, "--format", "json"))
+
+
+def tune(row: Row, threads: int, scale: float, searches: bool) -> None:
+    if not (budget := row.budget(scale)):
+        return
+    source = [row.source, *row.flags.split()]
+    winners = rows_of("best", "--target", "host", "--threads", threads) if DB.exists() else []
+    wanted = {task["workload"] for task in rows_of("tasks", *source)}
+    missing = wanted - {winner["workload"] for winner in winners if not winner["stale"]}
+    unfinished = FOLDER / f"{row.name}-{threads}.tuning"
+    if missing or searches or unfinished.exists():
+        unfinished.touch()
+        tilewright("tune", *source, *budget, "--threads", threads, "--quiet")
+        unfinished.unlink()
+
+
+def measure(row: Row, threads: int, scale: float, searches: bool) -> list[Result]:
+    def bench(*sources: str) -> list[Result]:
+        return rows_of("bench", *sources, *row.flags.split(), "--threads", threads, "--rounds", row.rounds)
+
+    if row.is_model and not Path(row.source).exists():
+        subprocess.run([sys.executable, HERE / "networks.py", FOLDER, Path(row.source).stem], check=True)
+    stored = FOLDER / f"{row.name}-{threads}.json"
+    if not stored.exists():
+        start = time.monotonic()
+        tune(row, threads, scale, searches)
+        tuned = time.monotonic()
+        stored.write_text(json.dumps(bench(row.source)))
+        print(
+            f"{stored.stem}: {tuned - start:.0f} s to tune, {time.monotonic() - tuned:.0f} s to time", file=sys.stderr
         )
-        unfinished = Path(f"{stem}.tuning")
-        if row.budget and (unfinished.exists() or wanted - {each["workload"] for each in stored} or searches):
-            unfinished.touch()
-            tilewright("tune", *source, *row.budget.split(), "--threads", threads, "--quiet")
-            unfinished.unlink()
-        flags = ["--threads", threads, "--format", "json", "--plot", f"{stem}.png"]
-        result.write_text(tilewright("bench", *row.source.split(), *flags))
-    return json.loads(result.read_text())
+    results = {result["workload"]: result for result in json.loads(stored.read_text())}
+    for _ in range(ATTEMPTS - 1):
+        if disturbed := [workload for workload, result in results.items() if result["busy"]]:
+            results |= {result["workload"]: result for result in bench(*disturbed)}
+            stored.write_text(json.dumps(list(results.values())))
+    if not row.is_model:
+        save(speed_plot([comparison_of(result) for result in results.values()]), stored.with_suffix(".png"))
+    return list(results.values())
 
 
-def cells(results: list[dict], peers: set[str]) -> str:
-    """The geometric mean, the worst case, the mean with default schedules, and the share of the peak."""
-    timed = [(x, min(times)) for x in results if (times := [x["peers"][name] for name in peers & x["peers"].keys()])]
+def comparison_of(result: Result) -> Comparison:
+    key = Key(parse_spec(result["workload"]), Setting.resolve(result["target"], result["threads"]))
+    names = ("origin", "seconds", "default_seconds", "peers", "speedup", "speedup_interval", "peak_gflops", "versions")
+    return Comparison(key, **{name: result[name] for name in names}, disturbance="busy" if result["busy"] else None)
+
+
+def summary(results: list[Result]) -> dict[str, str]:
+    """A row's cells in the table over the fastest peer."""
+    timed = [result for result in results if result["peers"]]
     if not timed:
-        return "no peer | | |"
-    tuned, untuned = ([best / x[field] for x, best in timed] for field in ("seconds", "default_seconds"))
-    peak = statistics.geometric_mean(x["gflops"] / x["peak_gflops"] for x in results)
-    worst = f"{min(tuned):.2f}" * (len(tuned) > 1)
-    return (
-        f"**{statistics.geometric_mean(tuned):.2f}** | {worst} | {statistics.geometric_mean(untuned):.2f} | {peak:.0%}"
-    )
+        return {"Speed": "no peer"}
+    mean = geometric_mean([Speedup(x["speedup"], *x["speedup_interval"]) for x in timed])
+    untuned = statistics.geometric_mean(min(x["peers"].values()) / x["default_seconds"] for x in timed)
+    share_of_peak = statistics.geometric_mean(x["gflops"] / x["peak_gflops"] for x in timed)
+    wins = Counter(min(x["peers"], key=x["peers"].get) for x in timed)
+    is_suite = len(timed) > 1
+    return {
+        "Speed": f"**{mean.value:.2f}**" + (" (busy)" if any(x["busy"] for x in timed) else ""),
+        "Interval": mean.interval,
+        "Worst": f"{min(x['speedup'] for x in timed):.2f}" if is_suite else "",
+        "Untuned": f"{untuned:.2f}",
+        "Of peak": f"{share_of_peak:.0%}",
+        "Fastest peer": ", ".join(f"{name} ({count})" if is_suite else name for name, count in wins.most_common()),
+    }
 
 
-if __name__ == "__main__":
+def over_each_peer(results: list[Result]) -> dict[str, str]:
+    """A row's cells in the table of single peers. A peer's mean counts the workloads that it computes."""
+    cells = {}
+    for name in dict.fromkeys(name for result in results for name in result["peers"]):
+        speedups = [x["peers"][name] / x["seconds"] for x in results if name in x["peers"]]
+        cells[name] = f"{statistics.geometric_mean(speedups):.2f}"
+    return cells
+
+
+def markdown_table(lines: list[dict[str, str]]) -> str:
+    headings = list(dict.fromkeys(heading for line in lines for heading in line))
+    cells = [headings, ["---"] * len(headings), *([line.get(heading, "") for heading in headings] for line in lines)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells)
+
+
+def report(measured: dict[tuple[str, int], list[Result]]) -> str:
+    tables = [
+        markdown_table(
+            [{"Work": f"`{name}`", "Threads": str(n), **cells(each)} for (name, n), each in measured.items()]
+        )
+        for cells in (summary, over_each_peer)
+    ]
+    versions = {name: text for results in measured.values() for x in results for name, text in x["versions"].items()}
+    return "\n".join([*tables, f"Peers: {'; '.join(f'{name} {text}' for name, text in versions.items())}\n"])
+
+
+def main() -> None:
+    known = [*(row.name for row in ROWS), *GROUPS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"some of {', '.join(row.name for row in ROWS)}; or quick")
-    parser.add_argument("--search", action="store_true", help="tune anew, and not start from winners.jsonl")
+    parser.add_argument("rows", nargs="*", help=f"some of {', '.join(known)}")
+    parser.add_argument("--search", action="store_true", help="tune anew, without starting from winners.jsonl")
+    parser.add_argument("--scale", type=float, default=1, help="a factor for every tuning budget; 0 tunes nothing")
     options = parser.parse_args()
-    names = QUICK if options.rows == ["quick"] else options.rows
+    if unknown := set(options.rows) - set(known):
+        parser.error(f"there is no row {unknown.pop()}")
+    names = [name for each in options.rows for name in GROUPS.get(each, [each])] or known
+
     FOLDER.mkdir(parents=True, exist_ok=True)
     if not options.search and WINNERS.exists():
         tilewright("db", "merge", WINNERS)
-    print(
-        "| Work | Over | 1 thread | Worst | Untuned | Of peak | 2 threads | Worst | Untuned | Of peak |",
-        "|---" * 10 + "|",
-        sep="\n",
-    )
-    for row in (each for each in ROWS if not names or each.name in names):
-        results = {threads: measure(row, threads, options.search) for threads in row.threads}
-        for peer in row.peers:
-            both = (cells(results[threads], PEERS[peer]) if threads in results else " | | |" for threads in (1, 2))
-            print(f"| `{row.name}` | {peer} | {' | '.join(both)} |", flush=True)
+    measured = {}
+    for row in (each for each in ROWS if each.name in names):
+        for threads in row.threads:
+            measured[row.name, threads] = measure(row, threads, options.scale, options.search)
+            (FOLDER / "tables.md").write_text(report(measured))  # A run that is stopped leaves what it has so far.
+    print(report(measured), end="")
+    if any(result["busy"] for results in measured.values() for result in results):
+        sys.exit("the machine was busy for the marked rows; the same command times them again")
+
+
+if __name__ == "__main__":
+    main()
