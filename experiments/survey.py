@@ -19,6 +19,7 @@ from tilewright.measure.measurement import this_machine
 from tilewright.measure.runner import Runner
 from tilewright.schedules.key import Key, Setting
 from tilewright.targets.host import host_target
+from tilewright.targets.target import CpuTarget
 from tilewright.tuner.experience import Experience
 from tilewright.tuner.standing import Standing
 from tilewright.tuner.task import Task
@@ -80,9 +81,12 @@ def fit(databases: Annotated[list[Path] | None, typer.Argument()] = None, folder
 
 def _surveys(path: Path) -> list[Survey]:
     with Store.for_reading(path) as store:
-        if any(read_knobs(text).get("target") != host_target().name for text in queries.machines(store).values()):
+        shelves = list(Archive(store).shelves())
+        hosts = {read_knobs(text).get("target") for text in queries.machines(store).values()}
+        # A CPU's caches are read from the host, whereas a GPU's are a part of its target.
+        if hosts - {host_target().name} and any(isinstance(x.key.setting.target, CpuTarget) for x in shelves):
             raise Error(f"{path} was measured on another processor, whose caches are not known here; fit it there")
-        timed = [(shelf.key, shelf.take(store, shelf.stored)) for shelf in Archive(store).shelves()]
+        timed = [(shelf.key, shelf.take(store, shelf.stored)) for shelf in shelves]
     return [Survey.of(key, _processor(key), times) for key, times in timed if len(times) >= MIN_TRIALS]
 
 
