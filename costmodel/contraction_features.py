@@ -9,7 +9,7 @@ from math import gcd, log2, prod
 from tilewright.ir.expr import operations
 from tilewright.schedules.contraction.estimate import core_cycles, has_scattered_rows, staging_cycles
 from tilewright.schedules.contraction.lookahead import stretch
-from tilewright.schedules.contraction.plan import Plan, Source, registers_needed
+from tilewright.schedules.contraction.plan import PanelSource, Plan, registers_needed
 from tilewright.schedules.layout import Layout, ceil_div
 from tilewright.targets.target import CACHE_LINE
 
@@ -50,7 +50,7 @@ def contraction_features(plan: Plan, cold: bool) -> dict[str, float]:
     beyond_l2 = traffic("traffic beyond L2") + result_traffic * _misses(waiting, caches.l2)
     bounds = (core, traffic("traffic beyond L1") / 40, beyond_l2 / 16)
     estimate = sum(bound**3 for bound in bounds) ** (1 / 3)
-    staging, group = staging_cycles(plan.product) / at_peak, plan.instruction.group(plan.product.source)
+    staging, group = staging_cycles(plan.product) / at_peak, plan.instruction.group(plan.product.dtype)
     hand_over = _HAND_OVER * (schedule.threads > 1) / (at_peak * plan.batch.extent)
     return {
         "estimated speed": log2(group) - log2((estimate + staging) * busiest + hand_over),
@@ -107,7 +107,7 @@ def contraction_features(plan: Plan, cold: bool) -> dict[str, float]:
     }
 
 
-def _operand(plan: Plan, source: Source, other: Source, peak: int, cold: bool) -> dict[str, float]:
+def _operand(plan: Plan, source: PanelSource, other: PanelSource, peak: int, cold: bool) -> dict[str, float]:
     caches, size, depth, axis = plan.target.caches, plan.product.dtype.size, plan.k.block_size, source.axis
     whole, across = plan.product.nbytes(source.access), min(other.axis.share, other.axis.extent)
     distinct = whole / (axis.extent * plan.k.extent * size)  # Under 1 where windows overlap.

@@ -1,6 +1,7 @@
 """Layouts: how an operand's panels lie in memory, whether packed or read in place."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -27,6 +28,10 @@ class Layout:
     depth_stride: int
     padded: bool = False
     """Whether zeros fill each partial vector, so that reading it needs no mask."""
+
+    def line_offset(self, line: Any) -> Any:
+        """Where a line begins. It is a Python integer or a value in generated code."""
+        return line // self.width * self.panel_stride + line % self.width * self.line_stride
 
     @staticmethod
     def in_place(width: int, batch_stride: int, line_stride: int, depth_stride: int) -> "Layout":

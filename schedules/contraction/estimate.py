@@ -32,7 +32,7 @@ def core_cycles(product: Product, instruction: Instruction, microkernel: str, ro
     if is_dot:  # Both operands are loaded as vectors, which straddle cache lines in most callers' arrays.
         load_cycles *= 1 + instruction.bits / 1024
     transposes = not is_dot and not product.is_dense(product.out, column_axis)
-    rounds = 1 if instruction.intrinsic else instruction.group(product.source)
+    rounds = 1 if instruction.intrinsic else instruction.group(product.dtype)
 
     cycles = 0.0
     for tile_rows, row_tiles in _tiles(extents[row_axis], rows):
@@ -58,7 +58,7 @@ def core_cycles(product: Product, instruction: Instruction, microkernel: str, ro
 
 
 def staging_cycles(product: Product) -> float:
-    """For one batch."""
+    """The cycles that the staged copies of one batch take."""
     nbytes = sum(stage.copy.nbytes + stage.source.nbytes for stage in product.stages if not stage.copy.constant)
     return nbytes / 2 / _STAGED_BYTES_PER_CYCLE / product.extents["batch"]
 

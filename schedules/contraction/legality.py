@@ -5,8 +5,8 @@ from tilewright.ir.errors import ScheduleError
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import CpuTarget
 
-from .plan import Plan, must_pack, registers_needed
-from .product import product_of
+from .plan import Plan, fits_panels, must_pack, registers_needed
+from .product import product_of, word_format
 from .schedule import ORDERS, PACKINGS, VECTOR_AXES, Schedule
 
 MAX_UNROLL = 16
@@ -28,9 +28,9 @@ def legal_plan(contraction: Contraction, schedule: Schedule, target: CpuTarget) 
     require(1 <= schedule.unroll <= MAX_UNROLL, f"unroll must be from 1 to {MAX_UNROLL}")
     require(0 <= schedule.prefetch_steps <= MAX_PREFETCH_STEPS, "the prefetch distance is out of range")
     require(schedule.threads <= MAX_THREADS, f"more than {MAX_THREADS} threads")
-    widths = target.instructions(contraction.a.dtype).get(schedule.instruction, {})
+    widths = target.instructions(contraction.types).get(schedule.instruction, {})
     require(bool(widths), "no such instruction for this type")
-    require(schedule.lanes * contraction.out.dtype.bits in widths, "no vectors of that width")
+    require(schedule.lanes * contraction.types.sum.bits in widths, "no vectors of that width")
 
     product = product_of(contraction, widths[max(widths)])
     plan = Plan(product, schedule, target)
@@ -51,6 +51,10 @@ def legal_plan(contraction: Contraction, schedule: Schedule, target: CpuTarget) 
     )
     if schedule.microkernel == "pairs-n":
         require(plan.row_source.layout.depth_stride == 1, "the two steps of a pair must lie side by side in a")
+    if wanted := contraction.weight_format:
+        is_read = plan.weight_format == wanted == word_format(plan.instruction, product.types, wanted.panel)
+        require(is_read, f"it does not read weights in the format {wanted}")
+        require(fits_panels(schedule.tile_n, schedule.lanes, wanted.panel), "the tile does not fit the panels")
     for axis in plan.axes.values():
         require(axis.block % axis.tile == 0, f"a block along {axis.name} is not whole tiles")
         require(axis.threads <= axis.tiles, f"a thread along {axis.name} has no work")

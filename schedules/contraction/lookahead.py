@@ -7,7 +7,7 @@ chosen so that the work ends with the block: faster would stall the core, and sl
 from dataclasses import dataclass
 
 from ..layout import ceil_div
-from .plan import Plan, Source
+from .plan import PanelSource, Plan
 
 LINES_PER_PAUSE = 4
 """More misses at once than this hold up the microkernel's own loads."""
@@ -30,10 +30,11 @@ class Lookahead:
         return self.runs * self.run_pieces
 
 
-def lookahead(plan: Plan, source: Source) -> Lookahead:
+def lookahead(plan: Plan, source: PanelSource) -> Lookahead:
     layout, lines, depth = source.home, source.axis.block_size, plan.k.block_size
     if source.packing == "once" and layout.line_stride == 1:
-        runs, stride, length = source.axis.block_tiles, layout.panel_stride, depth * layout.width
+        panels = ceil_div(source.axis.block_tiles * source.axis.tile, layout.width)
+        runs, stride, length = panels, layout.panel_stride, depth * layout.width
     elif layout.depth_stride == 1 and source.packing != "ahead":
         runs, stride, length = lines, layout.line_stride, depth
     else:
@@ -53,6 +54,6 @@ def stretch(plan: Plan) -> int | None:
     return max(1, min(longest, plan.k.block_size) // iteration) * iteration
 
 
-def pieces_per_pause(plan: Plan, source: Source, steps: int) -> int:
+def pieces_per_pause(plan: Plan, source: PanelSource, steps: int) -> int:
     pauses = plan.tiles_per_block(source) * ceil_div(plan.k.block_size, steps)
     return ceil_div(lookahead(plan, source).pieces, pauses)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.ir.operand import Operand
+from tilewright.ir.weight_format import WeightFormat
 from tilewright.targets.instructions import Instruction
 from tilewright.targets.target import CACHE_LINE, CpuTarget
 
 from ..layout import Layout, PanelPacking, ceil_div, round_up
 from ..storage import Packing, Storage
-from .product import Access, Product
+from .product import Access, Product, word_format
 from .schedule import VECTOR_AXES, Schedule
 
 
@@ -31,8 +32,8 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Source:
-    """How the microkernel gets at `a` or `b`."""
+class PanelSource:
+    """Where the microkernel gets the panels of `a` or `b`: from the operand itself, or from a packed copy."""
 
     access: Access
     axis: Axis
@@ -49,7 +50,7 @@ class Source:
 
     @property
     def batches(self) -> int:
-        """How many it has of its own. A convolution's weights repeat for each image."""
+        """How many different matrices it has. A convolution's weights repeat for each image."""
         return self.access.run("batch") if "batch" in self.access.digits else 1
 
     @property
@@ -81,7 +82,7 @@ class Scratch:
     """Offsets, in words from the start of the scratch."""
 
     offsets: Mapping[str, int]
-    """Of each packed operand, and of the partial sums of a split k under the result's name."""
+    """The offset of each packed operand, and under the result's name that of the unfinished sums."""
     thread_stride: int
     """From one thread's packed blocks to the next thread's."""
     nbytes: int
@@ -114,6 +115,12 @@ def holds_rows(rows: int, vectors: int, instruction: Instruction) -> bool:
     return instruction.by_lane or rows < vectors
 
 
+def fits_panels(tile: int, lanes: int, panel: int) -> bool:
+    """Whether tiles this wide can be read from such panels: each vector must lie within one panel."""
+    are_whole_vectors = tile % lanes == 0 and panel % lanes == 0
+    return tile == panel or (are_whole_vectors and (panel % tile == 0 or tile % panel == 0))
+
+
 def must_pack(product: Product, access: Access, microkernel: str) -> bool:
     """Whether the microkernel loads vectors from this operand along an axis that is not dense."""
     axis = VECTOR_AXES[microkernel]
@@ -126,9 +133,8 @@ class Plan:
     def __init__(self, product: Product, schedule: Schedule, target: CpuTarget) -> None:
         self.product, self.schedule, self.target = product, schedule, target
         self.vector_axis = VECTOR_AXES[schedule.microkernel]
-        self.instruction = target.instructions(product.source)[schedule.instruction][
-            schedule.lanes * product.dtype.bits
-        ]
+        widths = target.instructions(product.types)[schedule.instruction]
+        self.instruction = widths[schedule.lanes * product.dtype.bits]
         self.line_elements = CACHE_LINE // product.dtype.size
         self.step = step_of(schedule.microkernel, schedule.lanes)
 
@@ -156,16 +162,36 @@ class Plan:
         """The loops over blocks that run more than once, outermost first."""
         return tuple(self.axes[name] for name in self.schedule.order if self.axes[name].blocks > 1)
 
-    def level(self, source: Source) -> int:
+    def level(self, source: PanelSource) -> int:
         """How many of `loops` lie around the place where a new block of `source` begins."""
         own = [depth for depth, axis in enumerate(self.loops, 1) if axis in (source.axis, self.k)]
         return max(own, default=0)
 
-    def tiles_per_block(self, source: Source) -> int:
+    def tiles_per_block(self, source: PanelSource) -> int:
         """How many tiles are computed from one block of `source` before the next begins."""
         other = self.n if source is self.a else self.m
         whole_share = other in self.loops[self.level(source) :]
         return source.axis.block_tiles * (other.share // other.tile if whole_share else other.block_tiles)
+
+    @property
+    def converts_sums(self) -> bool:
+        """Whether the result has another type than the sums."""
+        return self.product.types.result != self.product.types.sum
+
+    @property
+    def keeps_sums_apart(self) -> bool:
+        """Whether unfinished sums wait in the scratch. Otherwise they wait in the result itself."""
+        return self.k.threads > 1 or (self.converts_sums and self.k.blocks > 1)
+
+    @cached_property
+    def weight_format(self) -> WeightFormat | None:
+        """The format of `b`, if that is packed into panels at compile time.
+
+        It is the one that the workload names. A workload that names none gets panels as wide as the tile.
+        """
+        if not self.product.b.constant or self.schedule.pack_b != "once" or self.vector_axis == "k":
+            return None
+        return self.product.weight_format or word_format(self.instruction, self.product.types, self.schedule.tile_n)
 
     @cached_property
     def scratch(self) -> Scratch:
@@ -177,7 +203,7 @@ class Plan:
             offsets[name] = end
             end += round_up(elements, self.line_elements)
 
-        if self.k.threads > 1:
+        if self.keeps_sums_apart:
             reserve(self.product.out.name, self.k.threads * self.result_elements)
         for source in self.sources:
             if source.packing == "once":
@@ -217,8 +243,12 @@ class Plan:
         homes = {access.home for access in self.product.accesses}
         return self.storage.packings([operand for operand in operands if operand.name in homes], self.panels)
 
-    def _source(self, access: Access, axis: Axis, packing: str, prefetch: bool) -> Source:
+    def _source(self, access: Access, axis: Axis, packing: str, prefetch: bool) -> PanelSource:
         strides = (access.stride("batch"), access.stride(axis.name), access.stride("k"))
+        if access is self.product.b and self.weight_format:
+            panel = self.weight_format.panel
+            packed = Layout.across(panel, axis.extent, self.k.extent)
+            return PanelSource(access, axis, packing, Layout.in_place(panel, *strides), packed, prefetch)
         stored = layout = Layout.in_place(axis.tile, *strides)
         if packing != "none":
             lines, depth = axis.extent, self.k.extent
@@ -231,4 +261,4 @@ class Plan:
                 layout = Layout.along(axis.tile, lines, depth, self.line_elements)
             else:
                 layout = Layout.across(axis.tile, lines, depth)
-        return Source(access, axis, packing, stored, layout, prefetch)
+        return PanelSource(access, axis, packing, stored, layout, prefetch)

@@ -5,17 +5,18 @@ around the microkernel know nothing of images, or of types narrower than the sum
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
 from tilewright.ir import expr as ex
-from tilewright.ir.contraction import SUM, Axes, Contraction
-from tilewright.ir.dtypes import DTYPES, INT32, UINT32, DType
+from tilewright.ir.contraction import SUM, Axes, Contraction, Types
+from tilewright.ir.dtypes import DTYPES, INT32, UINT8, UINT32, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import Affine, affine, guards, load, offset, substitute
 from tilewright.ir.nest import Nest, Stage, axes_for
+from tilewright.ir.weight_format import WeightFormat
 from tilewright.targets.instructions import Instruction
 
 from ..layout import ceil_div
@@ -35,10 +36,12 @@ class Access:
     home: str
     """The kernel's operand, or the staged copy, that holds it."""
     digits: Mapping[str, Digits]
+    dtype: DType
+    """The type that it is loaded as. The words of `a` and `b` are moved as if they had the type of the sum."""
     constant: bool = False
 
     def stride(self, axis: str) -> int:
-        """Between neighbours within a run."""
+        """The distance between neighbours within a run."""
         return self.digits[axis][-1][1] if axis in self.digits else 0
 
     def run(self, axis: str) -> int:
@@ -49,7 +52,7 @@ class Access:
         return all(len(self.digits.get(axis, ())) <= 1 for axis in axes)
 
     def offset(self, axis: str, index: Any) -> Any:
-        """Of a Python integer, or of a value in generated code."""
+        """The offset of an index along an axis. The index is a Python integer or a value in generated code."""
         total = 0
         for place, (extent, stride) in reversed(list(enumerate(self.digits.get(axis, ())))):
             digit, index = (index % extent, index // extent) if place else (index, 0)
@@ -60,8 +63,8 @@ class Access:
 @dataclass(frozen=True, eq=False)
 class Product:
     extents: Mapping[str, int]
-    """Of batch, m, n and k. That of k counts words."""
-    source: DType
+    """The extents of batch, m, n and k. That of k counts words."""
+    types: Types
     a: Access
     b: Access
     out: Access
@@ -69,11 +72,12 @@ class Product:
     extras: tuple[Access, ...]
     stages: tuple[Stage, ...]
     accumulates: bool
+    weight_format: WeightFormat | None
 
     @property
     def dtype(self) -> DType:
-        """Of the sums. Words are moved as if they had it too."""
-        return self.source.wide
+        """The type of the sums, which are as wide as the words."""
+        return self.types.sum
 
     @property
     def accesses(self) -> tuple[Access, ...]:
@@ -93,7 +97,7 @@ class Product:
         words = math.prod(self.extents[axis] for axis in access.digits if axis != "batch")
         if access is self.a and self.is_scattered:  # Its windows overlap.
             words = min(words, 1 + sum(access.offset(axis, self.extents[axis] - 1) for axis in "mk"))
-        return words * self.dtype.size
+        return words * access.dtype.size
 
     def is_dense(self, access: Access, axis: str) -> bool:
         """Whether one vector load reads neighbours along `axis`."""
@@ -102,12 +106,15 @@ class Product:
 
 @lru_cache(maxsize=256)
 def product_of(contraction: Contraction, instruction: Instruction) -> Product:
-    source = contraction.a.dtype
-    words = _Words(contraction, instruction.element or source.wide, instruction.group(source))
-    a, a_stages = words.operand("a", "m", instruction.unsigned_a)
-    b, b_stages = words.operand("b", "n", False)
+    types = contraction.types
+    element = instruction.element or types.sum
+    words = _Words(contraction, instruction.group(types.sum))
+    # An instruction that reads `a` as unsigned gets a signed one with 128 added to each element.
+    shifts_a = instruction.unsigned_a and types.a != UINT8
+    a, a_stages = words.operand("a", "m", types.a if instruction.unsigned_a else element, shifts_a)
+    b, b_stages = words.operand("b", "n", element, False)
     stages, extras, epilogue = [*a_stages, *b_stages], list(contraction.extras), contraction.epilogue
-    if instruction.unsigned_a:
+    if shifts_a:  # That adds 128 times a column's sum to each result, so the epilogue first takes this out again.
         kept = [each for each in (*contraction.batch, *contraction.n) if each in contraction.b.axes] or [*contraction.n]
         total = 128 * ex.reduce("sum", ex.cast(contraction.b, INT32), *contraction.k)
         stages.append(_stage(_COLUMN_SUMS, contraction.b, kept, total))
@@ -115,29 +122,35 @@ def product_of(contraction: Contraction, instruction: Instruction) -> Product:
         sums = ex.symbol(SUM, INT32)
         epilogue = substitute(epilogue, {sums: sums - ex.symbol(_COLUMN_SUMS, INT32)})
     return Product(
-        {role: math.prod(each.extent for each in axes) for role, axes in words.roles.items()},
-        source,
-        a,
-        b,
-        words.access("out", contraction.out, ("m", "n")),
-        epilogue,
-        tuple(words.access(each.name, each, ()) for each in extras),
-        tuple(stages),
-        contraction.accumulates,
+        extents={role: math.prod(each.extent for each in axes) for role, axes in words.roles.items()},
+        types=types,
+        a=a,
+        b=b,
+        out=words.access("out", contraction.out, types.result, ("m", "n")),
+        epilogue=epilogue,
+        extras=tuple(words.access(each.name, each, each.dtype, ()) for each in extras),
+        stages=tuple(stages),
+        accumulates=contraction.accumulates,
+        weight_format=contraction.weight_format,
     )
+
+
+def word_format(instruction: Instruction, types: Types, panel: int) -> WeightFormat:
+    """The format of weights that an instruction reads from panels of this width."""
+    return WeightFormat(instruction.element or types.sum, instruction.group(types.sum), panel)
 
 
 class _Words:
     """The contraction with its last axis along k counted in words of `group` elements."""
 
-    def __init__(self, contraction: Contraction, element: DType, group: int) -> None:
-        self._contraction, self._element, self._group = contraction, element, group
+    def __init__(self, contraction: Contraction, group: int) -> None:
+        self._contraction, self._group = contraction, group
         self._last = contraction.k[-1]
         self._word = ex.axis(self._last.name, ceil_div(self._last.extent, group))
         self.roles = {**contraction.roles, "k": (*contraction.k[:-1], self._word)}
 
-    def access(self, name: str, element: Expr, own: Sequence[str]) -> Access:
-        """An axis of its `own` that has one index counts as dense."""
+    def access(self, name: str, element: Expr, dtype: DType, own: Sequence[str]) -> Access:
+        """Where a load finds its words. It has digits for the roles that it varies with, and for all its `own`."""
         form, found = offset(element), {}
         for role, axes in self.roles.items():
             digits: list[tuple[int, int]] = []
@@ -146,24 +159,28 @@ class _Words:
                 digits.append((extent * digits.pop()[0] if merges else extent, stride))
             if any(stride for _, stride in digits) or role in own:
                 found[role] = tuple(digits) or ((1, 1),)
-        return Access(name, element.name, found, element.operand.constant)
+        return Access(name, element.name, found, dtype, element.operand.constant)
 
-    def operand(self, name: str, line: str, is_unsigned: bool) -> tuple[Access, list[Stage]]:
-        """`a` or `b`: where it lies if the microkernel can read it there, and otherwise a staged copy."""
+    def operand(self, name: str, line: str, dtype: DType, is_shifted: bool) -> tuple[Access, list[Stage]]:
+        """`a` or `b` as words of `dtype`: where it lies if the microkernel can read it there, or else a staged copy."""
         element: Expr = getattr(self._contraction, name)
-        viewed = self._viewed(element)
-        if viewed and not is_unsigned and not guards(viewed):
-            access = self.access(name, viewed, (line, "k"))
+        word_type = self._contraction.types.sum
+        viewed = self._viewed(element) if element.dtype == dtype else None
+        if viewed and not is_shifted and not guards(viewed):
+            access = self.access(name, viewed, word_type, (line, "k"))
             is_dense = 1 in (access.stride(line), access.stride("k"))
             if (access.is_even(line, "k") and is_dense) or (name == "a" and access.stride("k") == 1):
                 return access, []
-        stage, staged = self._staged(f"{name}_words", element, viewed, self.roles[line], is_unsigned)
-        return self.access(name, staged, (line, "k")), [stage]
+
+        def word(moved: Expr) -> Expr:
+            value = (viewed and self._viewed(moved)) or self._gathered(moved, dtype)
+            return value ^ 0x80808080 if is_shifted else value
+
+        stage, staged = self._staged(f"{name}_words", element, self.roles[line], word)
+        return self.access(name, staged, word_type, (line, "k")), [stage]
 
     def _viewed(self, element: Expr) -> Expr | None:
         """The load of a whole word, if the operand holds words already."""
-        if element.dtype != self._element:
-            return None
         if self._group == 1:
             return element
         # Trailing dimensions of one element, as in a filter of one tap, do not separate a word's elements.
@@ -178,10 +195,11 @@ class _Words:
         shape = (*operand.shape[:-1], operand.shape[-1] // self._group)
         return load(replace(operand, shape=shape, dtype=UINT32), *indices[:-1], index)
 
-    def _staged(
-        self, name: str, element: Expr, viewed: Expr | None, lines: Axes, is_unsigned: bool
-    ) -> tuple[Stage, Expr]:
-        """A dimension that a window slides along stays one dimension, so the copy is no larger than the image."""
+    def _staged(self, name: str, element: Expr, lines: Axes, word: Callable[[Expr], Expr]) -> tuple[Stage, Expr]:
+        """A copy of an operand in words, and the load that reads it. `word` makes a word from the load of an element.
+
+        A dimension that a window slides along stays one dimension, so the copy is no larger than the image.
+        """
         windows: dict[Expr, Expr] = {}
         indices, places, taken = list(element.arguments), [], set()
         for dimension, form in enumerate(map(affine, indices)):
@@ -196,31 +214,29 @@ class _Words:
                 places += [each for each in lines if each in axes and each not in places]
         depth = [each for each in self.roles["k"] if each not in taken]
         form = offset(element)
-        along_lines = not windows and 0 < form.coefficient(places[-1] if places else lines[-1]) < form.coefficient(
-            self._last
-        )
+        # The copy keeps the order of the original, so that making it needs no transposition.
+        line_stride = form.coefficient(places[-1] if places else lines[-1])
+        along_lines = not windows and 0 < line_stride < form.coefficient(self._last)
         batch = [each for each in self.roles["batch"] if each in element.axes]
         order = [*batch, *depth, *places] if along_lines else [*batch, *places, *depth]
 
         element = load(element.operand, *indices)
-        value = self._viewed(element) if viewed else None
-        value = value or self._gathered(element)
-        stage = _stage(name, element, order, value ^ 0x80808080 if is_unsigned else value)
+        stage = _stage(name, element, order, word(element))
         return stage, load(stage.copy, *(windows.get(each, each) for each in order))
 
-    def _gathered(self, element: Expr) -> Expr:
+    def _gathered(self, element: Expr, dtype: DType) -> Expr:
         """A word, put together from its elements. Those beyond the end of k are zero."""
         if self._group == 1:
-            return ex.cast(element, self._element)
+            return ex.cast(element, dtype)
         parts = []
         for place in range(min(self._group, self._last.extent)):
             index = self._group * self._word + place
-            part = ex.cast(substitute(element, {self._last: index}), self._element)
+            part = ex.cast(substitute(element, {self._last: index}), dtype)
             part = ex.cast(ex.bits(part, DTYPES[f"uint{part.dtype.bits}"]), UINT32)
             ends_with_k = (self._last, self._last.extent) in zip(element.arguments, element.operand.shape, strict=True)
             if affine(index).bounds[1] >= self._last.extent and not ends_with_k:
                 part = ex.where(index < self._last.extent, part, 0)
-            parts.append(ex.apply("shl", part, place * self._element.bits) if place else part)
+            parts.append(ex.apply("shl", part, place * dtype.bits) if place else part)
         return reduce(lambda word, part: word | part, parts)
 
 

@@ -10,12 +10,13 @@ from tilewright.targets.instructions import Instruction
 from tilewright.targets.target import CpuTarget
 
 from ..layout import ceil_div, round_up
-from ..menu import Chosen, Wish
+from ..menu import WHOLE, Chosen, Wish
 from .legality import MAX_UNROLL
-from .plan import Axis, depth_tile, must_pack, registers_needed, step_of, tile_sides
+from .plan import Axis, depth_tile, fits_panels, must_pack, registers_needed, step_of, tile_sides
 from .product import Access, Product
 from .schedule import ORDERS, VECTOR_AXES, Schedule
 
+_VECTORS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _UNROLLS = (1, 2, 4, 8, 16)
 _LADDER = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _DEPTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
@@ -36,7 +37,7 @@ _MIN_SPLIT_DEPTH = 256
 class ProductMenu:
     name: str
     widths: Mapping[int, Instruction]
-    """The instruction of that name, by bits."""
+    """The instruction of that name in each width, by its bits."""
     product: Product
     target: CpuTarget
     threads: int
@@ -83,12 +84,12 @@ class ProductMenu:
         wish = {**chosen, **{knob: "block" for knob in copied if chosen[knob] != "none"}}
         yield wish
         if chosen["grid"][-1] > 1:
-            yield (wish := wish | {"grid": lambda _, grids: max((g for g in grids if g[-1] == 1), key=math.prod)})
-        for axes, divisor in (("mn", 4), ("mn", 2**40), ("k", 2), ("k", 2**40)):
-            yield (
-                wish := wish
-                | {f"block_{axis}": max(64 * (axis == "k"), wish[f"block_{axis}"] // divisor) for axis in axes}
-            )
+            wish = wish | {"grid": _largest_unsplit}
+            yield wish
+        for axes, divisor in (("mn", 4), ("mn", WHOLE), ("k", 2), ("k", WHOLE)):
+            least = _DEPTHS[0] if axes == "k" else 0
+            wish = wish | {f"block_{axis}": max(least, wish[f"block_{axis}"] // divisor) for axis in axes}
+            yield wish
         yield {**chosen, "grid": wish["grid"], **dict.fromkeys(copied, "none")}
         yield wish | dict.fromkeys(copied, "none")
 
@@ -113,10 +114,13 @@ class ProductMenu:
         return self.product.nbytes(access) > self.target.caches.l1
 
     def _microkernels(self, _: Chosen) -> list[str]:
-        m, n, k = (self.product.extents[axis] for axis in "mnk")
-        dense = not any(must_pack(self.product, x, "dot") for x in (self.product.a, self.product.b))
-        instruction, a, is_blocked = self.widths[max(self.widths)], self.product.a, not self.product.out.is_even("n")
-        lanes, is_plain = instruction.bits // self.product.dtype.bits, not (self.product.is_scattered or is_blocked)
+        product, a = self.product, self.product.a
+        m, n, k = (product.extents[axis] for axis in "mnk")
+        instruction = self.widths[max(self.widths)]
+        lanes = instruction.bits // product.dtype.bits
+        dense = not any(must_pack(product, x, "dot") for x in (a, product.b))
+        is_blocked = not product.out.is_even("n")
+        is_plain = not (product.is_scattered or is_blocked)
         pairs = a.stride("k") == 1 and (a.is_even("k") or a.run("k") % 2 == 0) and not is_blocked
         if instruction.rows > 1:
             return ["pairs-n"] if pairs else []
@@ -126,6 +130,8 @@ class ProductMenu:
             "pairs-n": pairs and lanes >= 8 and 1 < n < 3 * lanes and min(m, k) >= 4,
             "dot": is_plain and not instruction.by_lane and k >= 4 and (dense or min(m, n) <= 16),
         }
+        if self.product.weight_format:  # Its panels are made for vectors that run along n.
+            offered |= {"outer-n": True, "outer-m": False, "dot": False}
         return [name for name, is_offered in offered.items() if is_offered]
 
     def _lanes(self, chosen: Chosen) -> list[int]:
@@ -135,6 +141,8 @@ class ProductMenu:
         widths = sorted(bits // self.product.dtype.bits for bits in self.widths)
         if not self.product.out.is_even("n"):
             widths = [lanes for lanes in widths if self.product.out.run("n") % lanes == 0]
+        if weight_format := self.product.weight_format:
+            widths = [lanes for lanes in widths if weight_format.panel % lanes == 0]
         useful = [lanes for lanes in widths if lanes == widths[0] or extent > lanes // 2]
         return [lanes for lanes in useful if lanes == useful[-1] or extent <= 8 * lanes]
 
@@ -150,8 +158,10 @@ class ProductMenu:
     def _vectors(self, chosen: Chosen) -> list[int]:
         rows, columns = (self.product.extents[axis] for axis in self.sides(chosen["microkernel"]))
         most = ceil_div(columns, _column_lanes(chosen))
-        counts = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
-        return [v for v in counts if v <= most and self._most_rows(chosen, v) >= min(rows, 3)]
+        counts = [count for count in _VECTORS if self._most_rows(chosen, count) >= min(rows, 3)]
+        if weight_format := self.product.weight_format:
+            counts = [x for x in counts if fits_panels(x * _column_lanes(chosen), chosen["lanes"], weight_format.panel)]
+        return [count for count in counts if count <= most] or counts[:1]
 
     def _rows(self, chosen: Chosen) -> range:
         """A tile of under half the registers cannot hide the arithmetic's latency."""
@@ -192,7 +202,8 @@ class ProductMenu:
         depths = {_balanced(k, ceil_div(depth, k.tile)) for depth in _DEPTHS} | {k.share}
         # Shallow blocks let a skinny product read its large operand row after row, as it is stored.
         rows = self.product.extents[self.sides(chosen["microkernel"])[0]]
-        in_place = not any(must_pack(self.product, x, chosen["microkernel"]) for x in (a, b))
+        must_copy = any(must_pack(self.product, x, chosen["microkernel"]) for x in (a, b))
+        in_place = not must_copy and not self.product.weight_format
         if chosen["microkernel"] != "dot" and rows <= _SKINNY and in_place and (self.spills(a) or self.spills(b)):
             iteration = depth_tile(chosen["microkernel"], chosen["lanes"], chosen["unroll"], packs=False)
             depths |= {d for d in _SHALLOW_DEPTHS if d % iteration == 0 and 2 * d <= k.share - k.tile}
@@ -226,7 +237,8 @@ class ProductMenu:
         other = self.axis(chosen, "n" if name == "m" else "m")
         required = must_pack(self.product, access, chosen["microkernel"])
         if access.constant:
-            return ["none", "once"] if not required and other.extent <= _SKINNY else ["once"]
+            may_stay = not required and not self.product.weight_format and other.extent <= _SKINNY
+            return ["none", "once"] if may_stay else ["once"]
         is_loaded = VECTOR_AXES[chosen["microkernel"]] == name
         pays = other.tiles > 1 and (is_loaded or self.spills(access))
         offered = {
@@ -248,6 +260,11 @@ class ProductMenu:
         if not (self.spills(self.product.a) or self.spills(self.product.b)):
             return [0]
         return [steps for steps in (0, 4, 16) if 2 * steps <= chosen["block_k"]]
+
+
+def _largest_unsplit(_: Chosen, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """The grid with the most threads that does not split k."""
+    return max((grid for grid in grids if grid[-1] == 1), key=math.prod)
 
 
 def _column_lanes(chosen: Chosen) -> int:

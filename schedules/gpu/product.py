@@ -59,7 +59,7 @@ class GpuSchedule(Knobs):
 
 
 @dataclass(frozen=True)
-class Source:
+class GlobalOperand:
     """An operand in global memory."""
 
     element: Expr
@@ -84,7 +84,7 @@ class Source:
 class Feed:
     """An operand's tile in shared memory, and how it gets there."""
 
-    source: Source
+    source: GlobalOperand
     layout: str
     lines: int
     depth: int
@@ -233,12 +233,12 @@ def dense_run(element: Expr, role: Axes) -> int:
 
 
 @lru_cache(maxsize=256)
-def sources(contraction: Contraction, layout_b: str) -> tuple[Source, Source]:
+def sources(contraction: Contraction, layout_b: str) -> tuple[GlobalOperand, GlobalOperand]:
     """A constant `b` is rearranged to lie as its tiles do, and padded so that every copy is a whole vector."""
     c = contraction
-    a = Source(c.a, c.batch, c.m, c.k)
+    a = GlobalOperand(c.a, c.batch, c.m, c.k)
     if not c.b.operand.constant:
-        return a, Source(c.b, c.batch, c.n, c.k)
+        return a, GlobalOperand(c.b, c.batch, c.n, c.k)
     roles = {"batch": tuple(x for x in c.batch if x in c.b.axes), "n": c.n, "k": c.k}
     order = ("batch", "n", "k") if layout_b == "k" else ("batch", "k", "n")
     shape = [extent_of(roles[role]) for role in order]
@@ -253,7 +253,7 @@ def sources(contraction: Contraction, layout_b: str) -> tuple[Source, Source]:
 
     stage = Stage.of("packed b", c.b.operand, Nest.of(shape, element))
     flat = {role: axis(f"packed_{role}", size) for role, size in zip(order, shape, strict=True)}
-    packed = Source(load(stage.copy, *flat.values()), c.batch, (flat["n"],), (flat["k"],), stage)
+    packed = GlobalOperand(load(stage.copy, *flat.values()), c.batch, (flat["n"],), (flat["k"],), stage)
     # The batch axes that `b` depends on are the last ones, so a batch's number wraps round to its weights.
     return a, replace(packed, batch=(axis("repeat", extent_of(c.batch) // shape[0]), flat["batch"]))
 

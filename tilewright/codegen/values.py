@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -22,8 +22,26 @@ Type: TypeAlias = Any
 
 
 def element_type(dtype: DType) -> Type:
-    """As it is stored. Halves are integers, since LLVM would call a library for their arithmetic."""
-    return {"f32": ir.FloatType(), "f64": ir.DoubleType()}.get(dtype.name) or ir.IntType(dtype.bits)
+    """The type in which it is stored. Halves are integers, since LLVM would call a library for their arithmetic."""
+    if dtype.kind == "float":
+        return ir.FloatType() if dtype.bits == 32 else ir.DoubleType()
+    return ir.IntType(dtype.bits)
+
+
+class _NamedType(ir.Type):  # type: ignore[misc]
+    """A type that LLVM has and llvmlite may lack."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _to_string(self) -> str:
+        return self._name
+
+
+@cache
+def arithmetic_type(dtype: DType) -> Type:
+    """The type that an intrinsic takes it as, in which a half is a float."""
+    return _NamedType(dtype.llvm_name) if dtype.kind == "half" else element_type(dtype)
 
 
 def mangle(type_: Type) -> str:
@@ -216,6 +234,10 @@ def both(a: Value | bool, b: Value | bool) -> Value | bool:
     if isinstance(a, bool):
         return a and b
     return b and a if isinstance(b, bool) else a & b
+
+
+def negated(condition: Value | bool) -> Value | bool:
+    return not condition if isinstance(condition, bool) else ~condition
 
 
 def even_share(count: int, thread: Index, threads: int) -> tuple[Index, Index]:

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.ir.dtypes import BF16, F16, F32, F64, INT8, INT16, DType
+from tilewright.ir.contraction import Types
+from tilewright.ir.dtypes import BF16, DTYPES, INT8, INT16, UINT8, DType
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Instruction:
     sources: tuple[DType, ...]
     """The operands' types that it serves. They are widened to `element` beforehand, if that is wider."""
     element: DType | None = None
-    """None for the sum's own type."""
+    """The type that it multiplies, or None if that is the type of the sum."""
     intrinsic: str | None = None
     """LLVM's name for it. Without one, the portable meaning is emitted."""
     accumulates: bool = True
@@ -37,8 +38,15 @@ class Instruction:
     temporaries: int = 0
 
     def group(self, source: DType) -> int:
-        """The elements in a word."""
+        """The number of elements in a word, for operands or sums of this type."""
         return source.wide.size // self.element.size if self.element else 1
+
+    def multiplies(self, types: Types) -> bool:
+        """Whether it can compute a contraction with these types."""
+        takes_a = types.a in self.sources or (self.unsigned_a and types.a == UINT8)
+        # An instruction on narrow elements has sums of one type. The others work in the type of the sum.
+        sums_fit = types.sum == self.sources[0].wide if self.element else types.sum.is_real == self.sources[0].is_real
+        return takes_a and types.b in self.sources and sums_fit
 
 
 @dataclass(frozen=True)
@@ -58,16 +66,16 @@ class VectorUnit:
 
 
 def widening(fmas: Sequence[Instruction]) -> Iterator[Instruction]:
-    """The portable forms. Halves stay narrow in memory and are widened in registers; bytes are widened beforehand."""
+    """The portable forms. Halves stay narrow in memory and are widened in registers. Integers are widened before."""
     for half, each in itertools.product(_HALVES, fmas):
         yield replace(each, name="widen", sources=(half,), element=half, slots=2, temporaries=each.temporaries + 1)
     yield from (
-        replace(each, name="widen", sources=(INT8,), slots=2, temporaries=1) for each in fmas if each.bits == 128
+        replace(each, name="widen", sources=_INTEGERS, slots=2, temporaries=1) for each in fmas if each.bits == 128
     )
 
 
 def portable_instructions(feature: str, widths: Sequence[int] = (128,)) -> tuple[Instruction, ...]:
-    """For every type, with no intrinsic. They are all that a new architecture needs to begin with."""
+    """Instructions for every type that use no intrinsic. They are all that a new architecture needs to begin with."""
     fmas = [Instruction("fma", bits, _needs(feature), _FLOATS) for bits in sorted({128, *widths}, reverse=True)]
     return (*fmas, *widening(fmas))
 
@@ -77,7 +85,10 @@ def _needs(features: str) -> frozenset[str]:
 
 
 _AVX512 = "avx512f avx512vl"
-_FLOATS, _HALVES = (F32, F64, BF16, F16), (BF16, F16)
+_FLOATS = tuple(each for each in DTYPES.values() if each.is_real)
+_HALVES = tuple(each for each in _FLOATS if each.kind == "half")
+_INTEGERS = (*(each for each in DTYPES.values() if each.is_operator_type and not each.is_real), UINT8)
+_BYTES = (INT8, UINT8)
 _X86, _NEON = "llvm.x86", "llvm.aarch64.neon"
 _SCALE = f"{_X86}.avx512.mask.scalef.{{}}.512"
 
@@ -116,9 +127,7 @@ INSTRUCTIONS = (
     ),
     # Exact, where pmaddubsw would saturate.
     *(
-        Instruction(
-            "pmaddwd", bits, _needs(features), (INT8,), INT16, f"{_X86}.{name}", False, slots=1.3, temporaries=1
-        )
+        Instruction("pmaddwd", bits, _needs(features), _BYTES, INT16, f"{_X86}.{name}", False, slots=1.3, temporaries=1)
         for bits, features, name in (
             (512, f"{_AVX512} avx512bw", "avx512.pmaddw.d.512"),
             (256, "avx2", "avx2.pmadd.wd"),

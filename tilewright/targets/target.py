@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import ClassVar
 
+from tilewright.ir.contraction import Types
 from tilewright.ir.dtypes import F32, DType
 
 from .instructions import Instruction, VectorUnit
@@ -74,16 +75,16 @@ class CpuTarget(Target):
 
     @cached_property
     def widths(self) -> list[int]:
-        """Of its vectors, in bits, narrowest first."""
+        """The widths of its vectors in bits, narrowest first."""
         return sorted(self.instructions(F32)["fma"])
 
     @property
     def vector_bits(self) -> int:
         return self.widths[-1]
 
-    def instructions(self, dtype: DType) -> Mapping[str, Mapping[int, Instruction]]:
-        """Those that multiply operands of this type, by name and then by width in bits."""
-        return _instructions(self.architecture, self.features, dtype)
+    def instructions(self, types: Types | DType) -> Mapping[str, Mapping[int, Instruction]]:
+        """Those for a contraction with these types, or with two operands of one type: by name, then by bits."""
+        return _instructions(self.architecture, self.features, types)
 
     def can_run(self, other: Target) -> bool:
         return isinstance(other, CpuTarget) and self.triple == other.triple and other.features <= self.features
@@ -91,10 +92,11 @@ class CpuTarget(Target):
 
 @cache
 def _instructions(
-    architecture: Architecture, features: frozenset[str], dtype: DType
+    architecture: Architecture, features: frozenset[str], given: Types | DType
 ) -> dict[str, dict[int, Instruction]]:
+    types = given if isinstance(given, Types) else Types.usual(given)
     found: dict[str, dict[int, Instruction]] = {}
     for instruction in architecture.instructions:
-        if instruction.features <= features and dtype in instruction.sources:
+        if instruction.features <= features and instruction.multiplies(types):
             found.setdefault(instruction.name, {}).setdefault(instruction.bits, instruction)
     return found

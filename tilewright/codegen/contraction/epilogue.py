@@ -1,7 +1,7 @@
 """Applying a contraction's epilogue: to sums in registers, or as a pass over sums in memory."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilewright.ir.contraction import SUM
 from tilewright.ir.expr import Expr
@@ -11,6 +11,9 @@ from ..builder import Span
 from ..elementwise import evaluate
 from ..values import Index, Pointer, Value
 from ..vectors import Vectors
+
+UNFINISHED = "unfinished sums"
+"""Among a kernel's views, the name of the sums that wait in the scratch."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Strip:
 
     def load(self, vectors: Vectors, view: View) -> Value:
         pointer = view.at(**self.position).origin
+        vectors = replace(vectors, element=pointer.element)
         return vectors.load(pointer, self.count) if view.access.stride(self.axis) else vectors.broadcast(pointer)
 
     def store(self, vectors: Vectors, view: View, value: Value) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilewright.schedules.contraction.lookahead import lookahead, pieces_per_pause
-from tilewright.schedules.contraction.plan import Plan, Source
+from tilewright.schedules.contraction.plan import PanelSource, Plan
 
 from ..builder import Span
 from ..values import I64, Index, Pointer, Value, choose, minimum
@@ -33,7 +33,7 @@ class Turn:
 class Feed:
     """Reads each block where it lies, or packs it into `buffer` first. It may prefetch the next block."""
 
-    def __init__(self, vectors: Vectors, plan: Plan, source: Source, buffer: Pointer | None) -> None:
+    def __init__(self, vectors: Vectors, plan: Plan, source: PanelSource, buffer: Pointer | None) -> None:
         self.vectors, self.plan, self.source, self.buffer = vectors, plan, source, buffer
         self.fn = vectors.fn
         self.progress = self.fn.local(I64, 1)
@@ -77,7 +77,7 @@ class Feed:
 class AheadFeed(Feed):
     """Packs the next block into one half of the buffer, row by row, while the other half is read."""
 
-    def __init__(self, vectors: Vectors, plan: Plan, source: Source, buffer: Pointer | None) -> None:
+    def __init__(self, vectors: Vectors, plan: Plan, source: PanelSource, buffer: Pointer | None) -> None:
         super().__init__(vectors, plan, source, buffer)
         self.half = self.fn.local(I64, 1)
         self.half.store(0)

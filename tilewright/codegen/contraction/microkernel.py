@@ -3,7 +3,7 @@
 Edge tiles come from the same code, with fewer rows, fewer vectors or a partial last vector.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -11,9 +11,9 @@ from tilewright.schedules.contraction.plan import Plan
 from tilewright.schedules.layout import Layout, ceil_div
 
 from ..builder import Span
-from ..values import Index, Pointer, Value
+from ..values import Index, Pointer, Value, negated
 from ..vectors import Vectors
-from .epilogue import Strip, View, apply_epilogue
+from .epilogue import UNFINISHED, Strip, View, apply_epilogue
 from .multiply import Multiplier
 from .panels import Lines, Panel
 
@@ -28,9 +28,9 @@ class Tile:
     stretches: Callable[[Span, list[Value]], Iterator[Span]]
     """Cuts the depth into the stretches between which the nest does other work, carrying the sums."""
     views: Mapping[str, View]
-    """The epilogue's inputs, and the result, seen from the tile's first element."""
+    """The epilogue's inputs, the result and any unfinished sums, seen from the tile's first element."""
     continues: Value | bool
-    """Whether the result already holds sums from earlier blocks along k."""
+    """Whether there are sums from earlier blocks along k."""
     completes: Value | bool
     """Whether these are the last sums, so that the epilogue is due."""
 
@@ -38,27 +38,41 @@ class Tile:
 def microkernel(vectors: Vectors, plan: Plan, tile: Tile) -> None:
     fn, product = vectors.fn, plan.product
     out = tile.views[product.out.name]
+    unfinished = tile.views[UNFINISHED] if plan.keeps_sums_apart else out
     strips = _strips(vectors, plan, tile)
     if plan.schedule.prefetch_out:
         for strip in strips[:: max(1, plan.line_elements // vectors.lanes)]:
-            out.at(**strip.position).origin.prefetch(level=1, write=True)
+            unfinished.at(**strip.position).origin.prefetch(level=1, write=True)
+
+    def finished(strip: Strip, sums: Value) -> Value:
+        return apply_epilogue(vectors, product, tile.views, strip, sums)
+
+    def store(view: View, values: Iterable[Value]) -> None:
+        for strip, value in zip(strips, values, strict=True):
+            strip.store(vectors, view, value)
 
     results = _arrange(vectors, plan, tile, _accumulate(vectors, plan, tile))
     if tile.continues is not False:
         with fn.when(tile.continues, carry=results):
             for index, strip in enumerate(strips):
-                results[index] += strip.load(vectors, out)
-    if tile.completes is not False and product.has_epilogue:
-        with fn.when(tile.completes, carry=results):
-            for index, strip in enumerate(strips):
-                results[index] = apply_epilogue(vectors, product, tile.views, strip, results[index])
-    for strip, result in zip(strips, results, strict=True):
-        strip.store(vectors, out, result)
+                results[index] += strip.load(vectors, unfinished)
+    if tile.completes is False:
+        store(unfinished, results)
+    elif plan.keeps_sums_apart:
+        with fn.when(tile.completes):
+            store(out, map(finished, strips, results))
+        with fn.when(negated(tile.completes)):
+            store(unfinished, results)
+    else:
+        if product.has_epilogue:
+            with fn.when(tile.completes, carry=results):
+                results[:] = map(finished, strips, results)
+        store(out, results)
 
 
 def _accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
     """The loop along k. It gives the sums by row, then by vector."""
-    multiplier = Multiplier(vectors, plan.instruction, plan.product.source, swapped=plan.row_source is plan.b)
+    multiplier = Multiplier(vectors, plan.instruction, plan.product.dtype, swapped=plan.row_source is plan.b)
     width = ceil_div(tile.columns, plan.column_lanes)
     sums = [vectors.zero()] * (ceil_div(tile.rows, plan.instruction.rows) * width)
     for stretch in tile.stretches(tile.depth, sums):
@@ -107,9 +121,9 @@ class _Words:
         line = j // plan.step * vectors.lanes
         count = self.tile.columns - line
         if plan.step == 1:
-            return self._load(self.columns(0, step) + line, layout, count)
+            return self._load(self.columns(line, step), layout, count)
         first, second = (
-            self.shared(self.columns(0, each) + line, layout, count) if each < self.steps else vectors.zero()
+            self.shared(self.columns(line, each), layout, count) if each < self.steps else vectors.zero()
             for each in (step, step + 1)
         )
         return vectors.interleave(first, second, j % 2)

@@ -6,30 +6,20 @@ from functools import cache
 
 from llvmlite import ir
 
-from tilewright.ir.dtypes import BF16, UINT8, DType
+from tilewright.ir.dtypes import UINT8, DType
 from tilewright.schedules.contraction.plan import holds_rows
 from tilewright.targets.instructions import Instruction
 
 from ..casts import convert
-from ..values import I32, Type, Value, call, element_type
+from ..values import I32, Value, arithmetic_type, call, element_type
 from ..vectors import Vectors
-
-
-class _BFloat(ir.Type):  # type: ignore[misc]
-    """llvmlite has no name for it."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOAT = _BFloat()
 
 
 @dataclass(frozen=True)
 class Multiplier:
     vectors: Vectors
     instruction: Instruction
-    source: DType
+    sum_type: DType
     swapped: bool = False
     """Whether a tile's rows come from `b`."""
 
@@ -41,12 +31,13 @@ class Multiplier:
         if instruction.intrinsic and instruction.features <= self.vectors.fn.module.target.features:
             self._round(sums, width, row, column, self._native)
             return
-        # One round for each element of a word, and in a matrix for each of a line's two words.
-        picks = (
-            [([w, w, 2 + w, 2 + w], [w, 2 + w, w, 2 + w]) for w in (0, 1)] if instruction.rows > 1 else [(None, None)]
-        )
+        # There is one round for each element of a word. A matrix instruction has that many for each of a line's
+        # two words, which are first copied to the lanes whose sums they belong to.
+        picks: list[tuple[list[int] | None, list[int] | None]] = [(None, None)]
+        if instruction.rows > 1:
+            picks = [([w, w, 2 + w, 2 + w], [w, 2 + w, w, 2 + w]) for w in (0, 1)]
         for row_lanes, column_lanes in picks:
-            for place in range(instruction.group(self.source)):
+            for place in range(instruction.group(self.sum_type)):
                 rows = self._elements(row, place, row_lanes, instruction.unsigned_a and not self.swapped)
                 columns = self._elements(column, place, column_lanes, instruction.unsigned_a and self.swapped)
                 self._round(sums, width, rows, columns, lambda total, x, y: y.multiply_add(x, total))
@@ -73,8 +64,7 @@ class Multiplier:
     def _native(self, total: Value, row: Value, column: Value) -> Value:
         instruction = self.instruction
         assert instruction.element and instruction.intrinsic
-        element: Type = _BFLOAT if instruction.element == BF16 else element_type(instruction.element)
-        words = ir.VectorType(element, instruction.bits // instruction.element.bits)
+        words = ir.VectorType(arithmetic_type(instruction.element), instruction.bits // instruction.element.bits)
         # Only the second operand can be a lane, and only the first unsigned.
         a, b = (
             x.convert("bitcast", words).raw
@@ -96,6 +86,6 @@ class Multiplier:
                 return word
             word = (word.shuffle(word, lanes) if lanes else word).each("bitcast", I32)
             narrow = (word >> place * element.bits).each("trunc", element_type(element))
-            return convert(narrow, UINT8 if is_unsigned else element, self.source.wide, target)
+            return convert(narrow, UINT8 if is_unsigned else element, self.sum_type, target)
 
         return widened

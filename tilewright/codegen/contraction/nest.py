@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from tilewright.schedules.contraction.lookahead import stretch
-from tilewright.schedules.contraction.plan import Axis, Plan, Source
+from tilewright.schedules.contraction.plan import Axis, PanelSource, Plan
 
 from ..builder import Span
 from ..values import Index, Pointer, Value, both, choose, minimum
@@ -43,7 +43,7 @@ class ThreadNest:
                 start = views[source.name].origin
                 if source.packing == "once":
                     start = self.buffers[source.name] + batch % source.batches * source.home.batch_stride
-                self.homes[source.name] = Panels(start, source.home)
+                self.homes[source.name] = Panels(start, source.home, is_subdivided=source.home.width > source.axis.tile)
             self._blocks(0, self.shares, views)
 
     def _blocks(self, level: int, block: Mapping[str, Span], views: Mapping[str, View]) -> None:
@@ -61,7 +61,7 @@ class ThreadNest:
     def _block_at(self, axis: Axis, start: Index) -> Span:
         return Span(start, minimum(start + axis.block, self.shares[axis.name].stop), axis.extent)
 
-    def _turn(self, source: Source, block: Mapping[str, Span]) -> Turn:
+    def _turn(self, source: PanelSource, block: Mapping[str, Span]) -> Turn:
         """The loops around a source's blocks advance like an odometer, which tells the following block."""
         following = dict(block)
         is_first: Value | bool = True
@@ -97,7 +97,7 @@ class ThreadNest:
                 )
                 microkernel(self.vectors, plan, tile)
 
-    def _panel(self, source: Source, line: Index, count: int, depth: Span) -> Panel:
+    def _panel(self, source: PanelSource, line: Index, count: int, depth: Span) -> Panel:
         if source is self.plan.a and self.plan.product.is_scattered:
             return window(self.homes[source.name].origin, source.access, line, count, source.axis.tile)
         return self.panels[source.name].panel(line, depth.start)

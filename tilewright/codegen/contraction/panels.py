@@ -26,14 +26,18 @@ class Panels:
     layout: Layout
     first_line: Index = 0
     first_step: Index = 0
+    is_subdivided: bool = False
+    """Whether tiles are narrower than panels, so that a tile may begin inside one."""
 
     def at(self, line: Index, step: Index) -> Pointer:
-        """Where the panel that begins with `line` reaches `step` along k."""
-        layout = self.layout
-        if layout.panel_stride % layout.width == 0:
-            across = (line - self.first_line) * (layout.panel_stride // layout.width)
+        """Where the tile that begins with `line` reaches `step` along k."""
+        layout, lines = self.layout, line - self.first_line
+        if self.is_subdivided:
+            across = layout.line_offset(lines)
+        elif layout.panel_stride % layout.width == 0:
+            across = lines * (layout.panel_stride // layout.width)
         else:
-            across = (line - self.first_line) // layout.width * layout.panel_stride
+            across = lines // layout.width * layout.panel_stride
         return self.origin + across + (step - self.first_step) * layout.depth_stride
 
     def panel(self, line: Index, first_step: Index) -> Panel:
@@ -41,7 +45,7 @@ class Panels:
 
         def from_step(k: Index) -> Lines:
             here = start + (k - first_step) * layout.depth_stride
-            return lambda line, step: here + (line * layout.line_stride + step * layout.depth_stride)
+            return lambda line, step: here + (layout.line_offset(line) + step * layout.depth_stride)
 
         return from_step
 

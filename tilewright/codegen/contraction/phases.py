@@ -9,19 +9,22 @@ from ..builder import Span
 from ..kernel import Frame, Phase
 from ..values import Index, Pointer, element_type
 from ..vectors import Vectors
-from .epilogue import View, epilogue_pass
+from .epilogue import UNFINISHED, View, epilogue_pass
 from .nest import ThreadNest, share
 from .panels import Panels, pack
 
 
 def contraction_phases(plan: Plan) -> list[tuple[Phase, int]]:
     packs = any(source.packing == "once" and not source.prepacked for source in plan.sources)
-    phases = [(_pack_once, plan.schedule.threads)] * packs + [(_compute, plan.schedule.threads)]
-    return [(partial(phase, plan), threads) for phase, threads in phases + [(_add_parts, 1)] * (plan.k.threads > 1)]
+    phases: list[tuple[Phase, int]] = [(partial(_pack_once, plan), plan.schedule.threads)] if packs else []
+    phases.append((partial(_compute, plan), plan.schedule.threads))
+    if plan.k.threads > 1:
+        phases.append((partial(_add_parts, plan), 1))
+    return phases
 
 
 def operand_views(frame: Frame, product: Product) -> dict[str, View]:
-    return {access.name: View(frame.pointer(access.home, product.dtype), access) for access in product.accesses}
+    return {access.name: View(frame.pointer(access.home, access.dtype), access) for access in product.accesses}
 
 
 def _pack_once(plan: Plan, frame: Frame, thread: Index) -> None:
@@ -39,8 +42,8 @@ def _compute(plan: Plan, frame: Frame, thread: Index) -> None:
     for axis in plan.axes.values():
         part, rest = rest % axis.threads, rest // axis.threads
         shares[axis.name] = share(axis, part, axis.threads)
-        if axis is plan.k and axis.threads > 1:
-            views["out"] = _partial_sums(plan, frame, part)
+        if axis is plan.k and plan.keeps_sums_apart:
+            views[UNFINISHED] = _partial_sums(plan, frame, part if axis.threads > 1 else 0)
     buffers = {}
     for source in plan.sources:
         if source.prepacked:
