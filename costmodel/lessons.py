@@ -1,9 +1,8 @@
-"""What the model learns from: one key's measured schedules, and how alike two keys are."""
+"""What the model learns from: one key's measured schedules."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import numpy as np
 
@@ -11,27 +10,11 @@ from tilewright.backends.registry import space_for
 from tilewright.ir.dtypes import Array
 from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs
-from tilewright.schedules.space import Space
 
-from .features import features, traits
+from .features import Table, describe
 
 FLOOR = math.log(0.4)
 """Slower schedules all count as this slow. How badly one loses says nothing about which one wins."""
-
-
-@dataclass(frozen=True)
-class Table:
-    """The features of some schedules of one family, a row for each."""
-
-    family: str
-    names: tuple[str, ...]
-    rows: Array
-
-
-def describe(key: Key, space: Space, schedules: Sequence[Knobs]) -> Table:
-    described = [features(space.plan(schedule), key.setting.cache == "cold") for schedule in schedules]
-    rows = np.array([list(each.values()) for each in described], np.float32)
-    return Table(space.family, tuple(described[0]), rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,23 +75,3 @@ def scores_of(times: Array) -> Array:
 def weights_of(scores: Array) -> Array:
     """Fast schedules count most, since the order among them is what a search needs."""
     return np.asarray(np.exp(1.5 * scores))
-
-
-def distance(a: Key, b: Key) -> float:
-    """About how many doublings of one size lie between two keys. Infinite if their schedules do not carry over."""
-    ours, theirs = _traits(a), _traits(b)
-    if ours.keys() != theirs.keys():
-        return math.inf
-    x, y = a.setting.target, b.setting.target
-    machines = 0 if x.name == y.name else 2 if getattr(x, "unit", None) == getattr(y, "unit", None) else 6
-    return machines + sum(abs(value - theirs[name]) for name, value in ours.items())
-
-
-@lru_cache(maxsize=1 << 14)
-def _traits(key: Key) -> dict[str, float]:
-    setting = key.setting
-    return traits(key.workload.lower()) | {
-        f"on {setting.target.backend}": 0,
-        "threads": 2 * math.log2(setting.threads),
-        "cold": 2 * (setting.cache == "cold"),
-    }

@@ -11,9 +11,10 @@ from threadpoolctl import ThreadpoolController
 
 from tilewright.ir.dtypes import Array
 from tilewright.schedules.key import Key
+from tilewright.schedules.menu import KNOWN_GAIN
 
-from .contraction_features import ALGORITHM_GAIN
-from .lessons import Course, Lesson, Table
+from .features import Table
+from .lessons import Course, Lesson
 from .prior import Prior
 
 MIN_ROWS = 32
@@ -79,7 +80,7 @@ class CostModel:
 
     def _votes(self, table: Table) -> Array:
         votes = self._network.votes(table) if self._network else np.zeros((1, len(table.rows)))
-        return votes + table.rows[:, table.names.index(ALGORITHM_GAIN)] if ALGORITHM_GAIN in table.names else votes
+        return votes + table.rows[:, table.names.index(KNOWN_GAIN)] if KNOWN_GAIN in table.names else votes
 
     def _correct(self, lessons: Sequence[Lesson], importance: Sequence[float]) -> None:
         from sklearn.ensemble import ExtraTreesRegressor

@@ -7,7 +7,8 @@ import numpy as np
 
 from tilewright.ir.dtypes import Array
 
-from .lessons import Course, Table
+from .features import Table
+from .lessons import Course
 
 MEMBERS = 5
 _HIDDEN = (96, 48)

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from tilewright.backends.registry import backend_for, runs_here
+from tilewright.backends.registry import backend_for, runs_here, show_schedule
 from tilewright.compiler.lookup import look_up
 from tilewright.compiler.staleness import is_stale
 from tilewright.costmodel.importance import knob_importance
@@ -23,7 +23,6 @@ from tilewright.ir.spec import parse_spec
 from tilewright.ir.units import gflops, show_seconds
 from tilewright.ir.workload import Workload
 from tilewright.measure.runner import check_memory
-from tilewright.schedules.families import show_schedule
 from tilewright.schedules.goal import Goal
 from tilewright.schedules.key import Key, Setting
 from tilewright.targets.host import host_target

@@ -14,8 +14,13 @@ class Knobs:
 
     @property
     def threads(self) -> int:
-        """Of the host."""
+        """How many of the host's threads the kernel uses."""
         return 1
+
+    @property
+    def calls_library(self) -> bool:
+        """Whether the kernel calls the installed BLAS, and so cannot run without it."""
+        return False
 
     def knobs(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -1,12 +1,14 @@
 """What a space is made from: the choices that a family of schedules offers for one workload on one target."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 from tilewright.ir.operand import Operand
+from tilewright.targets.target import CpuTarget
 
 from .knobs import Knobs
-from .storage import Packing
+from .storage import Packing, Storage
 
 Chosen: TypeAlias = Mapping[str, Any]
 
@@ -16,13 +18,44 @@ Wish: TypeAlias = Mapping[str, Any]
 WHOLE = 2**40
 """A wish for the largest size on offer."""
 
+Features: TypeAlias = dict[str, float]
+KNOWN_GAIN = "algorithm gain"
+"""A feature that the cost model adds to its score as it is: the logarithm of a gain in speed that is known ahead."""
+
 
 class AnyPlan(Protocol):
     @property
     def workspace_bytes(self) -> int: ...
 
     def packings(self, operands: Sequence[Operand]) -> Mapping[str, Packing]:
-        """Of the kernel's operands, the constants that it expects to be given already staged or packed."""
+        """The constants among the kernel's operands that it expects to be given already staged or packed."""
+
+
+class CpuPlan(AnyPlan, Protocol):
+    """What the code that all CPU kernels share needs to know of a plan."""
+
+    @property
+    def schedule(self) -> Knobs: ...
+
+    @property
+    def target(self) -> CpuTarget: ...
+
+    @property
+    def storage(self) -> Storage: ...
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a menu may tell the search about its knobs. The search itself knows none of them by name."""
+
+    stand_ins: Mapping[str, str] = field(default_factory=dict)
+    """For a word that is wished for but not on offer, the next best one."""
+    least_stays: frozenset[str] = frozenset()
+    """Knobs that stay at their smallest choice when an earlier knob changes what that is."""
+    most_stays: frozenset[str] = frozenset()
+    """Knobs that likewise stay at their largest choice."""
+    worth_measuring: Callable[[Sequence[Any]], Sequence[Knobs]] = lambda _: ()
+    """Picks the starting points that should be measured early, whatever the cost model says of them."""
 
 
 class Menu(Protocol):
@@ -31,7 +64,7 @@ class Menu(Protocol):
     A knob that would make no difference has one choice, so no two paths are the same kernel. The menu is
     narrower than legality: it leaves out what cannot be fast.
 
-    It may also have a `name` and a number of `kinds`, which `Space.family` and `Space.kinds` describe.
+    It may also have `hints`, and a `name` and a number of `kinds`, which `Space.family` and `Space.kinds` describe.
     """
 
     family: ClassVar[type[Knobs]]

@@ -11,7 +11,7 @@ from tilewright.ir.errors import Error, ScheduleError
 
 from .goal import Goal
 from .knobs import Knobs
-from .menu import WHOLE, AnyPlan, Chosen, Menu, Wish
+from .menu import WHOLE, AnyPlan, Chosen, Features, Hints, Menu, Wish
 
 REACH = 3
 """A neighbour's size lies at most this many choices away, or at an end of the range."""
@@ -19,12 +19,24 @@ _MAX_WALK = 100_000
 """Under a cap, a walk looks at no more schedules than this, since nearly all of them may exceed it."""
 
 
+def own_features(plan: Any, cold: bool) -> Features:
+    """The features of a plan that describes itself, as a plug-in's does."""
+    return dict(plan.features())
+
+
 class Space:
     """Every schedule that it gives is legal, and needs no more than `max_workspace` bytes."""
 
-    def __init__(self, menu: Menu, max_workspace: int | None = None) -> None:
+    def __init__(
+        self,
+        menu: Menu,
+        max_workspace: int | None = None,
+        *,
+        features: Callable[[Any, bool], Features] = own_features,
+    ) -> None:
         self.menu, self.max_workspace = menu, max_workspace
-        self._knobs = menu.knobs
+        self.hints: Hints = getattr(menu, "hints", Hints())
+        self._knobs, self._features = menu.knobs, features
 
     @property
     def dimensions(self) -> tuple[str, ...]:
@@ -37,17 +49,18 @@ class Space:
 
     @property
     def kinds(self) -> int:
-        """So many of the first starting points differ in kind. The model cannot rank them, so each is measured."""
+        """How many of the first starting points differ in kind. The model cannot rank them, so each is measured."""
         return int(getattr(self.menu, "kinds", 1))
 
     def within(self, goal: Goal) -> "Space":
-        """The part that can meet a goal."""
+        """The part of the space that can meet a goal."""
         if goal == Goal():
             return self
         least = self.menu.plan(self._most_frugal).workspace_bytes
         if goal.max_workspace is not None and least > goal.max_workspace:
             raise Error(f"no schedule fits in {goal.max_workspace:,} bytes of workspace; the least is {least:,}")
-        return Space(self.menu, least if goal.objective == "memory" else goal.max_workspace)
+        cap = least if goal.objective == "memory" else goal.max_workspace
+        return Space(self.menu, cap, features=self._features)
 
     def plan(self, schedule: Knobs) -> AnyPlan:
         """Raises `ScheduleError` if the schedule is illegal or over the cap. It need not be on the menu."""
@@ -55,6 +68,10 @@ class Space:
         if self.max_workspace is not None and plan.workspace_bytes > self.max_workspace:
             raise ScheduleError(f"it needs {plan.workspace_bytes:,} bytes of workspace")
         return plan
+
+    def features(self, schedule: Knobs, cold: bool) -> Features:
+        """A schedule as the cost model sees it. `cold` says that the weights come from memory on every call."""
+        return self._features(self.plan(schedule), cold)
 
     def read(self, knobs: Mapping[str, Any]) -> Knobs:
         """The schedule with these stored knobs. Raises as `plan` does."""
@@ -76,7 +93,11 @@ class Space:
 
     def decode(self, point: Mapping[str, float]) -> Knobs:
         """The schedule at a point of the unit cube. Each coordinate picks among its knob's choices."""
-        return self.admit(self._build(lambda name, each, _: each[min(int(point[name] * len(each)), len(each) - 1)]))
+
+        def pick(name: str, choices: Sequence[Any], _: Chosen) -> Any:
+            return choices[min(int(point[name] * len(choices)), len(choices) - 1)]
+
+        return self.admit(self._build(pick))
 
     def encode(self, schedule: Knobs) -> dict[str, float]:
         """A point that decodes to `schedule`, or to the nearest schedule on the menu."""
@@ -89,11 +110,12 @@ class Space:
         """Nearby choices for each knob. The knobs after it keep as close to their values as they can."""
         path = self._path(schedule)
         chosen = {name: value for name, _, value in path}
-        # A block that is one tile, or the whole share, stays so when the tile or the share changes.
         wish = dict(chosen)
         for name, choices, value in path:
-            if name.startswith("block_") and value in (choices[0], choices[-1]):
-                wish[name] = WHOLE if value == choices[-1] else value if name == "block_k" else 1
+            if name in self.hints.most_stays and value == choices[-1]:
+                wish[name] = WHOLE
+            elif name in self.hints.least_stays and value == choices[0]:
+                wish[name] = 1
         found = []
         for index, (name, choices, value) in enumerate(path):
             before, here = dict(itertools.islice(chosen.items(), index)), choices.index(value)
@@ -130,17 +152,20 @@ class Space:
         return self.menu.schedule(chosen)
 
     def _grant(self, wish: Wish, given: Chosen | None = None) -> Knobs:
+        """The schedule that comes closest to a wish, knob by knob, after those that are `given`."""
+
         def pick(name: str, choices: Sequence[Any], chosen: Chosen) -> Any:
             wanted = wish[name]
-            return _closest(choices, wanted(chosen, choices) if callable(wanted) else wanted)
+            return self._closest(choices, wanted(chosen, choices) if callable(wanted) else wanted)
 
         return self._build(pick, given)
 
     def _path(self, schedule: Knobs) -> list[tuple[str, Sequence[Any], Any]]:
+        """Each knob's name, its choices and its value, on the way to the nearest schedule on the menu."""
         wish, path = self.menu.chosen(schedule), []
 
         def pick(name: str, choices: Sequence[Any], _: Chosen) -> Any:
-            path.append((name, choices, _closest(choices, wish[name])))
+            path.append((name, choices, self._closest(choices, wish[name])))
             return path[-1][2]
 
         self._build(pick)
@@ -158,18 +183,15 @@ class Space:
         candidates = (each for start in starts for each in (start, *self._economies(start)))
         return min(candidates, key=lambda schedule: self.menu.plan(schedule).workspace_bytes)
 
-
-_STAND_INS = {"ahead": "block", "once": "block", "nmk": "nkm", "mnk": "mkn"}
-
-
-def _closest(choices: Sequence[Any], wanted: Any) -> Any:
-    if wanted in choices:
-        return wanted
-    if isinstance(wanted, str):
-        return _STAND_INS[wanted] if _STAND_INS.get(wanted) in choices else choices[0]
-    if isinstance(wanted, tuple):
-        return min(reversed(choices), key=lambda choice: sum(map(_distance, choice, wanted)))
-    return min(choices, key=lambda choice: _distance(choice, wanted))
+    def _closest(self, choices: Sequence[Any], wanted: Any) -> Any:
+        if wanted in choices:
+            return wanted
+        if isinstance(wanted, str):
+            stand_in = self.hints.stand_ins.get(wanted)
+            return stand_in if stand_in in choices else choices[0]
+        if isinstance(wanted, tuple):
+            return min(reversed(choices), key=lambda choice: sum(map(_distance, choice, wanted)))
+        return min(choices, key=lambda choice: _distance(choice, wanted))
 
 
 def _distance(a: float, b: float) -> float:

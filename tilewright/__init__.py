@@ -12,6 +12,8 @@ Names load on first use, so that deploying never imports what only tuning needs.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tilewright.ir import forks as _forks  # noqa: F401  It registers its fork handlers before any lazy import begins.
+
 if TYPE_CHECKING:
     from tilewright.compiler.kernel import Kernel
     from tilewright.compiler.model import Model

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.costmodel.belief import Points
-from tilewright.costmodel.lessons import describe
+from tilewright.costmodel.features import describe
 from tilewright.costmodel.model import CostModel
 from tilewright.ir.dtypes import Array
 from tilewright.schedules.key import Key

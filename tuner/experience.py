@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from tilewright.costmodel.archive import Archive, Shelf, legal_times
-from tilewright.costmodel.lessons import Lesson, by_family, distance
+from tilewright.costmodel.features import distance
+from tilewright.costmodel.lessons import Lesson, by_family
 from tilewright.costmodel.model import CostModel, on_one_thread
 from tilewright.costmodel.prior import Prior
 from tilewright.database.store import Store

@@ -27,8 +27,6 @@ SHORTLIST = 300
 OPTIMISM, DARING = 1.0, 3.0
 """How many deviations of doubt count in a candidate's favour: usually, and when exploring."""
 EXPLORE_EVERY = 6
-SMALL_FLOPS = 1 << 20
-"""In a smaller workload edges matter most, and whether narrow vectors pay there differs between processors."""
 SWITCH_AFTER = 32
 REMEMBERED = 192
 IN_VIEW = 3000
@@ -41,7 +39,7 @@ class Advice:
 
     model: CostModel
     winners: Sequence[Knobs] = ()
-    """Of very similar workloads, on this target. They are measured first."""
+    """The winners of very similar workloads on this target. They are measured first."""
     hints: Sequence[Knobs] = ()
     """Winners from further away, which are only candidates."""
 
@@ -52,8 +50,7 @@ class Guide:
         starts = list(space.starting_points())
         winners = [space.nearest(schedule) for schedule in advice.winners]
         self._opening = [space.default, *winners, *starts[: space.kinds if advice.model.is_informed else OPENING]]
-        if key.workload.flops < SMALL_FLOPS and space.kinds == 1:
-            self._opening += _one_of_each_width(starts)
+        self._opening += space.hints.worth_measuring(starts)
         sampled = [space.sample(rng) for _ in range(SAMPLES)]
         first = [space.default, *sampled, *starts, *winners, *map(space.nearest, advice.hints)]
         self._pool = Candidates(key, space, advice.model, first)
@@ -138,13 +135,3 @@ def _is_switch(old: Knobs, new: Knobs) -> bool:
     """Whether they differ only in knobs that are not sizes."""
     before = old.knobs()
     return all(type(value) is not int for name, value in new.knobs().items() if value != before[name])
-
-
-def _one_of_each_width(starts: Sequence[Knobs]) -> list[Knobs]:
-    """The first starting point of each microkernel, at the two widest vectors."""
-    firsts: dict[tuple[int, str], Knobs] = {}
-    for start in starts:
-        if "microkernel" in (knobs := start.knobs()):
-            firsts.setdefault((knobs["lanes"], knobs["microkernel"]), start)
-    widest = max((lanes for lanes, _ in firsts), default=0)
-    return [start for (lanes, _), start in firsts.items() if 2 * lanes >= widest]

@@ -12,7 +12,7 @@ from tilewright.ir.workload import Workload
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import CpuTarget
 
-from ..contraction.menu import ContractionMenu
+from ..contraction.menu import HINTS, ContractionMenu
 from ..contraction.plan import Plan
 from ..contraction.schedule import Schedule
 from ..knobs import Knobs
@@ -32,22 +32,29 @@ from .plans import (
 
 _OWN = ("algorithm", "bands")
 _LEAST_BAND = 10
-"""Tiles. With fewer, the weights would be read more often than they are used."""
+"""The fewest tiles in a band. With fewer, the weights would be read more often than they are used."""
 _BANDS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
 
 
 def algorithms_for(workload: Workload) -> list[str]:
-    if isinstance(workload, Conv2d):
-        return [DIRECT, *(f"winograd{tile}" for tile in (2, 3, 4) if workload.suits_winograd)]
+    algorithms = [DIRECT]
+    if isinstance(workload, Conv2d) and workload.suits_winograd:
+        algorithms += [f"winograd{tile}" for tile in (2, 3, 4)]
     if isinstance(workload, Matmul):
-        return [DIRECT, *(f"strassen{levels}" for levels in workload.strassen_levels), *[BLAS] * workload.blas]
-    return [DIRECT]
+        algorithms += [f"strassen{levels}" for levels in workload.strassen_levels]
+        algorithms += [BLAS] if workload.blas else []
+    return algorithms
+
+
+def has_other_algorithms(workload: Workload) -> bool:
+    return len(algorithms_for(workload)) > 1
 
 
 class AlgorithmMenu:
     family: ClassVar[type[Knobs]] = AlgorithmSchedule
     name = Schedule.__name__
     """It shares the cost model of plain contractions."""
+    hints = HINTS
 
     def __init__(self, workload: Workload, target: CpuTarget, threads: int) -> None:
         self._workload, self._target, self._threads = workload, target, threads
@@ -97,7 +104,7 @@ class AlgorithmMenu:
         )
 
     def starting_points(self) -> Iterator[Wish]:
-        """First one for each algorithm, the most promising first."""
+        """One for each algorithm comes first, in the order of their promise. The others follow."""
         best = [(x, max(self._bands(x), key=partial(self._gain, x))) for x in self._algorithms]
         starts = [
             [
@@ -120,11 +127,8 @@ class AlgorithmMenu:
         if algorithm in (DIRECT, BLAS):
             return 1.0
         barriers = 1.1 if self._threads > 1 and not bands else 1.0
-        return (
-            direct_cycles(self._direct, self._target)
-            / self._transformed(algorithm, bands).cycles(self._target)
-            / barriers
-        )
+        cycles = self._transformed(algorithm, bands).cycles(self._target)
+        return direct_cycles(self._direct, self._target) / cycles / barriers
 
     def _bands(self, algorithm: str) -> list[int]:
         if not algorithm.startswith("winograd"):

@@ -28,9 +28,9 @@ from .bilinear import Bilinear, strassen, winograd
 DIRECT, BLAS = "direct", "blas"
 
 _BYTES_PER_CYCLE = 10
-"""From beyond the second-level cache."""
+"""The rate at which data arrives from beyond the second-level cache."""
 _CYCLES_PER_VECTOR = 2
-"""Of a plane, to transform it."""
+"""The cost of transforming one vector of a plane."""
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,19 @@ class AlgorithmSchedule(Schedule):
     """The knobs that it inherits are those of the planes' product."""
 
     algorithm: str = DIRECT
-    """Or `winograd2` to `winograd4` by the side of a tile, `strassen1` or `strassen2` by the levels, or `blas`."""
+    """The others are `winograd2` to `winograd4` by a tile's side, `strassen1` and `strassen2` by levels, and `blas`."""
     bands: int = 0
     """Winograd's tiles take all three steps in so many parts, each on one thread. With 0, threads share each step."""
     threads_outer: int = 1
-    """Those that share the bands, or that the library gets."""
+    """The threads that share the bands, or that the library gets."""
 
     @property
     def threads(self) -> int:
         return self.threads_outer * super().threads
+
+    @property
+    def calls_library(self) -> bool:
+        return self.algorithm == BLAS
 
     @property
     def inner(self) -> Schedule:
@@ -86,7 +90,7 @@ class Transformed:
 
     tables: Bilinear
     planes: Sequence[Planes]
-    """Those in the scratch. The products come last."""
+    """The planes that lie in the scratch. The products come last."""
     contraction: Contraction
     stages: Sequence[Stage] = ()
     repeats = 1

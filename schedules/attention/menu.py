@@ -11,7 +11,7 @@ from tilewright.targets.target import CpuTarget
 from ..contraction.plan import registers_needed
 from ..knobs import Knobs
 from ..layout import ceil_div, round_up
-from ..menu import Chosen, Wish
+from ..menu import Chosen, Hints, Wish
 from .plan import AttentionPlan, AttentionSchedule
 
 _FLOPS_PER_THREAD = 1 << 17
@@ -20,6 +20,7 @@ _FLOPS_PER_THREAD = 1 << 17
 @dataclass(frozen=True)
 class AttentionMenu:
     family: ClassVar[type[Knobs]] = AttentionSchedule
+    hints: ClassVar[Hints] = Hints(least_stays=frozenset({"block_keys"}), most_stays=frozenset({"block_keys"}))
 
     attention: Attention
     target: CpuTarget

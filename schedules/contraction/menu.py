@@ -1,19 +1,30 @@
 """A contraction's menu. The instruction is chosen first, and each has a menu of its own for the other knobs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from tilewright.ir.contraction import Contraction
+from tilewright.ir.errors import UnsupportedError
+from tilewright.targets.instructions import Instruction
 from tilewright.targets.target import CpuTarget
 
 from ..knobs import Knobs
-from ..menu import Chosen, Wish
+from ..menu import Chosen, Hints, Wish
 from .defaults import starting_points
 from .legality import legal_plan
 from .plan import Plan
-from .product import product_of
+from .product import product_of, word_format
 from .product_menu import ProductMenu
 from .schedule import Schedule
+
+HINTS = Hints(
+    stand_ins={"ahead": "block", "once": "block", "nmk": "nkm", "mnk": "mkn"},
+    least_stays=frozenset({"block_m", "block_n"}),
+    most_stays=frozenset({"block_m", "block_n", "block_k"}),
+)
+_SMALL_FLOPS = 1 << 20
+"""In a smaller contraction edges matter most, and whether narrow vectors pay there differs between processors."""
 
 
 class ContractionMenu:
@@ -21,9 +32,10 @@ class ContractionMenu:
 
     def __init__(self, contraction: Contraction, target: CpuTarget, threads: int) -> None:
         self._contraction, self._target = contraction, target
+        self.hints = replace(HINTS, worth_measuring=_one_of_each_width) if contraction.flops < _SMALL_FLOPS else HINTS
         menus = (
             ProductMenu(name, widths, product_of(contraction, widths[max(widths)]), target, threads)
-            for name, widths in target.instructions(contraction.a.dtype).items()
+            for name, widths in _instructions(contraction, target).items()
         )
         self._menus = {menu.name: menu for menu in menus if menu.knobs["microkernel"]({})}
 
@@ -50,3 +62,24 @@ class ContractionMenu:
 
     def economies(self, chosen: Chosen) -> Iterator[Wish]:
         return self._menus[chosen["instruction"]].economies(chosen)
+
+
+def _instructions(contraction: Contraction, target: CpuTarget) -> Mapping[str, Mapping[int, Instruction]]:
+    """The target's instructions for the contraction's types, without those that cannot read its weight format."""
+    found, wanted = target.instructions(contraction.types), contraction.weight_format
+    if not wanted:
+        return found
+    formats = {name: word_format(each[max(each)], contraction.types, wanted.panel) for name, each in found.items()}
+    if wanted not in formats.values():
+        others = " or ".join(dict.fromkeys(f"format={each}" for each in formats.values()))
+        raise UnsupportedError(f"{target} has no instruction that reads weights as {wanted}; use {others}")
+    return {name: widths for name, widths in found.items() if formats[name] == wanted}
+
+
+def _one_of_each_width(starts: Sequence[Schedule]) -> list[Schedule]:
+    """The first starting point of each microkernel, at the two widest vectors."""
+    firsts: dict[tuple[int, str], Schedule] = {}
+    for start in starts:
+        firsts.setdefault((start.lanes, start.microkernel), start)
+    widest = max(lanes for lanes, _ in firsts)
+    return [start for start in firsts.values() if 2 * start.lanes >= widest]

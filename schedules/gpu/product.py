@@ -157,7 +157,7 @@ class ProductStep:
     @property
     def registers(self) -> int:
         """An estimate: the sums, two sets of fragments, and what each copy keeps of its address."""
-        schedule, words = self.schedule, self.contraction.out.dtype.size // 4
+        schedule, words = self.schedule, self.contraction.types.sum.size // 4
         fragments = 2 * (schedule.thread_m + schedule.thread_n)
         if schedule.instruction == "fma":
             fragments += 2 * (schedule.thread_m * (self.a.layout == "k") + schedule.thread_n * (self.b.layout == "k"))
@@ -166,7 +166,7 @@ class ProductStep:
     @property
     def partial_sums(self) -> Operand | None:
         out, parts = self.contraction.out.operand, self.schedule.split_k
-        return Operand(f"parts of {out.name}", (parts, *out.shape), out.dtype) if parts > 1 else None
+        return Operand(f"parts of {out.name}", (parts, *out.shape), self.contraction.types.sum) if parts > 1 else None
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -214,7 +214,12 @@ def exceeded(step: ProductStep, target: GpuTarget) -> str | None:
 def instructions(contraction: Contraction, fast: bool) -> list[str]:
     """The tensor cores round f32 operands to tf32."""
     dtype = contraction.a.dtype
-    has_tensor = dtype == contraction.b.dtype and dtype in TENSOR_INSTRUCTIONS and (fast or dtype != F32)
+    has_tensor = (
+        contraction.types.b == dtype
+        and contraction.types.sum == dtype.wide
+        and dtype in TENSOR_INSTRUCTIONS
+        and (fast or dtype != F32)
+    )
     return ["mma"] * has_tensor + ["fma"]
 
 

@@ -11,7 +11,7 @@ from tilewright.targets.gpus import ALIGNMENT, WARP, GpuTarget
 
 from ..knobs import Knobs
 from ..layout import ceil_div
-from ..menu import Chosen, Wish
+from ..menu import Chosen, Hints, Wish
 from .estimate import product_costs
 from .plan import GpuPlan
 from .product import TENSOR_DEPTH, GpuSchedule, exceeded, instructions, layouts, product_plan, product_step, sources
@@ -24,6 +24,7 @@ class GpuProductMenu:
     """A value is offered if the schedule fits with the knobs after it at their most frugal."""
 
     family: ClassVar[type[Knobs]] = GpuSchedule
+    hints = Hints(most_stays=frozenset({"block_k"}))
 
     def __init__(self, contraction: Contraction, target: GpuTarget, fast: bool) -> None:
         self._contraction, self._target, self._fast = contraction, target, fast

@@ -84,7 +84,7 @@ class LoopMenu:
         return iter(())
 
     def _length(self, chosen: Chosen) -> int:
-        """Of the longest axis that vectors run along."""
+        """The extent of the longest axis that vectors run along."""
         form, is_result = self._form, chosen["along"] == "result"
         across = [x for node in form.reductions if not is_result or self._last not in node.axes for x in node.detail]
         return max(form.extents[each] for each in (*across, *[self._last] * is_result))
@@ -106,7 +106,7 @@ class LoopMenu:
         return [unroll for unroll in range(min(most, 3) + 1) if self._written(unroll) <= _MAX_WRITTEN]
 
     def _row_axes(self, chosen: Chosen) -> list[int]:
-        """With -1 for none. Rows help where they share loads, hide a reduction's latency, or are what lies densely."""
+        """-1 means no rows. Rows help where they share loads, hide a reduction's latency, or are what lies densely."""
         form, first = self._form, int(chosen["along"] == "result")
         transposes = any(stride not in (0, 1) for stride in form.strides(form.nest.value, self._last))
         axes = list(enumerate(reversed(form.live(form.axes))))[first:]
@@ -145,3 +145,9 @@ class LoopMenu:
             counts = dict.fromkeys(min(threads, plan.tiles(axis)) for threads in (most // 2, most))
             shares += [(at, count) for count in counts if count > 1]
         return shares
+
+
+def default_plan(nest: Nest, target: CpuTarget, threads: int) -> LoopPlan:
+    """The plan of a nest that is part of another kernel, and so has no schedule of its own."""
+    menu = LoopMenu(nest, target, threads)
+    return menu.plan(menu.schedule(next(menu.starting_points())))

@@ -9,8 +9,8 @@ import tilewright as tw
 from tilewright.backends.cpu import CpuBackend
 from tilewright.backends.registry import device_for, space_for
 from tilewright.backends.verify import Verifier
-from tilewright.compiler.kernel import Kernel
 from tilewright.compiler.lookup import Choice
+from tilewright.compiler.offload import kernel_for
 from tilewright.ir import matmul
 
 WINOGRAD = [
@@ -67,7 +67,7 @@ def test_every_algorithm_is_measured_early_and_a_cap_leaves_the_direct_one(tmp_p
 
 def test_a_library_call_is_marked_and_cannot_be_exported(tmp_path):
     key = key_of("matmul:8x8x8:blas")
-    kernel = Kernel(Choice(key, one_of_each(key)["blas", False], "tuned", tmp_path), {})
+    kernel = kernel_for(Choice(key, one_of_each(key)["blas", False], "tuned", tmp_path), {})
     assert "library call" in kernel.explain() and kernel(*np.ones((2, 8, 8), "f")).min() == 8
     with pytest.raises(tw.Error, match="calls BLAS"):
         kernel.export(tmp_path / "k")

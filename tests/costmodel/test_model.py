@@ -10,9 +10,9 @@ from helpers import fixed_key
 from tilewright.backends.registry import space_for
 from tilewright.costmodel.accuracy import Ranking, cross_validate
 from tilewright.costmodel.belief import Belief, Points
-from tilewright.costmodel.features import features
+from tilewright.costmodel.features import distance
 from tilewright.costmodel.importance import knob_importance
-from tilewright.costmodel.lessons import Lesson, distance
+from tilewright.costmodel.lessons import Lesson
 from tilewright.costmodel.model import CostModel
 from tilewright.costmodel.prior import FOLDER, NO_PRIOR, Prior, Survey, shipped_prior
 from tilewright.frontends.suites import SUITES, suite
@@ -40,7 +40,7 @@ def agreement(model, lesson):
 def test_features_are_physical():
     def described(spec, **knobs):
         schedule = replace(Schedule("outer-n", 8, 6, 16, 60, 16, 128), **knobs)
-        return features(space_for(fixed_key(spec, threads=2)).plan(schedule), cold=False)
+        return space_for(fixed_key(spec, threads=2)).features(schedule, cold=False)
 
     plain = described("matmul:120x1024x512")
     assert plain["register pressure"] == 12 / 16 and plain["loads per multiply"] == 8 / 12

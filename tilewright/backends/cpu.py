@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,54 +12,45 @@ from tilewright.codegen.builder import Module
 from tilewright.codegen.generate import generate
 from tilewright.codegen.kernel import ENTRY, VERSION
 from tilewright.codegen.machine import emit_object
-from tilewright.ir.attention import Attention
-from tilewright.ir.contraction import Contraction
 from tilewright.ir.custom import Custom
 from tilewright.ir.dtypes import Array
-from tilewright.ir.errors import TargetError
-from tilewright.ir.nest import Nest
+from tilewright.ir.errors import TargetError, UnsupportedError
 from tilewright.ir.workload import Workload
 from tilewright.runtime.buffers import address_of, allocate, allocate_fenced
 from tilewright.runtime.loader import Loaded, load, load_module
 from tilewright.runtime.timer import NativeTimer
-from tilewright.schedules.algorithms.menu import AlgorithmMenu, algorithms_for
-from tilewright.schedules.attention.menu import AttentionMenu
-from tilewright.schedules.blocks import BlockMenu
-from tilewright.schedules.contraction.menu import ContractionMenu
 from tilewright.schedules.knobs import Knobs
-from tilewright.schedules.loops.menu import LoopMenu
+from tilewright.schedules.menu import CpuPlan
 from tilewright.schedules.space import Space
 from tilewright.targets.host import host_target
 from tilewright.targets.target import CpuTarget
 
+from .cpu_families import FAMILIES, CpuFamily
+from .family import family_of
 from .protocols import Artifact, Executable, Timer
-
-_MENUS: dict[type, Any] = {Contraction: ContractionMenu, Nest: LoopMenu, Attention: AttentionMenu, Custom: BlockMenu}
 
 
 class CpuBackend:
     version = VERSION
+    families = FAMILIES
 
     def accept(self, workload: Workload) -> Workload:
         if isinstance(workload, Custom):
-            _ = workload.definition  # A spec alone has none.
+            _ = workload.definition  # This raises for a kernel that is known only by its spec.
         return workload
 
     def space(self, workload: Workload, target: CpuTarget, threads: int) -> Space:
-        if len(algorithms_for(workload)) > 1:
-            return Space(AlgorithmMenu(workload, target, threads))
-        lowered = workload.lower()
-        return Space(_MENUS[type(lowered)](lowered, target, threads))
+        return self._family(workload).space(workload, target, threads)
 
     def source(self, workload: Workload, schedule: Knobs, target: CpuTarget) -> str:
-        return str(generate(self._plan(workload, schedule, target), workload.operands))
+        return str(self._generate(workload, schedule, target)[1])
 
     def compile(
         self, workload: Workload, schedule: Knobs, target: CpuTarget, host: CpuTarget | None = None
     ) -> Artifact:
         """With a `host`, instructions that it lacks are replaced by their portable meaning."""
-        plan = self._plan(workload, schedule, target)
-        code = emit_object([str(generate(plan, workload.operands, host))], host or target)
+        plan, module = self._generate(workload, schedule, target, host)
+        code = emit_object([str(module)], host or target)
         return Artifact(code, plan.workspace_bytes, plan.packings(workload.operands))
 
     def device(self, target: CpuTarget) -> "CpuDevice":
@@ -70,8 +61,17 @@ class CpuBackend:
             )
         return CpuDevice(target)
 
-    def _plan(self, workload: Workload, schedule: Knobs, target: CpuTarget) -> Any:
-        return self.space(workload, target, schedule.threads).plan(schedule)
+    def _family(self, workload: Workload) -> CpuFamily:
+        if not (family := family_of(workload, self.families)):
+            raise UnsupportedError(f"no family of CPU kernels takes {workload}")
+        return family
+
+    def _generate(
+        self, workload: Workload, schedule: Knobs, target: CpuTarget, host: CpuTarget | None = None
+    ) -> tuple[CpuPlan, Module]:
+        family = self._family(workload)
+        plan = cast(CpuPlan, family.space(workload, target, schedule.threads).plan(schedule))
+        return plan, generate(plan, family.generate(plan), workload.operands, host)
 
 
 @dataclass(frozen=True)

@@ -7,24 +7,20 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from tilewright.codegen.gpu.generate import ANCHOR_THREADS, VERSION, generate, generate_anchor
+from tilewright.codegen.gpu.generate import ANCHOR_THREADS, VERSION, generate_anchor
 from tilewright.codegen.gpu.ptx import emit_ptx, optimised
-from tilewright.ir.attention import Attention
-from tilewright.ir.contraction import Contraction
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import TargetError, UnsupportedError
 from tilewright.ir.evaluate import Estimate
-from tilewright.ir.nest import Nest
-from tilewright.ir.workload import Fused, Workload
+from tilewright.ir.workload import Workload
 from tilewright.runtime.cuda import Gpu, GpuBuffer, GpuFunction, GraphTimer, open_gpu
-from tilewright.schedules.gpu.attention import GpuAttentionMenu
-from tilewright.schedules.gpu.loops import GpuLoopMenu
 from tilewright.schedules.gpu.plan import GpuPlan
-from tilewright.schedules.gpu.product_menu import GpuProductMenu
 from tilewright.schedules.knobs import Knobs
 from tilewright.schedules.space import Space
 from tilewright.targets.gpus import GPUS, GpuTarget
 
+from .cuda_families import FAMILIES, GpuFamily
+from .family import family_of
 from .protocols import Artifact, Executable, Launch, Timer
 from .truncation import gpu_expectation
 
@@ -33,27 +29,25 @@ ANCHOR = "tilewright_anchor"
 
 class CudaBackend:
     version = VERSION
+    families = FAMILIES
 
     def accept(self, workload: Workload) -> Workload:
-        if not isinstance(workload.lower(), Contraction | Nest | Attention):
-            raise UnsupportedError(f"{workload} compiles for CPUs only")
+        self._family(workload)
         return workload
 
     def space(self, workload: Workload, target: GpuTarget, threads: int) -> Space:
-        lowered = workload.lower()
-        if isinstance(lowered, Contraction):
-            return Space(GpuProductMenu(lowered, target, isinstance(workload, Fused) and workload.fast))
-        return Space(GpuLoopMenu(lowered, target) if isinstance(lowered, Nest) else GpuAttentionMenu(lowered, target))
+        return self._family(workload).space(workload, target, threads)
 
     def source(self, workload: Workload, schedule: Knobs, target: GpuTarget, number: int = 0) -> tuple[str, Artifact]:
         """The kernel's LLVM IR, and its artifact but for the code."""
-        plan = self.space(workload, target, 1).plan(schedule)
+        family = self._family(workload)
+        plan = family.space(workload, target, 1).plan(schedule)
         assert isinstance(plan, GpuPlan)
         launches = tuple(
             Launch(f"tilewright_kernel_{number}_step_{at}", step.blocks, step.threads, step.shared_bytes)
             for at, step in enumerate(plan.steps)
         )
-        module = generate(plan, workload.operands, [launch.name for launch in launches])
+        module = family.generate(plan)(workload.operands, [launch.name for launch in launches])
         return str(module), Artifact(b"", plan.workspace_bytes, plan.packings(workload.operands), launches)
 
     def compile(self, workload: Workload, schedule: Knobs, target: GpuTarget) -> Artifact:
@@ -82,6 +76,11 @@ class CudaBackend:
             remedy = f"use --target {runnable[-1]}" if runnable else f"the oldest target is {GPUS[0]}"
             raise TargetError(f"this machine's {gpu.name} (sm_{gpu.capability}) cannot run code for {target}; {remedy}")
         return CudaDevice(target, gpu)
+
+    def _family(self, workload: Workload) -> GpuFamily:
+        if not (family := family_of(workload, self.families)):
+            raise UnsupportedError(f"{workload} compiles for CPUs only")
+        return family
 
 
 def _about(comment: str, workload: Workload, schedule: Knobs, target: GpuTarget, artifact: Artifact) -> str:

@@ -1,14 +1,23 @@
 """Which backend and device serve a target."""
 
+import contextlib
+import json
+from collections.abc import Sequence
+from dataclasses import fields
 from functools import cache
 from importlib import metadata
+from typing import Any
 
-from tilewright.ir.errors import Error, TargetError
+from tilewright.ir.errors import Error, ScheduleError, TargetError
+from tilewright.schedules.choices import Choices
 from tilewright.schedules.key import Key
+from tilewright.schedules.knobs import Knobs
+from tilewright.schedules.menu import Features
 from tilewright.schedules.space import Space
 from tilewright.targets.lookup import load_plug_in
 from tilewright.targets.target import Target
 
+from .family import Family, family_of, operand_sizes
 from .protocols import Backend, Device
 
 _GROUP = "tilewright.backends"
@@ -28,6 +37,22 @@ def space_for(key: Key) -> Space:
         raise Error(f"{key.workload}: {error}") from None
 
 
+def traits_of(key: Key) -> Features:
+    """What makes two workloads want the same schedule, as the family that takes this one sees it."""
+    family = family_of(key.workload, _families(backend_for(key.setting.target)))
+    return (family.traits if family else operand_sizes)(key.workload)
+
+
+def show_schedule(knobs: object) -> str:
+    """Stored knobs in words, for when their workload is not at hand."""
+    if not isinstance(knobs, dict):
+        return str(knobs)
+    for reader in _schedule_types():
+        with contextlib.suppress(ScheduleError):
+            return str(reader.from_knobs(knobs))
+    return json.dumps(knobs)
+
+
 def device_for(target: Target) -> Device:
     return backend_for(target).device(target)
 
@@ -38,6 +63,18 @@ def runs_here(target: Target) -> bool:
     except TargetError:
         return False
     return True
+
+
+def _families(backend: Backend) -> Sequence[Family[Any]]:
+    """A plug-in need not have a table of families."""
+    return getattr(backend, "families", ())
+
+
+@cache
+def _schedule_types() -> list[type[Knobs]]:
+    """Those of the built-in families, with the fewest knobs first. `Choices` reads any knobs, so it comes last."""
+    types = dict.fromkeys(family.schedule for name in _BUILT_IN for family in _families(_backend(name)))
+    return sorted(types, key=lambda each: (each is Choices, len(fields(each))))
 
 
 @cache

@@ -2,10 +2,10 @@
 
 from functools import lru_cache
 
+from tilewright.backends.registry import show_schedule
 from tilewright.ir.errors import SpecError
 from tilewright.ir.spec import parse_spec
 from tilewright.ir.units import gflops, show_bytes, show_seconds
-from tilewright.schedules.families import show_schedule
 from tilewright.schedules.goal import Goal
 
 from .output import Columns, Row, show_factor

@@ -6,6 +6,7 @@ scaled down whenever that grows: the online softmax. No more than one block of s
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from tilewright.ir.operand import Operand
 from tilewright.schedules.attention.plan import AttentionPlan
@@ -14,13 +15,17 @@ from tilewright.schedules.layout import Layout, ceil_div
 from .builder import Span
 from .contraction.multiply import Multiplier
 from .contraction.panels import Panels, pack
-from .kernel import Frame
+from .kernel import Frame, Phases
 from .transcendental import decay
 from .values import I32, Index, Pointer, Value, constant_vector, element_type, minimum
 from .vectors import Vectors
 
 _TOP, _NEW_TOP, _TOTAL, _SHRINK = range(4)
 """The lines of a block's state: its largest scores before and after these keys, its weights' sums, and a factor."""
+
+
+def attention_phases(plan: AttentionPlan) -> Phases:
+    return [(partial(attend, plan), plan.schedule.threads)]
 
 
 def attend(plan: AttentionPlan, frame: Frame, thread: Index) -> None:

@@ -1,17 +1,19 @@
 """Converting vectors between element types."""
 
+from dataclasses import dataclass
+
 from llvmlite import ir
 
-from tilewright.ir.dtypes import BF16, BOOL, F32, F64, DType
+from tilewright.ir.dtypes import BOOL, F16, F32, F64, DType
 from tilewright.targets.target import CpuTarget
 
 from .values import I32, Value, call, element_type, mangle
 
-_I16, _FLOAT = ir.IntType(16), ir.FloatType()
+_FLOAT = ir.FloatType()
 
 
 def convert(x: Value, old: DType, new: DType, target: CpuTarget) -> Value:
-    """A bool is one bit here, and a byte in memory."""
+    """Convert every lane. A bool is one bit here, though it is a byte in memory."""
     if old == new:
         return x
     if old.kind == "half":
@@ -26,9 +28,8 @@ def convert(x: Value, old: DType, new: DType, target: CpuTarget) -> Value:
         return x.each("fpext" if new.size > old.size else "fptrunc", element)
     if old.is_real:
         result = ir.VectorType(element, x.lanes)
-        return call(
-            x.builder, f"llvm.fpto{'su'[new.kind == 'uint']}i.sat.{mangle(result)}.{mangle(x.type)}", result, [x.raw]
-        )
+        cast = "fptoui" if new.kind == "uint" else "fptosi"
+        return call(x.builder, f"llvm.{cast}.sat.{mangle(result)}.{mangle(x.type)}", result, [x.raw])
     if new.is_real:
         return x.each("sitofp" if old.kind == "int" else "uitofp", element)
     if new.bits <= x.element.width:
@@ -49,31 +50,80 @@ def _round_to_odd(x: Value) -> Value:
     return odd.each("bitcast", _FLOAT)
 
 
-def _converts_f16(target: CpuTarget) -> bool:
-    return bool({"f16c", "neon", "ptx78"} & target.features)
+@dataclass(frozen=True)
+class _Bits:
+    """The bit patterns of a half, and how they relate to those of an f32. All follow from the type's row."""
+
+    dtype: DType
+
+    @property
+    def bias(self) -> int:
+        return (1 << self.dtype.exponent_bits - 1) - 1
+
+    @property
+    def rebias(self) -> int:
+        """How much larger an f32's exponent field is for the same number."""
+        return 127 - self.bias
+
+    @property
+    def dropped(self) -> int:
+        """How many more bits an f32's fraction has."""
+        return F32.fraction_bits - self.dtype.fraction_bits
+
+    @property
+    def sign(self) -> int:
+        """The place of the sign bit."""
+        return self.dtype.bits - 1
+
+    @property
+    def infinity(self) -> int:
+        return (1 << self.dtype.exponent_bits) - 1 << self.dtype.fraction_bits
+
+    @property
+    def quiet(self) -> int:
+        """The bit that makes a NaN quiet."""
+        return 1 << self.dtype.fraction_bits - 1
+
+
+def _is_native(dtype: DType, target: CpuTarget) -> bool:
+    """Whether the target converts it with an instruction. Otherwise LLVM would call a library that we do not have."""
+    return dtype == F16 and bool({"f16c", "neon", "ptx78"} & target.features)
 
 
 def _widen(x: Value, old: DType, target: CpuTarget) -> Value:
-    bits = x.each("zext", I32)
-    if old == BF16:
-        return (bits << 16).each("bitcast", _FLOAT)
-    if _converts_f16(target):
+    half, bits = _Bits(old), x.each("zext", I32)
+    if not half.rebias:  # It is the upper part of an f32.
+        return (bits << half.dropped).each("bitcast", _FLOAT)
+    if _is_native(old, target):
         return x.each("bitcast", ir.HalfType()).each("fpext", _FLOAT)
-    # Moved into place, the bits spell the number over 2**112, subnormal ones included.
-    size = (bits & 0x7FFF) << 13
-    scaled = (size.each("bitcast", _FLOAT) * 2.0**112).each("bitcast", I32)
-    return ((size >= 0x7C00 << 13).select(size | 0x7F800000, scaled) | (bits >> 15 << 31)).each("bitcast", _FLOAT)
+    # Moved into place, the bits spell the number divided by 2**rebias, even if it is subnormal.
+    size = (bits & (1 << half.sign) - 1) << half.dropped
+    scaled = (size.each("bitcast", _FLOAT) * 2.0**half.rebias).each("bitcast", I32)
+    is_special = size >= half.infinity << half.dropped
+    unsigned = is_special.select(size | 0x7F800000, scaled)
+    return (unsigned | (bits >> half.sign << 31)).each("bitcast", _FLOAT)
 
 
 def _narrow(x: Value, new: DType, target: CpuTarget) -> Value:
-    """To nearest, ties to even: adding just under half a unit, and the last bit that is kept, carries into it."""
-    bits = x.each("bitcast", I32)
-    if new == BF16:
-        return x.equals(x).select((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, bits >> 16 | 0x40).each("trunc", _I16)
-    if _converts_f16(target):
-        return x.each("fptrunc", ir.HalfType()).each("bitcast", _I16)
+    """Round to nearest, with ties to even.
+
+    Just under half a unit is added, and so is the last bit that is kept. That carries exactly when it should.
+    """
+    half, bits, stored = _Bits(new), x.each("bitcast", I32), element_type(new)
+    under_half = (1 << half.dropped - 1) - 1
+    if not half.rebias:
+        is_number = x.equals(x)
+        rounded = (bits + under_half + (bits >> half.dropped & 1)) >> half.dropped
+        return is_number.select(rounded, bits >> half.dropped | half.quiet).each("trunc", stored)
+    if _is_native(new, target):
+        return x.each("fptrunc", ir.HalfType()).each("bitcast", stored)
     size = x.intrinsic("fabs")
-    normal = (size.each("bitcast", I32) - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
-    subnormal = (size + 0.5).each("bitcast", I32) & 0x7FF  # Beside 0.5, an f32's last bit is an f16's least value.
-    rounded = (size < 2.0**-14).select(subnormal, (size < 2.0**16).select(normal, 0x7C00))
-    return (x.equals(x).select(rounded, 0x7E00) | (bits >> 31 << 15)).each("trunc", _I16)
+    rebiased = size.each("bitcast", I32) - (half.rebias << F32.fraction_bits)
+    normal = (rebiased + under_half + (bits >> half.dropped & 1)) >> half.dropped
+    # Beside this number an f32's last bit is the half's least value, so adding it does the rounding.
+    magic = 2.0 ** (1 - half.bias + half.dropped)
+    subnormal = (size + magic).each("bitcast", I32) & (2 << new.fraction_bits) - 1
+    is_subnormal, is_finite = size < 2.0 ** (1 - half.bias), size < 2.0 ** (1 + half.bias)
+    rounded = is_subnormal.select(subnormal, is_finite.select(normal, half.infinity))
+    unsigned = x.equals(x).select(rounded, half.infinity | half.quiet)
+    return (unsigned | (bits >> 31 << half.sign)).each("trunc", stored)

@@ -44,11 +44,11 @@ class Frame:
         self.scratch = workspace + storage.scratch_offset
 
     def pointer(self, name: str, dtype: DType) -> Pointer:
-        """To an operand, or to a staged copy."""
+        """A pointer to an operand, or to a staged copy."""
         return self._homes[name].to(element_type(dtype))
 
     def within(self, homes: Mapping[str, Pointer], scratch: Pointer) -> "Frame":
-        """For a part of the kernel that has arrays and scratch of its own."""
+        """The frame of a part of the kernel that has arrays and scratch of its own."""
         inner = copy.copy(self)
         inner._homes, inner.scratch = {**self._homes, **homes}, scratch
         return inner
@@ -56,6 +56,8 @@ class Frame:
 
 Phase: TypeAlias = Callable[[Frame, Index], None]
 """Emits one thread's part of a step that must end everywhere before the next begins."""
+Phases: TypeAlias = list[tuple[Phase, int]]
+"""The steps of a kernel in order, each with its number of threads."""
 
 
 def kernel_module(
@@ -63,9 +65,8 @@ def kernel_module(
     operands: Sequence[Operand],
     storage: Storage,
     packings: Mapping[str, Packing],
-    phases: Sequence[tuple[Phase, int]],
+    phases: Phases,
 ) -> Module:
-    """Each phase comes with its number of threads."""
     module = Module(target)
     entry = module.function(ENTRY, [PTR], exported=True)
     for number, (phase, threads) in enumerate(phases):

@@ -25,16 +25,19 @@ HEADER_BYTES = 4 + CACHE_LINE
 class Location:
     space: Literal["argument", "constant", "arena"]
     at: int
-    """A number, or in the arena an offset."""
+    """The number of the argument or constant, or the offset in the arena."""
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     kernel: int
     arguments: Sequence[Location]
     """Its operands, then its workspace."""
     check: int = 0
     """If not 0, the status with which to stop if its result is true."""
+
+
+Call = KernelCall
 
 
 def kernel_symbol(number: int) -> str:
@@ -45,7 +48,7 @@ def constant_symbol(number: int | str) -> str:
     return f"tilewright_constant_{number}"
 
 
-def generate_program(target: CpuTarget, arrays: int, calls: Sequence[Call], clock: int | None = None) -> Module:
+def generate_program(target: CpuTarget, arrays: int, calls: Sequence[KernelCall], clock: int | None = None) -> Module:
     """With the id of a `clock`, its time before each call and after the last is written to `CLOCKS`."""
     module = Module(target)
     fn = module.function(PROGRAM, [PTR], exported=True, baseline=True)

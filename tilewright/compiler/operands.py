@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir.dtypes import BF16, F16, Array
+from tilewright.ir.dtypes import Array, dtype_of
 from tilewright.ir.errors import OperandError, quote
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.operand import Operand
@@ -94,12 +94,14 @@ def checked_constants(workload: Workload, constants: Mapping[str, object]) -> di
 
 
 def _widened(operand: Operand, given: object) -> object:
-    """Weights are often stored in half precision, which widens exactly. A `.npy` file keeps bf16 as two raw bytes."""
+    """Weights are often stored in half precision, which widens exactly."""
     if not isinstance(given, np.ndarray) or isinstance(given, np.ma.MaskedArray):
         return given
-    array = given.view(BF16.numpy) if operand.dtype == BF16 and given.dtype == np.dtype("V2") else given
-    is_half = array.dtype.name in (F16.numpy_name, BF16.numpy_name)
-    return array.astype(operand.dtype.numpy) if is_half and operand.dtype.kind == "float" else array
+    wanted = operand.dtype
+    if not wanted.is_in_numpy and given.dtype == np.dtype(f"V{wanted.size}"):
+        return given.view(wanted.numpy)  # A `.npy` file keeps a type that NumPy lacks as raw bytes.
+    stored = dtype_of(given)
+    return given.astype(wanted.numpy) if stored and stored.kind == "half" and wanted.kind == "float" else given
 
 
 def _overlap(x: Array, y: Array) -> bool:

@@ -16,6 +16,7 @@ from .passes.own_outputs import own_outputs
 from .passes.recognise_attention import recognise_attention
 from .passes.recognise_rows import recognise_rows
 from .passes.share_results import share_results
+from .passes.share_weights import share_weights
 from .passes.simplify import simplify
 
 Pass: TypeAlias = Callable[[Graph], Graph]
@@ -35,6 +36,7 @@ PASSES: Sequence[Pass] = (
     share_results,
     absorb_transposes,  # After folding, since a transposed constant needs no flag.
     fix_weights,
+    share_weights,  # It needs to know which weights are constant.
     own_outputs,  # Any later pass would remove its copies again.
 )
 

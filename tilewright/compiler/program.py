@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilewright.backends.registry import backend_for, space_for
-from tilewright.codegen.program import HEADER_BYTES, Call, Location
+from tilewright.codegen.program import HEADER_BYTES, KernelCall, Location
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.operand import Role
@@ -96,7 +96,7 @@ class Program:
     def _kernels(self) -> dict[Workload, tuple[int, Mapping[str, Packing]]]:
         return {x: (number, self._plans[x].packings(x.operands)) for number, x in enumerate(self.choices)}
 
-    def _call(self, step: int, node: Node) -> Call:
+    def _call(self, step: int, node: Node) -> KernelCall:
         assert node.workload
         number, packings = self._kernels[node.workload]
 
@@ -107,4 +107,4 @@ class Program:
 
         operands = [place(each, packings.get(name)) for name, each in node.named.items()]
         check = next((at for at, each in enumerate(self.graph.checks, 1) if each.failed is node), 0)
-        return Call(number, [*operands, place(node), Location("arena", self.arena.offsets[step])], check)
+        return KernelCall(number, [*operands, place(node), Location("arena", self.arena.offsets[step])], check)

@@ -34,6 +34,8 @@ class DType:
     """The type in which named operators, such as `matmul`, sum its products. They do not take a type without one."""
     aliases: tuple[str, ...] = ()
     """What else logs and spreadsheets call it, in lower case."""
+    cuda_code: int | None = None
+    """Its number in CUDA's `cudaDataType`, if cuBLAS multiplies it or sums in it."""
 
     def __post_init__(self) -> None:
         DTYPES[self.name] = self
@@ -110,13 +112,17 @@ class DType:
         return f"{'int' if self.kind == 'int' else 'uint'}{self.bits}_t"
 
 
-F32 = DType("f32", 4, "float", "float32", exponent_bits=8, llvm_name="float", aliases=("fp32", "float", "single"))
-F64 = DType("f64", 8, "float", "float64", exponent_bits=11, llvm_name="double", aliases=("fp64", "double"))
-BF16 = DType("bf16", 2, "half", "bfloat16", exponent_bits=8, llvm_name="bfloat", sums_in=F32)
-F16 = DType("f16", 2, "half", "float16", exponent_bits=5, llvm_name="half", sums_in=F32, aliases=("fp16", "half"))
-INT32 = DType("int32", 4, "int", "int32", aliases=("s32", "i32"))
+F32 = DType(
+    "f32", 4, "float", "float32", exponent_bits=8, llvm_name="float", aliases=("fp32", "float", "single"), cuda_code=0
+)
+F64 = DType("f64", 8, "float", "float64", exponent_bits=11, llvm_name="double", aliases=("fp64", "double"), cuda_code=1)
+BF16 = DType("bf16", 2, "half", "bfloat16", exponent_bits=8, llvm_name="bfloat", sums_in=F32, cuda_code=14)
+F16 = DType(
+    "f16", 2, "half", "float16", exponent_bits=5, llvm_name="half", sums_in=F32, aliases=("fp16", "half"), cuda_code=2
+)
+INT32 = DType("int32", 4, "int", "int32", aliases=("s32", "i32"), cuda_code=10)
 INT64 = DType("int64", 8, "int", "int64")
-INT8 = DType("int8", 1, "int", "int8", sums_in=INT32, aliases=("s8", "i8"))
+INT8 = DType("int8", 1, "int", "int8", sums_in=INT32, aliases=("s8", "i8"), cuda_code=3)
 INT16 = DType("int16", 2, "int", "int16")
 UINT8 = DType("uint8", 1, "uint", "uint8", aliases=("u8",))
 UINT16 = DType("uint16", 2, "uint", "uint16")

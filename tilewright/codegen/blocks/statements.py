@@ -5,6 +5,7 @@ Each row first finds how far all its masks and bounds hold. That stretch runs wi
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tilewright.ir.blocks import Dot, Loop, Statement, Write
 from tilewright.ir.expr import Expr, apply, constant, nodes
@@ -14,11 +15,15 @@ from tilewright.schedules.blocks import BlockPlan
 
 from .. import elementwise
 from ..contraction.phases import contraction_phases
-from ..kernel import Frame
+from ..kernel import Frame, Phases
 from ..values import Index, Value, choose, even_share, minimum
 from .values import Lanes, comparisons, conditions
 
 UNROLL = 4
+
+
+def block_phases(plan: BlockPlan) -> Phases:
+    return [(partial(run_blocks, plan), plan.schedule.threads)]
 
 
 def run_blocks(plan: BlockPlan, frame: Frame, thread: Index) -> None:

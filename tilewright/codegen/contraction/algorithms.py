@@ -8,17 +8,25 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.operand import Role
 from tilewright.ir.workload import Fused
 from tilewright.schedules.algorithms.bilinear import Table
-from tilewright.schedules.algorithms.plans import Planes, Strassen, TransformedPlan, Winograd
+from tilewright.schedules.algorithms.plans import LibraryPlan, Planes, Strassen, TransformedPlan, Winograd
+from tilewright.schedules.contraction.plan import Plan
 
 from ..builder import Span
 from ..elementwise import evaluate
-from ..kernel import Frame, Phase
+from ..kernel import Frame, Phase, Phases
 from ..values import Index, Pointer, Value, both, element_type, even_share, minimum
 from ..vectors import Vectors
+from .library import call_library
 from .phases import contraction_phases
 
 
-def transformed_phases(plan: TransformedPlan) -> list[tuple[Phase, int]]:
+def algorithm_phases(plan: Plan | TransformedPlan | LibraryPlan) -> Phases:
+    if isinstance(plan, LibraryPlan):
+        return [(partial(call_library, plan), 1)]
+    return _transformed_phases(plan) if isinstance(plan, TransformedPlan) else contraction_phases(plan)
+
+
+def _transformed_phases(plan: TransformedPlan) -> Phases:
     algorithm, threads = plan.algorithm, plan.schedule.threads
     if isinstance(algorithm, Winograd) and plan.schedule.bands:
         return [(partial(_bands, plan, algorithm), threads)]
@@ -27,7 +35,7 @@ def transformed_phases(plan: TransformedPlan) -> list[tuple[Phase, int]]:
     else:
         assert isinstance(algorithm, Strassen)
         before, after = (partial(each, algorithm, threads) for each in (_blocks_in, _blocks_out))
-    phases: list[tuple[Phase, int]] = [(before, threads), *contraction_phases(plan.inner), (after, threads)]
+    phases: Phases = [(before, threads), *contraction_phases(plan.inner), (after, threads)]
     return [(partial(_with_planes, plan, phase), count) for phase, count in phases]
 
 

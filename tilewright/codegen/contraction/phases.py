@@ -6,7 +6,7 @@ from tilewright.schedules.contraction.plan import Plan
 from tilewright.schedules.contraction.product import Product
 
 from ..builder import Span
-from ..kernel import Frame, Phase
+from ..kernel import Frame, Phases
 from ..values import Index, Pointer, element_type
 from ..vectors import Vectors
 from .epilogue import UNFINISHED, View, epilogue_pass
@@ -14,9 +14,9 @@ from .nest import ThreadNest, share
 from .panels import Panels, pack
 
 
-def contraction_phases(plan: Plan) -> list[tuple[Phase, int]]:
+def contraction_phases(plan: Plan) -> Phases:
     packs = any(source.packing == "once" and not source.prepacked for source in plan.sources)
-    phases: list[tuple[Phase, int]] = [(partial(_pack_once, plan), plan.schedule.threads)] if packs else []
+    phases: Phases = [(partial(_pack_once, plan), plan.schedule.threads)] if packs else []
     phases.append((partial(_compute, plan), plan.schedule.threads))
     if plan.k.threads > 1:
         phases.append((partial(_add_parts, plan), 1))

@@ -6,13 +6,14 @@ Each loop is cut where an operand's border begins or ends, so that the interior'
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import Affine, bounds
 from tilewright.schedules.loops.plan import LoopPlan
 
-from ..kernel import Frame
+from ..kernel import Frame, Phases
 from ..values import Index, both, choose, even_share, minimum
 from .places import Cell, Place
 from .values import TileValues
@@ -20,6 +21,10 @@ from .values import TileValues
 _MAX_PIECES = 12
 _MAX_COPIES = 60
 """Of the tile's code. Beyond these limits loops are not cut, and guards are tested as the code runs."""
+
+
+def loop_phases(plan: LoopPlan, result: str = "out") -> Phases:
+    return [(partial(run_loops, plan, result), plan.schedule.threads)]
 
 
 def run_loops(plan: LoopPlan, result: str, frame: Frame, thread: Index) -> None:

@@ -2,20 +2,32 @@
 
 from math import gcd, log2
 
-from tilewright.schedules.gpu.estimate import product_costs
-from tilewright.schedules.gpu.loops import LoopStep
-from tilewright.schedules.gpu.plan import GpuPlan, register_limit, resident_blocks
-from tilewright.schedules.gpu.product import Feed, ProductStep
-from tilewright.schedules.layout import ceil_div, round_up
 from tilewright.targets.gpus import WARP, GpuTarget
+
+from ..layout import ceil_div, round_up
+from ..menu import Features
+from .estimate import product_costs
+from .loops import LoopStep
+from .plan import GpuPlan, register_limit, resident_blocks
+from .product import Feed, ProductStep
 
 _LOOP_REGISTERS = 32
 
 
-def gpu_features(plan: GpuPlan, cold: bool) -> dict[str, float]:
+def gpu_product_features(plan: GpuPlan, cold: bool) -> Features:
+    assert isinstance(plan.main, ProductStep)
+    return _launch(plan, plan.main.registers, cold) | _product(plan.main, plan.target)
+
+
+def gpu_loop_features(plan: GpuPlan, cold: bool) -> Features:
+    assert isinstance(plan.main, LoopStep)
+    return _launch(plan, _LOOP_REGISTERS, cold) | _loops(plan.main)
+
+
+def _launch(plan: GpuPlan, registers: int, cold: bool) -> Features:
     step, target = plan.main, plan.target
-    resident = resident_blocks(target, step, step.registers if isinstance(step, ProductStep) else _LOOP_REGISTERS)
-    launch = {
+    resident = resident_blocks(target, step, registers)
+    return {
         "threads in a block": log2(step.threads),
         "occupancy": log2(min(resident, step.blocks / target.units) * step.threads / target.unit_threads),
         "waves": log2(step.blocks / (target.units * resident)),
@@ -23,11 +35,11 @@ def gpu_features(plan: GpuPlan, cold: bool) -> dict[str, float]:
         "operands over L2": log2(sum(each.nbytes for each in step.operands) / target.caches.l2),
         "cold": cold,
     }
-    if isinstance(step, ProductStep):
-        return launch | _product(step, target)
-    assert isinstance(step, LoopStep)
+
+
+def _loops(step: LoopStep) -> Features:
     rows, team = step.rows, step.schedule.team
-    return launch | {
+    return {
         "team": log2(team),
         "terms for each thread": log2(ceil_div(rows.length, team)),
         "team waste": log2(round_up(rows.length, team) / rows.length),
@@ -38,7 +50,7 @@ def gpu_features(plan: GpuPlan, cold: bool) -> dict[str, float]:
     }
 
 
-def _product(step: ProductStep, target: GpuTarget) -> dict[str, float]:
+def _product(step: ProductStep, target: GpuTarget) -> Features:
     s, c, costs = step.schedule, step.contraction, product_costs(step, target)
     work = c.extent("batch") * c.extent("m") * c.extent("n") * c.extent("k")
     parts = {name: getattr(costs, name) for name in ("arithmetic", "shared", "fetching", "waiting")}
@@ -65,7 +77,7 @@ def _product(step: ProductStep, target: GpuTarget) -> dict[str, float]:
     }
 
 
-def _feed(feed: Feed) -> dict[str, float]:
+def _feed(feed: Feed) -> Features:
     return {
         "bytes in a copy": log2(feed.width * feed.size),
         "dense along k": feed.layout == "k",

@@ -7,23 +7,24 @@ a feature means the same on every shape and machine. Most are logarithms to base
 from math import gcd, log2, prod
 
 from tilewright.ir.expr import operations
-from tilewright.schedules.contraction.estimate import core_cycles, has_scattered_rows, staging_cycles
-from tilewright.schedules.contraction.lookahead import stretch
-from tilewright.schedules.contraction.plan import PanelSource, Plan, registers_needed
-from tilewright.schedules.layout import Layout, ceil_div
+from tilewright.ir.indexing import offset
+from tilewright.ir.workload import Workload
 from tilewright.targets.target import CACHE_LINE
 
-ALGORITHM_GAIN = "algorithm gain"
-"""The logarithm of another algorithm's estimated speed over the direct one's. It adds to the prior's score."""
+from ..layout import Layout, ceil_div
+from ..menu import KNOWN_GAIN, Features
+from .estimate import core_cycles, has_scattered_rows, staging_cycles
+from .lookahead import stretch
+from .plan import PanelSource, Plan, registers_needed
 
 _PAGE = 4096
 _HAND_OVER = 1500
 """The cycles that it takes to start other threads and wait for them."""
 _WAYS = 8
-"""Of a typical cache. Addresses that lie a cache's size over this apart compete for one set."""
+"""The ways of a typical cache. Addresses that lie a cache's size over this apart compete for one set."""
 
 
-def contraction_features(plan: Plan, cold: bool) -> dict[str, float]:
+def contraction_features(plan: Plan, cold: bool) -> Features:
     schedule, caches, size = plan.schedule, plan.target.caches, plan.product.dtype.size
     m, n, k = plan.m, plan.n, plan.k
     peak = 2 * plan.target.vector_bits // plan.product.dtype.bits
@@ -54,7 +55,7 @@ def contraction_features(plan: Plan, cold: bool) -> dict[str, float]:
     hand_over = _HAND_OVER * (schedule.threads > 1) / (at_peak * plan.batch.extent)
     return {
         "estimated speed": log2(group) - log2((estimate + staging) * busiest + hand_over),
-        ALGORITHM_GAIN: 0.0,
+        KNOWN_GAIN: 0.0,
         "products in a word": log2(group),
         "instruction slots": log2(plan.instruction.slots),
         "integer": not plan.product.dtype.is_real,
@@ -107,7 +108,20 @@ def contraction_features(plan: Plan, cold: bool) -> dict[str, float]:
     }
 
 
-def _operand(plan: Plan, source: PanelSource, other: PanelSource, peak: int, cold: bool) -> dict[str, float]:
+def contraction_traits(workload: Workload) -> Features:
+    contraction = workload.lower()
+    dtype, is_constant = contraction.a.dtype, contraction.b.operand.constant
+    return {
+        **{role: log2(contraction.extent(role)) for role in contraction.roles},
+        "element": 3 * log2(dtype.size),
+        "taps": log2(prod(axis.extent for axis in contraction.k[:-1])),
+        "a along k": 3 * (offset(contraction.a).coefficient(contraction.k[-1]) <= 1),
+        "b along n": 3 * (is_constant or offset(contraction.b).coefficient(contraction.n[-1]) <= 1),
+        "constant": 4 * is_constant,
+    }
+
+
+def _operand(plan: Plan, source: PanelSource, other: PanelSource, peak: int, cold: bool) -> Features:
     caches, size, depth, axis = plan.target.caches, plan.product.dtype.size, plan.k.block_size, source.axis
     whole, across = plan.product.nbytes(source.access), min(other.axis.share, other.axis.extent)
     distinct = whole / (axis.extent * plan.k.extent * size)  # Under 1 where windows overlap.

@@ -1,0 +1,81 @@
+"""Contractions whose operands, sums and results differ in type."""
+
+import random
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+from helpers import RUNNABLE, with_tiny_caches
+
+from tilewright.backends.cpu import CpuBackend, CpuDevice
+from tilewright.ir.contraction import SUM, Types
+from tilewright.ir.dtypes import DTYPES
+from tilewright.ir.epilogue import extra
+from tilewright.ir.expr import cast, symbol
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.operand import Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixed(Matmul):
+    """`result(sum + residual)`, where the residual has the result's type."""
+
+    types: Types
+
+    @property
+    def inputs(self):
+        a, b, residual = super().inputs
+        return replace(a, dtype=self.types.a), replace(b, dtype=self.types.b), residual
+
+    @property
+    def output(self):
+        return replace(super().output, dtype=self.types.result)
+
+    @property
+    def epilogue(self):
+        total, result = self.types.sum, self.types.result
+        return cast(symbol(SUM, total) + cast(extra(Role.RESIDUAL, result), total), result)
+
+
+def run(workload, schedule, target, arrays):
+    artifact, device = CpuBackend().compile(workload, schedule, target), CpuDevice(target)
+    given = [
+        np.ascontiguousarray(artifact.prepare(x.name, each)) for x, each in zip(workload.inputs, arrays, strict=True)
+    ]
+    out, workspace = device.allocate(workload.output.nbytes, fenced=True), device.allocate(artifact.workspace_bytes)
+    device.load(artifact)([*(each.ctypes.data for each in given), out.address, workspace.address])
+    return out.read().view(workload.output.dtype.numpy).reshape(workload.output.shape)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "uint8 int8 int32 int32",
+        "uint8 int8 int32 int8",
+        "int8 uint8 int32 int64",
+        "f32 bf16 f32 f32",
+        "bf16 bf16 f32 bf16",
+        "f32 f32 f64 f32",
+        "f16 f32 f32 f64",
+    ],
+)
+def test_each_of_the_four_types_is_honoured(names):
+    """The values are whole numbers, so the sums are exact and the result is rounded once."""
+    types, rng, values = Types(*map(DTYPES.get, names.split())), random.Random(names), np.random.default_rng(0)
+    workload = Mixed(13, 37, 530, tb=rng.random() < 0.5, const=rng.random() < 0.5, types=types)
+    assert workload.lower().types == types
+    a, b, residual = (
+        values.integers(
+            *((-100, 100) if x.dtype.is_real or x.dtype.size > 1 else x.dtype.limits), x.shape, endpoint=True
+        )
+        for x in workload.inputs
+    )
+    expected = (a @ (b.T if workload.tb else b) + residual).astype(types.sum.numpy).astype(types.result.numpy)
+    arrays = [each.astype(x.dtype.numpy) for x, each in zip(workload.inputs, (a, b, residual), strict=True)]
+    for target in (RUNNABLE[0], RUNNABLE[-1]):
+        space = CpuBackend().space(workload, with_tiny_caches(target), 2)
+        sampled = [space.sample(rng) for _ in range(60)]
+        in_blocks = next(each for each in sampled if space.plan(each).k.blocks > 1 and each.threads_k == 1)
+        split = [each for each in sampled if each.threads_k > 1][:1]
+        for schedule in (space.default, in_blocks, *split):
+            np.testing.assert_array_equal(run(workload, schedule, target, arrays), expected, str(schedule))

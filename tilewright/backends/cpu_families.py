@@ -1,0 +1,70 @@
+"""The families of kernels for CPUs. docs/extending.md says how to add one."""
+
+from typing import TypeAlias
+
+from tilewright.codegen.attention import attention_phases
+from tilewright.codegen.blocks.statements import block_phases
+from tilewright.codegen.contraction.algorithms import algorithm_phases
+from tilewright.codegen.contraction.phases import contraction_phases
+from tilewright.codegen.kernel import Phases
+from tilewright.codegen.loops.nest import loop_phases
+from tilewright.ir.attention import Attention
+from tilewright.ir.contraction import Contraction
+from tilewright.ir.custom import Custom
+from tilewright.ir.nest import Nest
+from tilewright.schedules.algorithms.features import algorithm_features
+from tilewright.schedules.algorithms.menu import AlgorithmMenu, has_other_algorithms
+from tilewright.schedules.algorithms.plans import AlgorithmSchedule
+from tilewright.schedules.attention.features import attention_features, attention_traits
+from tilewright.schedules.attention.menu import AttentionMenu
+from tilewright.schedules.attention.plan import AttentionSchedule
+from tilewright.schedules.blocks import BlockMenu
+from tilewright.schedules.choices import Choices
+from tilewright.schedules.contraction.features import contraction_features, contraction_traits
+from tilewright.schedules.contraction.menu import ContractionMenu
+from tilewright.schedules.contraction.schedule import Schedule
+from tilewright.schedules.loops.features import loop_features, loop_traits
+from tilewright.schedules.loops.menu import LoopMenu
+from tilewright.schedules.loops.plan import LoopSchedule
+from tilewright.schedules.space import own_features
+
+from .family import Family
+
+CpuFamily: TypeAlias = Family[Phases]
+
+ALGORITHMS = CpuFamily(
+    form=Contraction,
+    suits=has_other_algorithms,
+    schedule=AlgorithmSchedule,
+    menu=AlgorithmMenu,
+    features=algorithm_features,
+    traits=contraction_traits,
+    generate=algorithm_phases,
+)
+CONTRACTIONS = CpuFamily(
+    form=Contraction,
+    schedule=Schedule,
+    menu=lambda workload, target, threads: ContractionMenu(workload.lower(), target, threads),
+    features=contraction_features,
+    traits=contraction_traits,
+    generate=contraction_phases,
+)
+LOOPS = CpuFamily(
+    form=Nest,
+    schedule=LoopSchedule,
+    menu=lambda workload, target, threads: LoopMenu(workload.lower(), target, threads),
+    features=loop_features,
+    traits=loop_traits,
+    generate=loop_phases,
+)
+ATTENTION = CpuFamily(
+    form=Attention,
+    schedule=AttentionSchedule,
+    menu=AttentionMenu,
+    features=attention_features,
+    traits=attention_traits,
+    generate=attention_phases,
+)
+OWN_KERNELS = CpuFamily(form=Custom, schedule=Choices, menu=BlockMenu, features=own_features, generate=block_phases)
+
+FAMILIES = (ALGORITHMS, CONTRACTIONS, LOOPS, ATTENTION, OWN_KERNELS)
