@@ -92,6 +92,6 @@ def test_a_model_holds_weights_once_for_products_of_different_heights():
     w, x, y = (rng.standard_normal(shape, np.float32) for shape in ((256, 320), (3, 256), (50, 256)))
     model = tw.compile(lambda x, y: (x @ w, y @ w), inputs=(x, y))
     assert [row["workload"].rpartition(":")[2] for row in model.kernels()] == ["format=64xf32"] * 2
-    assert "constants: 320 KiB" in model.explain()
+    assert "constants: 320.0 KiB" in model.explain()
     for got, rows in zip(model(x, y), (x, y), strict=True):
         np.testing.assert_allclose(got, rows.astype(float) @ w, atol=1e-4)

@@ -33,7 +33,7 @@ class Panels:
         """Where the tile that begins with `line` reaches `step` along k."""
         layout, lines = self.layout, line - self.first_line
         if self.is_subdivided:
-            across = layout.line_offset(lines)
+            across: Index = layout.line_offset(lines)
         elif layout.panel_stride % layout.width == 0:
             across = lines * (layout.panel_stride // layout.width)
         else:
