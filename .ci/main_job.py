@@ -31,4 +31,4 @@ assert row["origin"] == "tuned" and "OpenBLAS" in row["peers"]
 assert Path("ci.png").read_bytes().startswith(b"\x89PNG")
 run("report", "-o", "ci.html")
 assert SPEC in Path("ci.html").read_text()
-print("the main job ran from the wheel")
+print("the main job ran from the installed package")
