@@ -38,6 +38,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p tilewright
+	$(BIN)/lint-imports
 
 # A stopped run resumes. SEARCH=1 tunes anew; delete out/benchmarks first, or its trials count.
 # SCALE=0.25 tunes for a quarter as long. An active conda environment's oneDNN is used if it is newer than pip's.

@@ -125,8 +125,10 @@ def _draw_roofs(
 ) -> None:
     """A level roof for each type, in the colour of its points, and a sloping one for each level of memory."""
     for dtype, peak in peaks.items():
-        label = f"{dtype} peak, {peak:.0f} GFLOP/s" + ("" if dtype.kind == "float" else " (derived)")
-        axes.plot([peak / max(gigabytes.values()), span[-1]], [peak, peak], color=colours[dtype], label=label)
+        # A derived roof is broken, which also lets a measured one show through where the two are equal.
+        line, remark = ("-", "") if dtype.kind == "float" else ("-.", " (derived)")
+        label, ridge = f"{dtype} peak, {peak:.0f} GFLOP/s{remark}", peak / max(gigabytes.values())
+        axes.plot([ridge, span[-1]], [peak, peak], line, color=colours[dtype], label=label)
     for (level, rate), dashes in zip(gigabytes.items(), (":", "--", "-"), strict=True):
         ends = np.array([span[0], max(peaks.values()) / rate])
         axes.plot(ends, ends * rate, dashes, color=INK, linewidth=0.9, label=f"{level}, {rate:.0f} GB/s")
