@@ -15,7 +15,7 @@ from tilewright.ir.matmul import Matmul
 from tilewright.ir.rows import Softmax
 
 from .inlining import is_copy, transposed
-from .patterns import beside, is_near, scaled
+from .patterns import beside, is_moderate, is_near, scaled
 
 _HIDDEN = -1e30
 """Adding this to a score is as good as replacing the score with it."""
@@ -43,7 +43,7 @@ def _recognise(node: Node, is_sole: Callable[[Node], bool]) -> Node | None:
         return None
     (q, q_scale), (k, k_scale) = map(_unscaled, product.inputs)
     scale = found[0] * q_scale * k_scale
-    if not math.isfinite(scale):
+    if not is_moderate(scale):
         return None
 
     def laid_out(heads: int, bshd: bool) -> tuple[Attention, list[Node]]:
@@ -54,11 +54,11 @@ def _recognise(node: Node, is_sole: Callable[[Node], bool]) -> Node | None:
             transposed(k, (*sizes, second.n, second.k), [(0, 1, 3, 2)[each] for each in order]),
             transposed(v, (*sizes, second.k, second.n), order),
         ]
-        own = None if is_near(scale, 1 / math.sqrt(second.n)) else scale
+        own = None if is_near(scale, 1 / math.sqrt(second.n), second.dtype) else scale
         return Attention(*sizes, second.m, second.n, second.k, second.dtype, scale=own, bshd=bshd), operands
 
     def copying(layout: tuple[Attention, list[Node]]) -> int:
-        """Each copy counts by how many loops it takes."""
+        """The cost of the copies that a layout needs, in which each counts by its number of loops."""
         return sum(len(each.workload.output.shape) for each in layout[1] if each.workload and is_copy(each))
 
     divisors = [heads for heads in range(2, min(second.batch, 256) + 1) if second.batch % heads == 0]
@@ -67,7 +67,7 @@ def _recognise(node: Node, is_sole: Callable[[Node], bool]) -> Node | None:
         if copying(best):
             best = min(best, laid_out(heads, True), key=copying)
     attention, masks = _masked(best[0], found[1])
-    # Adding a mask would let a hidden NaN through, where choosing does not. The causal kernel chooses.
+    # `where` keeps a NaN in a hidden score out, and adding a mask does not. Only the causal kernel acts as `where`.
     if found[2] and not attention.causal:
         return None
     result = Node.of(attention, *best[1], *masks)
@@ -87,7 +87,7 @@ def _unscaled(node: Node) -> tuple[Node, float]:
 
 
 def _scale_and_mask(scores: Node, product: Node) -> tuple[float, Formula | None, bool] | None:
-    """The scores as `scale * product + mask` if they are that, and whether the mask was written as a choice."""
+    """If the scores are `scale * product + mask`: the scale, the mask, and whether `where` applied the mask."""
     formula = Formula.of(scores)
     if not formula:
         return (1.0, None, False) if scores is product else None

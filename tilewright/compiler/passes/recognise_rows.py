@@ -34,7 +34,7 @@ class _Rows:
         self._formula, self._column = formula, formula.axes[-1]
         self._sizes = math.prod(formula.shape[:-1]), formula.shape[-1]
         self._open: dict[Expr, str] = {}
-        """Loads of layernorms that were found here, and the first of their inputs that is still a stand-in."""
+        """For the load of each layernorm found here, what it can take in next: a `scale`, or only a `bias`."""
 
     def recognise(self, node: Expr) -> Expr:
         if node.dtype.kind != "float" or not node.axes <= set(self._formula.axes):
@@ -42,8 +42,9 @@ class _Rows:
         if node.op in ("mul", "div") and node.reduces:
             factors = Factors.of(node)
             for above, below in ((x, y) for x in factors.above for y in factors.below):
-                if found := self._softmax(above, below) or self._layernorm(above, below):
-                    return rewrite(factors.replaced(found, [above], [below]), self._affine)
+                found = self._softmax(above, below) or self._layernorm(above, below)
+                if found and (product := factors.replaced(found, [above], [below])):
+                    return rewrite(product, self._affine)
         return self._affine(node)
 
     def _softmax(self, above: Expr, below: Expr) -> Expr | None:
@@ -89,7 +90,7 @@ class _Rows:
 
     def _is_mean(self, node: Expr, term: Expr) -> bool:
         total, number = scaled(node)
-        return is_near(number, 1 / self._sizes[1]) and self._runs_over(total, ("sum",), term)
+        return is_near(number, 1 / self._sizes[1], node.dtype) and self._runs_over(total, ("sum",), term)
 
     def _runs_over(self, node: Expr, kinds: tuple[str, ...], term: Expr) -> bool:
         """Whether `node` is such a reduction of `term` along the row."""
