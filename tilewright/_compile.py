@@ -72,10 +72,15 @@ def compile(
     if not is_model(source):
         return build(compiler.choose(source, shapes, inputs), {} if constants is None else constants)
     model = open_model(source, inputs, constants)
+    if isinstance(inputs, Mapping):
+        model = model.taking(inputs)
     given = shapes_for([model], shapes, inputs)
     if None in model.settle(given).values():
         return DynamicModel(model, given, compiler)
-    return compiler.model(model.specialise(given), model.name)
+    compiled = compiler.model(model.specialise(given), model.name)
+    if model.defaulted:
+        compiled.overriding = Overrides(model, given, compiler).model_for
+    return compiled
 
 
 @dataclass(frozen=True)
@@ -138,14 +143,32 @@ def build(choice: Choice, constants: Mapping[str, object]) -> Kernel:
     return kernel_for(choice, checked_constants(workload, constants))
 
 
+class Overrides:
+    """The forms of a model in which some inputs that have defaults are ordinary inputs. Each compiles on first use."""
+
+    def __init__(self, source: ModelSource, given: Shapes, compiler: Compiler) -> None:
+        self._source, self._given, self._compiler = source, given, compiler
+        self._models = Specialisations[DynamicModel]()
+
+    def model_for(self, named: Mapping[str, Any]) -> "DynamicModel | None":
+        """The model that takes a call's keywords, or None if they override no default."""
+        names = frozenset(self._source.defaulted.keys() & named.keys())
+        if not names:
+            return None
+        return self._models.get(names, lambda: DynamicModel(self._source.taking(names), self._given, self._compiler))
+
+
 class DynamicModel:
     """A model with open sizes. It compiles on the first call with each set of shapes, and keeps the last 16."""
 
     def __init__(self, source: ModelSource, given: Shapes, compiler: Compiler) -> None:
         self._source, self._given, self._compiler = source, given, compiler
         self._models = Specialisations[Model]()
+        self._overrides = Overrides(source, given, compiler)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        if named and (other := self._overrides.model_for(named)):
+            return other(*arrays, **named)
         return self._for_call(arrays, named)(*arrays, **named)
 
     def for_shapes(self, shapes: Shapes) -> Model:

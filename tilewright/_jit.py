@@ -9,6 +9,7 @@ from tilewright.compiler.dynamic import Specialisations
 from tilewright.compiler.model import Model
 from tilewright.database.files import PathLike
 from tilewright.frontends.tracing.function import TracedFunction, is_array
+from tilewright.frontends.tracing.subclasses import refuse_other_meanings
 from tilewright.frontends.tracing.tracer import TRACE
 from tilewright.ir.errors import OperandError
 
@@ -76,6 +77,7 @@ class Jitted:
 
 def _signature(value: Any) -> Hashable:
     if is_array(value):
+        refuse_other_meanings(value)
         return value.shape, value.dtype
     if isinstance(value, tuple) and not any(map(is_array, value)):
         return tuple(map(_signature, value))

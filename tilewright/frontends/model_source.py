@@ -2,10 +2,11 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,11 +20,12 @@ Shapes: TypeAlias = Mapping[str, Sequence[int] | int | str]
 
 
 MALFORMED = (ValueError, TypeError, IndexError, KeyError, AttributeError, ArithmeticError, StopIteration)
-"""What a malformed operation can cause in a translator or in NumPy, whichever of its numbers is wrong."""
+"""The exceptions that a malformed operation can cause in a translator or in NumPy."""
 
 
 @contextmanager
 def blaming(name: str) -> Iterator[None]:
+    """Put the model's name before any error that reading it raises."""
     try:
         yield
     except Error as error:
@@ -36,27 +38,31 @@ def blaming(name: str) -> Iterator[None]:
 class Declared:
     dtype: DType
     sizes: tuple[int | str, ...] | None
-    """A name, or an empty one, stands for a size that is left open. None leaves even their number open."""
+    """A string, which may be empty, names a size that is left open. None means that the rank is open too."""
 
     def admits(self, shape: Sequence[int]) -> bool:
         sizes = shape if self.sizes is None else self.sizes
         return len(sizes) == len(shape) and all(isinstance(a, str) or a == b for a, b in zip(sizes, shape, strict=True))
 
     def __str__(self) -> str:
-        return (
-            "any shape"
-            if self.sizes is None
-            else f"({', '.join(str(size or '?') if size != 0 else '0' for size in self.sizes)})"
-        )
+        if self.sizes is None:
+            return "any shape"
+        return f"({', '.join('?' if size == '' else str(size) for size in self.sizes)})"
 
 
 class ModelSource(ABC):
     name: str
     inputs: Mapping[str, Declared]
+    defaulted: Mapping[str, Declared] = MappingProxyType({})
+    """Further inputs, which have values in the model. They are compiled as constants until a call gives them."""
 
     @abstractmethod
     def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
-        """`shapes` has every input's."""
+        """The graph for these shapes, which must be given for every input."""
+
+    def taking(self, names: Collection[str]) -> "ModelSource":
+        """The same model, with those of its `defaulted` inputs that are named as ordinary inputs."""
+        return self
 
     @property
     def size_names(self) -> set[str]:
@@ -97,11 +103,13 @@ class ModelSource(ABC):
 
     @staticmethod
     def fixed(declared: Mapping[str, Declared], constants: Mapping[str, object]) -> dict[str, Tensor]:
-        """Copies of the values that a user gives some inputs for good."""
+        """Constant tensors for the inputs that a user fixes at compile time. The values are copied."""
         tensors = {}
         for name, given in constants.items():
             if name not in declared:
                 raise OperandError(f"it has no input {quote(name)} to fix; its inputs are {', '.join(declared)}")
+            if isinstance(given, np.ma.MaskedArray):
+                raise OperandError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled()")
             wanted = declared[name]
             array = np.array(given, None if isinstance(given, np.ndarray | np.generic) else wanted.dtype.numpy)
             if array.dtype != wanted.dtype.numpy or not wanted.admits(array.shape):

@@ -7,6 +7,7 @@ from typing import Any
 from tilewright.ir.errors import Error, GraphError, UnsupportedError
 from tilewright.ir.graph import Check, Graph, Tensor
 
+from ..limits import OperationCount, expanded_size
 from ..model_source import MALFORMED, Declared, ModelSource, blaming
 from . import linalg, stablehlo, tensors  # noqa: F401  Each fills the table of translators.
 from .parsing import parse
@@ -15,8 +16,6 @@ from .step import TRANSLATORS, Padding, Step
 from .values import OPEN, constant, dtype_of, line_of, sizes_of
 
 MAX_CALL_DEPTH = 64
-MAX_STEPS = 200_000
-"""After calls are expanded."""
 
 _CALLS = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 _CONSTANTS = ("arith.constant", "stablehlo.constant", "chlo.constant")
@@ -33,6 +32,7 @@ class MlirModel(ModelSource):
             self._module, self._resources = parse(_read(source) if isinstance(source, Path) else source)
             self._symbols = dict(_symbols(self._module.operation))
             self._entry = _entry(self._symbols)
+            OperationCount().add(expanded_size(self._entry, self._callees, MAX_CALL_DEPTH))
             self._refuse_unsupported()
             self._declared = {
                 f"arg{place}": Declared(dtype_of(x.type), tuple("" if n == OPEN else n for n in sizes_of(x.type)))
@@ -56,7 +56,7 @@ class MlirModel(ModelSource):
         return self._symbols[op.attributes[_CALLS[op.name]].value]
 
     def constant(self, op: Any) -> Tensor:
-        """It is read once, so that the graphs for all shapes share it."""
+        """Each constant is read once, so that the graphs for all shapes share it."""
         home = self._symbols[op.attributes["global"].value[-1]] if op.name in _GLOBALS else op
         if home not in self._constants:
             name = next((name for name in ("value", "initial_value") if name in home.attributes), None)
@@ -65,12 +65,18 @@ class MlirModel(ModelSource):
             self._constants[home] = constant(home.attributes[name], self._resources)
         return self._constants[home]
 
+    def _callees(self, function: Any) -> Iterator[Any]:
+        for op in (each.operation for each in _block(function).operations):
+            yield self.callee(op) if op.name in _CALLS else None
+
     def _refuse_unsupported(self) -> None:
-        """Only in the functions that are called."""
+        """Functions that are never called are not looked at."""
         known = {*TRANSLATORS, *IN_REGIONS, *_CALLS, *_CONSTANTS, *_GLOBALS, "func.return"}
         functions, unknown = [self._entry], dict[str, list[str]]()
+        seen = {self._entry}
         for op in (op for function in functions for op in _within(function)):
-            if op.name in _CALLS and self.callee(op) not in functions:
+            if op.name in _CALLS and self.callee(op) not in seen:
+                seen.add(self.callee(op))
                 functions.append(self.callee(op))
             elif op.name not in known and not linalg.is_structured(op):
                 target = op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else ""
@@ -82,7 +88,7 @@ class MlirModel(ModelSource):
 
 class _Translation:
     def __init__(self, model: MlirModel) -> None:
-        self._model, self._steps = model, 0
+        self._model = model
         self.checks: list[Check] = []
         self._zero_padded: dict[Tensor, Padding] = {}
 
@@ -90,9 +96,8 @@ class _Translation:
         block = _block(function)
         known = dict(zip(block.arguments, arguments, strict=True))
         *body, last = (each.operation for each in block.operations)
-        self._steps += len(body) + 1
-        if depth > MAX_CALL_DEPTH or self._steps > MAX_STEPS:
-            raise GraphError(f"its calls nest more than {MAX_CALL_DEPTH} deep, or expand to over {MAX_STEPS:,} steps")
+        if depth > MAX_CALL_DEPTH:
+            raise GraphError(f"its calls nest more than {MAX_CALL_DEPTH} deep")
         for op in body:
             step = Step(op, known, self.checks, self._zero_padded)
             results = self.call(self._model.callee(op), step.all, depth + 1) if op.name in _CALLS else self._run(step)

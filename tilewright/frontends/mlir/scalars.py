@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tilewright.ir.dtypes import BOOL, DTYPES
+from tilewright.ir.dtypes import BOOL, DTYPES, F64
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, apply, bits, cast, constant, where, widened
 from tilewright.ir.formula import at
@@ -14,7 +14,7 @@ from tilewright.ir.graph import Check, Tensor
 
 from ..ops import elementwise as ops
 from ..ops.elementwise import each
-from .step import TRANSLATORS, Step
+from .step import Step, translates
 from .values import dtype_of, keyword, line_of, number
 
 
@@ -35,7 +35,7 @@ def _logical(name: str, for_bools: str) -> Callable[..., Expr]:
 
 
 def _named(prefix: str, names: str, suffix: str = "") -> dict[str, Callable[..., Expr]]:
-    """Functions that have our name, or `theirs:ours`."""
+    """Operations that are plain functions of ours. A word of `names` is a name that both use, or `theirs:ours`."""
     pairs = (word.partition(":") for word in names.split())
     return {f"{prefix}.{theirs}{suffix}": partial(apply, ours or theirs) for theirs, _, ours in pairs}
 
@@ -43,6 +43,28 @@ def _named(prefix: str, names: str, suffix: str = "") -> dict[str, Callable[...,
 def _round_away(x: Expr) -> Expr:
     whole = ops.truncate(x)
     return where(apply("abs", x - whole) >= 0.5, whole + ops.sign(x), whole)
+
+
+def _divide_as_xla(x: Expr, y: Expr) -> Expr:
+    """An integer divided by zero has all its bits set."""
+    if x.dtype.is_real or (y.op == "constant" and y.detail):
+        return ops.quotient(x, y)
+    all_bits = -1 if x.dtype.kind == "int" else x.dtype.limits[1]
+    return where(apply("eq", y, 0), all_bits, ops.quotient(x, y))
+
+
+def _remainder_as_xla(x: Expr, y: Expr) -> Expr:
+    """The remainder of an integer by zero is that integer."""
+    if x.dtype.is_real or (y.op == "constant" and y.detail):
+        return apply("fmod", x, y)
+    return where(apply("eq", y, 0), x, apply("fmod", x, y))
+
+
+def _power_by_integer(x: Expr, y: Expr) -> Expr:
+    """An exponent that is not known is converted to f64, since f32 could round an odd one to an even one."""
+    if y.op == "constant" and abs(y.detail) <= 2**x.dtype.fraction_bits:
+        return apply("pow", x, y.detail)
+    return apply("pow", cast(x, F64), cast(y, F64))
 
 
 _FUNCTIONS: Mapping[str, Callable[..., Expr]] = {
@@ -56,27 +78,29 @@ _FUNCTIONS: Mapping[str, Callable[..., Expr]] = {
     **dict.fromkeys(["arith.extui", "arith.uitofp", "arith.index_castui"], _unsigned),
     **dict.fromkeys(["arith.extsi", "arith.sitofp"], _signed),
     "arith.divsi": ops.quotient,
-    "arith.ceildivsi": lambda x, y: -(-x // y),
+    "arith.ceildivsi": lambda x, y: x // y + cast(apply("ne", x % y, 0), x.dtype),
     "arith.minnumf": lambda x, y: -apply("fmax", -x, -y),
     "arith.select": where,
     **_named("math", " ".join(IN_NUMPY) + " exp log sqrt tanh erf erfc floor ceil atan2 absf:abs absi:abs powf:pow"),
     "math.roundeven": partial(apply, "round"),
     "math.trunc": ops.truncate,
-    "math.exp2": lambda x: apply("exp", x * math.log(2)),
+    "math.exp2": lambda x: apply("pow", 2, x),
     "math.fma": lambda x, y, z: x * y + z,
     "math.isnan": ops.is_nan,
     **dict.fromkeys(["math.isinf", "chlo.is_inf"], lambda x: apply("eq", apply("abs", x), math.inf)),
     **dict.fromkeys(["math.isfinite", "stablehlo.is_finite"], lambda x: apply("abs", x) < math.inf),
     **dict.fromkeys(["math.round", "stablehlo.round_nearest_afz"], _round_away),
     **dict.fromkeys(["math.rsqrt", "stablehlo.rsqrt"], lambda x: 1 / apply("sqrt", x)),
-    **dict.fromkeys(["math.fpowi", "math.ipowi", "stablehlo.power"], lambda x, y: ops.power(x, cast(y, x.dtype))),
+    **dict.fromkeys(["math.ipowi", "stablehlo.power"], ops.power),
+    "math.fpowi": _power_by_integer,
     **_named("stablehlo", "subtract:sub negate:neg maximum minimum abs sqrt tanh tan log floor ceil and or xor not"),
     **_named("stablehlo", "exponential:exp exponential_minus_one:expm1 log_plus_one:log1p sine:sin cosine:cos atan2"),
-    **_named("stablehlo", "remainder:fmod round_nearest_even:round shift_left:shl"),
+    **_named("stablehlo", "round_nearest_even:round shift_left:shl"),
     **_named("chlo", "erf erfc tan asin acos atan sinh cosh asinh acosh atanh"),
     "stablehlo.add": _logical("add", "or"),
     "stablehlo.multiply": _logical("mul", "and"),
-    "stablehlo.divide": ops.quotient,
+    "stablehlo.divide": _divide_as_xla,
+    "stablehlo.remainder": _remainder_as_xla,
     "stablehlo.shift_right_logical": _as_unsigned("shr"),
     "stablehlo.shift_right_arithmetic": lambda x, y: apply("shr", _signed(x), _signed(y)),
     "stablehlo.logistic": ops.sigmoid,
@@ -111,7 +135,7 @@ def _compare_integers(op: Any, x: Expr, y: Expr) -> Expr:
 
 
 def _compare_floats(op: Any, x: Expr, y: Expr) -> Expr:
-    """Codes up to 7 are false for a NaN. The others are their opposites."""
+    """The predicates up to 7 are false if either operand is NaN. Each of the others negates one of those."""
     code, is_ordered = op.attributes["predicate"].value, apply("eq", x, x) & apply("eq", y, y)
     ordered = [constant(0, BOOL), apply("eq", x, y), x > y, x >= y, x < y, x <= y, (x < y) | (x > y), is_ordered]
     return ordered[code] if code < 8 else apply("not", ordered[{14: 7, 15: 0}.get(code, 14 - code)])
@@ -136,11 +160,33 @@ ELEMENTWISE: Mapping[str, Callable[..., Expr]] = {
 }
 """Each takes the operation and its operands. Its value is then converted to the result's type."""
 
-TRANSLATORS.update(
-    dict.fromkeys(
-        ELEMENTWISE, lambda step: each(partial(ELEMENTWISE[step.op.name], step.op), *step.all, dtype=step.dtype)
-    )
-)
+
+@translates(*ELEMENTWISE)
+def _on_tensors(step: Step) -> Tensor:
+    return each(partial(ELEMENTWISE[step.op.name], step.op), *step.all, dtype=step.dtype)
+
+
+@translates("stablehlo.maximum", "stablehlo.minimum", "arith.maximumf", "arith.minimumf")
+def _extreme(step: Step) -> Tensor:
+    """As in IEEE 754, -0 is less than 0. Our own `maximum` and `minimum` give the second of two equal operands."""
+    is_maximum = "maximum" in step.op.name
+    plain = partial(apply, "maximum" if is_maximum else "minimum")
+    if not step.dtype.is_real:
+        return each(plain, *step.all)
+    for fixed, other in (step.all, step.all[::-1]):
+        number = ops.uniform_value(fixed)
+        if number:
+            return each(plain, *step.all)
+        if number == 0:
+            wins_ties = (math.copysign(1, number) > 0) == is_maximum
+            return each(plain, other, fixed) if wins_ties else each(plain, fixed, other)
+
+    def element(x: Expr, y: Expr) -> Expr:
+        of_zeros = x + y if is_maximum else -(-x - y)
+        return where(apply("eq", x, 0) & apply("eq", y, 0), of_zeros, plain(x, y))
+
+    return each(element, *step.all)
+
 
 IN_REGIONS = {"linalg.index", "linalg.yield", "tensor.yield", "stablehlo.return"}
 

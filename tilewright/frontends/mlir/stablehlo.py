@@ -5,7 +5,7 @@ import re
 import string
 from collections.abc import Sequence
 
-from tilewright.ir.dtypes import INT64
+from tilewright.ir.dtypes import BOOL, INT64, UINT64
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, apply, cast, constant, reduce, symbol, where, widened
 from tilewright.ir.formula import at, fresh, loops
@@ -14,7 +14,7 @@ from tilewright.ir.indexing import pad
 
 from ..ops import elementwise, layers
 from ..ops import movement as ops
-from ..ops.elementwise import clamp, combined, convert, fold, scalar, uniform_value
+from ..ops.elementwise import clamp, combined, convert, fold, scalar, uniform_value, widen
 from ..ops.products import contract
 from .scalars import as_reduction, run_region, scalar_of
 from .step import Step, translates
@@ -66,9 +66,11 @@ def _pad(step: Step) -> Tensor:
 
 
 def _start(index: Expr, room: int) -> Expr:
-    """A slice that would overhang is moved back inside."""
+    """Where a slice starts. One that would overhang is moved back inside, so that it starts between 0 and `room`."""
     if index.op == "constant" or not room:
         return constant(min(max(index.detail, 0), room) if room else 0, INT64)
+    if index.dtype == UINT64:  # Its upper half would be negative as an int64.
+        return cast(apply("minimum", index, room), INT64)
     return clamp(cast(index, INT64), 0, room)
 
 
@@ -115,19 +117,24 @@ def _gather(step: Step) -> Tensor:
 
 @translates("stablehlo.scatter")
 def _scatter(step: Step) -> Tensor:
-    """Of one window, as `x.at[...]` gives for numbers and slices. What would overhang is left out."""
+    """A scatter of one window, as `x.at[...]` gives for numbers and slices.
+
+    As in XLA, a window that does not lie wholly inside the operand is dropped.
+    """
     (x, indices, update), numbers = step.all, fields(step.op.attributes["scatter_dimension_numbers"])
     if update.rank != len(numbers.get("update_window_dims", [])) or not update.node.size:
         raise GraphError("only one window is supported, not an array of indices")
     window, indices = ops.insert_axes(update, numbers.get("inserted_window_dims", [])), ops.reshape(indices, [-1])
-    starts = {
-        axis: cast(at(indices, at_), INT64) for at_, axis in enumerate(numbers.get("scatter_dims_to_operand_dims", []))
-    }
+    indexed_axes = numbers.get("scatter_dims_to_operand_dims", [])
+    starts = {axis: cast(at(indices, place), INT64) for place, axis in enumerate(indexed_axes)}
+    fits = [(start >= 0) & (start <= x.shape[axis] - window.shape[axis]) for axis, start in starts.items()]
 
     def element(*i: Expr) -> Expr:
         own = [index - starts.get(axis, 0) for axis, index in enumerate(i)]
-        inside = functools.reduce(Expr.__and__, ((j >= 0) & (j < n) for j, n in zip(own, window.shape, strict=True)))
-        return where(inside, cast(run_region(step, [at(x, *i), at(window, *own)])[0], x.dtype), at(x, *i))
+        inside = [(j >= 0) & (j < size) for j, size in zip(own, window.shape, strict=True)]
+        is_updated = functools.reduce(Expr.__and__, [*fits, *inside] or [constant(1, BOOL)])
+        (updated,) = run_region(step, [at(x, *i), at(window, *own)])
+        return where(is_updated, cast(updated, x.dtype), at(x, *i))
 
     return loops(x.shape, element)
 
@@ -188,7 +195,7 @@ def _reduce(step: Step) -> Sequence[Tensor]:
         position = elementwise.position_of_extreme(name, step[0], axes[0])
         return fold(name, step[0], axes), convert(position, step[1].dtype)
     name = _reducer(step)
-    return [combined(name, fold(name, convert(step[0], step.dtype), axes), step[1])]
+    return [combined(name, fold(name, widen(convert(step[0], step.dtype)), axes), step[1])]
 
 
 def _extreme(step: Step, axis: int) -> str | None:
@@ -224,6 +231,6 @@ def _reduce_window(step: Step) -> Tensor:
         taps = list(map(fresh, sizes))
         term = at(x, *window.reach(places, taps))
         term = term if uniform_value(start) == 0 else pad(term, scalar_of(start))
-        return cast(reduce(name, widened(term), *taps), step.dtype)
+        return reduce(name, widened(term), *taps)
 
     return combined(name, loops(step.shape, element), start)

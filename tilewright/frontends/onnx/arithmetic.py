@@ -1,33 +1,34 @@
 """ONNX's elementwise operators and reductions."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 
-from tilewright.ir.dtypes import F32, F64
+import numpy as np
+
+from tilewright.ir.dtypes import F32, F64, INT64, DType
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, apply, cast, where
 from tilewright.ir.functions import LIBM
 from tilewright.ir.graph import Tensor
+from tilewright.ir.interpreter import constant_value
 
 from ..ops import elementwise as ops
 from ..ops.elementwise import each, fold
 from ..ops.layers import log_sum_below_top
 from ..ops.movement import pad, take_ranges
-from .node import TRANSLATORS, OnnxNode, element_type, translates
+from .node import OnnxNode, element_type, translates
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Abs", "Neg", "Floor", "Ceil", "Round", "Relu", "And", "Or", "Xor", "Not")
 _PLAIN: Mapping[str, Callable[..., Expr]] = {
     **{name: partial(apply, name.lower()) for name in (*_ARITHMETIC, "Exp", "Log1p", "Expm1", "Sqrt", "Tanh", "Erf")},
     **{name.capitalize(): partial(apply, name) for name in LIBM if name.rstrip("h").endswith(("sin", "cos", "tan"))},
     **{f"Bitwise{name}": partial(apply, name.lower()) for name in ("And", "Or", "Xor", "Not")},
-    "Div": ops.quotient,
     "Equal": partial(apply, "eq"),
     "Less": lambda x, y: x < y,
     "LessOrEqual": lambda x, y: x <= y,
     "Greater": lambda x, y: x > y,
     "GreaterOrEqual": lambda x, y: x >= y,
-    "Where": where,
     "Reciprocal": lambda x: 1 / x,
     "Sigmoid": ops.sigmoid,
     "Softplus": ops.softplus,
@@ -55,29 +56,69 @@ _WITH_ATTRIBUTES: Mapping[str, Callable[..., Expr]] = {
         | (apply("eq", x, -math.inf) & node.get("detect_negative", 1))
     ),
     "BitShift": lambda node, x, y: apply("shl" if node.get("direction") == "LEFT" else "shr", x, y),
-    "Mod": lambda node, x, y: apply("fmod", x, y) if node.get("fmod", 0) else ops.remainder(x, y),
 }
 
-TRANSLATORS.update({name: lambda node, f=f: each(f, *node.all) for name, f in _PLAIN.items()})
-TRANSLATORS.update({name: lambda node, f=f: each(partial(f, node), *node.all) for name, f in _WITH_ATTRIBUTES.items()})
+
+def _of_one_type(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """ONNX promotes nothing, so a node whose operands differ in type is not valid."""
+    if len({x.dtype for x in tensors}) > 1:
+        raise GraphError(f"its inputs {', '.join(map(str, tensors))} must have one type; add a Cast")
+    return tensors
+
+
+@translates(*_PLAIN, *_WITH_ATTRIBUTES)
+def _elementwise(node: OnnxNode) -> Tensor:
+    operator = node.proto.op_type
+    return each(_PLAIN.get(operator) or partial(_WITH_ATTRIBUTES[operator], node), *_of_one_type(node.all))
+
+
+@translates("Where")
+def _where(node: OnnxNode) -> Tensor:
+    return each(where, node[0], *_of_one_type(node.all[1:]))
+
+
+@translates("Div", "Mod")
+def _divide(node: OnnxNode) -> Tensor:
+    """Integer division by zero is an error, as in ONNX Runtime."""
+    function: Callable[[Expr, Expr], Expr] = ops.quotient
+    if node.proto.op_type == "Mod":
+        function = partial(apply, "fmod") if node.get("fmod", 0) else ops.remainder
+    result = each(function, *_of_one_type(node.all))
+    if result.node.size:
+        node.checks.extend(ops.zero_check(node[1], f"{node.label} divides an integer by zero"))
+    return result
 
 
 @translates("Min", "Max", "Sum", "Mean")
 def _variadic(node: OnnxNode) -> Tensor:
-    operator = node.proto.op_type
-    combine = partial(apply, {"Min": "minimum", "Max": "maximum"}.get(operator, "add"))
-    total = reduce(partial(each, combine), node.all)
-    return each(lambda x: x / len(node.all), total) if operator == "Mean" else total
+    operator, terms = node.proto.op_type, _of_one_type(node.all)
+    if operator in ("Min", "Max"):
+        return reduce(partial(each, partial(apply, f"{operator.lower()}imum")), terms)
+    total = reduce(partial(each, partial(apply, "add")), map(ops.widen, terms))
+    return ops.convert(each(lambda x: x / len(terms), total) if operator == "Mean" else total, node[0].dtype)
 
 
 @translates("Pow")
 def _pow(node: OnnxNode) -> Tensor:
-    def power(x: Expr, y: Expr) -> Expr:
-        dtype = x.dtype if x.dtype.is_real or not y.dtype.is_real else F64
-        return ops.power(cast(x, dtype), cast(y, dtype))
+    """The exponent may have a type of its own. Where the base's type could round it, the power is taken in f64.
 
-    base, exponent = node[0], ops.convert(node[1], node[0].dtype.wide) if node[0].dtype.is_real else node[1]
-    return each(power, base, exponent, dtype=base.dtype)
+    Rounding could make an odd exponent even, or a fraction whole, which matters for a negative base.
+    """
+    base, exponent = ops.widen(node[0]), ops.widen(node[1])
+    if not base.dtype.is_real and not exponent.dtype.is_real:
+        common = base.dtype if _holds(base.dtype, exponent) else INT64
+    else:
+        common = base.dtype if base.dtype.is_real and _holds(base.dtype, exponent) else F64
+    powers = each(ops.power, ops.convert(base, common), ops.convert(exponent, common))
+    return ops.convert_as_in_c(powers, node[0].dtype)
+
+
+def _holds(dtype: DType, x: Tensor) -> bool:
+    """Whether converting `x` to this type is known to change no element."""
+    if x.dtype == dtype or (values := constant_value(x.node)) is None:
+        return x.dtype == dtype
+    with np.errstate(all="ignore"):
+        return bool((values.astype(dtype.numpy) == values).all())
 
 
 @translates("Clip")
@@ -90,7 +131,10 @@ def _clip(node: OnnxNode) -> Tensor:
 
 @translates("Cast", "CastLike")
 def _cast(node: OnnxNode) -> Tensor:
-    return ops.convert(node[0], node[1].dtype if node.proto.op_type == "CastLike" else element_type(node.get("to")))
+    x, dtype = node[0], node[1].dtype if node.proto.op_type == "CastLike" else element_type(node.get("to"))
+    if x.dtype == F64 and dtype.kind == "half":  # ONNX Runtime rounds twice here.
+        x = ops.convert(x, F32)
+    return ops.convert_as_in_c(x, dtype)
 
 
 # Each reduction as a step before, a fold, and a step after.
@@ -137,7 +181,7 @@ def _reduce(node: OnnxNode) -> Tensor:
     axes = _reduced_axes(node)
     if operator == "ReduceMean":
         return ops.mean(x, axes, keepdims)
-    dtype, x = x.dtype, ops.convert(x, F32) if x.dtype.kind == "half" else x
+    dtype, x = x.dtype, ops.widen(x)
     if operator == "ReduceLogSumExp":
         x = x if x.dtype.is_real else ops.convert(x, F64)
         top = each(lambda v: where(apply("abs", v) < math.inf, v, 0), fold("max", x, axes, keepdims=True))

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 
+from onnx import TensorProto
+
 from tilewright.ir.dtypes import INT8, INT32
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import cast
 from tilewright.ir.graph import Tensor
 
 from ..ops import layers as ops
-from ..ops.elementwise import axis_of, convert, each, fold, full, mean
+from ..ops.elementwise import axis_of, convert, each, fold, full, mean, widen
 from ..ops.movement import broadcast_to, reshape, swap_axes
 from ..ops.products import einsum, matmul
-from .node import OnnxNode, translates
+from .node import OnnxNode, element_type, translates
 
 
 @translates("MatMul")
@@ -56,8 +58,10 @@ def _einsum(node: OnnxNode) -> Tensor:
 
 @translates("Conv")
 def _conv(node: OnnxNode) -> Tensor:
-    y = ops.convolve(node[0], node[1], _window(node, node[1].shape[2:]), node.get("group", 1))
-    return each(lambda v, b: v + b, y, ops.per_channel(bias, y)) if (bias := node.optional(2)) else y
+    """Halves are rounded once, after the bias is added."""
+    x, bias = node[0], node.optional(2)
+    y = ops.convolve(x, node[1], _window(node, node[1].shape[2:]), node.get("group", 1), wide=True)
+    return each(lambda v, b: v + b, y, ops.per_channel(bias, y), dtype=x.dtype) if bias else convert(y, x.dtype)
 
 
 @translates("MaxPool")
@@ -83,11 +87,13 @@ def _global_max(node: OnnxNode) -> Tensor:
 
 @translates("Softmax", "LogSoftmax")
 def _softmax(node: OnnxNode) -> Tensor:
-    x, function = node[0], ops.softmax if node.proto.op_type == "Softmax" else ops.log_softmax
+    x, function = widen(node[0]), ops.softmax if node.proto.op_type == "Softmax" else ops.log_softmax
     if node.opset >= 13:
-        return function(x, node.get("axis", -1))
+        return convert(function(x, node.get("axis", -1)), node[0].dtype)
+    # Older opsets take all the axes from the given one on as a single row.
     axis = axis_of(node.get("axis", 1), x.rank)
-    return reshape(function(reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))), 1), x.shape)
+    rows = reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+    return convert(reshape(function(rows, 1), x.shape), node[0].dtype)
 
 
 @translates("BatchNormalization")
@@ -107,7 +113,10 @@ def _group_norm(node: OnnxNode) -> Tensor:
 def _layer_norm(node: OnnxNode) -> Sequence[Tensor]:
     x, eps, axis = node[0], node.get("epsilon", 1e-5), axis_of(node.get("axis", -1), node[0].rank)
     y = ops.layer_norm(x, axis, node[1], node.optional(2) or full(node[1].shape, 0, node[1].dtype), eps)
-    return (y, *ops.statistics(x, range(axis, x.rank), eps)) if node.wants(1) or node.wants(2) else (y,)
+    if not (node.wants(1) or node.wants(2)):
+        return [y]
+    stash_type = element_type(node.get("stash_type", TensorProto.FLOAT))
+    return [y, *(convert(part, stash_type) for part in ops.statistics(x, range(axis, x.rank), eps))]
 
 
 def _rounds_up(node: OnnxNode) -> bool:

@@ -20,13 +20,15 @@ _REQUIRED = object()
 
 @dataclass(frozen=True)
 class OnnxNode:
+    """A node of the file, with its inputs already translated."""
+
     proto: Any
     opset: int
     inputs: Sequence[Tensor | None]
     checks: list[Check]
-    """The graph's, to add to."""
+    """The graph's checks, to which a translator may add."""
     earlier: Mapping[Tensor, "OnnxNode"]
-    """What gave each tensor."""
+    """The node that gave each tensor so far."""
 
     def __getitem__(self, place: int) -> Tensor:
         if (tensor := self.optional(place)) is None:
@@ -45,9 +47,9 @@ class OnnxNode:
         return self.inputs[place] if place < len(self.inputs) else None
 
     def source(self, place: int, operator: str) -> "OnnxNode | None":
-        """What gave an input, if it was this operator."""
-        call = self.earlier.get(self[place])
-        return call if call and call.proto.op_type == operator else None
+        """The node that gave an input, if it is of this operator."""
+        node = self.earlier.get(self[place])
+        return node if node and node.proto.op_type == operator else None
 
     def wants(self, output: int) -> bool:
         return output < len(self.proto.output) and bool(self.proto.output[output])

@@ -1,7 +1,8 @@
 """From an ONNX model to a graph, for given shapes of its inputs."""
 
+import copy
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,14 @@ from onnx import helper
 from tilewright.ir.errors import Error, GraphError, UnsupportedError, quote
 from tilewright.ir.graph import Check, Graph, Tensor
 
+from ..limits import OperationCount, expanded_size
 from ..model_source import MALFORMED, Declared, ModelSource, blaming
 from . import arithmetic, arrays, layers, resize  # noqa: F401  Each fills the table of translators.
 from .node import TRANSLATORS, OnnxNode, element_type, label_of, read_tensor
 
 OLDEST_OPSET = 11
 MAX_NESTING = 32
-"""Of functions and branches."""
-MAX_NODES = 1_000_000
-"""After functions are expanded."""
+"""How deep functions and branches may nest."""
 
 
 class OnnxModel(ModelSource):
@@ -36,6 +36,7 @@ class OnnxModel(ModelSource):
             if any(isinstance(each.name, bytes) for each in (*model.graph.input, *model.graph.output)):
                 raise GraphError("it is damaged: the name of an input or an output is not text")
             self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+            OperationCount().add(_expanded_size(model.graph.node, self._functions))
             self._refuse_unsupported(model.graph.node)
             if model.graph.node and not OLDEST_OPSET <= self._opset <= onnx.defs.onnx_opset_version() and self._opset:
                 raise GraphError(
@@ -43,12 +44,12 @@ class OnnxModel(ModelSource):
                     "supported; convert it with onnx.version_converter, or upgrade the package onnx"
                 )
             self._weights = _initializers(model.graph)
-            declared = {each.name: _declared(each) for each in model.graph.input if each.name not in self._weights}
-            self._weights |= self.fixed(
-                declared | {x.name: _declared(x) for x in model.graph.input if x.name in constants}, constants
-            )
-            self.inputs = {name: each for name, each in declared.items() if name not in constants}
-            # Copies, so that the file's bytes need not be kept beside the weights that were read from them.
+            declared = {each.name: _declared(each) for each in model.graph.input}
+            still_open = {name: each for name, each in declared.items() if name not in constants}
+            self.inputs = {name: each for name, each in still_open.items() if name not in self._weights}
+            self.defaulted = {name: each for name, each in still_open.items() if name in self._weights}
+            self._weights |= self.fixed(declared, constants)
+            # The nodes are copied, so that the file's bytes need not be kept beside the weights read from them.
             self._nodes = [type(node).FromString(node.SerializeToString()) for node in model.graph.node]
             self._outputs = [each.name for each in model.graph.output]
 
@@ -56,9 +57,16 @@ class OnnxModel(ModelSource):
         with blaming(self.name):
             inputs = {name: Tensor.input(shapes[name], each.dtype) for name, each in self.inputs.items()}
             translation, known = _Translation(self._functions), ChainMap(dict(inputs), self._weights)
+            translation.count(self._nodes)
             translation.run(self._nodes, known, self._opset, 0)
             outputs = {name: _named(known, name) for name in self._outputs}
             return Graph(inputs, outputs, tuple(translation.checks))
+
+    def taking(self, names: Collection[str]) -> "OnnxModel":
+        other = copy.copy(self)
+        other.inputs = {**self.inputs, **{name: each for name, each in self.defaulted.items() if name in names}}
+        other.defaulted = {name: each for name, each in self.defaulted.items() if name not in names}
+        return other
 
     def _refuse_unsupported(self, nodes: Sequence[Any]) -> None:
         missing: dict[str, list[str]] = {}
@@ -83,60 +91,72 @@ class OnnxModel(ModelSource):
 
 class _Translation:
     def __init__(self, functions: Mapping[tuple[str, str, str], Any]) -> None:
-        self._functions, self._count = functions, 0
+        self._functions, self._count = functions, OperationCount()
         self.checks: list[Check] = []
         self._earlier: dict[Tensor, OnnxNode] = {}
 
+    def count(self, nodes: Sequence[Any]) -> None:
+        """Count nodes before they are run. This covers the model's own functions that they node."""
+        self._count.add(_expanded_size(nodes, self._functions))
+
     def run(self, nodes: Sequence[Any], known: MutableMapping[str, Tensor], opset: int, depth: int) -> None:
-        self._count += len(nodes)
-        if depth > MAX_NESTING or self._count > MAX_NODES:
-            raise GraphError(f"its functions nest more than {MAX_NESTING} deep, or expand to over {MAX_NODES:,} nodes")
-        for node in nodes:
+        if depth > MAX_NESTING:
+            raise GraphError(f"its functions nest more than {MAX_NESTING} deep")
+        for proto in nodes:
             try:
-                call = OnnxNode(
-                    node,
-                    opset,
-                    [_named(known, name) if name else None for name in node.input],
-                    self.checks,
-                    self._earlier,
-                )
-                results = self._translate(call, known, depth)
-                self._earlier.update((result, call) for result in results if result and result not in call.inputs)
-                if any(name for name in node.output[len(results) :]):
+                inputs = [_named(known, name) if name else None for name in proto.input]
+                node = OnnxNode(proto, opset, inputs, self.checks, self._earlier)
+                results = self._translate(node, known, depth)
+                self._earlier.update((result, node) for result in results if result and result not in inputs)
+                if any(name for name in proto.output[len(results) :]):
                     raise GraphError(f"only its first {len(results)} outputs are supported")
             except Error as error:
-                raise GraphError(str(error) if depth > 1 else f"{label_of(node)}: {error}") from None
+                raise GraphError(str(error) if depth > 1 else f"{label_of(proto)}: {error}") from None
             except MALFORMED as error:
-                given = ", ".join(str(known.get(name, "nothing")) for name in node.input)
-                raise GraphError(f"{label_of(node)} is malformed, given {given} ({str(error)[:200]})") from None
-            known.update((name, result) for name, result in zip(node.output, results, strict=False) if name and result)
+                given = ", ".join(str(known.get(name, "nothing")) for name in proto.input)
+                raise GraphError(f"{label_of(proto)} is malformed, given {given} ({str(error)[:200]})") from None
+            known.update((name, result) for name, result in zip(proto.output, results, strict=False) if name and result)
 
-    def _translate(self, call: OnnxNode, known: MutableMapping[str, Tensor], depth: int) -> Sequence[Tensor | None]:
-        node = call.proto
-        if function := self._functions.get((node.domain, node.op_type, node.overload)):
-            return self._expand(call, function, function.attribute_proto, depth)
-        if node.op_type == "If":
-            branch = call.get("then_branch" if call.value(0).item() else "else_branch")
-            self.run(branch.node, inner := ChainMap(_initializers(branch), known), call.opset, depth + 1)
+    def _translate(self, node: OnnxNode, known: MutableMapping[str, Tensor], depth: int) -> Sequence[Tensor | None]:
+        proto = node.proto
+        if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
+            return self._expand(node, function, function.attribute_proto, depth)
+        if proto.op_type == "If":
+            branch = node.get("then_branch" if node.value(0).item() else "else_branch")
+            self.count(branch.node)
+            self.run(branch.node, inner := ChainMap(_initializers(branch), known), node.opset, depth + 1)
             return [_named(inner, each.name) for each in branch.output]
-        if not call.opset:
+        if not node.opset:
             raise GraphError("the file names no opset, so it is damaged or cut short")
-        if translator := TRANSLATORS.get(node.op_type):
-            results = translator(call)
+        if translator := TRANSLATORS.get(proto.op_type):
+            results = translator(node)
             return [results] if isinstance(results, Tensor) else results
-        if not (schema := _schema(node.op_type, call.opset)):
+        if not (schema := _schema(proto.op_type, node.opset)):
             raise GraphError("this operator is not supported")
         defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
-        return self._expand(call, _definition(schema, call), defaults, depth)
+        definition = _definition(schema, node)
+        self.count(definition.node)
+        return self._expand(node, definition, defaults, depth)
 
-    def _expand(self, call: OnnxNode, function: Any, defaults: Sequence[Any], depth: int) -> list[Tensor | None]:
+    def _expand(self, node: OnnxNode, function: Any, defaults: Sequence[Any], depth: int) -> list[Tensor | None]:
         """An operator that is defined by others: in the model, or in ONNX's own specification."""
-        given = {each.name: each for each in (*defaults, *call.proto.attribute)}
-        known = {name: tensor for name, tensor in zip(function.input, call.inputs, strict=False) if tensor}
+        given = {each.name: each for each in (*defaults, *node.proto.attribute)}
+        known = {name: tensor for name, tensor in zip(function.input, node.inputs, strict=False) if tensor}
         absent = set(function.input) - set(known)
-        opset = next((each.version for each in function.opset_import if each.domain in ("", "ai.onnx")), call.opset)
-        self.run([_bound(node, given, absent) for node in function.node], known, opset, depth + 1)
-        return [_named(known, name) if call.wants(place) else None for place, name in enumerate(function.output)]
+        opset = next((each.version for each in function.opset_import if each.domain in ("", "ai.onnx")), node.opset)
+        self.run([_bound(each, given, absent) for each in function.node], known, opset, depth + 1)
+        return [_named(known, name) if node.wants(place) else None for place, name in enumerate(function.output)]
+
+
+def _expanded_size(nodes: Sequence[Any], functions: Mapping[tuple[str, str, str], Any]) -> int:
+    outermost = ("", "", "")
+
+    def callees(name: tuple[str, str, str]) -> Iterator[tuple[str, str, str] | None]:
+        for node in nodes if name is outermost else functions[name].node:
+            called = (node.domain, node.op_type, node.overload)
+            yield called if called in functions else None
+
+    return expanded_size(outermost, callees, MAX_NESTING) if functions else len(nodes)
 
 
 def _load(path: Path) -> Any:
@@ -174,7 +194,7 @@ def _named(known: Mapping[str, Tensor], name: str) -> Tensor:
 
 
 def _schema(operator: str, opset: int) -> Any:
-    """Of a standard operator that has a definition in terms of others."""
+    """The schema of a standard operator, if ONNX defines it in terms of other operators."""
     try:
         schema = onnx.defs.get_schema(operator, opset)
     except (onnx.defs.SchemaError, TypeError):
@@ -182,14 +202,14 @@ def _schema(operator: str, opset: int) -> Any:
     return schema if schema.has_function or schema.has_context_dependent_function else None
 
 
-def _definition(schema: Any, call: OnnxNode) -> Any:
+def _definition(schema: Any, node: OnnxNode) -> Any:
     def type_of(tensor: Tensor | None) -> bytes:
         code = helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy) if tensor else 0
         return bytes(helper.make_tensor_type_proto(code, tensor.shape).SerializeToString()) if tensor else b""
 
     if not schema.has_context_dependent_function:
         return schema.function_body
-    text = schema.get_context_dependent_function(call.proto.SerializeToString(), list(map(type_of, call.inputs)))
+    text = schema.get_context_dependent_function(node.proto.SerializeToString(), list(map(type_of, node.inputs)))
     return onnx.FunctionProto.FromString(text)
 
 
@@ -201,12 +221,11 @@ def _bound(node: Any, given: Mapping[str, Any], absent: set[str]) -> Any:
     del bound.attribute[:]
     for attribute in node.attribute:
         if not attribute.ref_attr_name or attribute.ref_attr_name in given:
-            (copy := bound.attribute.add()).CopyFrom(
-                given[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
-            )
-            copy.name = attribute.name
-            if copy.HasField("g"):
-                inner = [_bound(each, given, absent) for each in copy.g.node]
-                del copy.g.node[:]
-                copy.g.node.extend(inner)
+            own = bound.attribute.add()
+            own.CopyFrom(given[attribute.ref_attr_name] if attribute.ref_attr_name else attribute)
+            own.name = attribute.name
+            if own.HasField("g"):
+                inner = [_bound(each, given, absent) for each in own.g.node]
+                del own.g.node[:]
+                own.g.node.extend(inner)
     return bound

@@ -1,20 +1,24 @@
 """Elementwise operations and reductions. Halves are widened for the arithmetic, and rounded again after it."""
 
+import functools
 import math
+import operator
+import platform
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from tilewright.ir.dtypes import BOOL, INT64, DType
+from tilewright.ir.dtypes import BOOL, INT32, INT64, UINT64, DType
 from tilewright.ir.errors import GraphError
-from tilewright.ir.expr import Expr, Term, apply, cast, constant, reduce, where, widened
+from tilewright.ir.expr import Expr, Term, apply, bits, cast, constant, reduce, where, widened
 from tilewright.ir.formula import at, fresh, loops
 from tilewright.ir.functions import REDUCTIONS, identity
-from tilewright.ir.graph import Tensor
-from tilewright.ir.indexing import pad
+from tilewright.ir.graph import Check, Tensor
+from tilewright.ir.indexing import guards, pad
 from tilewright.ir.loops import Loops
 
 _LONG_SCAN = 32
+_IS_X86 = platform.machine() == "x86_64"
 
 
 def scalar(value: float, dtype: DType) -> Tensor:
@@ -59,23 +63,65 @@ def broadcast_at(x: Tensor, indices: Sequence[Expr]) -> Expr:
 
 
 def each(function: Callable[..., Expr], *tensors: Tensor, dtype: DType | None = None) -> Tensor:
-    """`function` of the elements of tensors that broadcast together, converted to `dtype` if that is given."""
+    """Apply `function` to the elements of tensors that broadcast together, and convert the results to `dtype`.
+
+    Halves reach the function widened, and a constant of one element reaches it as a number. Without `dtype`, a result
+    in f32 is rounded to the type of the first half among the tensors. A caller whose framework promotes a half and
+    an f32 to f32 must therefore give `dtype`.
+    """
     half = next((x.dtype for x in tensors if x.dtype.kind == "half"), None)
 
+    def operand(x: Tensor, indices: Sequence[Expr]) -> Expr:
+        number = uniform_value(x) if x.node.size == 1 and x.node.value is not None else None
+        return widened(broadcast_at(x, indices) if number is None else constant(number, x.dtype))
+
     def element(*indices: Expr) -> Expr:
-        value = function(*(widened(broadcast_at(x, indices)) for x in tensors))
-        return cast(value, dtype or (half if half and value.dtype == half.wide else value.dtype))
+        value = function(*(operand(x, indices) for x in tensors))
+        own_type = half if half and value.dtype == half.wide else value.dtype
+        return cast(value, dtype or own_type)
 
     return loops(broadcast_shape(*(x.shape for x in tensors)), element)
 
 
 def convert(x: Tensor, dtype: DType) -> Tensor:
+    """A float beyond the range of an integer type saturates, and NaN gives 0, as in XLA."""
     return x if x.dtype == dtype else loops(x.shape, lambda *i: cast(at(x, *i), dtype))
 
 
+def convert_as_in_c(x: Tensor, dtype: DType) -> Tensor:
+    """As `convert`, but a float becomes an integer by `cast_as_in_c`."""
+    if x.dtype.is_real and dtype.kind in ("int", "uint"):
+        return each(lambda v: cast_as_in_c(v, dtype), x)
+    return convert(x, dtype)
+
+
+def cast_as_in_c(x: Expr, dtype: DType) -> Expr:
+    """A float as an integer, the way that C code converts it on this machine. NumPy and ONNX Runtime are such code.
+
+    C leaves the result undefined for NaN and for a float that does not fit, so it is whatever the processor gives.
+    ARM saturates. x86-64 converts only to int32 or int64, and gives that type's least value. On both, a type that the
+    processor lacks keeps the low bits of a wider one.
+    """
+    if not _IS_X86:
+        return cast(cast(x, INT32 if dtype.size < INT32.size else dtype), dtype)
+    if dtype == UINT64:  # Values from 2**63 on are moved into the range of int64, and their top bit is put back.
+        upper = bits(cast_as_in_c(x - 2.0**63, INT64), UINT64) ^ 2**63
+        return where(x >= 2.0**63, upper, bits(cast_as_in_c(x, INT64), UINT64))
+    native = INT32 if dtype.limits[1] <= INT32.limits[1] else INT64
+    least = native.limits[0]
+    return cast(where(x < -float(least), cast(x, native), least), dtype)
+
+
+def widen(x: Tensor) -> Tensor:
+    """Halves as f32, for a computation of several steps that should round only once. Other types stay."""
+    return convert(x, x.dtype.wide) if x.dtype.kind == "half" else x
+
+
 def uniform_value(x: Tensor) -> float | None:
-    """The number that all its elements are, if that is plain to see."""
+    """The number that all its elements are, if that is plain to see: it is a constant, a fill or a copy of either."""
     node = x.node
+    while isinstance(node.workload, Loops) and (read := node.workload.nest.value).op == "load" and not guards(read):
+        node = node.named[read.name]
     if isinstance(node.workload, Loops) and node.workload.nest.value.op == "constant":
         number: float = node.workload.nest.value.detail
         return number
@@ -93,7 +139,7 @@ def truncate(x: Expr) -> Expr:
 
 
 def rough_gelu(x: Expr) -> Expr:
-    """The form with tanh."""
+    """GELU's approximation by tanh."""
     return x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
 
 
@@ -114,19 +160,28 @@ def is_nan(x: Expr) -> Expr:
 
 
 def power(x: Expr, y: Expr) -> Expr:
-    """Integers are raised by squaring, and wrap as NumPy's do. A power outside 0 to 127 is 0, unless of 1 or -1."""
+    """Integers are raised by squaring, and wrap. A negative power of an integer is 0, unless that is 1 or -1."""
     if x.dtype.is_real:
         return apply("pow", x, y)
-    result, square = where(apply("ne", y & 1, 0), x, 1), x
-    for bit in range(1, 7):
+    is_known = y.op == "constant"
+    if is_known and y.detail < 0:
+        return where(apply("eq", apply("abs", x), 1), x if y.detail % 2 else 1, constant(0, x.dtype))
+    largest: int = y.detail if is_known else y.dtype.limits[1]
+    factors, square = [], x
+    for bit in range(largest.bit_length()):
+        if not is_known:
+            factors.append(where(apply("ne", apply("shr", y, bit) & 1, 0), square, 1))
+        elif largest >> bit & 1:
+            factors.append(square)
         square = square * square
-        result = result * where(apply("ne", y & 1 << bit, 0), square, 1)
-    is_beyond = apply("ne", apply("shr", y, 7), 0)
-    return where(is_beyond, where(apply("eq", apply("abs", x), 1), result, 0), result)
+    product = functools.reduce(operator.mul, factors) if factors else constant(1, x.dtype)
+    if is_known or y.dtype.kind == "uint":
+        return product
+    return where((y < 0) & apply("ne", apply("abs", x), 1), 0, product)
 
 
 def fold(name: str, x: Tensor, axes: Iterable[int], keepdims: bool = False) -> Tensor:
-    """A reduction, by its name in `ir/functions.py`."""
+    """Reduce `x` over some axes. `name` is one of the reductions in `ir/functions.py`."""
     over = axes_of(axes, x.rank)
     kept = [1 if axis in over else size for axis, size in enumerate(x.shape)]
     shape = tuple(kept if keepdims else (size for axis, size in enumerate(x.shape) if axis not in over))
@@ -142,7 +197,7 @@ def fold(name: str, x: Tensor, axes: Iterable[int], keepdims: bool = False) -> T
 
 
 def combined(name: str, x: Tensor, start: Tensor) -> Tensor:
-    """The results of a reduction, had it begun from `start`, and in that one's type."""
+    """What the reduction that gave `x` would have given had it begun from `start`, in the type of `start`."""
     if uniform_value(start) == identity(name, start.dtype):
         return convert(x, start.dtype)
     return each(lambda v, s: apply(REDUCTIONS[name].combines, v, cast(s, v.dtype)), x, start, dtype=start.dtype)
@@ -154,23 +209,50 @@ def anywhere(condition: Expr, axes: Sequence[Expr]) -> Tensor:
 
 def mean(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
     count = math.prod(x.shape[axis] for axis in axes_of(axes, x.rank))
-    total = fold("sum", convert(x, x.dtype.wide) if x.dtype.is_real else x, axes, keepdims)
+    total = fold("sum", widen(x), axes, keepdims)
     return each(lambda v: v / count if v.dtype.is_real else quotient(v, constant(count, v.dtype)), total, dtype=x.dtype)
 
 
 def remainder(x: Expr, y: Expr) -> Expr:
-    """It has the sign of `y`."""
+    """The remainder with the sign of `y`, as Python's `%` gives it."""
     if not x.dtype.is_real:
         return x % y
     rest = apply("fmod", x, y)
-    return where(
-        apply("eq", rest, 0), where(y < 0, cast(-0.0, x.dtype), 0), where((rest < 0) ^ (y < 0), rest + y, rest)
-    )
+    signed_zero = where(y < 0, cast(-0.0, x.dtype), 0)
+    return where(apply("eq", rest, 0), signed_zero, where((rest < 0) ^ (y < 0), rest + y, rest))
+
+
+def floor_quotient(x: Expr, y: Expr) -> Expr:
+    """The quotient rounded down, as `//` gives it in NumPy and PyTorch.
+
+    Floats start from the remainder, which is exact, because `x / y` may already have rounded up to a whole number.
+    """
+    if not x.dtype.is_real:
+        return x // y
+    rest = apply("fmod", x, y)
+    steps_down = apply("ne", rest, 0) & ((rest < 0) ^ (y < 0))
+    nearly_whole = (x - rest) / y - cast(steps_down, x.dtype)
+    below = apply("floor", nearly_whole)
+    whole = where(nearly_whole - below > 0.5, below + 1, below)
+    signed_zero = x / y * 0
+    return where(apply("eq", y, 0), x / y, where(apply("eq", nearly_whole, 0), signed_zero, whole))
 
 
 def quotient(x: Expr, y: Expr) -> Expr:
-    """Integers round towards zero, as in C."""
+    """Integers round towards zero, as in C. An integer divided by zero gives 0."""
     return x / y if x.dtype.is_real else (x - apply("fmod", x, y)) // y
+
+
+def element_check(x: Tensor, is_wrong: Callable[[Expr], Expr], message: str) -> Check:
+    """A check that fails if any element of `x` is wrong."""
+    return Check(fold("max", each(is_wrong, x), range(x.rank)).node, message)
+
+
+def zero_check(divisor: Tensor, message: str) -> list[Check]:
+    """For a framework that raises an error on integer division by zero. It is empty if that plainly cannot happen."""
+    if divisor.dtype.is_real or uniform_value(divisor):
+        return []
+    return [element_check(divisor, lambda v: apply("eq", v, 0), message)]
 
 
 def position_of_extreme(name: str, x: Tensor, axis: int, keepdims: bool = False, last: bool = False) -> Tensor:
@@ -188,7 +270,7 @@ def position_of_extreme(name: str, x: Tensor, axis: int, keepdims: bool = False,
 
 
 def cumulative_sum(x: Tensor, axis: int) -> Tensor:
-    """A long axis is summed in doubling steps, each of which adds what lies so far back."""
+    """A long axis is summed in steps. Each adds the element a distance back, and that distance doubles every time."""
     axis = axis_of(axis, x.rank)
 
     def shifted(source: Tensor, indices: Sequence[Expr], by: Expr | int) -> Expr:
@@ -197,7 +279,7 @@ def cumulative_sum(x: Tensor, axis: int) -> Tensor:
 
     if x.dtype == BOOL or not x.node.size:
         return x
-    total, reach = convert(x, x.dtype.wide) if x.dtype.is_real else x, 1
+    total, reach = widen(x), 1
     if x.shape[axis] <= _LONG_SCAN:
         back = fresh(x.shape[axis])
         return convert(loops(x.shape, lambda *i: reduce("sum", shifted(total, i, back), back)), x.dtype)

@@ -10,7 +10,7 @@ from tilewright.ir.formula import at, loops
 from tilewright.ir.graph import Check, Tensor
 from tilewright.ir.indexing import pad as padded
 
-from .elementwise import axes_of, axis_of, broadcast_at, broadcast_shape, checked_shape, each, fold
+from .elementwise import axes_of, axis_of, broadcast_at, broadcast_shape, checked_shape, element_check
 
 _PARTS = 8
 """So many arrays are joined by one loop nest."""
@@ -187,5 +187,4 @@ def index_check(indices: Tensor, size: int, what: str, wraps: bool = True) -> Ch
         wide = cast(index, INT64)
         return (wide < (least if index.dtype.kind == "int" else 0)) | (wide >= size)
 
-    failed = fold("max", each(is_outside, indices), range(indices.rank))
-    return Check(failed.node, f"an index of {what} is outside the range from {least} to {size - 1}")
+    return element_check(indices, is_outside, f"an index of {what} is outside the range from {least} to {size - 1}")

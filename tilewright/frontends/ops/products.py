@@ -13,7 +13,7 @@ from tilewright.ir.formula import at, fresh, loops
 from tilewright.ir.graph import Node, Tensor
 from tilewright.ir.matmul import Matmul
 
-from .elementwise import broadcast_shape, convert, each, fold, full
+from .elementwise import broadcast_shape, convert, each, fold, full, widen
 from .movement import broadcast_to, insert_axes, squeeze, transpose
 
 
@@ -56,43 +56,66 @@ def contract(equation: str, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
 
 
 def einsum(equation: str, operands: Sequence[Tensor], wide: bool = False) -> Tensor:
-    """Operands join one at a time, each by one batched product. The next is that which leaves the least."""
+    """Operands are joined in pairs, each pair by one batched product. If `wide`, the result keeps the sums' type."""
     terms, result = _letters(equation, [x.rank for x in operands])
+    sizes = _sizes(equation, terms, operands)
+    dtype = operands[0].dtype
+    if any(x.dtype != dtype for x in operands):
+        raise GraphError(f"the operands of {quote(equation)} differ in type: {', '.join(map(str, operands))}")
+    # Intermediate results are not rounded to halves, in which they could overflow although the result does not.
+    is_one_product = len(terms) == 2 and set(terms[0]) ^ set(terms[1]) <= set(result)
+    if not is_one_product:
+        operands = list(map(widen, operands))
+
+    waiting = [_distinct(x, term, sizes) for x, term in zip(operands, terms, strict=True)]
+    for pair in _cheapest_order([letters for _, letters in waiting], result, sizes):
+        left, right = (waiting[place] for place in sorted(pair))
+        if left[0].node.value is not None and right[0].node.value is None and len(operands) > 2:
+            left, right = right, left  # Only the right operand of a product can be packed at compile time.
+        waiting = [each for place, each in enumerate(waiting) if place not in pair]
+        needed = result + "".join(letters for _, letters in waiting)
+        waiting.append(_joined(left, right, needed, sizes, wide))
+    total, letters = _summed(*waiting[0], result)
+    ordered = transpose(total, [letters.index(c) for c in result])
+    return ordered if wide else convert(ordered, dtype)
+
+
+def _cheapest_order(terms: Sequence[str], result: str, sizes: dict[str, int]) -> Sequence[Sequence[int]]:
+    """The pairs to join, by their places in a list from which each pair is removed and to which its result is added."""
+    if len(terms) <= 2:
+        return [(0, 1)] * (len(terms) - 1)
+    import opt_einsum
+
+    shapes = [tuple(max(1, sizes[c]) for c in term) for term in terms]
+    path: Sequence[Sequence[int]] = opt_einsum.contract_path(f"{','.join(terms)}->{result}", *shapes, shapes=True)[0]
+    return path
+
+
+def _joined(
+    left: tuple[Tensor, str], right: tuple[Tensor, str], needed: str, sizes: dict[str, int], wide: bool
+) -> tuple[Tensor, str]:
+    """The product of two operands and its letters, summed over each letter that is not `needed` later."""
+    (a, a_letters), (b, b_letters) = _summed(*left, needed + right[1]), _summed(*right, needed + left[1])
+    batch = "".join(c for c in a_letters if c in b_letters and c in needed)
+    depth = "".join(c for c in a_letters if c in b_letters and c not in needed)
+    rows = "".join(c for c in a_letters if c not in b_letters)
+    columns = "".join(c for c in b_letters if c not in a_letters)
+    a, b = _grouped(a, a_letters, (batch, rows, depth), sizes), _grouped(b, b_letters, (batch, depth, columns), sizes)
+    product = matmul(a, b, wide) if depth or wide else each(lambda p, q: p & q if p.dtype == BOOL else p * q, a, b)
+    letters = batch + rows + columns
+    return Tensor(product.node, tuple(sizes[c] for c in letters)), letters
+
+
+def _sizes(equation: str, terms: Sequence[str], operands: Sequence[Tensor]) -> dict[str, int]:
+    """Each letter's size. A size of 1 broadcasts."""
     sizes: dict[str, int] = {}
-    for letter, size in (
-        pair for term, x in zip(terms, operands, strict=True) for pair in zip(term, x.shape, strict=True)
-    ):
-        if sizes.setdefault(letter, size) != size and 1 not in (size, sizes[letter]):
-            raise GraphError(f"in {quote(equation)}, one letter has the sizes {sizes[letter]} and {size}")
-        sizes[letter] = size if size != 1 else sizes[letter]
-    total, letters = _distinct(operands[0], terms[0], sizes)
-    waiting = list(zip(operands[1:], terms[1:], strict=True))
-
-    def needed_after(place: int) -> str:
-        return result + "".join(term for at, (_, term) in enumerate(waiting) if at != place)
-
-    def size_after(place: int) -> int:
-        return math.prod(sizes[c] for c in set(letters + waiting[place][1]) & set(needed_after(place)))
-
-    while waiting:
-        needed = needed_after(place := min(range(len(waiting)), key=size_after))
-        x, term = _distinct(*waiting.pop(place), sizes)
-        (total, letters), (x, term) = _summed(total, letters, needed + term), _summed(x, term, needed + letters)
-        batch, depth = ("".join(c for c in letters if c in term and (c in needed) == kept) for kept in (True, False))
-        rows, columns = ("".join(c for c in own if c not in other) for own, other in ((letters, term), (term, letters)))
-        left, right = (
-            _grouped(total, letters, (batch, rows, depth), sizes),
-            _grouped(x, term, (batch, depth, columns), sizes),
-        )
-        product = (
-            matmul(left, right, wide)
-            if depth or wide
-            else each(lambda p, q: p & q if p.dtype == BOOL else p * q, left, right)
-        )
-        letters = batch + rows + columns
-        total = Tensor(product.node, tuple(sizes[c] for c in letters))
-    total, letters = _summed(total, letters, result)
-    return transpose(total, [letters.index(c) for c in result])
+    for term, x in zip(terms, operands, strict=True):
+        for letter, size in zip(term, x.shape, strict=True):
+            known = sizes.get(letter, 1)
+            if known != size and 1 not in (known, size):
+                raise GraphError(f"in {quote(equation)}, one letter has the sizes {known} and {size}")
+            sizes[letter] = known if size == 1 else size
+    return sizes
 
 
 def _letters(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
@@ -115,7 +138,7 @@ def _letters(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
 
 
 def _distinct(x: Tensor, term: str, sizes: dict[str, int]) -> tuple[Tensor, str]:
-    """With diagonals taken, and broadcast to each letter's size."""
+    """The operand with its diagonals taken and broadcast to each letter's size, and the letters that it then has."""
     letters = "".join(dict.fromkeys(term))
     return loops(
         [sizes[c] for c in letters],

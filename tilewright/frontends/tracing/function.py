@@ -13,6 +13,7 @@ from tilewright.ir.graph import Graph, Tensor
 
 from ..model_source import Declared, ModelSource, named_arguments, parameter_name
 from . import numpy_api  # noqa: F401  It fills the tracer's tables.
+from .subclasses import refuse_other_meanings
 from .tracer import FUNCTIONS, TRACE, Trace, Traced, supported, tensor_of
 
 __all__ = ["TracedFunction", "is_array", "named_arguments", "parameter_name", "take"]
@@ -40,9 +41,11 @@ class TracedFunction(ModelSource):
             key: parameter_name(self._function, key) for key, value in self._arguments.items() if is_array(value)
         }
         arrays: dict[str, Any] = {name: self._arguments[key] for key, name in self._names.items()}
+        for array in arrays.values():
+            refuse_other_meanings(array)
         self.inputs = {name: Declared(supported(array.dtype), array.shape) for name, array in arrays.items()}
         self.rebuild: Callable[[Sequence[Any]], Any] = tuple
-        """After tracing: from the graph's outputs to what the function returned them in."""
+        """Puts the graph's outputs into the kind of container that the function returned. Tracing sets it."""
 
     def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
         inputs = {name: Tensor.input(shapes[name], each.dtype) for name, each in self.inputs.items()}

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir.dtypes import BOOL
+from tilewright.ir.dtypes import BOOL, F64, INT64
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, apply, cast, where
 from tilewright.ir.functions import IN_NUMPY
-from tilewright.ir.graph import Tensor
+from tilewright.ir.graph import Check, Tensor
 from tilewright.ir.interpreter import constant_value
 
 from ..ops import elementwise as ops
@@ -32,8 +32,14 @@ def _truth(x: Expr) -> Expr:
     return cast(x, BOOL)
 
 
-def _floor_divide(x: Expr, y: Expr) -> Expr:
-    return where(apply("eq", y, 0), x / y, apply("round", (x - ops.remainder(x, y)) / y)) if x.dtype.is_real else x // y
+def _power(x: Expr, y: Expr) -> Expr:
+    """NumPy takes a square root for the number 0.5, which differs from C's `pow` at -0 and at minus infinity."""
+    return apply("sqrt", x) if y.op == "constant" and y.detail == 0.5 else ops.power(x, y)
+
+
+def _reciprocal(x: Expr) -> Expr:
+    """NumPy divides integers in f64 here, and converts the result back."""
+    return 1 / x if x.dtype.is_real else ops.cast_as_in_c(1 / cast(x, F64), x.dtype)
 
 
 def _if_real(name: str) -> Callable[[Expr], Expr]:
@@ -51,13 +57,13 @@ _ELEMENTWISE: Mapping[str, Callable[..., Expr]] = {
     "greater_equal": lambda x, y: x >= y,
     "floor": _if_real("floor"),
     "ceil": _if_real("ceil"),
-    "trunc": lambda x: where(x < 0, apply("ceil", x), apply("floor", x)) if x.dtype.is_real else x,
-    "floor_divide": _floor_divide,
+    "trunc": lambda x: ops.truncate(x) if x.dtype.is_real else x,
+    "floor_divide": ops.floor_quotient,
     "remainder": ops.remainder,
-    "power": ops.power,
+    "power": _power,
     "square": lambda x: x * x,
-    "reciprocal": lambda x: ops.quotient(cast(1, x.dtype), x),
-    "sign": ops.sign,
+    "reciprocal": _reciprocal,
+    "sign": lambda x: where(apply("eq", x, 0), 0, ops.sign(x)),
     "arctan2": lambda y, x: apply("atan2", y, x),
     "exp2": lambda x: apply("pow", 2, x),
     "logaddexp": lambda x, y: (
@@ -70,30 +76,46 @@ _ELEMENTWISE: Mapping[str, Callable[..., Expr]] = {
 }
 
 
-def _kind(value: Any) -> Any:
-    """A Python number is weak: it takes the type of the array beside it."""
-    return (
-        type(value)
-        if type(value) in (int, float)
-        else value.dtype
-        if isinstance(value, Traced)
-        else np.asarray(value).dtype
-    )
+def _dtype(value: Any) -> Any:
+    return value.dtype if isinstance(value, Traced) else np.asarray(value).dtype
+
+
+def _is_weak(value: Any) -> bool:
+    """Whether it is a Python number, which in a ufunc takes the type of the array beside it."""
+    return type(value) in (int, float)
 
 
 def _promoted(*values: Any) -> list[Tensor]:
-    dtype = np.result_type(*(value if type(value) in (int, float) else _kind(value) for value in values))
+    dtype = np.result_type(*(value if _is_weak(value) else _dtype(value) for value in values))
     return [tensor_of(value, dtype) for value in values]
 
 
+def _promoted_as_arrays(*values: Any) -> list[Tensor]:
+    """NumPy's products make arrays of their operands first, so that a Python float counts as an f64."""
+    dtype = np.result_type(*map(_dtype, values))
+    return [tensor_of(value, dtype) for value in values]
+
+
+def _require(check: Check) -> None:
+    """A check on constants fails now, where the message can name the user's line. Any other runs with each call."""
+    failed = constant_value(check.failed)
+    if failed is None:
+        TRACE.get().checks.append(check)
+    elif failed.any():
+        raise GraphError(check.message)
+
+
 def _ufunc(ufunc: np.ufunc, *inputs: Any, dtype: Any = None) -> Traced:
-    *types, result = ufunc.resolve_dtypes(
-        (*map(_kind, inputs), None), signature=(*[None] * len(inputs), dtype and np.dtype(dtype))
-    )
+    given = [type(value) if _is_weak(value) else _dtype(value) for value in inputs]
+    signature = (*[None] * len(inputs), dtype and np.dtype(dtype))
+    *types, result_type = ufunc.resolve_dtypes((*given, None), signature=signature)
     tensors = list(map(tensor_of, inputs, types))
     if ufunc is np.matmul:
         return Traced(products.matmul(*tensors))  # type: ignore[arg-type]
-    return Traced(each(_ELEMENTWISE[ufunc.__name__], *tensors, dtype=supported(result)))
+    result = each(_ELEMENTWISE[ufunc.__name__], *tensors, dtype=supported(result_type))
+    if ufunc is np.power and result.dtype.kind == "int" and result.node.size:
+        _require(ops.element_check(tensors[1], lambda y: y < 0, "an integer cannot be raised to a negative power"))
+    return Traced(result)
 
 
 def _axes(axis: Any, rank: int) -> list[int]:
@@ -142,7 +164,7 @@ def _cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Traced:
 
 
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:
-    x, y = _promoted(a, b)
+    x, y = _promoted_as_arrays(a, b)
     if not isinstance(axes, Sequence):
         axes = range(x.rank - axes, x.rank), range(axes)
     left, right = (ops.axes_of(_axes(each, 0), z.rank) for each, z in zip(axes, (x, y), strict=True))
@@ -155,11 +177,18 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:
 
 
 def _einsum(equation: str, *operands: Any, optimize: object = False) -> Traced:
-    return Traced(products.einsum(equation, _promoted(*operands)), view_of=operands[0] if len(operands) == 1 else None)
+    """The cheapest order is always taken, whatever `optimize` says."""
+    if not isinstance(equation, str):
+        raise GraphError("einsum can only be traced with an equation as text, not with lists of axes")
+    result = products.einsum(equation, _promoted_as_arrays(*operands))
+    return Traced(result, view_of=operands[0] if len(operands) == 1 and result.rank else None)
 
 
 def _dot(a: Any, b: Any) -> Any:
-    return a * b if not np.ndim(a) or not np.ndim(b) else _tensordot(a, b, (-1, -min(2, np.ndim(b))))
+    if np.ndim(a) and np.ndim(b):
+        return _tensordot(a, b, (-1, -min(2, np.ndim(b))))
+    x, y = map(Traced, _promoted_as_arrays(a, b))
+    return x * y
 
 
 def _view(operation: Callable[..., Tensor]) -> Callable[..., Traced]:
@@ -187,17 +216,15 @@ def _split(ary: Any, indices_or_sections: Any, axis: int = 0, split: Callable[..
     return [Traced(movement.take_ranges(tensor_of(ary), {axis: piece}), view_of=ary) for piece in pieces]
 
 
-def _take(a: Any, indices: Any, axis: int | None = None, gather: Callable[..., Tensor] = movement.gather) -> Traced:
+def _take(a: Any, indices: Any, axis: int | None = None) -> Traced:
+    """Unlike an index between brackets, it reads bools as the numbers 0 and 1."""
     x, picks = movement.reshape(tensor_of(a), [-1]) if axis is None else tensor_of(a), tensor_of(indices)
-    if picks.dtype == BOOL and picks.node.value is not None and picks.shape == (x.shape[axis or 0],):
-        picks = tensor_of(np.flatnonzero(picks.node.value))
-    if picks.dtype == BOOL:
-        raise GraphError("the shape of a masked selection depends on an array's values; use np.where")
-    result = gather(x, picks, axis or 0)
-    check = movement.index_check(picks, x.shape[axis or 0], f"an array of shape {x.shape}")
-    if (failed := constant_value(check.failed)) is not None and failed.any():
-        raise GraphError(check.message)
-    TRACE.get().checks.append(check)
+    return _gathered(movement.gather, x, ops.convert(picks, INT64) if picks.dtype == BOOL else picks, axis or 0)
+
+
+def _gathered(gather: Callable[[Tensor, Tensor, int], Tensor], x: Tensor, picks: Tensor, axis: int) -> Traced:
+    result = gather(x, picks, axis)
+    _require(movement.index_check(picks, x.shape[axis], f"an array of shape {x.shape}"))
     return Traced(result)
 
 
@@ -206,7 +233,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Traced:
     axis = ops.axis_of(axis, x.rank)
     others = ops.broadcast_shape(*((*each.shape[:axis], 1, *each.shape[axis + 1 :]) for each in (x, picks)))
     x, picks = (movement.broadcast_to(z, (*others[:axis], z.shape[axis], *others[axis + 1 :])) for z in (x, picks))
-    return _take(Traced(x), Traced(picks), axis, movement.gather_elements)
+    return _gathered(movement.gather_elements, x, picks, axis)
 
 
 def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Traced:
@@ -225,11 +252,13 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 def _round(a: Any, decimals: int = 0) -> Any:
     if not a.tensor.dtype.is_real and decimals >= 0:
         return a.copy()
-    return (np.rint(a * 10.0**decimals) / 10.0**decimals).astype(a.dtype)
+    power = 10.0 ** abs(decimals)
+    rounded = np.rint(a * power) / power if decimals >= 0 else np.rint(a / power) * power
+    return rounded.astype(a.dtype)
 
 
 def _full_like(a: Any, fill_value: float, dtype: Any = None) -> Traced:
-    return Traced(movement.broadcast_to(tensor_of(fill_value, dtype or a.dtype), a.shape))
+    return Traced(movement.broadcast_to(tensor_of(fill_value, dtype or a.dtype), a.shape), is_array=True)
 
 
 def _tile(a: Any, reps: Any) -> Traced:
@@ -270,7 +299,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.tensordot: _tensordot,
     np.dot: _dot,
     np.outer: lambda a, b: np.ravel(a)[:, None] * np.ravel(b),
-    np.where: lambda c, x, y: Traced(each(where, tensor_of(c, bool), *_promoted(x, y))),
+    np.where: lambda c, x, y: Traced(each(where, tensor_of(c, bool), *_promoted(x, y)), is_array=True),
     np.clip: _clip,
     np.round: _round,
     np.reshape: _view(lambda x, shape: movement.reshape(x, _axes(shape, 0))),
@@ -300,7 +329,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.take_along_axis: _take_along_axis,
     np.tril: lambda m, k=0: Traced(movement.triangle(tensor_of(m), k, upper=False)),
     np.triu: lambda m, k=0: Traced(movement.triangle(tensor_of(m), k, upper=True)),
-    np.copy: lambda a: Traced(tensor_of(a)),
+    np.copy: lambda a: Traced(tensor_of(a), is_array=True),
     np.astype: Traced.astype,
     np.full_like: _full_like,
     np.zeros_like: lambda a, dtype=None: _full_like(a, 0, dtype),

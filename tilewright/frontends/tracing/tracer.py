@@ -8,12 +8,14 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tilewright.ir.dtypes import Array, DType, dtype_of
+from tilewright.ir.dtypes import BOOL, Array, DType, dtype_of
 from tilewright.ir.errors import GraphError
 from tilewright.ir.graph import Check, Tensor
 
+from ..limits import MAX_TRACED_OPERATIONS, OperationCount
 from ..ops import movement
-from ..ops.elementwise import convert
+from ..ops.elementwise import convert_as_in_c
+from .subclasses import refuse_other_meanings
 
 UFUNCS: dict[str, Callable[..., Any]] = {}
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
@@ -24,6 +26,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 class Trace:
     checks: list[Check] = field(default_factory=list)
     constants: dict[object, tuple[Array, Tensor]] = field(default_factory=dict)
+    """Arrays that were used as constants, by their place in memory. Each is kept so that its address is not reused."""
+    operations: OperationCount = field(default_factory=lambda: OperationCount(MAX_TRACED_OPERATIONS))
 
 
 TRACE: ContextVar[Trace] = ContextVar("trace")
@@ -40,12 +44,31 @@ def tensor_of(value: object, dtype: object = None) -> Tensor:
     if isinstance(value, Traced):
         if value.trace is not TRACE.get(None):
             raise GraphError("a traced array was kept from another call; return arrays instead of storing them")
-        return value.tensor if dtype is None else convert(value.tensor, supported(dtype))
+        return value.tensor if dtype is None else convert_as_in_c(value.tensor, supported(dtype))
+    refuse_other_meanings(value)
     array, constants = np.asarray(value, dtype), TRACE.get().constants  # type: ignore[call-overload]
-    identity = (array.ctypes.data, array.shape, array.strides, array.dtype)
-    if identity not in constants or not np.array_equal(constants[identity][1].node.value, array.reshape(-1)):  # type: ignore[arg-type]
-        constants[identity] = array, Tensor.constant(np.array(array, supported(array.dtype).numpy, order="C"))
-    return constants[identity][1]
+    elements = np.array(array, supported(array.dtype).numpy, order="C")
+    place = (array.ctypes.data, array.shape, array.strides, array.dtype)
+    # The function may have changed the array since its last use. Bytes are compared, so that -0 differs from 0.
+    if place not in constants or not _same_bytes(constants[place][1].node.value, elements):
+        constants[place] = array, Tensor.constant(elements)
+    return constants[place][1]
+
+
+def _same_bytes(old: Array | None, new: Array) -> bool:
+    return old is not None and np.array_equal(old.view(np.uint8), new.reshape(-1).view(np.uint8))
+
+
+def _positions(index: object, size: int) -> object:
+    """An array index as integers. Between brackets, an array of bools picks the positions at which it is true."""
+    picks = tensor_of(index)
+    if picks.dtype != BOOL:
+        return index
+    if picks.node.value is None:
+        raise GraphError("the shape of a masked selection depends on an array's values; use np.where")
+    if picks.shape != (size,):
+        raise GraphError(f"a mask must have the shape ({size},) of the one axis that it indexes, not {picks.shape}")
+    return np.flatnonzero(picks.node.value)
 
 
 def _method(function: Any) -> Callable[..., Any]:
@@ -53,11 +76,15 @@ def _method(function: Any) -> Callable[..., Any]:
 
 
 class Traced(NDArrayOperatorsMixin):
-    def __init__(self, tensor: Tensor, view_of: "Traced | None" = None, is_input: bool = False) -> None:
+    def __init__(self, tensor: Tensor, view_of: object = None, is_input: bool = False, is_array: bool = False) -> None:
+        """`is_array` marks a result that NumPy gives as an array even if it has no dimensions."""
         self.tensor, self.trace = tensor, TRACE.get()
+        self.trace.operations.add(1)
         self.is_shared = is_input or view_of is not None
         """Whether NumPy would see a change to it through another array."""
-        if view_of is not None:
+        self.is_scalar = not (tensor.rank or is_array or self.is_shared)
+        """Whether NumPy would give a scalar, which `+=` replaces and does not change."""
+        if isinstance(view_of, Traced):
             view_of.is_shared = True
 
     shape = property(lambda self: self.tensor.shape)
@@ -69,9 +96,10 @@ class Traced(NDArrayOperatorsMixin):
 
     sum, prod, mean, var, std, max, min = map(_method, (np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min))
     argmax, argmin, any, all, cumsum, dot = map(_method, (np.argmax, np.argmin, np.any, np.all, np.cumsum, np.dot))
-    swapaxes, squeeze, ravel, take, copy, round = map(
-        _method, (np.swapaxes, np.squeeze, np.ravel, np.take, np.copy, np.round)
-    )
+    swapaxes, squeeze, ravel, take, round = map(_method, (np.swapaxes, np.squeeze, np.ravel, np.take, np.round))
+
+    def copy(self) -> "Traced":
+        return self.astype(self.dtype)
 
     def reshape(self, *shape: Any) -> Any:
         return np.reshape(self, shape[0] if len(shape) == 1 else shape)
@@ -86,7 +114,9 @@ class Traced(NDArrayOperatorsMixin):
         return np.clip(self, min, max)
 
     def astype(self, dtype: Any, copy: bool = True) -> "Traced":
-        return Traced(tensor_of(self, dtype)) if copy or self.dtype != dtype else self
+        if not copy and self.dtype == dtype:
+            return self
+        return Traced(tensor_of(self, dtype), is_array=not self.is_scalar)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
@@ -96,8 +126,10 @@ class Traced(NDArrayOperatorsMixin):
         if out is None:
             return result
         (target,) = out
-        if isinstance(target, Traced) and not target.ndim and not target.is_shared:
-            return result  # In NumPy it would be a scalar, which `+=` replaces.
+        if isinstance(target, Traced) and target.is_scalar:
+            if target is not inputs[0]:
+                raise GraphError("out= must be an array, not a scalar")
+            return result
         if not isinstance(target, Traced) or target.is_shared:
             raise GraphError(
                 "an argument, a constant or an array with views cannot be changed in place; write x = x + y"
@@ -137,11 +169,14 @@ class Traced(NDArrayOperatorsMixin):
                 picks.append((place, axis))
             axis += 1
         if not picks:
-            return Traced(x, view_of=self)
+            return Traced(x, view_of=self if x.rank or dots else None)
+        # NumPy moves the picked axes to the front if anything, even empty dots, separates the indices that pick.
         advanced = [place for place, part in enumerate(parts) if part is not None and not isinstance(part, slice)]
-        if len(picks) > 1 or advanced[-1] - advanced[0] >= len(advanced):
+        is_separated = advanced[-1] - advanced[0] >= len(advanced) or (dots and advanced[0] < at <= advanced[-1])
+        if len(picks) > 1 or is_separated:
             raise GraphError("only one index can be an array, with no slice between it and any integer index")
-        taken: Traced = FUNCTIONS[np.take](Traced(x), parts[picks[0][0]], picks[0][1])
+        place, axis = picks[0]
+        taken: Traced = FUNCTIONS[np.take](Traced(x), _positions(parts[place], x.shape[axis]), axis)
         return taken
 
     def __len__(self) -> int:
