@@ -7,13 +7,15 @@ from dataclasses import replace
 
 from tilewright.frontends.suites import SUITES, suite
 from tilewright.ir.conv2d import Conv2d
-from tilewright.ir.dtypes import F32
+from tilewright.ir.dtypes import F32, OPERATOR_DTYPES
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.spec import parse_spec
 from tilewright.ir.workload import Workload
 
 MAX_FLOPS = 3e9
 MAX_BYTES = 40 << 20
+
+_NARROW = [name for name, dtype in OPERATOR_DTYPES.items() if dtype.wide != dtype]
 
 # How often each kind of product is drawn, and the ranges of its M, N and K.
 _PRODUCTS = {
@@ -67,7 +69,7 @@ def _matmul(rng: random.Random, types: Sequence[str] = ("f32",) * 11 + ("f64",))
     batch = rng.choice([4, 12, 32]) if m * n * k < 1 << 22 and rng.random() < 0.2 else 1
     layer = rng.choice([":const", ":const:bias", ":const:bias:relu", ":const:bias:gelu"]) * (rng.random() < 0.4)
     dtype, transposes = rng.choice(types), ":ta" * (rng.random() < 0.06) + ":tb" * (rng.random() < 0.14)
-    layer = layer.replace("gelu", "relu") if dtype == "int8" else layer
+    layer = layer if OPERATOR_DTYPES[dtype].is_real else layer.replace("gelu", "relu")
     return f"matmul:{m}x{n}x{k}:batch={batch}:{dtype}{transposes}{layer}"
 
 
@@ -80,7 +82,7 @@ def _conv2d(rng: random.Random, is_depthwise: bool = False) -> str:
     channels = 3 if size > 50 and not is_depthwise and rng.random() < 0.3 else channels
     shape = f"filters={channels}:groups={channels}" if is_depthwise else f"filters={filters}"
     window = f"kernel={kernel}:pad={kernel // 2}:stride={rng.choice([1, 1, 2])}"
-    options = f"layout={rng.choice(['nhwc'] * 4 + ['nchw'])}:{rng.choice(['f32'] * 8 + ['int8', 'bf16'])}"
+    options = f"layout={rng.choice(['nhwc'] * 4 + ['nchw'])}:{rng.choice(['f32'] * 4 * len(_NARROW) + _NARROW)}"
     return f"conv2d:1x{channels}x{size}x{size}:{shape}:{window}:{options}:const:bias:relu"
 
 
@@ -99,7 +101,7 @@ def _attention(rng: random.Random) -> str:
 
 KINDS: dict[str, Callable[[random.Random], str]] = {
     "matmul": _matmul,
-    "narrow": lambda rng: _matmul(rng, ("bf16", "int8")),
+    "narrow": lambda rng: _matmul(rng, _NARROW),
     "conv2d": _conv2d,
     "depthwise": lambda rng: _conv2d(rng, is_depthwise=True),
     "loops": _nest,
