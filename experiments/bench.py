@@ -25,7 +25,7 @@ from .model_contest import WholeModel, model_contest
 
 ROUNDS = 21
 LIBRARY = "library call"
-"""The origin of a result that is not all our own code. No mean counts it."""
+"""The origin of a result that calls a BLAS. It is not all our own code, so no mean counts it."""
 
 
 @dataclass(frozen=True)
@@ -84,15 +84,12 @@ def compare(choices: Sequence[Choice], rounds: int = ROUNDS) -> Iterator[Compari
         for choice in choices:
             key, target = choice.key, choice.key.setting.target
             backend = backend_for(target)
-            schedules = {
-                OURS: choice.schedule,
-                DEFAULT: space_for(key).default,
-            }
+            schedules = {OURS: choice.schedule, DEFAULT: space_for(key).default}
             if schedules[DEFAULT] == choice.schedule:
                 del schedules[DEFAULT]
             artifacts = {name: backend.compile(key.workload, schedule, target) for name, schedule in schedules.items()}
             job = contest if isinstance(target, CpuTarget) else device_contest
-            worker.submit(120 + rounds * (5 + key.workload.flops / 1e8), job, key, artifacts, rounds)
+            worker.submit(120 + _patience(key.workload.flops, rounds), job, key, artifacts, rounds)
             outcome = worker.result()
             if isinstance(outcome, Lost):
                 raise Error(f"cannot benchmark {key.workload}: {outcome.detail}")
@@ -113,7 +110,7 @@ def compare_model(
     heaviest = choices[max(choices, key=lambda workload: workload.flops)]
     shapes = {name: tensor.shape for name, tensor in graph.inputs.items()}
     with closing(Worker(fair_environment())) as worker:
-        worker.submit(600 + rounds * (5 + flops / 1e8), model_contest, path, shapes, choices, setting, rounds)
+        worker.submit(600 + _patience(flops, rounds), model_contest, path, shapes, choices, setting, rounds)
         outcome = worker.result()
     if isinstance(outcome, Lost):
         raise Error(f"cannot benchmark {path}: {outcome.detail}")
@@ -134,6 +131,11 @@ def name_of_peers(comparisons: Sequence[Comparison]) -> str:
     """What the speed-ups are over."""
     is_blas = peer_versions(comparisons).keys() <= {"OpenBLAS", "MKL", "BLIS", "AOCL", "cuBLAS"}
     return f"the fastest installed {'BLAS' if is_blas else 'peer'}"
+
+
+def _patience(flops: int, rounds: int) -> float:
+    """The seconds after which the rounds count as hung. A whole round may be as slow as 0.1 GFLOP/s."""
+    return rounds * (5 + flops / 1e8)
 
 
 def _summarise(key: Key, origin: str, outcome: Outcome) -> Comparison:

@@ -17,11 +17,13 @@ from ._tune import usable_keys
 def run_bench(
     sources: Sequence[str], shapes: Shapes, compiler: Compiler, rounds: int, say: Callable[[str], None]
 ) -> list[Comparison]:
-    setting, models = compiler.setting, [open_model(each) for each in sources if is_model(each)]
+    """Everything is read and looked up before the first timing, so that a mistake is reported at once."""
+    setting = compiler.setting
+    models = [open_model(each) for each in sources if is_model(each)]
     others = [each for each in sources if not is_model(each)]
     tally = read_sources(others, None if models else shapes, allowance=compiler.allowance)
     given = shapes_for(models, shapes if models else None)
-    device_for(setting.target)
+    device_for(setting.target)  # It refuses a target that this machine cannot run.
     programs = [compiler.program(model.specialise(given)) for model in models]
     keys = usable_keys(tally, lambda _: [setting]) if tally.counts or not models else []
     for message in tally.notes():
@@ -30,12 +32,13 @@ def run_bench(
         choices = [look_up(store, key) for key in keys]
 
     def timed() -> Iterator[tuple[Comparison, str]]:
+        """Each comparison, with a remark on what was not tuned."""
         for choice, comparison in zip(choices, compare(choices, rounds), strict=True):
-            yield comparison, f" (not tuned: {choice.reason})" * choice.is_miss
+            yield comparison, f" (not tuned: {choice.reason})" if choice.is_miss else ""
         for model, program in zip(models, programs, strict=True):
             misses = sum(choice.is_miss for choice in program.choices.values())
             comparison = compare_model(model.name, program.graph, program.choices, setting, rounds)
-            yield comparison, f" ({misses} of its {len(program.choices)} kernels are not tuned)" * (misses > 0)
+            yield comparison, f" ({misses} of its {len(program.choices)} kernels are not tuned)" if misses else ""
 
     comparisons = []
     for comparison, remark in timed():

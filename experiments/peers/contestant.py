@@ -28,15 +28,15 @@ class Contestant:
     """It makes so many calls, and gives the seconds that they took."""
 
 
-def is_near(result: Array, expected: Array, dtype: DType) -> bool:
-    """Whether a result that was rounded to `dtype` is the expected one.
+def is_near(result: Array, expected: Array, dtype: DType, roundings: int = 8) -> bool:
+    """Whether a result is the expected one, but for so many roundings to `dtype`.
 
     Peers approximate functions such as `exp` in their own ways, so this is looser than the check of our own kernels.
     It catches a wrong set-up, and a peer that computes in a narrower type than it was asked to.
     """
     result, expected = result.astype(np.float64), expected.astype(np.float64)
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    allowed = max(AGREEMENT, 8 * dtype.epsilon) * largest
+    allowed = max(AGREEMENT, roundings * dtype.epsilon) * largest
     return result.shape == expected.shape and np.allclose(result, expected, rtol=0, atol=allowed, equal_nan=True)
 
 

@@ -5,15 +5,20 @@ import platform
 import random
 import sys
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import cli_json, key_of, python, random_matmul, seeds
 
 from tilewright.backends.cpu import CpuDevice
+from tilewright.experiments import model_contest
 from tilewright.experiments.peers import dnnl, onednn_peer
+from tilewright.experiments.peers.frameworks import WholeRun
 from tilewright.experiments.peers.libraries import wheel_file
 from tilewright.ir.dtypes import F32
+from tilewright.ir.errors import Error
 from tilewright.measure import rig as rigs
 from tilewright.targets.host import host_target
 
@@ -127,3 +132,22 @@ def test_openvinos_telemetry_is_not_imported_even_if_it_is_installed(tmp_path):
     (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('telemetry was imported')")
     script = f"import sys; sys.path.append({str(tmp_path)!r}); from tilewright.experiments.peers import openvino_peer"
     assert python(f"{script}; print(openvino_peer.NAME)") == "OpenVINO\n"
+
+
+def test_a_model_peer_that_fails_or_differs_is_named_and_left_out(monkeypatch):
+    def peer(name, result):
+        def whole_model(*_):
+            return WholeRun(list, [np.full(2, result())])
+
+        return SimpleNamespace(NAME=name, VERSION="1", whole_model=whole_model, idle=lambda _: list)
+
+    def contest(*peers):
+        monkeypatch.setattr(model_contest, "installed_frameworks", lambda _: peers)
+        graph = SimpleNamespace(outputs={"y": SimpleNamespace(dtype=F32)})
+        return model_contest._onnx_peers(Path("m.onnx"), graph, {}, {"y": np.ones(2)}, 1)
+
+    right, wrong, broken = peer("right", lambda: 1.00001), peer("wrong", lambda: 1.001), peer("broken", lambda: 1 / 0)
+    (kept,), notes = contest(wrong, broken, right)
+    assert kept.name == "right" and "broken cannot run it" in notes[0] and "differs from that of wrong" in notes[1]
+    with pytest.raises(Error, match="its output y differs from that of wrong"):
+        contest(wrong, broken)
