@@ -1,38 +1,56 @@
 """Reading and writing users' files."""
 
-import codecs
 import io
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
+
+import webencodings
 
 from .errors import Error
 
 MAX_LINE = 1 << 20
-"""In characters. Reading never holds more than one line, so memory stays flat."""
+"""In characters. Reading holds one line and one block at a time, so a long file takes no more memory."""
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_BLOCK_BYTES = 1 << 15
 
 
-class LongLineError(Error):
+class TextError(Error):
+    """A file cannot be read as lines of text."""
+
+
+class LongLineError(TextError):
     pass
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a text file or a pipe, in UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ending."""
+    r"""The lines of a file or a pipe, with any line ending. It is UTF-8, or UTF-16 with a byte-order mark.
+
+    A byte that is not UTF-8, such as a letter of Windows-1252, arrives as an escape like `\xfc`.
+    """
     with path.open("rb") as file:
-        text = io.TextIOWrapper(file, _encoding(file.peek(256)[:256]), errors="tilewright-legacy")
-        number = 0
-        while line := text.readline(MAX_LINE + 1):
-            number += 1
+        blocks = iter(partial(file.read1, _BLOCK_BYTES), b"")
+        text, _ = webencodings.iter_decode(blocks, webencodings.UTF8, errors="backslashreplace")
+        for number, line in enumerate(_split_lines(text), 1):
+            if number == 1 and "\0" in line.lstrip("\0"):
+                raise TextError(f"{path} is not a text file, or is UTF-32 or unmarked UTF-16; save it as UTF-8")
             if len(line) > MAX_LINE:
                 raise LongLineError(f"{path}, line {number}: a line is longer than {MAX_LINE:,} characters")
-            yield line.rstrip("\n").lstrip("\ufeff")
+            yield line
+
+
+def _split_lines(text: Iterable[str]) -> Iterator[str]:
+    """Join pieces of text, and cut them into lines. It stops at a line that grows past MAX_LINE, and gives that."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    unfinished = ""
+    for piece in text:
+        *lines, unfinished = (unfinished + newlines.decode(piece)).split("\n")
+        yield from lines
+        if len(unfinished) > MAX_LINE:
+            break
+    if unfinished:
+        yield unfinished
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -51,22 +69,3 @@ def write_file(path: Path, content: bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Text that is mostly ASCII, in UTF-16 with no mark, has a zero in every other byte.
-    for zeros, encoding in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
-        if zeros.count(0) > 0.8 * len(head) / 2:
-            return encoding
-    return "utf-8"
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("tilewright-legacy", _as_windows_1252)
