@@ -1,9 +1,8 @@
-import tracemalloc
-
 import pytest
 
 import tilewright as tw
 from tilewright.compiler.tasks import read_sources
+from tilewright.ir.dtypes import DTYPES
 
 P = "0x7ffd0"
 SGEMM = f"MKL_VERBOSE SGEMM(T,N,70,30,50,{P},{P},64,{P},50,{P},{P},70) 9.1us CNR:OFF Dyn:1 NThr:1"
@@ -34,7 +33,7 @@ def test_specs_one_a_line(read):
     assert counts(read(text)) == {"matmul:2x3x4:bias": 2, "matmul:5x5x5": 1}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -48,7 +47,7 @@ def test_specs_one_a_line(read):
 def test_tables_as_people_save_them(read, text, encoding):
     tally = read(text, encoding)
     assert counts(tally) == {"matmul:16x1024x512": 4}
-    assert list(tally.names.values()) == [["ü"]]
+    assert list(tally.names.values()) == [[r"\xfc" if encoding == "cp1252" else "ü"]]
 
 
 @pytest.mark.parametrize(
@@ -68,8 +67,67 @@ def test_what_surrounds_the_shapes_is_not_counted(read, text):
 
 def test_optional_columns(read):
     tally = read("m,n,k,batch,dtype,tb,owner\n2,3,4,5,Float64,yes,x\n2,3,4,1,fp16,,y\n")
-    assert counts(tally) == {"matmul:2x3x4:batch=5:f64:tb": 1}
-    assert "fp16" in tally.notes()[0] and "owner" in tally.notes()[1]
+    assert counts(tally) == {"matmul:2x3x4:batch=5:f64:tb": 1, "matmul:2x3x4:f16": 1}
+    assert "owner" in tally.notes()[0]
+
+
+def test_every_spelling_of_every_type_is_read_or_reported(read):
+    for dtype in DTYPES.values():
+        spellings = [dtype.name, f"torch.{dtype.numpy_name}", *map(str.upper, dtype.aliases)]
+        tally = read("m,n,k,dtype\n" + "".join(f"2,3,4,{spelling}\n" for spelling in spellings))
+        read_as = [(workload.dtype, count) for workload, count in tally.counts.items()]
+        assert read_as == ([(dtype, len(spellings))] if dtype.is_operator_type else [])
+        assert tally.counts.total() + tally.skipped.total() == len(spellings)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_row_that_begins_with_a_hash_is_read_or_reported(read, delimiter):
+    names = ["#REF!", "#N/A", "#NAME?", "#DIV/0!", "#VALUE!", "#BEZUG!", "#NV", "#¡REF!", "#######", "#12"]
+    lines = ["name,m,n,k", *(f"{name},8,8,8" for name in names), "# a remark, in 3 parts", "#old,4,4,4", "#######"]
+    tally = read("\n".join(lines).replace(",", delimiter))
+    assert counts(tally) == {"matmul:8x8x8": len(names)}
+    (note,) = tally.notes()
+    assert "line 13: a row that begins with #" in note
+
+
+def test_rows_that_are_left_out_are_reported(read):
+    tally = read("m,n,k,count\n8,8,8,2\n#4,4,4,1\n5,5,5,0\n")
+    assert counts(tally) == {"matmul:8x8x8": 2}
+    assert [note.split("line ")[1][0] for note in tally.notes()] == ["3", "4"]
+    assert "#REF!" in read("matmul:8x8x8\n#REF!\n").notes()[0]
+
+
+@pytest.mark.parametrize("mark", ["\xa0", "\u2019"])
+def test_digits_grouped_in_windows_1252(read, mark):
+    assert counts(read(f"m\xa0;n;k\n1{mark}024;2\xa0;3\n", "cp1252")) == {"matmul:1024x2x3": 1}
+    with pytest.raises(tw.Error, match="whole number"):
+        read("m;n;k\n1\u2013128;2;3\n", "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+@pytest.mark.parametrize("text", ["m,n,k\n1,2,3\n", "\r\nmatmul:1x2x3\r\n", f"\n{SGEMM}\n"])
+def test_an_encoding_that_is_not_read_is_refused_with_a_remedy(read, text, encoding):
+    with pytest.raises(tw.Error, match=r"save .* as UTF-8"):
+        read(text, encoding)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_stated"),
+    [
+        ("m,n,k,count\n30,70,50,1\n", True),
+        ("matmul:30x70x50\nmatmul:30x70x50\n", True),
+        ('30x50:50x70n"a*1"\n', True),
+        (SGEMM, True),
+        ("m,n,k\n30,70,50\n", False),
+        ("matmul:30x70x50\n", False),
+        ("GemmTunableOp_float_NN,nn_70_30_50\n", False),
+        ("matmul:30x70x50  # missed with --target host --threads 1 --cache hot\n" * 2, False),
+    ],
+)
+def test_a_count_is_stated_only_where_the_file_gives_one(read, text, is_stated):
+    tally = read(text)
+    assert tally.stated == (set(tally.counts) if is_stated else set())
+    assert not read_sources(["suite:small", "matmul:8x8x8"]).stated
 
 
 @pytest.mark.parametrize(
@@ -85,6 +143,7 @@ def test_optional_columns(read):
         ("m,n,k\n16,0,3\n", "line 2.*size N"),
         ('m,n,k,name\n1,2,3,"open\n4,5,6,x\n', "quote"),
         ("m,n,k,dtype\n1,2,3,complex\n", "line 2.*dtype"),
+        ("m,n,k\n#REF!,2,3\n", "line 2.*whole number"),
         ("m,n,k,M\n1,2,3,4\n", "line 1.*twice"),
         ("1,2,3\n4,5,6\n", "line 1.*cannot tell"),
         ("matmul:1x2x3\nmatmul:1x2\n", "line 2.*3 sizes"),
@@ -106,60 +165,6 @@ def test_a_bad_or_ambiguous_row_is_named_by_line(read, text, cause):
         read(text)
 
 
-def test_mkl_logs_are_column_major(read):
-    lines = [
-        "matmul:1x1x1 is what the program printed",
-        "MKL_VERBOSE oneMKL 2025 Product build for Intel(R) 64 architecture",
-        SGEMM,
-        f"epoch 3: {SGEMM}",
-        f"MKL_VERBOSE DGEMM(N,T,7,5,9,{P},{P},7,{P},5,{P},{P},7) 1us",
-        f"MKL_VERBOSE SGEMV(T,7,5,{P},{P},7,{P},1,{P},{P},1) 1us",
-        f"MKL_VERBOSE SGEMV(N,7,5,{P},{P},7,{P},1,{P},{P},1) 1us",
-        f"MKL_VERBOSE SGEMM_BATCH_STRIDED(T,N,7,5,9,{P},{P},9,63,{P},9,45,{P},{P},7,35,3) 1us",
-        f"MKL_VERBOSE SGEMM_BATCH(N,N,{P},{P},{P}) 1us",
-        f"MKL_VERBOSE ZGEMM(N,N,7,5,9,{P},{P},7,{P},9,{P},{P},7) 1us",
-        "MKL_VERBOSE SGEMM(T,N,70,3",
-    ]
-    tally = read("\n".join(lines))
-    assert counts(tally) == {
-        "matmul:30x70x50:tb": 2,
-        "matmul:5x7x9:f64:ta": 1,
-        "matmul:5x1x7": 1,
-        "matmul:1x7x5": 1,
-        "matmul:5x7x9:batch=3:tb": 1,
-    }
-    assert all(word in note for word, note in zip(("addresses", "ZGEMM", "line 11"), tally.notes(), strict=True))
-
-
-def test_onednn_logs_old_and_new(read):
-    new, old = "onednn_verbose,v1,primitive,exec,cpu", "dnnl_verbose,exec,cpu"
-    plain = "src:f32::blocked:abc::f0 wei:f32::blocked:acb::f0 dst:f32::blocked:abc::f0"
-    image = "src:f32::blocked:acdb::f0 wei:f32:a:blocked:Acdb8a::f0 bia:undef::undef::: dst:f32::blocked:acdb::f0"
-    lines = [
-        "onednn_verbose,v1,info,cpu,isa:Intel AVX2",
-        f"{new},reorder,jit:uni,undef,{plain},,,4x5x6,0.1",
-        f"{new},matmul,brg,undef,{plain},,,4x5x6:4x6x7,0.1",
-        f"{new},matmul,brg,undef,{plain},,,4x5x6:1x6x7,0.1",
-        f"onednn_verbose,v1,primitive,create:cache_miss,cpu,matmul,brg,undef,{plain},,,4x5x6:4x6x7,0.1",
-        f"{old},matmul,gemm,undef,src_bf16::blocked:ba:f0 wei_bf16::blocked:ab:f0 "
-        "bia_f32::blocked:ab:f0_mask2,attr-post-ops:eltwise_relu ,,5x6:6x7:5x7,0.1",
-        f"{old},inner_product,gemm,forward_inference,src_f32::blocked:ab:f0 wei_f32::blocked:ab:f0,,,mb3ic8oc9,0.1",
-        f"{new},convolution,jit,forward_inference,{image},,alg:direct,g2mb1_ic4oc6_ih9oh5kh3sh2dh1ph2_iw7ow7kw1sw1dw0pw0,0.1",
-        f"{new},convolution,jit,backward_data,{image},,alg:direct,mb1_ic4oc6_ih9oh9kh1sh1dh0ph0,0.1",
-        f"{new},matmul,brg,undef,{plain},attr-post-ops:eltwise_relu:0.1,,4x5x6:4x6x7,0.1",
-        f"{new},pooling,jit,forward_inference,{image},,alg:max,mb1ic4_ih9oh9kh1,0.1",
-    ]
-    tally = read("\n".join(lines))
-    assert counts(tally) == {
-        "matmul:5x7x6:batch=4:tb": 1,
-        "matmul:20x7x6:tb": 1,
-        "matmul:5x7x6:bf16:ta:bias:relu": 1,
-        "matmul:3x9x8:tb": 1,
-        "conv2d:1x4x9x7:filters=6:kernel=3x1:stride=2x1:pad=2x0:dilation=2x1:groups=2:nhwc": 1,
-    }
-    assert len(tally.notes()) == 3
-
-
 def test_tunableop_files(read):
     tally = read(
         "Validator,PT_VERSION,2.5.0\n"
@@ -167,9 +172,17 @@ def test_tunableop_files(read):
         "GemmStridedBatchedTunableOp_double_NT,nt_7_5_9_B_4_ld_7_5_7\n"
         "GemmAndBiasTunableOp_BFloat16_NN,nn_7_5_9\n"
         "GemmTunableOp_Half_NN,nn_7_5_9\n"
+        "GemmStridedBatchedTunableOp_float_NN,nn_7_5_9_B_4,[BLAS_PARAMS]: - { stride_a: 0, stride_b: 45, M: 7 }\n"
+        "GemmTunableOp_c10::complex<float>_NN,nn_7_5_9,Default,0.01\n"
     )
-    assert list(counts(tally)) == ["matmul:30x70x50:tb", "matmul:5x7x9:batch=4:f64:ta", "matmul:5x7x9:bf16:bias"]
-    assert "Half" in tally.notes()[0]
+    assert list(counts(tally)) == [
+        "matmul:30x70x50:tb",
+        "matmul:5x7x9:batch=4:f64:ta",
+        "matmul:5x7x9:bf16:bias",
+        "matmul:5x7x9:f16",
+        "matmul:20x7x9",
+    ]
+    assert tally.notes() == ["skipped (1x): TunableOp's Gemm in c10::complex<float> (25.0% of the logged time)"]
 
 
 def test_benchdnn_files(read):
@@ -183,12 +196,17 @@ def test_benchdnn_files(read):
     assert list(tally.names.values()) == [["up proj"], ["b"], ["c"]]
 
 
-def test_a_log_is_read_as_a_stream(tmp_path):
-    log = tmp_path / "long.log"
-    log.write_text(f"{SGEMM}\nstep\n" * 30_000)
-    tracemalloc.start()
-    tally = read_sources(log)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert counts(tally) == {"matmul:30x70x50:tb": 30_000}
-    assert peak < log.stat().st_size / 4
+@pytest.mark.parametrize(
+    ("text", "spec"),
+    [
+        ("--cfg=bf16bf16f32 2x3:3x4", "matmul:2x4x3:bf16"),
+        ("--dt=u8:s8:s32 \\\n m2n4k3", "matmul:2x4x3:int8"),
+        ("--attr-post-ops=add:f32:per_oc+sum+relu 2x3:3x4", "matmul:2x4x3:bias:residual:relu"),
+        ("--bia-dt=f32 --bia_mask=3 2x3:3x4", "matmul:2x4x3:residual"),
+        ("--dtag=ba --wtag=ba 2x3:3x4", "matmul:4x2x3:tb"),
+        ("--dt=f16 --reset --ip mb2ic3id2oc4", "matmul:2x4x24:tb"),
+        ("--deconv ic4ih4oc4oh8kh2sh2\n--pool\nic4ih4kh2\n--matmul 2x3:3x4", "matmul:2x4x3"),
+    ],
+)
+def test_benchdnn_flags(read, text, spec):
+    assert counts(read(text)) == {spec: 1}

@@ -5,8 +5,8 @@ import subprocess
 
 import numpy as np
 
-from tilewright.compiler.kernel import Kernel
 from tilewright.compiler.lookup import Choice
+from tilewright.compiler.offload import kernel_for
 from tilewright.ir.reference import agrees, expectation, sample_inputs
 
 HOST = platform.machine().replace("arm64", "aarch64")
@@ -62,5 +62,5 @@ def check_schedules(tool, folder, scheduled, cpu):
     for number, (key, schedule) in enumerate(scheduled):
         workload = workloads[f"kernel{number}"] = key.workload
         constants = {x.name: sample_inputs(workload)[x.name] for x in workload.inputs if x.constant}
-        Kernel(Choice(key, schedule, "default", folder), constants).export(folder / f"kernel{number}")
+        kernel_for(Choice(key, schedule, "default", folder), constants).export(folder / f"kernel{number}")
     check_exports(tool, folder, workloads, key.setting.target.architecture.name, cpu)

@@ -71,7 +71,7 @@ class Tally:
         if seconds is not None:
             self.seconds[workload] += seconds
         self._add_names(workload, *names)
-        self._check_size()
+        check_workload_count(len(self.counts))
 
     def add_model(self, source: ModelSource, graph: Graph) -> None:
         self.models.append((source, graph))
@@ -100,7 +100,7 @@ class Tally:
                 self.stated.add(workload)
             if original in other.seconds:
                 self.seconds[workload] += other.seconds[original]
-        self._check_size()
+        check_workload_count(len(self.counts))
         for original, settings in other.missed_with.items():
             self.missed_with.setdefault(allowance.workload(original), set()).update(settings)
         for reason, count in other.skipped.items():
@@ -127,6 +127,7 @@ class Tally:
             if shortened not in known and len(known) < MAX_NAMES:
                 known.append(shortened)
 
-    def _check_size(self) -> None:
-        if len(self.counts) > MAX_WORKLOADS:
-            raise TooManyError(f"the sources name over {MAX_WORKLOADS:,} distinct workloads; split them")
+
+def check_workload_count(count: int) -> None:
+    if count > MAX_WORKLOADS:
+        raise TooManyError(f"the sources name over {MAX_WORKLOADS:,} distinct workloads; split them")

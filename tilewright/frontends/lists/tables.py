@@ -5,16 +5,18 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tilewright.ir.dtypes import OPERATOR_DTYPES, dtype_named
 from tilewright.ir.errors import SpecError, quote
 from tilewright.ir.spec import parse_spec
 from tilewright.ir.workload import Workload
 
 from ..tally import SkippedError
+from .numbers import whole_number
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
-_FLAGS = ("ta", "tb", "const", "bias", "relu", "gelu")
+_FLAGS = ("ta", "tb", "const", "bias", "residual", "relu", "gelu")
 _COLUMNS = ("m", "n", "k", "batch", "dtype", "count", "name", "workload", *_FLAGS)
-_HEADINGS = {
+_OTHER_HEADINGS = {
     "spec": "workload",
     "batchsize": "batch",
     "datatype": "dtype",
@@ -22,18 +24,15 @@ _HEADINGS = {
     "transa": "ta",
     "transb": "tb",
 }
-_DTYPES = {
-    **dict.fromkeys(("", "f32", "fp32", "float32", "float", "single"), "f32"),
-    **dict.fromkeys(("f64", "fp64", "float64", "double"), "f64"),
-    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
-    **dict.fromkeys(("int8", "i8", "s8"), "int8"),
-}
 _TOTALS = ("total", "totals", "sum", "grand total", "summe", "gesamt")
-_HALF = ("f16", "fp16", "float16", "half")
-_TRUTH = {
-    **dict.fromkeys(("1", "1.0", "true", "yes", "y", "t", "x"), True),
-    **dict.fromkeys(("", "0", "0.0", "false", "no", "n", "f"), False),
-}
+_YES = ("1", "1.0", "true", "yes", "y", "t", "x")
+_NO = ("", "0", "0.0", "false", "no", "n", "f")
+
+# What a spreadsheet shows in place of a cell's value, in any language: #REF!, #NAME?, #BEZUG!, #N/A and so on.
+_SPREADSHEET_ERROR = re.compile(r"\s*#(?:[^\s,;|#]{2,20}[!?]|N/[A-Z]|NV|GETTING_DATA)\s*(?:[,;\t| ]|$)")
+
+# A no-break space and an apostrophe group the digits of numbers. These are their bytes in Windows-1252, as escapes.
+_DIGIT_MARKS = {r"\xa0": " ", r"\x92": "'"}
 
 
 @dataclass(frozen=True)
@@ -43,32 +42,52 @@ class Header:
 
     @property
     def unknown(self) -> list[str]:
-        return [name for name in self.names if name and name not in _COLUMNS]
+        return [name for name in self.names if name and name != "#" and name not in _COLUMNS]
+
+    def is_comment(self, line: str) -> bool:
+        """Whether a line begins with a # that is not part of its first cell."""
+        if not line.lstrip().startswith("#") or begins_with_spreadsheet_error(line):
+            return False
+        first_cell_is_a_label = self.names[0] == "name" or self.names[0] not in _COLUMNS
+        is_label = re.match(r"\s*#[0-9]", line) or (re.match(r"\s*#{3,}[,;\t|]", line) and self.looks_like_a_row(line))
+        return not (first_cell_is_a_label and is_label)
+
+    def looks_like_a_row(self, line: str) -> bool:
+        """Whether a comment has a shape in it, so that it may be a row which someone wanted read."""
+        cells = [cell.strip(' #"') for cell in line.split(self.delimiter)]
+        has_spec = any(re.match(r"\w+:[0-9]+x[0-9]", cell) for cell in cells)
+        return has_spec or sum(cell[:1].isdigit() for cell in cells) >= 3
 
     def rows(self, lines: Iterator[str]) -> Iterator[dict[str, str]]:
-        """The cells of each row that has any, by column."""
+        """The cells of each row by column, leaving out empty rows and repeats of the header."""
         try:
-            for cells in _reader((line for line in lines if not _is_decoration(line)), self.delimiter):
-                cells = [_clean(cell) for cell in cells]
-                # A number past the last heading is what an unquoted `1,024` leaves behind.
-                named = max(index for index, name in enumerate(self.names, 1) if name)
-                if any(cells[len(self.names) :]) or any(cell.isdigit() for cell in cells[named:]):
-                    raise SpecError(
-                        f"the row has {len(cells)} cells and the header {named}; "
-                        f"put quotes around a cell that holds {self.delimiter!r}"
-                    )
+            for raw_cells in _split_cells((line for line in lines if not _is_markdown(line)), self.delimiter):
+                cells = [_clean(cell) for cell in raw_cells]
+                self._check_width(cells)
                 row = {name: cell for name, cell in zip(self.names, cells, strict=False) if name in _COLUMNS}
-                if any(row.values()) and list(map(_heading, cells)) != self.names:
-                    is_total = any(cell.lower().rstrip(":") in _TOTALS for cell in cells[:1])
-                    yield row | {"name": cells[0]} if is_total else row
+                if any(row.values()) and not self._is_repeated_in(cells):
+                    yield row | {"name": cells[0]} if _is_total(cells[0]) else row
         except csv.Error as error:
             raise SpecError(f"the row cannot be split into cells ({error}); check its quotes") from None
+
+    def _check_width(self, cells: Sequence[str]) -> None:
+        """An unquoted `1,024` is two cells, and pushes a number past the last heading."""
+        headings = max(place for place, name in enumerate(self.names, 1) if name)
+        if any(cells[len(self.names) :]) or any(cell.isdigit() for cell in cells[headings:]):
+            raise SpecError(
+                f"the row has {len(cells)} cells and the header {headings}; "
+                f"put quotes around a cell that holds {self.delimiter!r}"
+            )
+
+    def _is_repeated_in(self, cells: Sequence[str]) -> bool:
+        pairs = zip(cells, self.names, strict=False)
+        return len(cells) == len(self.names) and all(_heading(cell) == name for cell, name in pairs)
 
 
 def find_header(line: str) -> Header | None:
     for delimiter in _DELIMITERS:
         try:
-            names = [_heading(cell) for cell in next(_reader(iter([line]), delimiter))]
+            names = [_heading(cell) for cell in next(_split_cells(iter([line]), delimiter))]
         except csv.Error:
             continue
         is_prose = delimiter == " " and not set(names) <= {"", *_COLUMNS}
@@ -79,85 +98,95 @@ def find_header(line: str) -> Header | None:
     return None
 
 
-def read_row(row: Mapping[str, str], delimiter: str) -> tuple[Workload, int, str]:
-    """A row's workload, count and name."""
+def begins_with_spreadsheet_error(line: str) -> bool:
+    match = _SPREADSHEET_ERROR.match(line)
+    return match is not None and match[0] == match[0].upper()
 
-    def cell(column: str) -> str:
-        return re.split(r"\s#", row.get(column, ""), maxsplit=1)[0].strip()
 
-    def number(column: str, default: int | None = None) -> int:
-        if cell(column):
-            return _whole_number(cell(column), column, delimiter)
-        if default is None:
-            raise SpecError(f"the column {column} is empty")
-        return default
-
-    name, spec, dtype = row.get("name", ""), cell("workload"), cell("dtype").lower().rpartition(".")[2]
-    if name.lower().rstrip(":") in _TOTALS:
+def read_row(row: Mapping[str, str], delimiter: str) -> tuple[Workload, int | None, str]:
+    """A row's workload, its count if it states one, and its name."""
+    name = row.get("name", "")
+    if _is_total(name):
         raise SkippedError("a row of totals")
-    if dtype in _HALF:
-        raise SkippedError(f"a row in {dtype}")
-    if dtype not in _DTYPES:
-        raise SpecError(f"unknown dtype {quote(row['dtype'])}; use f32, f64, bf16 or int8")
-    for flag in _FLAGS:
-        if cell(flag).lower() not in _TRUTH:
-            raise SpecError(f"{flag} must be yes or no, not {quote(row[flag])}")
-    if not spec or (":" not in spec and cell("m")):
-        name, spec = name or spec, "matmul:" + "x".join(str(number(column)) for column in "mnk")
+    cells = {column: _without_comment(cell) for column, cell in row.items() if cell}
+
+    def number(column: str) -> int:
+        if not cells.get(column):
+            raise SpecError(f"the column {column} is empty")
+        return whole_number(cells[column], column, delimiter)
+
+    options = [flag for flag in _FLAGS if _is_yes(flag, cells.get(flag, ""))]
+    if cells.get("dtype"):
+        options.append(_type_name(cells["dtype"]))
+    spec = cells.get("workload", "")
+    # Beside the columns m, n and k, a column named `workload` may hold just a name.
+    if not spec or (":" not in spec and cells.get("m")):
+        name, spec = name or spec, f"matmul:{number('m')}x{number('n')}x{number('k')}"
+    if cells.get("batch"):
+        options.append(f"batch={number('batch')}")
     # The other columns add to the spec. One that contradicts it gives an option twice, which is an error.
-    options = [_DTYPES[dtype] if dtype else "", f"batch={number('batch')}" if cell("batch") else ""]
-    options += [flag for flag in _FLAGS if _TRUTH[cell(flag).lower()]]
-    added = [option for option in options if option and option not in spec.lower().split(":")]
-    return parse_spec(":".join([spec, *added])), number("count", 1), name
+    added = [option for option in options if option not in spec.lower().split(":")]
+    workload = parse_spec(":".join([spec, *added]))
+    count = number("count") if cells.get("count") else None
+    if count == 0:
+        raise SkippedError("a row with a count of 0")
+    return workload, count, name
 
 
-def _whole_number(text: str, column: str, delimiter: str) -> int:
-    """A number with any usual grouping of thousands, and no fraction but zeros."""
-    plain = re.sub(r"\s", " ", text).removeprefix("'").removeprefix("+")
-    if len(plain) <= 30:
-        # One mark before three digits may be a decimal point. A comma is not, in `1,024` or where commas group.
-        lone = re.fullmatch(r"[1-9][0-9]{0,2}([.,])([0-9]{3})", plain)
-        if lone and (lone[1] == "." or (lone[2] == "000" and delimiter == ";")):
-            raise SpecError(f"{column} is {quote(text)}, which is ambiguous; write it with digits alone")
-        if match := re.fullmatch(r"([1-9][0-9]{0,2}([,. '\u2019_])[0-9]{3}(?:\2[0-9]{3})*)(?:(?!\2)[.,]0+)?", plain):
-            return int(match[1].replace(match[2], ""))
-        if re.fullmatch(r"0[0-9]{2}", plain) and delimiter == ",":
-            raise SpecError(f"{column} is {quote(text)}, which looks like part of a number such as 1,024; quote it")
-        if match := re.fullmatch(r"([0-9]+)(?:[.,]0*)?", plain):
-            return int(match[1])
-        # Scientific notation counts only if it shows every digit: a spreadsheet rounds 1024 to 1.02E+03.
-        match = re.fullmatch(r"([0-9])[.,]([0-9]+)[eE]\+?([0-9]{1,2})", plain)
-        if match and len(match[2]) >= (shift := int(match[3])) and not match[2][shift:].strip("0"):
-            return int(match[1] + match[2][:shift])
-    raise SpecError(f"{column} must be a whole number, not {quote(text)}")
+def _type_name(cell: str) -> str:
+    dtype = dtype_named(cell.rpartition(".")[2])  # A prefix such as `torch.` or `np.` says nothing more.
+    if dtype is None:
+        raise SpecError(f"unknown dtype {quote(cell)}; use one of {', '.join(OPERATOR_DTYPES)}")
+    if not dtype.is_operator_type:
+        raise SkippedError(f"a row in {dtype}")
+    return dtype.name
 
 
-def _reader(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
-    lines = (f"{line.strip() if delimiter == ' ' else line}\n" for line in lines)
-    return csv.reader(_closed(lines), delimiter=delimiter, skipinitialspace=True)
+def _is_yes(column: str, cell: str) -> bool:
+    if cell.lower() not in (*_YES, *_NO):
+        raise SpecError(f"{column} must be yes or no, not {quote(cell)}")
+    return cell.lower() in _YES
 
 
-def _closed(lines: Iterator[str]) -> Iterator[str]:
-    """The lines, or an error if they end inside quotes, where `csv` would swallow them silently."""
+def _is_total(label: str) -> bool:
+    return label.lower().rstrip(":") in _TOTALS
+
+
+def _without_comment(cell: str) -> str:
+    return re.split(r"\s#", cell, maxsplit=1)[0].strip() if "#" in cell else cell
+
+
+def _split_cells(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
+    ended = (f"{line.strip() if delimiter == ' ' else line}\n" for line in lines)
+    return csv.reader(_with_closed_quotes(ended), delimiter=delimiter, skipinitialspace=True)
+
+
+def _with_closed_quotes(lines: Iterator[str]) -> Iterator[str]:
+    """The lines, and then an error if they end inside quotes. `csv` would silently take them all for one cell."""
     quotes = 0
     for line in lines:
-        if quotes % 2 or re.search(r'(?:^|[,;\t| ])"', line):
+        is_inside_quotes = quotes % 2 == 1
+        if is_inside_quotes or re.search(r'(?:^|[,;\t| ])"', line):
             quotes += line.count('"')
         yield line
     if quotes % 2:
         raise csv.Error("a quote is never closed")
 
 
-def _is_decoration(line: str) -> bool:
-    """A comment (but not a name such as `#1`), or Markdown's rule or fence."""
-    return bool(re.match(r"\s*#(?![0-9])|[-|:= ]+$|```", line))
+def _is_markdown(line: str) -> bool:
+    """Whether it is the rule under a Markdown table's header, or the fence around a block."""
+    return bool(re.match(r"[-|:= ]+$|```", line))
 
 
 def _clean(cell: str) -> str:
+    """A cell's text, without the spaces around it or the `="..."` by which a spreadsheet keeps it as text."""
+    for escape, mark in _DIGIT_MARKS.items():
+        cell = cell.replace(escape, mark)
     cell = cell.replace("\u200b", "").strip()
     return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
 
 
 def _heading(cell: str) -> str:
+    """A column's name, without its unit in brackets, its punctuation or its letter case."""
     name = re.sub(r"\(.*\)|\[.*\]|[\s_*:'-]", "", _clean(cell[:80]).lower())
-    return _HEADINGS.get(name, name)
+    return _OTHER_HEADINGS.get(name, name)
