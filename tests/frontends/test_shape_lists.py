@@ -1,8 +1,12 @@
+import re
+
 import pytest
 
 import tilewright as tw
 from tilewright.compiler.tasks import read_sources
+from tilewright.frontends.lists.specs import listed_workload
 from tilewright.ir.dtypes import DTYPES
+from tilewright.ir.spec import parse_spec
 
 P = "0x7ffd0"
 SGEMM = f"MKL_VERBOSE SGEMM(T,N,70,30,50,{P},{P},64,{P},50,{P},{P},70) 9.1us CNR:OFF Dyn:1 NThr:1"
@@ -210,3 +214,16 @@ def test_benchdnn_files(read):
 )
 def test_benchdnn_flags(read, text, spec):
     assert counts(read(text)) == {spec: 1}
+
+
+@pytest.mark.parametrize("sizes", ["1x2x3", "99999x99999x99999", "0x2x3", "2x3", "100000x2x3", "2000000000x99999x9"])
+def test_a_listed_spec_reads_as_it_does_alone(sizes):
+    options = ["", ":", ":f64:ta:const", ":batch=99999", ":epilogue=sum*residual+residual2", ":int8:gelu", ":oops"]
+    for spec in (f"matmul:{sizes}{each}" for each in options):
+        try:
+            expected = parse_spec(spec)
+        except tw.Error as error:
+            with pytest.raises(tw.Error, match=re.escape(str(error))):
+                listed_workload(spec)
+        else:
+            assert listed_workload(spec) == expected

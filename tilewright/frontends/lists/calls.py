@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from tilewright.ir.dtypes import INT8, UINT8, DType, dtype_named
 from tilewright.ir.errors import SpecError, quote
-from tilewright.ir.spec import parse_spec
 from tilewright.ir.workload import Workload
 
 from ..tally import SkippedError
+from .specs import listed_workload
 
 
 class PackedWeights(NamedTuple):
@@ -55,7 +55,7 @@ def product_call(
     batch = math.prod(axis.extent for axis in axes if not axis.shares_a and not axis.shares_b)
     repeats = math.prod(axis.extent for axis in axes) // batch
     transposes = ":ta" * ta + ":tb" * tb
-    return Call(parse_spec(f"matmul:{m}x{n}x{k}:batch={batch}{transposes}:{options}"), repeats)
+    return Call(listed_workload(f"matmul:{m}x{n}x{k}:batch={batch}{transposes}:{options}"), repeats)
 
 
 def column_major_call(flags: tuple[str, str], sizes: tuple[int, int, int], batch_axis: BatchAxis, options: str) -> Call:

@@ -15,15 +15,21 @@ from . import mkl
 from .calls import Call, PackedWeights
 from .onednn import verbose
 
-_WHOLE_START = r"mkl_verbose\s+(?:\w+\(|onemkl |intel\(r\))|(?:one|mkl)?dnnl?_verbose,\w+[,.:]"
-_SHOWS_A_LOG = re.compile(_WHOLE_START, re.IGNORECASE)
-# Where a library's message begins. One that is cut short counts only at the start of a line, where prose is unlikely.
-_MESSAGE_START = re.compile(rf"{_WHOLE_START}|^mkl_verbose\s|^(?:one|mkl)?dnnl?_verbose,", re.IGNORECASE)
+# Where a library's message may begin. The pattern opens with the underscore, because that is quick to search for.
+_MARKER = re.compile(r"_verbose(?:(?<=mkl_verbose)(?P<mkl>\s+)|(?:(?<=dnn_verbose)|(?<=dnnl_verbose)),)", re.IGNORECASE)
+_MKL_OPENING = re.compile(r"\w+\(|onemkl |intel\(r\)", re.IGNORECASE)
+_ONEDNN_OPENING = re.compile(r"\w+[,.:]")
 
 
 def shows_a_log(line: str) -> bool:
     """Whether a file with this line is a log."""
-    return "_verbose" in line.lower() and _SHOWS_A_LOG.search(line) is not None
+    return any(map(_opens_a_message, _MARKER.finditer(line)))
+
+
+def _opens_a_message(marker: re.Match[str]) -> bool:
+    """Whether the library's words follow the marker. A program may also mention MKL_VERBOSE in a sentence."""
+    opening = _MKL_OPENING if marker["mkl"] else _ONEDNN_OPENING
+    return opening.match(marker.string, marker.end()) is not None
 
 
 @dataclass
@@ -42,14 +48,14 @@ class LogReader:
         self._packings: Counter[PackedWeights] = Counter()
 
     def read_line(self, line: str, number: int) -> None:
-        if "_verbose" not in line.lower():
-            if "\0" in line and shows_a_log(line.replace("\0", "")):
-                self._tally.skip(f"calls that were appended to {self._path} in UTF-16; save the log as UTF-8")
-            return
+        # At the start of a line, even a message that is cut short is surely the library's.
+        markers = [x for x in _MARKER.finditer(line) if x.start() <= len("onednn") or _opens_a_message(x)]
+        if not markers and "\0" in line and shows_a_log(line.replace("\0", "")):
+            self._tally.skip(f"calls that were appended to {self._path} in UTF-16; save the log as UTF-8")
         # Threads and processes that share a log can leave several messages on one line.
-        starts = [match.start() for match in _MESSAGE_START.finditer(line)]
-        for start, end in zip(starts, [*starts[1:], len(line)], strict=False):
-            self._read_message(line[start:end], number)
+        for place, marker in enumerate(markers, 1):
+            end = markers[place].start() if place < len(markers) else len(line)
+            self._read_message(line[marker.end() : end], bool(marker["mkl"]), number)
 
     def finish(self) -> Tally:
         """The tally of the whole log. Only now is it known which weights were packed once and used many times."""
@@ -65,10 +71,10 @@ class LogReader:
             self._tally.skip(f"{self._path}, a log with no calls in it")
         return self._tally
 
-    def _read_message(self, message: str, number: int) -> None:
+    def _read_message(self, message: str, is_from_mkl: bool, number: int) -> None:
         seconds = None
         try:
-            if message.lower().startswith("mkl_"):
+            if is_from_mkl:
                 seconds = mkl.logged_seconds(message)
                 if call := mkl.logged_call(message):
                     self._count(call, seconds)
@@ -82,11 +88,13 @@ class LogReader:
             self._tally.skip(f"{self._path}, line {number}: {error}", seconds=seconds)
 
     def _count(self, call: Call, seconds: float | None) -> None:
-        total = self._totals.setdefault(call, _Total())
+        total = self._totals.get(call)
+        if total is None:
+            total = self._totals[call] = _Total()
+            check_workload_count(len(self._totals))
         total.count += 1
         if seconds is not None:
             total.seconds = (total.seconds or 0) + seconds
-        check_workload_count(len(self._totals))
 
     def _count_packing(self, weights: PackedWeights | None) -> None:
         if weights and (weights in self._packings or len(self._packings) < MAX_WORKLOADS):

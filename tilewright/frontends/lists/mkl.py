@@ -9,8 +9,8 @@ from tilewright.ir.errors import SpecError, quote
 from ..tally import SkippedError
 from .calls import BatchAxis, Call, column_major_call, operand_type
 
-_BANNER = re.compile(r"MKL_VERBOSE\s+(?:oneMKL|Intel\(R\)|Detected)", re.IGNORECASE)
-_CALL = re.compile(r"MKL_VERBOSE\s+(?P<routine>\w+)\((?P<arguments>[^)]*)(?P<end>\)?)", re.IGNORECASE)
+_BANNER = re.compile(r"oneMKL|Intel\(R\)|Detected", re.IGNORECASE)
+_CALL = re.compile(r"(?P<routine>\w+)\((?P<arguments>[^)]*)(?P<end>\)?)", re.IGNORECASE)
 _ADDRESS = re.compile(r"0x[0-9a-f]+", re.IGNORECASE)
 _TIME = re.compile(r"\)\s+([0-9]{1,12}(?:[.,][0-9]+)?)(ns|us|ms|s)\b")
 _SECONDS_PER_UNIT = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
@@ -33,18 +33,18 @@ _PARAMETERS = {
 }
 
 
-def logged_seconds(line: str) -> float | None:
-    time = _TIME.search(line)
+def logged_seconds(message: str) -> float | None:
+    time = _TIME.search(message)
     return float(time[1].replace(",", ".")) * _SECONDS_PER_UNIT[time[2]] if time else None
 
 
-def logged_call(line: str) -> Call | None:
-    """The call on a line that begins with MKL_VERBOSE, or None if the line is a banner."""
-    if _BANNER.match(line):
+def logged_call(message: str) -> Call | None:
+    """The call in the text that follows MKL_VERBOSE, or None if that is a banner."""
+    if _BANNER.match(message):
         return None
-    match = _CALL.match(line)
+    match = _CALL.match(message)
     if not match:
-        raise SpecError(f"{quote(line)} is not a whole call")
+        raise SpecError(f"{quote(message)} is not a whole call")
     # Addresses change from call to call. Without them, the calls in a long log are few enough to remember.
     arguments = _ADDRESS.sub("", match["arguments"]) if match["end"] else ""
     return _call(match["routine"].upper(), arguments)

@@ -15,6 +15,8 @@ _SCIENTIFIC = re.compile(r"(?P<first>[0-9])[.,](?P<fraction>[0-9]+)[eE]\+?(?P<ex
 
 def whole_number(text: str, column: str, delimiter: str) -> int:
     """The number in a cell, with any usual grouping of thousands, and with no fraction but zeros."""
+    if text.isascii() and text.isdigit() and not text.startswith("0") and len(text) <= _MAX_LENGTH:
+        return int(text)
     plain = re.sub(r"\s", " ", text).removeprefix("'").removeprefix("+")
     if len(plain) <= _MAX_LENGTH:
         if _is_ambiguous(plain, delimiter):

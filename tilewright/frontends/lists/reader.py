@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tilewright.ir.errors import SpecError, quote
-from tilewright.ir.spec import OPERATORS, parse_spec
+from tilewright.ir.spec import OPERATORS
 from tilewright.ir.text import read_lines
 
 from ..tally import Missed, SkippedError, Tally
 from . import tables, tunableop
 from .logs import LogReader, shows_a_log
 from .onednn import benchdnn
+from .specs import listed_workload
 
 _EXPECTED = "specs, a table with the columns m, n and k, an MKL or oneDNN log, or a TunableOp or benchdnn file"
 
@@ -118,7 +119,7 @@ class _Reader:
             self._listed.skip(f"{self._place}: the spreadsheet error {quote(raw.strip())}")
 
     def _read_spec(self, line: str, raw: str) -> None:
-        workload = parse_spec(line.partition("#")[0].strip('"'))
+        workload = listed_workload(line.partition("#")[0].strip('"'))
         self._listed.add(workload)
         if missed := _MISSED_WITH.search(raw):
             setting = Missed(

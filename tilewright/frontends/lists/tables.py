@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from tilewright.ir.dtypes import OPERATOR_DTYPES, dtype_named
 from tilewright.ir.errors import SpecError, quote
-from tilewright.ir.spec import parse_spec
 from tilewright.ir.workload import Workload
 
 from ..tally import SkippedError
 from .numbers import whole_number
+from .specs import listed_workload
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _FLAGS = ("ta", "tb", "const", "bias", "residual", "relu", "gelu")
@@ -115,7 +115,7 @@ def read_row(row: Mapping[str, str], delimiter: str) -> tuple[Workload, int | No
             raise SpecError(f"the column {column} is empty")
         return whole_number(cells[column], column, delimiter)
 
-    options = [flag for flag in _FLAGS if _is_yes(flag, cells.get(flag, ""))]
+    options = [flag for flag in _FLAGS if flag in cells and _is_yes(flag, cells[flag])]
     if cells.get("dtype"):
         options.append(_type_name(cells["dtype"]))
     spec = cells.get("workload", "")
@@ -126,7 +126,7 @@ def read_row(row: Mapping[str, str], delimiter: str) -> tuple[Workload, int | No
         options.append(f"batch={number('batch')}")
     # The other columns add to the spec. One that contradicts it gives an option twice, which is an error.
     added = [option for option in options if option not in spec.lower().split(":")]
-    workload = parse_spec(":".join([spec, *added]))
+    workload = listed_workload(":".join([spec, *added]))
     count = number("count") if cells.get("count") else None
     if count == 0:
         raise SkippedError("a row with a count of 0")

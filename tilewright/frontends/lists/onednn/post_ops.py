@@ -43,14 +43,15 @@ _MAX_STEPS = 9
 class Epilogue:
     """The steps that follow a product, built up one post-op at a time."""
 
-    def __init__(self, dtype: DType, result_shape: Sequence[int], column_axis: int) -> None:
-        self._dtype, self._result_shape, self._column_axis = dtype, result_shape, column_axis
+    def __init__(self, dtype: DType, long_axes: frozenset[int], column_axis: int) -> None:
+        """`long_axes` are the result's axes that have more than one element. A bias varies along `column_axis`."""
+        self._dtype, self._long_axes, self._column_axis = dtype, long_axes, column_axis
         self._steps: list[str] = []
         self._inputs: Counter[str] = Counter()
 
     @property
     def option(self) -> str:
-        """As a spec writes it, with its colon. The spec's parser turns a plain bias or ReLU into their own options."""
+        """As a spec writes it, with its colon."""
         if not self._steps:
             return ""
         named = [f"t{number}={step}" for number, step in enumerate(self._steps[:-1])]
@@ -92,7 +93,7 @@ class Epilogue:
 
     def _input(self, mask: str, what: str) -> str:
         """The name of a new input, which varies along those axes of the result whose bits are set in `mask`."""
-        axes = {axis for axis, extent in enumerate(self._result_shape) if extent > 1}
+        axes = set(self._long_axes)
         if re.fullmatch(r"[0-9]{1,5}", mask):
             varying = {axis for axis in axes if int(mask) >> axis & 1}
         else:

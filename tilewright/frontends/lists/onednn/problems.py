@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from tilewright.ir.dtypes import DType
@@ -12,6 +13,7 @@ from tilewright.ir.spec import parse_spec
 
 from ...tally import SkippedError
 from ..calls import BatchAxis, Call, PackedWeights, operand_type, product_call
+from ..specs import plainest_options
 from .post_ops import Epilogue
 
 _SHAPE = r"\d{1,10}(?:x\d{1,10})+"
@@ -34,13 +36,13 @@ class Memory:
     strides: tuple[int, ...] = ()
     """They are given only if it is not dense."""
 
-    @property
+    @cached_property
     def letters(self) -> str:
         """The tag in the letters from `a`, or nothing if the layout is blocked or unknown."""
         letters = _LETTERS_OF_TAG.get(self.tag, self.tag)
         return letters if re.fullmatch(r"[a-l]{2,}", letters) else ""
 
-    @property
+    @cached_property
     def is_transposed(self) -> bool:
         """Whether the last dimension lies outside the one before it."""
         if not self.letters:
@@ -50,7 +52,7 @@ class Memory:
 
     def packed(self, elements: int) -> PackedWeights | None:
         """Its identity as packed weights, if its layout is blocked."""
-        return PackedWeights(self.tag, elements) if re.search("[A-Z]", self.tag) else None
+        return PackedWeights(self.tag, elements) if self.tag != self.tag.lower() else None
 
 
 @dataclass(frozen=True)
@@ -93,12 +95,18 @@ def problem_call(problem: str, context: Context) -> Call:
 
 def _options(context: Context, result_shape: Sequence[int], column_axis: int) -> str:
     """The type and the epilogue, as a spec writes them."""
+    long_axes = frozenset(axis for axis, extent in enumerate(result_shape) if extent > 1)
+    return _options_for_axes(context, long_axes, column_axis)
+
+
+@lru_cache(maxsize=256)
+def _options_for_axes(context: Context, long_axes: frozenset[int], column_axis: int) -> str:
     dtype = _dtype(context)
-    epilogue = Epilogue(dtype, result_shape, column_axis)
+    epilogue = Epilogue(dtype, long_axes, column_axis)
     if context.has_bias:
         epilogue.add_bias(context.bias_mask)
     epilogue.add_post_ops(context.post_ops)
-    return f"{dtype}{epilogue.option}"
+    return plainest_options(f"{dtype}{epilogue.option}")
 
 
 def _dtype(context: Context) -> DType:

@@ -20,7 +20,7 @@ from ..calls import Call, PackedWeights
 from .problems import Context, Memory, problem_call
 
 _EXECUTION = re.compile(
-    r"\w+_verbose,(?:v\d+,)?(?:[\d.]+,)?(?:(?P<component>[a-z]+),)?exec(?::external)?(?:,|$)"
+    r"(?:v\d+,)?(?:[\d.]+,)?(?:(?P<component>[a-z]+),)?exec(?::external)?(?:,|$)"
     r"(?:(?P<engine>[cg]pu(?::\d+)?),)?",
     re.IGNORECASE,
 )
@@ -45,15 +45,15 @@ class Execution(NamedTuple):
     seconds: float | None
 
 
-def logged_execution(line: str) -> Execution | None:
-    """The fields of a line that begins with the library's name, or None if it reports something else than a run."""
-    prefix = _EXECUTION.match(line)
+def logged_execution(message: str) -> Execution | None:
+    """The fields of the text that follows `onednn_verbose,`, or None if it reports something other than a run."""
+    prefix = _EXECUTION.match(message)
     if not prefix:
         return None
     if (prefix["component"] or "").lower() == "graph":
         # The primitives that a partition runs have lines of their own, which hold its time.
         return Execution("graph partitions", "", "", None)
-    fields = line[prefix.end() :].rstrip(',;" \t').split(",")
+    fields = message[prefix.end() :].rstrip(',;" \t').split(",")
     usual_count = 8 if prefix["engine"] else 7
     if len(fields) > usual_count and fields[-2].isdigit():
         fields[-2:] = [".".join(fields[-2:])]  # The program has a locale with a decimal comma.
