@@ -76,13 +76,3 @@ def _is_meant_as_spec(text: str) -> bool:
         return True
     begins_like_a_spec = re.match(r"\s*\w*\s*(:|$)", text) is not None
     return begins_like_a_spec and not os.path.lexists(text)
-
-
-# The old names, until their users have moved to tilewright.compiler.tasks.
-Source: TypeAlias = WorkloadSource
-
-
-def read_sources(*arguments: Any, **keywords: Any) -> Tally:
-    from tilewright.compiler import tasks
-
-    return tasks.read_sources(*arguments, **keywords)
