@@ -37,9 +37,6 @@ class KernelCall:
     """If not 0, the status with which to stop if its result is true."""
 
 
-Call = KernelCall
-
-
 def kernel_symbol(number: int) -> str:
     return f"tilewright_kernel_{number}"
 

@@ -1,6 +1,5 @@
 """Kernels and models on a device with its own memory. Constants and intermediate results stay there."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,9 +9,10 @@ import numpy as np
 
 from tilewright.backends.protocols import Artifact, Buffer
 from tilewright.backends.registry import backend_for, device_for
-from tilewright.codegen.program import Call, Location
+from tilewright.codegen.program import KernelCall, Location
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import OperandError
+from tilewright.ir.forks import fork_safe_lock
 from tilewright.ir.operand import Operand
 from tilewright.ir.workload import Workload
 from tilewright.runtime.dlpack import DeviceArray, borrow, is_on_device
@@ -21,34 +21,43 @@ from tilewright.targets.target import CpuTarget, Target
 from .kernel import Kernel
 from .lookup import Choice
 from .model import Model
+from .native import CpuKernel, CpuModel
 from .operands import checked, checked_output, dense, name_arguments
 from .program import Program
 
 
 def kernel_for(choice: Choice, constants: Mapping[str, Array]) -> Kernel:
-    return (Kernel if isinstance(choice.key.setting.target, CpuTarget) else DeviceKernel)(choice, constants)
+    is_cpu = isinstance(choice.key.setting.target, CpuTarget)
+    return CpuKernel(choice, constants) if is_cpu else DeviceKernel(choice, constants)
 
 
 def model_for(program: Program, name: str) -> Model:
-    return (Model if isinstance(program.setting.target, CpuTarget) else DeviceModel)(program, name)
+    is_cpu = isinstance(program.setting.target, CpuTarget)
+    return CpuModel(program, name) if is_cpu else DeviceModel(program, name)
 
 
 @dataclass(frozen=True)
 class _Work:
+    """What a device runs for one call of a kernel or a model."""
+
     name: Workload | str
     inputs: Sequence[Operand]
     outputs: Sequence[Operand]
     artifacts: Sequence[Artifact]
-    calls: Sequence[Call]
+    calls: Sequence[KernelCall]
     arena_bytes: int
     checks: Sequence[str] = ()
+    """The message of each check that the model makes on its inputs' values."""
 
 
 class _Resident:
-    """Callers take turns, since they share the arena and the buffers through which host arrays pass."""
+    """Work whose code, constants and arena are loaded on a device.
+
+    Callers take turns, since they share the arena and the staging buffers, through which host arrays pass.
+    """
 
     def __init__(self, target: Target, work: _Work, constants: Sequence[Array]) -> None:
-        self._work, self._device, self._turn = work, device_for(target), threading.Lock()
+        self._work, self._device, self._turn = work, device_for(target), fork_safe_lock()
         self._dlpack: Any = getattr(self._device, "dlpack", None)
         self._executables = list(map(self._device.load, work.artifacts))
         self._arena = self._device.allocate(work.arena_bytes)
@@ -56,15 +65,16 @@ class _Resident:
         for buffer, array in zip(self._constants, constants, strict=True):
             buffer.write(array)
         self._staging: dict[int, Buffer] = {}
+        """By the operand's place among the inputs and then the outputs."""
 
     def run(self, arrays: Sequence[Any], named: Mapping[str, Any], out: Any = None) -> list[Any]:
         """Results stay on the device if any input lay there. Either way they are finished when this returns."""
         with self._turn:
-            inputs, stays = self._place(arrays, named)
+            inputs, any_on_device = self._place(arrays, named)
             if out is not None:
                 return [self._run_into(inputs, out)]
             outputs = self._work.outputs
-            if not stays:
+            if not any_on_device:
                 buffers = [self._stage(len(inputs) + slot, each) for slot, each in enumerate(outputs)]
                 self._launch([*inputs, *buffers])
                 return [_download(*each) for each in zip(buffers, outputs, strict=True)]
@@ -98,20 +108,23 @@ class _Resident:
         return out
 
     def _place(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], bool]:
+        """Give each input a place on the device, and say whether any lay there already."""
         work = self._work
         given = name_arguments(work.name, [each.name for each in work.inputs], arrays, named)
-        there = {name for name, array in given.items() if self._dlpack and is_on_device(array)}
+        on_device = {name for name, array in given.items() if self._dlpack and is_on_device(array)}
         places = []
         for slot, operand in enumerate(work.inputs):
-            if operand.name in there:
+            if operand.name in on_device:
                 places.append(self._borrow(given[operand.name], operand))
             else:
                 places.append(self._stage(slot, operand))
                 places[-1].write(dense(operand, checked(work.name, operand, given[operand.name])))
-        return places, bool(there)
+        return places, bool(on_device)
 
     def _borrow(self, array: Any, operand: Operand) -> Any:
-        return borrow(array, operand, self._dlpack.dlpack_device, int(self._dlpack.stream))
+        gpu = self._dlpack
+        # Ordering our stream after the owner's takes driver calls, and this thread may have no context of its own.
+        return gpu.within(lambda: borrow(array, operand, gpu.dlpack_device, int(gpu.stream)))
 
     def _stage(self, slot: int, operand: Operand) -> Buffer:
         if slot not in self._staging:
@@ -121,11 +134,13 @@ class _Resident:
     def _launch(self, places: Sequence[Any]) -> None:
         for call in self._work.calls:
             self._executables[call.kernel](self._addresses(call, places))
-            if call.check and self._arena.read(call.arguments[-2].at, 1)[0]:
-                raise OperandError(self._work.checks[call.check - 1])
-        self._arena.read(0, 0)  # It waits for the device.
+            if call.check:
+                result = call.arguments[-2]  # A check's result is one flag, which is set if it failed.
+                if self._arena.read(result.at, 1)[0]:
+                    raise OperandError(self._work.checks[call.check - 1])
+        self._arena.read(0, 0)  # Reading waits until the device has finished.
 
-    def _addresses(self, call: Call, places: Sequence[Any]) -> list[int]:
+    def _addresses(self, call: KernelCall, places: Sequence[Any]) -> list[int]:
         homes = {"argument": places, "constant": self._constants}
         return [
             self._arena.address + x.at if x.space == "arena" else homes[x.space][x.at].address for x in call.arguments
@@ -137,7 +152,7 @@ def _download(buffer: Buffer, operand: Operand) -> Array:
 
 
 class DeviceKernel(Kernel):
-    """It needs its device from the first call on."""
+    """It compiles anywhere, and is loaded on its device by the first call."""
 
     def __call__(self, *arrays: Any, out: Any = None, **named: Any) -> Any:
         return self._resident.run(arrays, named, out)[0]
@@ -150,15 +165,17 @@ class DeviceKernel(Kernel):
             Location("constant", fixed.index(each.name)) if each.constant else Location("argument", free.index(each))
             for each in workload.operands
         ]
-        call = Call(0, [*places, Location("arena", 0)])
-        work = _Work(workload, free[:-1], free[-1:], [self._artifact], [call], self.workspace_bytes)
+        call = KernelCall(0, [*places, Location("arena", 0)])
+        work = _Work(workload, self._inputs, [workload.output], [self._artifact], [call], self.workspace_bytes)
         return _Resident(self._target, work, list(self._constants.values()))
 
 
 class DeviceModel(Model):
-    """It needs its device from the first call on."""
+    """Its kernels are compiled, and loaded on its device, by the first call."""
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        if named and (other := self.overriding(named)):
+            return other(*arrays, **named)
         results = self._resident.run(arrays, named)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -167,9 +184,9 @@ class DeviceModel(Model):
 
     @cached_property
     def _resident(self) -> _Resident:
-        program, graph, target = self._program, self._program.graph, self._program.setting.target
-        device_for(target)  # Without one, compiling would be in vain.
+        program, target = self._program, self._program.setting.target
+        device_for(target)  # It raises if there is no device, before any time is spent on compiling.
         artifacts = [backend_for(target).compile(x, choice.schedule, target) for x, choice in program.choices.items()]
-        outputs, checks = [x.operand(name) for name, x in graph.outputs.items()], [x.message for x in graph.checks]
-        work = _Work(self._name, self._inputs, outputs, artifacts, program.calls, program.arena.nbytes, checks)
+        checks = [each.message for each in program.graph.checks]
+        work = _Work(self._name, self._inputs, self._outputs, artifacts, program.calls, program.arena.nbytes, checks)
         return _Resident(target, work, [each.make() for each in program.constants])
