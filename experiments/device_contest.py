@@ -5,35 +5,44 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tilewright.backends.cuda import CudaBackend, CudaDevice
 from tilewright.backends.protocols import Artifact, Executable
 from tilewright.backends.registry import device_for
 from tilewright.backends.verify import Verifier
-from tilewright.ir.dtypes import BF16, F16, F32, F64, INT8, INT32
+from tilewright.ir.dtypes import F32, F64, INT32
 from tilewright.ir.errors import DeviceError, Error
 from tilewright.ir.indexing import load
 from tilewright.ir.loops import Loops
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.nest import Nest
+from tilewright.ir.operand import Operand
 from tilewright.measure.rig import Rig
 from tilewright.schedules.key import Key
 
 from .contest import Outcome, our_contestants, take_turns
-from .peers.frameworks import Contestant
+from .peers.contestant import Contestant
 
-# From library_types.h and cublas_api.h.
-_DATA = {F32: 0, F64: 1, F16: 2, INT8: 3, INT32: 10, BF16: 14}
-_COMPUTE, _COMPUTE_TF32 = {F32: 68, F64: 70, INT32: 72}, 77
-_DEFAULT_ALGORITHM, _NOT_SUPPORTED = -1, 15
+CUBLAS = "cuBLAS"
+
+# These numbers are from cublas_api.h. The compute type follows from the type of the sums.
+_COMPUTE_TYPES = {F32: 68, F64: 70, INT32: 72}
+_COMPUTE_TF32 = 77
+_DEFAULT_ALGORITHM = -1
+_NOT_SUPPORTED = 15
 _WORKSPACE_BYTES = 32 << 20
 """What NVIDIA recommends for sm_90. Within a graph, cuBLAS would otherwise allocate one for each call."""
 
 
 def device_contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
+    """Our kernels and the peer are verified alike, and then timed on the same buffers by the same timer."""
     device = device_for(key.setting.target)
     rig, verifier = Rig(key, device), Verifier(key.workload, device)
-    runs, peers = list(our_contestants(ours, verifier, rig)), list(_peers(verifier, rig))
-    samples = take_turns([*runs, *((peer.name, peer.run) for peer in peers)], 1, rounds)
+    runs = list(our_contestants(ours, verifier, rig))
+    peers = list(_peers(verifier, rig))
+    runs += [(peer.name, peer.run) for peer in peers]
+    samples = take_turns(runs, 1, rounds)
     return Outcome(samples, None, {peer.name: peer.version for peer in peers})
 
 
@@ -43,7 +52,10 @@ class _NotSupportedError(DeviceError):
 
 def _peers(verifier: Verifier, rig: Rig) -> Iterator[Contestant]:
     device, workload = verifier.device, verifier.workload
-    if not isinstance(device, CudaDevice) or not isinstance(workload, Matmul) or not (library := _open_cublas()):
+    if not isinstance(device, CudaDevice) or not isinstance(workload, Matmul) or workload.dtype.cuda_code is None:
+        return
+    library = open_cublas()
+    if not library:
         return
     peer = _Cublas(library, device, workload)
     try:
@@ -52,10 +64,11 @@ def _peers(verifier: Verifier, rig: Rig) -> Iterator[Contestant]:
         return
     if fault:
         raise Error(f"cuBLAS {peer.version} gives a wrong result: {fault}")
-    yield Contestant("cuBLAS", peer.version, device.timer(peer, rig.arguments(None, offsets=(0,))))
+    yield Contestant(CUBLAS, peer.version, device.timer(peer, rig.arguments(None, offsets=(0,))))
 
 
-def _open_cublas() -> ctypes.CDLL | None:
+def open_cublas() -> ctypes.CDLL | None:
+    """The library, from pip's packages, a CUDA toolkit or the system."""
     from cuda import pathfinder
 
     try:
@@ -80,28 +93,34 @@ class _Cublas:
         self._epilogue = None if workload.epilogue.op == "load" else _epilogue_kernel(device, workload)
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        """Its matrices are column-major, so it is asked for the transposed result: b's transpose times a's."""
-        w, (a, b, *extras, out, workspace) = self._workload, addresses
-        wide, result = w.dtype.wide, self._sums.address if self._epilogue else out
-        scalar: Any = {F32: ctypes.c_float, F64: ctypes.c_double, INT32: ctypes.c_int32}[wide]
+        """cuBLAS's matrices are column-major, so it is asked for the transposed result: b's transpose times a's."""
+        workload, (a, b, *extras, out, workspace) = self._workload, addresses
+        sums = self._sums.address if self._epilogue else out
+        is_batched, wide = workload.batch > 1, workload.dtype.wide
+        scalar: Any = np.ctypeslib.as_ctypes_type(wide.numpy)
 
-        def matrix(address: int, slot: int) -> tuple[Any, ...]:
-            operand = w.operands[slot]
-            return (
-                ctypes.c_void_p(address),
-                _DATA[operand.dtype],
-                operand.shape[-1],
-                ctypes.c_int64(operand.size // w.batch),
-            )
+        def matrix(address: int, operand: Operand) -> list[Any]:
+            described = [ctypes.c_void_p(address), operand.dtype.cuda_code, operand.shape[-1]]
+            batch_stride = ctypes.c_int64(operand.size // workload.batch)
+            return [*described, batch_stride] if is_batched else described
 
+        # A single product goes to the routine that a user would call, which may choose other kernels.
         self._call(
-            "cublasGemmStridedBatchedEx",
-            *(self._handle, int(w.tb), int(w.ta), w.n, w.m, w.k, ctypes.byref(scalar(1)), *matrix(b, 1), *matrix(a, 0)),
-            *(ctypes.byref(scalar(0)), *matrix(result, -1), w.batch),
-            *(_COMPUTE_TF32 if w.fast and w.dtype == F32 else _COMPUTE[wide], _DEFAULT_ALGORITHM),
+            "cublasGemmStridedBatchedEx" if is_batched else "cublasGemmEx",
+            self._handle,
+            *(int(workload.tb), int(workload.ta)),
+            *(workload.n, workload.m, workload.k),
+            ctypes.byref(scalar(1)),
+            *matrix(b, workload.inputs[1]),
+            *matrix(a, workload.inputs[0]),
+            ctypes.byref(scalar(0)),
+            *matrix(sums, workload.output),
+            *([workload.batch] if is_batched else []),
+            _COMPUTE_TF32 if workload.fast and workload.dtype == F32 else _COMPUTE_TYPES[wide],
+            _DEFAULT_ALGORITHM,
         )
         if self._epilogue:
-            self._epilogue([*extras, result, out, workspace])
+            self._epilogue([*extras, sums, out, workspace])
 
     def _call(self, name: str, *arguments: Any) -> None:
         if status := self._gpu.within(lambda: self._library[name](*arguments)):

@@ -1,12 +1,11 @@
 """The host's side of the CUDA backend: the real cuda-bindings, over a stand-in driver."""
 
 import json
-import os
 
 import numpy as np
 import pytest
-from emulated_gpu import build_library
-from helpers import ROOT, cli, python
+from emulated_gpu import stand_in_environment
+from helpers import cli, python
 
 import tilewright as tw
 from tilewright.backends import conformance
@@ -26,15 +25,19 @@ def close(a, b): np.testing.assert_allclose(np.asarray(a), b, atol=1e-3, rtol=1e
 def driver(tmp_path, tool, library):
     """The environment of a process that has the stand-in."""
     tool("cc"), library("cuda.bindings")
-    build_library("stand_in_driver.c", tmp_path / "libcuda.so.1", "-Wl,-soname,libcuda.so.1")
-    return os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(ROOT / "tests/support")}
+    return stand_in_environment(tmp_path)
 
 
 def test_a_kernel_takes_host_arrays_and_device_arrays(driver):
     script = """
 from concurrent.futures import ThreadPoolExecutor
 kernel = tw.compile("matmul:20x24x24:const", constants={"b": w}, target=gpu)
+assert isinstance(kernel, tw.Kernel) and kernel.origin == "default" and kernel.code_hash in kernel.explain()
 close(kernel(np.asfortranarray(x)), x @ w)
+
+class Pinned(np.ndarray):
+    def __dlpack_device__(self): return 3, 0
+close(kernel(x.view(Pinned), out=np.empty_like(x).view(Pinned)), x @ w)
 for y in ThreadPoolExecutor(3).map(kernel, [x] * 3): close(y, x @ w)
 
 from tilewright.backends.registry import device_for
@@ -45,29 +48,43 @@ buffer = device_for(GPUS[-1]).allocate(x.nbytes)
 buffer.write(x)
 there, before = DeviceArray(buffer, parse_spec("matmul:20x24x24").output, (2, 0)), dict(state)
 once = kernel(there)
-assert kernel(once, out=there) is there and state == before
+assert kernel(once, out=there) is there
+assert (state["to_device"], state["to_host"]) == (before["to_device"], before["to_host"])
 close(there, x @ w @ w)
 with pytest.raises(tw.Error, match="overlaps"): kernel(there, out=there)
 with pytest.raises(tw.Error, match="shape"): tw.compile("softmax:24x20", target=gpu)(there)
 with pytest.raises(tw.Error, match="dtype"): tw.compile("softmax:20x24:f64", target=gpu)(there)
+
+from tilewright.ir.dtypes import DTYPES
+from tilewright.ir.operand import Operand
+from tilewright.runtime.dlpack import borrow
+for operand in (Operand("x", shape, dtype) for dtype in DTYPES.values() for shape in [(), (3, 1, 2)]):
+    assert borrow(DeviceArray(buffer, operand, (2, 0)), operand, (2, 0), 16).address == buffer.address
+
+import gc, weakref
+capsule, memory = once.__dlpack__(stream=1, max_version=(1, 0)), weakref.ref(once._buffer)
+del once; gc.collect()
+assert memory()
+del capsule; gc.collect()
+assert not memory()
 """
     python(PRELUDE + script, env=driver)
 
 
-def test_dlpack_is_read_and_written_as_pytorch_does(library):
-    from types import SimpleNamespace
-
+def test_another_librarys_array_is_read_in_place_or_refused(library):
     from tilewright.ir.spec import parse_spec
-    from tilewright.runtime.dlpack import DeviceArray, borrow
+    from tilewright.runtime.dlpack import borrow
 
     torch, operand = library("torch"), parse_spec("matmul:4x6x6:bf16").inputs[0]
-    tensor = torch.arange(24, dtype=torch.bfloat16).reshape(4, 6)
-    assert borrow(tensor, operand, (1, 0), None).address == tensor.data_ptr()
-    assert torch.equal(
-        torch.from_dlpack(DeviceArray(SimpleNamespace(address=tensor.data_ptr()), operand, (1, 0))), tensor
-    )
-    with pytest.raises(tw.Error, match="row-major"):
-        borrow(tensor.reshape(6, 4).T, operand, (1, 0), None)
+    library("cuda.core")
+    memory, host, no_stream = torch.arange(40, dtype=torch.bfloat16), (1, 0), -1
+    tensor = memory[8:32].reshape(4, 6)
+    assert borrow(tensor, operand, host, no_stream).address == tensor.data_ptr()
+    for refused in (tensor.reshape(6, 4).T, memory[1:25].reshape(4, 6), memory[:6].expand(4, 6)):
+        with pytest.raises(tw.Error, match="row-major and aligned"):
+            borrow(refused, operand, host, no_stream)
+    with pytest.raises(tw.Error, match="lies on"):
+        borrow(tensor, operand, (2, 0), no_stream)
 
 
 def test_a_whole_model_runs_on_the_device(driver):
@@ -79,7 +96,7 @@ def model(ids):
     return (h - h.mean(-1, keepdims=True)) / np.sqrt(h.var(-1, keepdims=True) + 1e-5), h.argmax(-1)
 ids = np.arange(12)
 compiled = tw.compile(model, inputs=[ids], target=gpu)
-assert "attention" in compiled.explain()
+assert isinstance(compiled, tw.Model) and "attention" in compiled.explain() and len(compiled.outputs) == 2
 for ours, theirs in zip(compiled(ids), model(ids), strict=True): close(ours, theirs)
 before = state["to_device"]
 compiled(ids)
@@ -114,15 +131,21 @@ def test_a_faulting_candidate_costs_one_worker_and_not_the_campaign(driver, tmp_
     assert json.loads(result.stdout)[0]["schedule"]["team"] != 2
 
 
-def test_cublas_is_given_the_same_product_and_a_separate_epilogue(driver):
+def test_cublas_is_given_the_same_product_and_no_timing_counts_the_launch_of_its_graph(driver):
     script = """
-import stand_in_driver
-from tilewright.experiments import device_contest as contest
+from stand_in_driver import GRAPH_LAUNCH_SECONDS
+from tilewright.backends.cuda import CudaBackend
+from tilewright.backends.registry import space_for
+from tilewright.experiments.device_contest import device_contest
 from helpers import key_of
-contest._open_cublas = lambda: stand_in_driver.cublas
 for spec in ("matmul:5x12x7:batch=2:ta:bias:residual:relu", "matmul:6x4x8:int8:tb", "matmul:3x5x4:bf16"):
-    outcome = contest.device_contest(key_of(spec, target=gpu), {}, 2)
+    key = key_of(spec, target=gpu)
+    ours = CudaBackend().compile(key.workload, space_for(key).default, key.setting.target)
+    outcome = device_contest(key, {"ours": ours}, 2)
     assert outcome.versions == {"cuBLAS": "13.1.2"} and len(outcome.samples["cuBLAS"]) == 2
+    assert all(0 < seconds < GRAPH_LAUNCH_SECONDS / 100 for each in outcome.samples.values() for seconds in each)
+assert state["clock"] > GRAPH_LAUNCH_SECONDS
+assert not device_contest(key_of("matmul:3x5x7:int8", target=gpu), {}, 1).versions
 """
     python(PRELUDE + script, env=driver)
 

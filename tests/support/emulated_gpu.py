@@ -1,36 +1,40 @@
 """Running a GPU kernel's own LLVM IR on this processor, over gpu_runtime.c."""
 
 import ctypes
+import os
 import re
 import subprocess
 import tempfile
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 from tilewright.backends import DeviceError
-from tilewright.backends.cpu import CpuDevice
+from tilewright.backends.cpu import HostBuffer
 from tilewright.backends.cuda import CudaBackend
+from tilewright.backends.truncation import gpu_expectation
 from tilewright.backends.verify import Verifier
 from tilewright.codegen.machine import emit_object
+from tilewright.runtime.buffers import allocate_fenced
 from tilewright.runtime.loader import load
 from tilewright.targets.host import host_target
 
+ROOT = Path(__file__).parents[2]
 _ACCESS = re.compile(r"^(.*\b(?:load|store) .*ptr addrspace\((\d)\) (\S+), align (\d+))$", re.MULTILINE)
 _INTRINSIC = re.compile(r'^declare (.+) @"llvm\.(nvvm[\w.]+)"\((.*)\)\s*$', re.MULTILINE)
 _KERNEL = re.compile(r'^define ptx_kernel void @"(\w+)"\((.*)\).*$', re.MULTILINE)
 
 
 def build_library(source, path, *flags):
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", *flags, Path(__file__).with_name(source), "-o", path], check=True)
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", Path(__file__).with_name(source), *flags, "-o", path], check=True)
 
 
 @cache
 def _runtime():
     with tempfile.TemporaryDirectory() as folder:
-        build_library("gpu_runtime.c", f"{folder}/runtime.so")
+        build_library("gpu_runtime.c", f"{folder}/runtime.so", "-lm")
         library = ctypes.CDLL(f"{folder}/runtime.so", ctypes.RTLD_GLOBAL)
     library.launch.restype = ctypes.c_char_p
     return library
@@ -82,14 +86,12 @@ class EmulatedModule:
             raise DeviceError(fault.decode())
 
 
-class _Memory(CpuDevice):
-    def allocate(self, nbytes, *, fenced=False):
-        """Aligned as a GPU's, and as near to the fence as that allows."""
-        buffer = super().allocate(nbytes + -nbytes % 16, fenced=True)
-        return replace(buffer, memory=buffer.memory[:nbytes])
+def _allocate(nbytes, *, fenced=False):
+    """Aligned as a GPU's memory is, and as near to the fence as that allows."""
+    return HostBuffer(allocate_fenced(nbytes + -nbytes % 16)[:nbytes])
 
 
-def emulated_fault(workload, schedule, target, change=lambda source: source):
+def emulated_fault(workload, schedule, target, change=lambda source: source, bound=gpu_expectation):
     """What is wrong with a kernel, if anything, once `change` has had its way with the IR."""
     source, artifact = CudaBackend().source(workload, schedule, target)
     module = EmulatedModule(change(source))
@@ -98,4 +100,12 @@ def emulated_fault(workload, schedule, target, change=lambda source: source):
         for launch in artifact.launches:
             module.launch(**vars(launch), addresses=addresses)
 
-    return Verifier(workload, _Memory(host_target())).check(artifact, run)
+    return Verifier(workload, SimpleNamespace(allocate=_allocate, expectation=bound)).check(artifact, run)
+
+
+def stand_in_environment(folder):
+    """Build the stand-in for NVIDIA's driver and cuBLAS, and give the environment of a process that loads it."""
+    build_library("stand_in_driver.c", folder / "libcuda.so.1", "-Wl,-soname,libcuda.so.1")
+    for name in ("libcublas.so.13", "libcublasLt.so.13"):
+        (folder / name).symlink_to("libcuda.so.1")
+    return os.environ | {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": f"{ROOT}:{ROOT / 'tests/support'}"}

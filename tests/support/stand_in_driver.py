@@ -1,7 +1,11 @@
 """NVIDIA's driver API and cuBLAS, as their manuals describe them, over the emulator.
 
 Work on a stream waits until something synchronises with it, device memory cannot be reached by its own addresses,
-and a fault spoils the context for good. `STAND_IN_FAULTS` names a part of the PTX of kernels that are to fault.
+and a fault spoils the context for good. The clock that events read advances by the time that each kernel takes, and
+by `GRAPH_LAUNCH_SECONDS` when a graph is launched.
+
+Variables plant failures in the kernels whose PTX matches their pattern: `STAND_IN_FAULTS` an illegal address,
+`STAND_IN_CRASHES` the end of the process, and `STAND_IN_HANGS` a kernel that never returns.
 """
 
 import ctypes
@@ -9,6 +13,7 @@ import itertools
 import json
 import os
 import re
+import signal
 import threading
 import time
 import traceback
@@ -27,6 +32,7 @@ from tilewright.runtime.buffers import allocate_fenced
 from tilewright.targets.lookup import resolve_target
 
 INVALID_VALUE, NO_DEVICE, INVALID_CONTEXT, INVALID_PTX, ILLEGAL_ADDRESS, WHILE_CAPTURING = 1, 100, 201, 218, 700, 900
+GRAPH_LAUNCH_SECONDS = 1000
 _ELSEWHERE = 1 << 60
 _CAPABILITY = int(os.environ.get("STAND_IN_CAPABILITY", 90))
 _ATTRIBUTES = {16: 1, 75: _CAPABILITY // 10, 76: _CAPABILITY % 10, 97: (227 if _CAPABILITY == 90 else 99) << 10}
@@ -34,7 +40,7 @@ _OUT = POINTER(c_void_p)
 
 _functions, _objects, _memory, _numbers = {}, {}, {}, itertools.count(16, 16)
 _thread, _queue = threading.local(), []
-state = {"fault": 0, "capture": None, "to_device": 0, "to_host": 0}
+state = {"fault": 0, "capture": None, "to_device": 0, "to_host": 0, "clock": 0.0}
 
 
 class RefusedError(Exception):
@@ -91,7 +97,9 @@ def _drain(*_):
     require(state["capture"] is None, WHILE_CAPTURING)
     try:
         while _queue:
+            start = time.perf_counter()
             _queue.pop(0)()
+            state["clock"] += time.perf_counter() - start
     except DeviceError:
         state["fault"] = ILLEGAL_ADDRESS
     require(not state["fault"], state["fault"])
@@ -105,12 +113,18 @@ def _define(name, function, *parameters, **options):
     entry(*parameters, **options)(named)
 
 
+def _is_planted(failure, ptx):
+    pattern = os.environ.get(f"STAND_IN_{failure}")
+    return pattern and re.search(pattern, ptx)
+
+
 def _move(step):
     _thread.depth = getattr(_thread, "depth", 0) + step
 
 
 _bare = partial(_define, needs_context=False)
 _bare("cuInit", lambda _: require(_CAPABILITY, NO_DEVICE), c_uint)
+_bare("cuDriverGetVersion", lambda out: out.__setitem__(0, 13000), POINTER(c_int))
 _bare("cuDeviceGet", lambda out, number: out.__setitem__(0, number), POINTER(c_int), c_int)
 _bare("cuDeviceGetAttribute", lambda out, x, _: out.__setitem__(0, _ATTRIBUTES[x]), POINTER(c_int), c_int, c_int)
 _bare("cuDeviceGetName", lambda out, *_: ctypes.memmove(out, b"Stand-in\0", 9), c_void_p, c_int, c_int)
@@ -119,12 +133,8 @@ _bare("cuCtxPushCurrent", lambda context: (require(_objects[context] == "context
 _bare("cuCtxPopCurrent", lambda _: _move(-1), _OUT)
 _define("cuStreamCreate", lambda out, _: _new(out, "stream"), _OUT, c_uint)
 _define("cuEventCreate", lambda out, _: _new(out, []), _OUT, c_uint)
-_define(
-    "cuEventRecord", lambda x, on: _enqueue(on, lambda: _objects[x].append(time.perf_counter())), c_void_p, c_void_p
-)
 _define("cuGraphInstantiateWithFlags", lambda out, graph, _: _new(out, list(_objects[graph])), _OUT, c_void_p, c_int64)
 _define("cuGraphUpload", lambda graph, _: require(graph in _objects), c_void_p, c_void_p)
-_define("cuGraphLaunch", lambda graph, stream: [_enqueue(stream, x) for x in _objects[graph]], c_void_p, c_void_p)
 _define("cuStreamBeginCapture", lambda *_: state.update(capture=[]), c_void_p, c_int)
 _define("cuStreamEndCapture", lambda _, out: (_new(out, state["capture"]), state.update(capture=None)), c_void_p, _OUT)
 _define("cuMemFree", _memory.pop, c_void_p)
@@ -132,6 +142,31 @@ for _name in ("cuStreamSynchronize", "cuEventSynchronize"):
     _define(_name, _drain, c_void_p)
 for _name in ("cuEventDestroy", "cuGraphDestroy", "cuGraphExecDestroy", "cuModuleUnload"):
     _define(_name, _objects.pop, c_void_p)
+
+
+@entry(c_void_p, c_void_p)
+def cuGraphLaunch(graph, stream):
+    _enqueue(stream, lambda: state.update(clock=state["clock"] + GRAPH_LAUNCH_SECONDS))
+    for work in _objects[graph]:
+        _enqueue(stream, work)
+
+
+@entry(c_void_p, c_void_p, c_uint)
+def cuEventRecordWithFlags(event, stream, is_external):
+    """In a graph, only an external event takes a time stamp. Outside one, that flag is refused."""
+    is_capturing = state["capture"] is not None
+    require(is_capturing or not is_external)
+    if is_external or not is_capturing:
+        _enqueue(stream, lambda: _objects[event].append(state["clock"]))
+
+
+@entry(c_uint, POINTER(c_int), POINTER(c_void_p), c_void_p, needs_context=False)
+def cuPointerGetAttributes(count, attributes, answers, address):
+    """Of device memory on the first GPU, which is not managed."""
+    _bytes(address, 1)
+    memory_type, is_managed, ordinal = 2, 8, 9
+    for at in range(count):
+        c_int.from_address(answers[at]).value = {memory_type: 2, is_managed: 0, ordinal: 0}[attributes[at]]
 
 
 @entry(POINTER(c_float), c_void_p, c_void_p)
@@ -201,24 +236,30 @@ def cuLaunchKernel(handle, blocks, y, z, threads, block_y, block_z, shared, stre
 
     def run():
         ptx, module = _objects[function["module"]]
-        if os.environ.get("STAND_IN_FAULTS", "\0") in ptx:
+        if _is_planted("FAULTS", ptx):
             raise DeviceError
+        if _is_planted("CRASHES", ptx):
+            signal.raise_signal(signal.SIGSEGV)
+        if _is_planted("HANGS", ptx):
+            threading.Event().wait()
         module.launch(function["name"], blocks, threads, shared, addresses)
 
     _enqueue(stream, run)
 
 
 _TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 3: np.int8, 10: np.int32, 14: ml_dtypes.bfloat16}
-_MATRIX = c_void_p, c_int, c_int, c_int64
-cublas = _functions
+_MATRIX = c_void_p, c_int, c_int
+_BATCH = *_MATRIX, c_int64
+NOT_SUPPORTED = 15
 _define("cublasCreate_v2", lambda out: _new(out, {}), _OUT)
 _define("cublasSetStream_v2", lambda handle, stream: _objects[handle].update(stream=stream), c_void_p, c_void_p)
 _define("cublasSetWorkspace_v2", lambda _, address, nbytes: _bytes(address, nbytes), c_void_p, c_void_p, c_size_t)
 _define("cublasGetVersion_v2", lambda _, out: out.__setitem__(0, 130102), c_void_p, POINTER(c_int))
 
 
-@entry(c_void_p, *[c_int] * 5, c_void_p, *_MATRIX, *_MATRIX, c_void_p, *_MATRIX, c_int, c_int, c_int)
-def cublasGemmStridedBatchedEx(handle, trans_a, trans_b, m, n, k, alpha, *rest):
+def _gemm(handle, trans_a, trans_b, m, n, k, alpha, a, b, beta, c, batches, compute):
+    """A matrix is its address, type, leading dimension and batch stride. It is column-major."""
+
     def matrices(address, kind, leading, stride, rows, columns, is_transposed):
         rows, columns = (columns, rows) if is_transposed else (rows, columns)
         require(leading >= rows)
@@ -227,9 +268,21 @@ def cublasGemmStridedBatchedEx(handle, trans_a, trans_b, m, n, k, alpha, *rest):
         stored = np.ndarray((batches, rows, columns), _TYPES[kind], memory, 0, strides)
         return stored.mT if is_transposed else stored
 
-    batches, compute, _ = rest[13:]
-    a, b, c = matrices(*rest[:4], m, k, trans_a), matrices(*rest[4:8], k, n, trans_b), matrices(*rest[9:13], m, n, 0)
+    require(a[1] != 3 or a[2] % 4 == b[2] % 4 == 0, NOT_SUPPORTED)  # int8 needs whole words.
+    a, b, c = matrices(*a, m, k, trans_a), matrices(*b, k, n, trans_b), matrices(*c, m, n, 0)
     require(c.dtype == {68: np.float32, 77: np.float32, 70: np.float64, 72: np.int32}[compute])
-    factor, beta = (np.frombuffer(ctypes.string_at(each, c.itemsize), c.dtype)[0] for each in (alpha, rest[8]))
+    alpha, beta = (np.frombuffer(ctypes.string_at(each, c.itemsize), c.dtype)[0] for each in (alpha, beta))
     require(beta == 0)
-    _enqueue(_objects[handle]["stream"], lambda: np.copyto(c, factor * (a.astype(float) @ b.astype(float)), "unsafe"))
+    _enqueue(_objects[handle]["stream"], lambda: np.copyto(c, alpha * (a.astype(float) @ b.astype(float)), "unsafe"))
+
+
+@entry(c_void_p, *[c_int] * 5, c_void_p, *_MATRIX, *_MATRIX, c_void_p, *_MATRIX, c_int, c_int)
+def cublasGemmEx(*given):
+    a, b, c = ((*given[at : at + 3], 0) for at in (7, 10, 14))
+    _gemm(*given[:7], a, b, given[13], c, 1, given[17])
+
+
+@entry(c_void_p, *[c_int] * 5, c_void_p, *_BATCH, *_BATCH, c_void_p, *_BATCH, c_int, c_int, c_int)
+def cublasGemmStridedBatchedEx(*given):
+    a, b, c = (given[at : at + 4] for at in (7, 11, 16))
+    _gemm(*given[:7], a, b, given[15], c, *given[20:22])

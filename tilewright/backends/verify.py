@@ -3,6 +3,7 @@
 import numpy as np
 
 from tilewright.ir.dtypes import Array
+from tilewright.ir.evaluate import Estimate
 from tilewright.ir.reference import agrees, expectation, sample_inputs
 from tilewright.ir.workload import Workload
 
@@ -19,11 +20,12 @@ class Verifier:
     def __init__(self, workload: Workload, device: Device) -> None:
         self.workload, self.device = workload, device
         self.inputs = sample_inputs(workload)
-        self._expected = expectation(workload, self.inputs)
+        # A device whose arithmetic rounds differently states its own error bound.
+        self._expected: Estimate = getattr(device, "expectation", expectation)(workload, self.inputs)
         self._placed: dict[tuple[str, object], tuple[Array, Buffer]] = {}
 
     def check(self, artifact: Artifact, executable: Executable | None = None) -> str | None:
-        """What is wrong with it, if anything. An `executable` runs in place of its code."""
+        """Run a kernel once, and say what is wrong with it, if anything. An `executable` runs in place of its code."""
         inputs = {name: self._input(artifact, name) for name in self.inputs}
         written = {"out": self.workload.output.nbytes, "workspace": artifact.workspace_bytes}
         outputs = {name: self._guarded(_poison(nbytes + GUARD_BYTES)) for name, nbytes in written.items()}

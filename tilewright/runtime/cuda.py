@@ -18,8 +18,10 @@ from tilewright.ir.errors import DeviceError, TargetError
 
 from .buffers import address_of
 
-_UNASKED_SHARED_BYTES = 48 << 10
+_DEFAULT_SHARED_BYTES = 48 << 10
+"""A function that needs more shared memory than this must ask for it."""
 _LOG_BYTES = 4096
+_KEPT_GRAPHS = 4
 
 
 @cache
@@ -39,6 +41,7 @@ def open_gpu() -> "Gpu":
 
 class Gpu:
     dlpack_device = (2, 0)
+    """DLPack's code for CUDA, and the GPU's number."""
 
     def __init__(self, driver: Any) -> None:
         self.driver = driver
@@ -46,26 +49,22 @@ class Gpu:
         device = self._ask("cuDeviceGet", 0)
 
         def attribute(name: str) -> int:
-            return int(
-                self._ask(
-                    "cuDeviceGetAttribute", getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device
-                )
-            )
+            code = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(self._ask("cuDeviceGetAttribute", code, device))
 
-        self.name: str = self._ask("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(errors="replace")
+        self.name = _text(self._ask("cuDeviceGetName", 256, device))
         self.capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-        self.units, self.shared_bytes = (
-            attribute("MULTIPROCESSOR_COUNT"),
-            attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        )
+        self.units = attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = self._ask("cuDevicePrimaryCtxRetain", device)
         self.stream = self.call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def call(self, name: str, *arguments: Any) -> Any:
+        """Call a function of the driver in our context, and give its result. A failure raises `DeviceError`."""
         return self.within(lambda: self._ask(name, *arguments))
 
     def within(self, action: Callable[[], Any]) -> Any:
-        """Any thread may call this, and keeps the context that it had."""
+        """Run `action` in our context. Any thread may call this, and gets its own context back afterwards."""
         self._ask("cuCtxPushCurrent", self._context)
         try:
             return action()
@@ -81,10 +80,13 @@ class Gpu:
         try:
             return GpuModule(self, self.call("cuModuleLoadDataEx", ptx + b"\0", 2, options, [log, len(log)]))
         except DeviceError as error:
-            raise DeviceError(f"{error}: {log.partition(bytes(1))[0].decode(errors='replace')}") from None
+            raise DeviceError(f"{error}: {_text(log)}") from None
 
     def release_with(self, owner: object, name: str, handle: Any) -> None:
-        """After a fault every call fails, and at exit the driver frees all by itself."""
+        """Call the driver's function `name` on `handle` once `owner` is collected.
+
+        Errors are ignored, since every call fails after a kernel has faulted. At exit the driver frees everything.
+        """
 
         def release() -> None:
             with contextlib.suppress(DeviceError):
@@ -132,7 +134,7 @@ class GpuFunction:
         self._module, gpu = module, module.gpu
         self._handle = gpu.call("cuModuleGetFunction", module.handle, name.encode())
         self._shape = blocks, 1, 1, threads, 1, 1, shared_bytes, gpu.stream
-        if shared_bytes > _UNASKED_SHARED_BYTES:
+        if shared_bytes > _DEFAULT_SHARED_BYTES:
             limit = gpu.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             gpu.call("cuFuncSetAttribute", self._handle, limit, shared_bytes)
 
@@ -142,40 +144,60 @@ class GpuFunction:
 
 
 class GraphTimer:
-    """Launching from Python takes longer than many kernels do, so the calls are recorded first, and then replayed."""
+    """Times calls on the GPU's own clock, with nothing of the host in between.
+
+    Launching from Python takes longer than many kernels do, so the calls are recorded as a graph, and then replayed.
+    Launching a graph takes time too, so the two events that bound the calls are nodes of the graph itself.
+    """
 
     def __init__(self, gpu: Gpu, run: Callable[[Sequence[int]], None], rows: ArrayLike, keep: object = None) -> None:
+        """Each call takes the next of the `rows` of addresses. `keep` is what must live as long as the timer."""
         self._gpu, self._run, self._keep = gpu, run, keep
-        self._rows, self._row = np.array(rows, np.uint64).tolist(), 0
-        self._events = [gpu.call("cuEventCreate", 0) for _ in range(2)]
-        for event in self._events:
+        self._rows: list[list[int]] = np.array(rows, np.uint64).tolist()
+        self._next_row = 0
+        self._start, self._end = (gpu.call("cuEventCreate", 0) for _ in range(2))
+        for event in (self._start, self._end):
             gpu.release_with(self, "cuEventDestroy", event)
-        self._recordings: dict[tuple[int, int], _Recording] = {}
+        self._graphs: dict[tuple[int, int], _Graph] = {}
+        """The latest recordings, by their first row and their number of calls."""
 
     def __call__(self, calls: int) -> float:
-        gpu, (start, end), wanted = self._gpu, self._events, (self._row, calls)
-        if wanted not in self._recordings:
-            self._recordings = dict(list(self._recordings.items())[-3:])
-            rows = [self._rows[(self._row + call) % len(self._rows)] for call in range(calls)]
-            self._recordings[wanted] = _Recording(gpu, self._run, rows)
-        self._row = (self._row + calls) % len(self._rows)
-        gpu.call("cuEventRecord", start, gpu.stream)
-        gpu.call("cuGraphLaunch", self._recordings[wanted].handle, gpu.stream)
-        gpu.call("cuEventRecord", end, gpu.stream)
-        gpu.call("cuEventSynchronize", end)
-        return float(gpu.call("cuEventElapsedTime", start, end)) / 1e3
+        gpu, wanted = self._gpu, (self._next_row, calls)
+        if wanted not in self._graphs:
+            if len(self._graphs) == _KEPT_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[wanted] = _Graph(gpu, lambda: self._enqueue(*wanted))
+        self._next_row = (self._next_row + calls) % len(self._rows)
+        gpu.call("cuGraphLaunch", self._graphs[wanted].handle, gpu.stream)
+        gpu.wait()
+        milliseconds = gpu.call("cuEventElapsedTime", self._start, self._end)
+        return float(milliseconds) / 1e3
+
+    def _enqueue(self, first_row: int, calls: int) -> None:
+        gpu = self._gpu
+        # Without this flag a recorded event only orders the graph's nodes, and takes no time stamp.
+        as_node = int(gpu.driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
+        gpu.call("cuEventRecordWithFlags", self._start, gpu.stream, as_node)
+        for row in range(first_row, first_row + calls):
+            self._run(self._rows[row % len(self._rows)])
+        gpu.call("cuEventRecordWithFlags", self._end, gpu.stream, as_node)
 
 
-class _Recording:
-    def __init__(self, gpu: Gpu, run: Callable[[Sequence[int]], None], rows: Sequence[Sequence[int]]) -> None:
+class _Graph:
+    """A recording of all that `enqueue` puts on the stream, ready to be launched."""
+
+    def __init__(self, gpu: Gpu, enqueue: Callable[[], None]) -> None:
         # In the stricter modes, a buffer that the garbage collector frees meanwhile would spoil the recording.
         gpu.call("cuStreamBeginCapture", gpu.stream, gpu.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
-            for row in rows:
-                run(row)
+            enqueue()
         finally:
             graph = gpu.call("cuStreamEndCapture", gpu.stream)
         self.handle = gpu.call("cuGraphInstantiate", graph, 0)
         gpu.release_with(self, "cuGraphExecDestroy", self.handle)
         gpu.call("cuGraphDestroy", graph)
         gpu.call("cuGraphUpload", self.handle, gpu.stream)
+
+
+def _text(c_string: bytes | bytearray) -> str:
+    return c_string.partition(b"\0")[0].decode(errors="replace")

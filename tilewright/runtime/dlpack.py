@@ -1,64 +1,50 @@
-"""Arrays that stay on a device, passed to and from other libraries by DLPack."""
+"""Arrays that stay on a GPU, passed to and from other libraries by DLPack. NVIDIA's `cuda.core` speaks the protocol."""
 
-import ctypes
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tilewright.ir.dtypes import BF16, DType
-from tilewright.ir.errors import OperandError
+from tilewright.ir.errors import OperandError, TargetError
 from tilewright.ir.operand import Operand
 from tilewright.targets.gpus import ALIGNMENT
 
-_HOST = 1
-_CODES = {"int": 0, "uint": 1, "float": 2, "half": 2, "bool": 6}
-_BFLOAT = 4
-_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-class _Tensor(ctypes.Structure):
-    """`DLTensor`, with which a capsule's `DLManagedTensor` begins."""
-
-    _fields_ = (
-        *(("data", ctypes.c_uint64), ("device_type", ctypes.c_int32), ("device_id", ctypes.c_int32)),
-        *(("ndim", ctypes.c_int32), ("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16)),
-        *(("shape", ctypes.POINTER(ctypes.c_int64)), ("strides", ctypes.POINTER(ctypes.c_int64))),
-        ("byte_offset", ctypes.c_uint64),
-    )
+_HOST_MEMORY = (1, 3)
+"""DLPack's device types for ordinary memory and for memory that CUDA has pinned. NumPy reads both."""
 
 
 @dataclass(frozen=True)
 class Borrowed:
+    """Another library's array, which stays alive for as long as its view does."""
+
     address: int
-    capsule: object
-    """It is never marked as consumed, so it hands the array back when it is collected."""
+    view: object
 
 
 def is_on_device(array: Any) -> bool:
-    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] != _HOST
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] not in _HOST_MEMORY
 
 
 def borrow(array: Any, operand: Operand, device: tuple[int, int], stream: int) -> Borrowed:
-    """The owner orders its pending writes before whatever `stream` runs next."""
-    if (found := tuple(map(int, array.__dlpack_device__()))) != device:
+    """Check an array against its operand. Its owner orders its pending writes before whatever `stream` runs next."""
+    found = tuple(map(int, array.__dlpack_device__()))
+    if found != device:
         raise OperandError(f"{operand.name} lies on the DLPack device {found}, and the kernel runs on {device}")
     try:
-        capsule = array.__dlpack__(stream=stream)
+        view = _cuda_core().utils.StridedMemoryView.from_dlpack(array, stream)
+        dtype = view.dtype
     except (BufferError, RuntimeError, TypeError) as error:
         raise OperandError(f"{operand.name} cannot be passed by DLPack: {error}") from None
-    tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
-    shape, address = tuple(tensor.shape[: tensor.ndim]), tensor.data + tensor.byte_offset
-    if (tensor.code, tensor.bits, tensor.lanes) != (_code(operand.dtype), operand.dtype.bits, 1):
-        raise OperandError(f"{operand.name} must have dtype {operand.dtype.numpy}")
-    if shape != operand.shape:
-        raise OperandError(f"{operand.name} must have shape {operand.shape}, not {shape}")
-    strides = zip(shape, tensor.strides[: tensor.ndim] if tensor.strides else (), operand.strides, strict=False)
-    if address % ALIGNMENT or any(size > 1 and given != dense for size, given, dense in strides):
+    if dtype != operand.dtype.numpy:
+        raise OperandError(f"{operand.name} must have dtype {operand.dtype.numpy}, not {dtype}")
+    if view.shape != operand.shape:
+        raise OperandError(f"{operand.name} must have shape {operand.shape}, not {view.shape}")
+    # A dense array may come without strides, and the stride of an axis of size 1 means nothing.
+    axes = zip(operand.shape, view.strides or operand.strides, operand.strides, strict=True)
+    is_dense = all(size == 1 or stride == dense_stride for size, stride, dense_stride in axes)
+    if not is_dense or view.ptr % ALIGNMENT:
         raise OperandError(f"{operand.name} must be row-major and aligned to {ALIGNMENT} bytes; pass a copy of it")
-    return Borrowed(address, capsule)
+    return Borrowed(view.ptr, view)
 
 
 class DeviceArray:
@@ -76,26 +62,18 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._device
 
-    def __dlpack__(
-        self, *, stream: object = None, max_version: object = None, dl_device: Any = None, copy: Any = None
-    ) -> Any:
-        """NumPy writes the capsule, and sees to its lifetime, for an array that it never reads."""
-        if copy or (dl_device is not None and tuple(dl_device) != self._device):
-            raise BufferError("it is only passed where it lies; use np.asarray for a copy on the host")
-        capsule = np.asarray(_Disguise(self._buffer, self._operand)).__dlpack__()
-        tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
-        (tensor.device_type, tensor.device_id), tensor.code = self._device, _code(self._operand.dtype)
-        return capsule
+    def __dlpack__(self, **options: Any) -> Any:
+        core = _cuda_core()
+        memory = core.Buffer.from_handle(self._buffer.address, self._operand.nbytes, owner=self._buffer)
+        return core.utils.StridedMemoryView.from_buffer(memory, self.shape, dtype=self.dtype).__dlpack__(**options)
 
     def __repr__(self) -> str:
         return f"<tilewright device array {self._operand.dtype}{list(self.shape)}>"
 
 
-class _Disguise:
-    def __init__(self, buffer: Any, operand: Operand) -> None:
-        self.buffer, layout = buffer, {"shape": operand.shape, "typestr": f"u{operand.dtype.size}"}
-        self.__array_interface__ = {"version": 3, "data": (buffer.address, False), **layout}
-
-
-def _code(dtype: DType) -> int:
-    return _BFLOAT if dtype == BF16 else _CODES[dtype.kind]
+def _cuda_core() -> Any:
+    try:
+        import cuda.core.utils
+    except ImportError as error:
+        raise TargetError(f"arrays on a GPU need cuda-core ({error}); run `pip install 'tilewright[cuda]'`") from None
+    return cuda.core

@@ -1,6 +1,9 @@
 """From LLVM IR to PTX, which the driver assembles for the GPU at hand."""
 
-from collections.abc import Sequence
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib import util
 from pathlib import Path
@@ -45,12 +48,18 @@ def _machine(target: GpuTarget) -> Any:
 
 
 def _link_mathematics(module: Any, context: Any) -> None:
-    """Functions of the C library, such as `sinf`, are NVIDIA's `__nv_sinf` here."""
+    """Link in the functions of the C library that the module calls. NVIDIA's `sinf` is named `__nv_sinf`."""
     missing = [each for each in module.functions if each.is_declaration and not each.name.startswith("llvm.")]
     if not missing:
         return
     kernels = {each.name for each in module.functions if not each.is_declaration}
-    library = llvm.parse_bitcode(_libdevice(missing[0].name).read_bytes(), context)
+    libdevice = find_libdevice()
+    if not libdevice:
+        raise Error(
+            f"{missing[0].name} on a GPU needs NVIDIA's libdevice; "
+            "set CUDA_HOME to a CUDA toolkit, or run `pip install 'tilewright[cuda]'`"
+        )
+    library = llvm.parse_bitcode(libdevice.read_bytes(), context)
     library.triple, library.data_layout = module.triple, module.data_layout
     for each in missing:
         each.name = f"__nv_{each.name}"
@@ -60,11 +69,19 @@ def _link_mathematics(module: Any, context: Any) -> None:
             each.linkage = "internal"
 
 
-def _libdevice(function: str) -> Path:
-    package = util.find_spec("nvidia")
-    folders = [*map(Path, package.submodule_search_locations or () if package else ()), Path("/usr/local/cuda")]
-    for path in (
-        path for folder in folders for under in ("", "*/") for path in folder.glob(f"{under}nvvm/libdevice/*.bc")
-    ):
-        return path
-    raise Error(f"{function} on a GPU needs NVIDIA's libdevice; run `pip install 'tilewright[cuda]'`")
+def find_libdevice() -> Path | None:
+    """NVIDIA's library of mathematical functions, from the first CUDA toolkit that has it."""
+    found = (path for toolkit in _toolkits() for path in sorted(toolkit.glob("nvvm/libdevice/libdevice.*.bc")))
+    return next(found, None)
+
+
+def _toolkits() -> Iterator[Path]:
+    """The one that the user names comes first, then those of pip and conda, then the system's."""
+    yield from (Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name))
+    if package := util.find_spec("nvidia"):
+        for folder in map(Path, package.submodule_search_locations or ()):
+            yield from (folder, *sorted(folder.iterdir()))
+    yield Path(sys.prefix)
+    if nvcc := shutil.which("nvcc"):
+        yield Path(nvcc).resolve().parent.parent
+    yield from map(Path, ("/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda"))
