@@ -3,13 +3,19 @@ import re
 import subprocess
 from importlib import metadata
 
+import numpy as np
 import pytest
 from emulated_gpu import emulated_fault
 from helpers import cli, cli_json
+from mixed import MIXTURES, Mixed
 from workloads import FAMILIES, NESTS, loops, matmul
 
 import tilewright as tw
 from tilewright.backends.cuda import CudaBackend
+from tilewright.codegen.gpu.ptx import find_libdevice
+from tilewright.ir.contraction import Types
+from tilewright.ir.dtypes import DTYPES
+from tilewright.ir.evaluate import Estimate
 from tilewright.ir.spec import parse_spec
 from tilewright.schedules.gpu.product import exceeded
 from tilewright.targets.lookup import resolve_target
@@ -69,6 +75,24 @@ def test_every_kind_of_nest_agrees_with_the_reference():
 )
 def test_the_tensor_cores_take_every_type(spec, wanted):
     check(parse_spec(spec), random.Random(0), instruction="mma", **wanted)
+
+
+@pytest.mark.parametrize("names", MIXTURES)
+def test_each_of_a_products_four_types_is_honoured(names):
+    types = Types(*map(DTYPES.get, names.split()))
+
+    def bound(workload, inputs):
+        a, b, residual = (each.astype(float) for each in inputs.values())
+        exact, magnitudes = a @ b + residual, np.abs(a) @ np.abs(b) + np.abs(residual)
+        if not types.sum.is_real:
+            return Estimate(exact.astype(np.int64).astype(types.result.numpy))
+        return Estimate(exact, 16 * types.sum.epsilon * magnitudes + types.result.epsilon * np.abs(exact))
+
+    workload = Mixed(13, 24, 130, types=types)
+    space = BACKEND.space(workload, HOPPER, 1)
+    for split in (1, 2):
+        schedule = space.read(space.default.knobs() | {"split_k": split})
+        assert emulated_fault(workload, schedule, HOPPER, bound=bound) is None
 
 
 def test_f32_only_goes_to_the_tensor_cores_when_fast_allows_it():
@@ -132,6 +156,35 @@ def test_the_space_only_offers_what_fits_the_gpu(spec):
         assert not exceeded(space.plan(schedule).main, target)
     with pytest.raises(tw.Error, match="too many"):
         space.read(space.default.knobs() | {"block_k": 256, "block_m": 512, "stages": 6})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "formula", "wide_loads"),
+    [
+        ("int64", "shl(x[i],int64(n[i]))", 2),
+        ("int64", "shr(x[i],int64(n[i]))", 2),
+        ("uint64", "shr(x[i],n[i])", 2),
+        ("uint32", "where(n[i]<32,shl(x[i],uint32(n[i])),0)", 1),
+        ("uint16", "where(n[i]>15,0,shr(x[i],uint16(n[i])))", 1),
+    ],
+)
+def test_a_shift_reads_all_64_bits_of_its_count(dtype, formula, wide_loads):
+    """PTX shifts by a count of 32 bits. Loading no more than those would make a shift by 2**32 one by 0."""
+    workload = parse_spec(f"loops:1:n=uint64[1]:x={dtype}[1]:out={formula}")
+    ptx = BACKEND.compile(workload, BACKEND.space(workload, HOPPER, 1).default, HOPPER).code.decode()
+    assert len(re.findall(r"ld\.global\S*64\s", ptx)) == wide_loads
+
+
+def test_libdevice_is_taken_from_cuda_home_first(tmp_path, monkeypatch, library):
+    library("nvidia")
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    installed, own = find_libdevice(), tmp_path / "nvvm/libdevice/libdevice.10.bc"
+    assert installed.is_file()
+    own.parent.mkdir(parents=True)
+    own.symlink_to(installed)
+    monkeypatch.delenv("CUDA_PATH")
+    assert find_libdevice() == own
 
 
 def test_ptx_and_predictions_need_no_gpu(assemble, tmp_path):

@@ -1,40 +1,15 @@
 """Contractions whose operands, sums and results differ in type."""
 
 import random
-from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 from helpers import RUNNABLE, with_tiny_caches
+from mixed import MIXTURES, Mixed
 
 from tilewright.backends.cpu import CpuBackend, CpuDevice
-from tilewright.ir.contraction import SUM, Types
+from tilewright.ir.contraction import Types
 from tilewright.ir.dtypes import DTYPES
-from tilewright.ir.epilogue import extra
-from tilewright.ir.expr import cast, symbol
-from tilewright.ir.matmul import Matmul
-from tilewright.ir.operand import Role
-
-
-@dataclass(frozen=True, kw_only=True)
-class Mixed(Matmul):
-    """`result(sum + residual)`, where the residual has the result's type."""
-
-    types: Types
-
-    @property
-    def inputs(self):
-        a, b, residual = super().inputs
-        return replace(a, dtype=self.types.a), replace(b, dtype=self.types.b), residual
-
-    @property
-    def output(self):
-        return replace(super().output, dtype=self.types.result)
-
-    @property
-    def epilogue(self):
-        total, result = self.types.sum, self.types.result
-        return cast(symbol(SUM, total) + cast(extra(Role.RESIDUAL, result), total), result)
 
 
 def run(workload, schedule, target, arrays):
@@ -47,18 +22,7 @@ def run(workload, schedule, target, arrays):
     return out.read().view(workload.output.dtype.numpy).reshape(workload.output.shape)
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        "uint8 int8 int32 int32",
-        "uint8 int8 int32 int8",
-        "int8 uint8 int32 int64",
-        "f32 bf16 f32 f32",
-        "bf16 bf16 f32 bf16",
-        "f32 f32 f64 f32",
-        "f16 f32 f32 f64",
-    ],
-)
+@pytest.mark.parametrize("names", MIXTURES)
 def test_each_of_the_four_types_is_honoured(names):
     """The values are whole numbers, so the sums are exact and the result is rounded once."""
     types, rng, values = Types(*map(DTYPES.get, names.split())), random.Random(names), np.random.default_rng(0)

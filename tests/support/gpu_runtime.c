@@ -3,6 +3,7 @@
  * The order is fixed and unkind: each warp runs as far as it can before the next one starts, and a copy spoils its
  * destination at once but arrives only when it is waited for. So a missing barrier or wait gives a wrong result.
  */
+#include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -137,6 +138,18 @@ static double f16(uint32_t bits) {
     return (bits & 0x7C00) == 0x7C00 ? as_float(size | 0x7F800000) : as_float(size) * 0x1p112;
 }
 
+/* Adds products to a sum as sm_80's tensor cores are reported to: all are cut to 25 bits below the top of the largest,
+ * and their total is cut to an f32. */
+static float add_truncating(float sum, const double *products, int count) {
+    double largest = fabs(sum), total = sum;
+    for (int i = 0; i < count; i++) largest = fmax(largest, fabs(products[i])), total += products[i];
+    if (!isfinite(total) || !largest) return total;
+    double unit = ldexp(1, ilogb(largest) - 24);
+    total = trunc(sum / unit) * unit;
+    for (int i = 0; i < count; i++) total += trunc(products[i] / unit) * unit;
+    return fabs((float)total) > fabs(total) ? nextafterf(total, 0) : (float)total;
+}
+
 /* A lane is given four registers of A, two of B and four of C. A register holds `packed` elements along k. */
 static void multiply(Thread *warp, int packed, double (*decode)(uint32_t)) {
     double a[16][32], b[32][8];
@@ -149,11 +162,16 @@ static void multiply(Thread *warp, int packed, double (*decode)(uint32_t)) {
             }
     for (int lane = 0; lane < WARP; lane++)
         for (int reg = 0; reg < 4; reg++) {
-            double sum = 0;
-            for (int k = 0; k < 8 * packed; k++) sum += a[lane / 4 + reg / 2 * 8][k] * b[k][lane % 4 * 2 + reg % 2];
+            double products[32], exact = 0;
+            for (int k = 0; k < 8 * packed; k++)
+                exact += products[k] = a[lane / 4 + reg / 2 * 8][k] * b[k][lane % 4 * 2 + reg % 2];
             uint32_t before = warp[lane].given[6 + reg];
-            if (decode == s8) ((uint32_t *)warp[lane].result)[reg] = before + (int32_t)sum;
-            else ((float *)warp[lane].result)[reg] = as_float(before) + sum;
+            if (decode == s8) {
+                ((uint32_t *)warp[lane].result)[reg] = before + (int32_t)exact;
+            } else {
+                float halfway = add_truncating(as_float(before), products, 4 * packed);
+                ((float *)warp[lane].result)[reg] = add_truncating(halfway, products + 4 * packed, 4 * packed);
+            }
         }
 }
 #define MMA(name, packed, decode) \

@@ -1,5 +1,6 @@
 """The checks that every backend must pass: `python -m tilewright.backends.conformance TARGET`."""
 
+import itertools
 import json
 import pickle
 import random
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilewright.ir.dtypes import F32, OPERATOR_DTYPES
 from tilewright.ir.errors import Error, UnsupportedError
 from tilewright.ir.spec import parse_spec
 from tilewright.ir.workload import Workload
@@ -22,17 +24,27 @@ from .verify import Verifier
 
 __all__ = ["SPECS", "ConformanceError", "check"]
 
+# Each element type but the default one gets one of these products, in turn.
+_TYPED_PRODUCTS = ("matmul:9x17x33:{}", "matmul:48x64x96:{}", "matmul:33x35x70:{}:const", "matmul:48x40x160:{}:tb")
+_OTHER_TYPES = [name for name, dtype in OPERATOR_DTYPES.items() if dtype != F32]
+
 SPECS = (
-    *("matmul:64x64x64", "matmul:1x1x1", "matmul:37x53x71:bias:relu", "matmul:20x36x300:batch=3:ta:tb"),
-    *("matmul:40x72x96:const:bias:residual:gelu", "matmul:9x17x33:f64", "matmul:48x40x72:fast"),
-    *("matmul:48x64x96:bf16", "matmul:33x35x70:f16:const", "matmul:48x40x160:int8:tb"),
-    *(
-        "conv2d:2x8x9x7:filters=12:kernel=3:pad=1:nhwc:const:bias",
-        "conv2d:1x6x8x9:filters=4:kernel=3:stride=2:groups=2",
-    ),
-    *("conv2d:1x8x7x7:filters=8:groups=8:kernel=3:pad=1:nhwc", "softmax:7x300", "layernorm:5x77"),
-    *("attention:1x2x20x16:causal", "loops:9x5:x=f32[5,9]:y=f32[5]:out=tanh(x[j,i])+sin(y[j])"),
-    *("loops:6:x=f64[6,500]:out=sum(x[i,r],r=500)", "loops:4x9:x=int8[5,9]:at=int64[4]:out=x[at[i],j]"),
+    "matmul:64x64x64",
+    "matmul:1x1x1",
+    "matmul:37x53x71:bias:relu",
+    "matmul:20x36x300:batch=3:ta:tb",
+    "matmul:40x72x96:const:bias:residual:gelu",
+    "matmul:48x40x72:fast",
+    *(product.format(name) for product, name in zip(itertools.cycle(_TYPED_PRODUCTS), _OTHER_TYPES)),
+    "conv2d:2x8x9x7:filters=12:kernel=3:pad=1:nhwc:const:bias",
+    "conv2d:1x6x8x9:filters=4:kernel=3:stride=2:groups=2",
+    "conv2d:1x8x7x7:filters=8:groups=8:kernel=3:pad=1:nhwc",
+    "softmax:7x300",
+    "layernorm:5x77",
+    "attention:1x2x20x16:causal",
+    "loops:9x5:x=f32[5,9]:y=f32[5]:out=tanh(x[j,i])+sin(y[j])",
+    "loops:6:x=f64[6,500]:out=sum(x[i,r],r=500)",
+    "loops:4x9:x=int8[5,9]:at=int64[4]:out=x[at[i],j]",
 )
 
 
@@ -69,14 +81,15 @@ def check(target: Target | str, specs: Sequence[str] = SPECS, *, samples: int = 
 
 
 def _schedule_fault(space: Space, schedule: Knobs, artifact: Artifact) -> str | None:
-    holds = {
-        "it does not come back from JSON": space.read(json.loads(json.dumps(schedule.knobs()))) == schedule,
-        "it does not come back from its point in the unit cube": space.decode(space.encode(schedule)) == schedule,
-        "it cannot be sent to a worker": pickle.loads(pickle.dumps((schedule, artifact))) == (schedule, artifact),
-        "its plan and its artifact differ on the workspace": space.plan(schedule).workspace_bytes
-        == artifact.workspace_bytes,
-    }
-    return next((fault for fault, is_sound in holds.items() if not is_sound), None)
+    if space.read(json.loads(json.dumps(schedule.knobs()))) != schedule:
+        return "it does not come back from JSON"
+    if space.decode(space.encode(schedule)) != schedule:
+        return "it does not come back from its point in the unit cube"
+    if pickle.loads(pickle.dumps((schedule, artifact))) != (schedule, artifact):
+        return "it cannot be sent to a worker"
+    if space.plan(schedule).workspace_bytes != artifact.workspace_bytes:
+        return "its plan and its artifact differ on the workspace"
+    return None
 
 
 def _check_device(device: Device, workload: Workload, artifact: Artifact) -> None:

@@ -35,7 +35,7 @@ def run_product(thread: Thread, step: ProductStep) -> None:
 
     for early in range(ahead):
         fetch(early)
-    sums = [fn.zeros(element_type(step.contraction.out.dtype), multiplier.run)] * len(multiplier.places)
+    sums = [fn.zeros(element_type(step.contraction.types.sum), multiplier.run)] * len(multiplier.places)
     for trip in fn.loop(thread.index(0), step.trips, carry=sums):
         thread.wait(ahead - 1)
         thread.barrier()  # Everyone's copies for this trip have arrived, and everyone has left the last trip's tiles.
@@ -49,7 +49,7 @@ def run_product(thread: Thread, step: ProductStep) -> None:
 
 
 def _block_position(thread: Thread, step: ProductStep) -> tuple[Value, Value, Value, Value]:
-    """Its part of k, its batch, and its first row and column."""
+    """Give this block's part of k, its batch, and its first row and column."""
     rows, columns, group = step.tiles["m"], step.tiles["n"], step.schedule.group
     matrix, tile = thread.block // (rows * columns), thread.block % (rows * columns)
     top, within = tile // (group * columns) * group, tile % (group * columns)
@@ -60,10 +60,11 @@ def _block_position(thread: Thread, step: ProductStep) -> tuple[Value, Value, Va
 
 
 def _write(thread: Thread, step: ProductStep, part: Value, batch: Value, row: Value, column: Value, run: Value) -> None:
-    """In the widest vectors that the result and the epilogue's inputs all allow."""
+    """Finish and store a run of sums, in the widest vectors that the result and the epilogue's inputs all allow."""
     c, schedule, parts = step.contraction, step.schedule, step.partial_sums
     extras = {} if parts else {each.name: each for each in c.extras}
-    width = min(run.lanes, ALIGNMENT // c.out.dtype.size, *(dense_run(x, c.n) for x in (c.out, *extras.values())))
+    widest = c.types.sum.size if parts else max(each.dtype.size for each in (c.out, *c.extras))
+    width = min(run.lanes, ALIGNMENT // widest, *(dense_run(each, c.n) for each in (c.out, *extras.values())))
     is_whole = c.extent("m") % schedule.block_m == c.extent("n") % schedule.block_n == 0
 
     def read(sums: Value, place: Place, symbol: Expr) -> Value:

@@ -18,7 +18,7 @@ from .contraction import run_product
 from .loops import run_rows
 from .thread import Thread
 
-VERSION = 1
+VERSION = 2
 """Raise this whenever a stored schedule would compile to other code."""
 ANCHOR_THREADS = 256
 

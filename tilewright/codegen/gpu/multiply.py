@@ -45,7 +45,7 @@ class Fma:
 
     def _steps(self, tile: Tile, side: int) -> Iterator[list[Value]]:
         """For each k, this thread's runs. A tile that is dense along k gives several steps in one read."""
-        feed, own, wide = tile.feed, tile.moved(self.origin[side], 0), self._step.contraction.out.dtype
+        feed, own, wide = tile.feed, tile.moved(self.origin[side], 0), self._step.contraction.types.sum
         together = min(4, ALIGNMENT // feed.size) if feed.layout == "k" else 1
         for k in range(0, feed.depth, together):
             read = (self._thread.read(own.moved(x, k).start, together * self._runs[side]) for x in self._starts[side])
