@@ -32,7 +32,7 @@ def model(target: str, db: str) -> Finding:
 
 def edge_values(target: str, db: str) -> Finding:
     """The emulator runs LLVM's IR and not the PTX, so only a GPU shows a fault in the step between them."""
-    cases = [
+    cases: list[tuple[str, Array, list[str]]] = [
         ("int64", np.array(_WHOLE_EDGES, np.int64), ["shl(x[i],x[j])", "shr(x[i],x[j])", "floordiv(x[i],x[j])"]),
         ("f32", np.array(_REAL_EDGES, np.float32), ["maximum(x[i],x[j])", "x[i]/x[j]", "int32(x[i]*x[j])"]),
     ]
