@@ -71,6 +71,7 @@ def _check_everything(
 ) -> None:
     session.begin("The machine", until=1)
     session.run("packages", SHORT_SECONDS, "machine.packages")
+    session.run("LLVM", SHORT_SECONDS, "machine.llvm")
     target = session.run("GPU", LONG_SECONDS, "machine.gpu", wanted).finding.value
     if not isinstance(target, str):
         return

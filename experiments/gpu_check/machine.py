@@ -5,6 +5,7 @@ from importlib import metadata
 
 from .report import Finding
 
+_OLDEST_LLVM = 22
 _PACKAGES = ("llvmlite", "numpy", "cuda-bindings", "cuda-core", "cuda-pathfinder", "optuna", "platformdirs", "torch")
 
 
@@ -33,6 +34,15 @@ def gpu(target: str | None) -> Finding:
     driver = f"a driver for CUDA {version // 1000}.{version % 1000 // 10}"
     summary = f"{card.name}, sm_{card.capability}, {card.units} multiprocessors, {driver}; checked as {chosen}"
     return Finding(summary, value=chosen.name)
+
+
+def llvm() -> Finding:
+    from llvmlite.binding import llvm_version_info
+
+    version = ".".join(map(str, llvm_version_info))
+    if llvm_version_info[0] < _OLDEST_LLVM:
+        return Finding(f"{version} is too old, so kernels will fail; bring the kit of `make gpu-kit`", "FAILED")
+    return Finding(version)
 
 
 def libdevice() -> Finding:

@@ -15,7 +15,7 @@ SHORTEST_SECONDS = 2.0
 
 
 class Session:
-    """This process never loads LLVM or the GPU's driver, so no crash or hang in a check can reach it."""
+    """This process never compiles or touches the GPU, so no crash or hang in a check can reach it."""
 
     def __init__(self, report: Report, seconds: float, show: Callable[[str], None] = print) -> None:
         self._report, self._seconds, self._show = report, seconds, show

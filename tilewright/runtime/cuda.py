@@ -31,6 +31,7 @@ def open_gpu() -> "Gpu":
     except ImportError:
         raise TargetError("a GPU needs the package cuda-bindings; run `pip install 'tilewright[cuda]'`") from None
     try:
+        driver.cuDriverGetVersion()  # The first call loads the driver, and raises if there is none.
         return Gpu(driver)
     except (RuntimeError, OSError, DeviceError) as error:
         cause = error if isinstance(error, DeviceError) else "NVIDIA's driver is not installed, or is too old"
