@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from .attention import Attention
@@ -21,7 +22,9 @@ from .matmul import Matmul
 from .nest import Nest, axes_for
 from .notation import parse
 from .operand import Operand
+from .routines import ROUTINES, Gemm, Routine
 from .rows import DEFAULT_EPS, LayerNorm, Softmax
+from .update import NUMBERS, SLOTS
 from .weight_format import WeightFormat
 from .workload import ACTIVATIONS, Fused, Workload
 
@@ -202,6 +205,19 @@ def _attention(sizes: str, options: _Options) -> Workload:
     )
 
 
+def _routine(kind: type[Routine], sizes: str, options: _Options) -> Workload:
+    form = "x".join(name.upper() for name in kind.sizes)
+    fields: dict[str, Any] = dict(zip(kind.sizes, _sizes(sizes, form), strict=True))
+    if kind is Gemm:
+        fields["batch"] = _size(options.value("batch", "1"), "batch")
+    numbers = {each.name: each for each in NUMBERS.values()}
+    fields["number"] = numbers[options.one_of(list(numbers)) or "f32"]
+    fields |= {flag: options.flag(flag) for flag in kind.flags}
+    leading = {slot: _size(options.value(name), name) for slot, (_, name) in kind.names.items() if options.has(name)}
+    fields["leading"] = tuple(leading.get(slot, 0) for slot in SLOTS)
+    return kind(**fields)
+
+
 def _loops(sizes: str, options: _Options) -> Workload:
     if not options.has("out") or options.is_bare("out"):
         raise SpecError("it needs a result, as in loops:8x4:x=f32[4,8]:out=x[j,i]")
@@ -239,6 +255,7 @@ _OPERATORS: dict[str, Callable[[str, _Options], Workload]] = {
     "softmax": _softmax,
     "layernorm": _layernorm,
     "attention": _attention,
+    **{name: partial(_routine, kind) for name, kind in ROUTINES.items()},
     "loops": _loops,
     "kernel": _kernel,
 }
