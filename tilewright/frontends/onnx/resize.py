@@ -1,75 +1,116 @@
 """ONNX's Resize, by nearest neighbour or linearly. Each axis is resized in turn."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
 import numpy as np
 
 from tilewright.ir.dtypes import Array
-from tilewright.ir.errors import GraphError
+from tilewright.ir.errors import GraphError, quote
+from tilewright.ir.expr import where
 from tilewright.ir.graph import Tensor
 
-from ..ops.elementwise import axes_of, checked_shape, each
-from ..ops.movement import broadcast_to, gather, insert_axes, reshape
-from .node import Call, translates
+from ..ops.elementwise import axes_of, checked_shape, convert, each, scalar
+from ..ops.resampling import along, check_side, pick
+from .node import OnnxNode, translates
 
-_MAX_SIDE = 1 << 24
+_CROP = "tf_crop_and_resize"
+
+_ROUNDINGS: Mapping[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
+    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@dataclass(frozen=True)
+class _Side:
+    """How one axis changes."""
+
+    old: int
+    new: int
+    scale: tuple[int, int]
+    """The scale as a numerator and a denominator, since rounding it would move places across pixel boundaries."""
+    window: tuple[float, float]
+    """Where a crop starts and ends, as shares of the old size."""
+
+    def places(self, transformation: str) -> Array:
+        """Where in the input each result lies. Only the last division rounds, so a whole or half place is exact."""
+        index, (up, down) = np.arange(self.new, dtype=np.float64), self.scale
+        match transformation:
+            case "pytorch_half_pixel" | "align_corners" if self.new == 1:
+                return np.zeros(1)
+            case "half_pixel" | "pytorch_half_pixel":
+                return ((2 * index + 1) * down - up) / (2 * up)
+            case "half_pixel_symmetric":
+                return ((2 * index + 1 - self.new) * down + (self.old - 1) * up) / (2 * up)
+            case "tf_half_pixel_for_nn":
+                return (2 * index + 1) * down / (2 * up)
+            case "asymmetric":
+                return index * down / up
+            case "align_corners":
+                if abs(self.old * up / down - self.new) > 1e-3:
+                    raise GraphError(
+                        "aligning corners with a scale that gives no whole size is read in two ways; give sizes"
+                    )
+                return index * (self.old - 1) / (self.new - 1)
+            case "tf_crop_and_resize":
+                start, end = (share * (self.old - 1) for share in self.window)
+                if self.new == 1:
+                    return np.array([(start + end) / 2])
+                return (index * (end - start) + start * (self.new - 1)) / (self.new - 1)
+        raise GraphError(f"the coordinate transformation {quote(transformation)} is not supported")
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self.scale[0] == self.scale[1] and self.window == (0, 1)
 
 
 @translates("Resize")
-def _resize(call: Call) -> Tensor:
+def _resize(call: OnnxNode) -> Tensor:
     x, mode = call[0], call.get("mode", "nearest")
+    transformation = call.get("coordinate_transformation_mode", "half_pixel")
     is_plain = not call.get("antialias", 0) and call.get("keep_aspect_ratio_policy", "stretch") == "stretch"
     if mode not in ("nearest", "linear") or not is_plain or (mode == "linear" and not x.dtype.is_real):
         raise GraphError("only the modes nearest and linear are supported, with no antialiasing and no aspect policy")
+    if (rounding := call.get("nearest_mode", "round_prefer_floor")) not in _ROUNDINGS:
+        raise GraphError(f"the nearest mode {quote(rounding)} is not supported")
+
+    sides = {axis: side for axis, side in _sides(call, transformation == _CROP).items() if not side.is_unchanged}
+    places = {axis: side.places(transformation) for axis, side in sides.items()}
+    y = convert(x, x.dtype.wide) if mode == "linear" else x
+    for axis, side in sides.items():
+        inside = np.clip(places[axis], 0, side.old - 1)
+        y = pick(y, axis, _ROUNDINGS[rounding](inside)) if mode == "nearest" else _interpolate(y, axis, inside)
+    y = convert(y, x.dtype)
+
+    for axis, side in sides.items():
+        is_outside = (places[axis] < 0) | (places[axis] > side.old - 1)
+        if transformation == _CROP and is_outside.any():
+            fill = scalar(call.get("extrapolation_value", 0.0), x.dtype)
+            y = each(where, along(y, axis, is_outside), fill, y, dtype=x.dtype)
+    return y
+
+
+def _sides(call: OnnxNode, crops: bool) -> dict[int, _Side]:
+    x, scales = call[0], call.optional(2)
     axes = axes_of(call.get("axes", None) or range(x.rank), x.rank)
-    by_scale = (scales := call.optional(2)) and scales.node.size
-    for axis, given in zip(axes, call.value(2 if by_scale else 3).tolist(), strict=True):
+    has_scales = scales is not None and scales.node.size > 0
+    targets = call.value(2 if has_scales else 3).tolist()
+    starts, ends = call.value(1).reshape(2, -1).tolist() if crops else ([0] * len(axes), [1] * len(axes))
+    sides = {}
+    for axis, target, start, end in zip(axes, targets, starts, ends, strict=True):
         old = x.shape[axis]
-        (new,), scale = (
-            checked_shape([int(np.float32(old) * np.float32(given)) if by_scale else given]),
-            given if by_scale else given / old,
-        )
-        if new > _MAX_SIDE:
-            raise GraphError(f"a side of over {_MAX_SIDE:,} is not supported")
-        places = np.clip(_places(call.get("coordinate_transformation_mode", "half_pixel"), old, new, scale), 0, old - 1)
-        if mode == "nearest":
-            x = _pick(x, axis, _rounded(call.get("nearest_mode", "round_prefer_floor"), places))
-        elif not np.array_equal(places, np.arange(old)):
-            share = Tensor.constant((places % 1).astype(x.dtype.wide.numpy).reshape(-1, *[1] * (x.rank - axis - 1)))
-            x = each(
-                lambda a, b, t: a * (1 - t) + b * t,
-                _pick(x, axis, np.floor(places)),
-                _pick(x, axis, np.ceil(places)),
-                share,
-            )
-    return x
+        # ONNX's shape inference and ONNX Runtime both multiply in f32.
+        (new,) = checked_shape([int(np.float32(old) * np.float32(target)) if has_scales else target])
+        check_side(new)
+        scale = target.as_integer_ratio() if has_scales else (new, old)
+        sides[axis] = _Side(old, new, scale, (start, end))
+    return sides
 
 
-def _places(mode: str, old: int, new: int, scale: float) -> Array:
-    """Where in the input each result lies."""
-    index = np.arange(new, dtype=np.float64)
-    centred = (index + 0.5) / scale - 0.5
-    ways = {
-        "half_pixel": centred,
-        "half_pixel_symmetric": centred + old / 2 * (1 - new / (old * scale)),
-        "pytorch_half_pixel": centred * (new > 1),
-        "asymmetric": index / scale,
-        "align_corners": index * (old - 1) / max(1, new - 1),
-    }
-    if mode == "align_corners" and abs(old * scale - new) > 1e-3:
-        raise GraphError("aligning corners with a scale that gives no whole size is read in two ways; give sizes")
-    if mode not in ways:
-        raise GraphError(f"the coordinate transformation {mode[:40]!r} is not supported")
-    return ways[mode]
-
-
-def _rounded(mode: str, places: Array) -> Array:
-    ways = {"floor": np.floor(places), "ceil": np.ceil(places), "round_prefer_ceil": np.floor(places + 0.5)}
-    return np.asarray(ways.get(mode, np.ceil(places - 0.5)))
-
-
-def _pick(x: Tensor, axis: int, places: Array) -> Tensor:
-    """Repeating each element is a broadcast, which fuses better than a gather."""
-    times = len(places) // x.shape[axis]
-    if not np.array_equal(places, np.arange(x.shape[axis]).repeat(times)):
-        return gather(x, Tensor.constant(places.astype(np.int64)), axis)
-    repeated = broadcast_to(insert_axes(x, [axis + 1]), (*x.shape[: axis + 1], times, *x.shape[axis + 1 :]))
-    return reshape(repeated, (*x.shape[:axis], len(places), *x.shape[axis + 1 :]))
+def _interpolate(x: Tensor, axis: int, places: Array) -> Tensor:
+    lower, upper = pick(x, axis, np.floor(places)), pick(x, axis, np.ceil(places))
+    upper_share = along(x, axis, (places % 1).astype(x.dtype.numpy))
+    return each(lambda a, b, share: a * (1 - share) + b * share, lower, upper, upper_share)
