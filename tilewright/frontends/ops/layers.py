@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.conv2d import Conv2d
-from tilewright.ir.dtypes import OPERATOR_DTYPES, DType
+from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, apply, cast, reduce, where, widened
 from tilewright.ir.formula import at, fresh, loops
@@ -33,7 +33,7 @@ class Window:
             raise GraphError(f"{self} does not fit an input of shape {x.shape}")
 
     def sizes(self, x: Tensor, rounds_up: bool = False) -> list[int]:
-        """Of the result. A last window that would begin in the padding is never made by rounding up."""
+        """The result's spatial sizes. Rounding up never adds a last window that would begin in the padding."""
         self.check(x)
         sizes = []
         for size, taps, step, gap, before, after in zip(x.shape[2:], *vars(self).values(), strict=True):
@@ -45,12 +45,13 @@ class Window:
         return sizes
 
     def reach(self, places: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
+        """The input's indices that these taps of the window read, for the result at these places."""
         sides = zip(places, taps, self.stride, self.dilation, self.before, strict=True)
         return [place * step + tap * gap - before for place, tap, step, gap, before in sides]
 
 
 def can_convolve(dtype: DType) -> bool:
-    return dtype.name in OPERATOR_DTYPES
+    return dtype.is_operator_type
 
 
 def convolve(x: Tensor, w: Tensor, window: Window, groups: int, wide: bool = False) -> Tensor:
@@ -70,6 +71,7 @@ def convolve(x: Tensor, w: Tensor, window: Window, groups: int, wide: bool = Fal
         return full(shape, 0, dtype)
 
     def pair(sizes: Sequence[int], missing: int = 1) -> tuple[int, int]:
+        """A convolution along one axis is one over an image with a single row."""
         return (missing, *sizes)[-2], sizes[-1]
 
     pads = (*pair(window.before, 0), *pair(window.after, 0))
@@ -110,12 +112,13 @@ def average_pool(x: Tensor, window: Window, rounds_up: bool, counts_padding: boo
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:
+    """Halves are rounded only once, at the end. Their own type could not hold the sum of a long row."""
     axis = axis_of(axis, x.rank)
-    if math.prod(x.shape[axis + 1 :]) == 1 and x.node.size and x.dtype.kind != "half":
+    is_along_rows = math.prod(x.shape[axis + 1 :]) == 1
+    if is_along_rows and x.node.size and x.dtype.kind != "half":
         workload = Softmax(x.node.size // x.shape[axis], x.shape[axis], dtype=x.dtype)
         return convert(Tensor(Node.of(workload, x.node), x.shape), x.dtype)
-    # Halves are rounded after each step, as in ONNX's definition of it.
-    powers = each(lambda v: apply("exp", v), convert(_below_the_top(x, axis), x.dtype))
+    powers = each(lambda v: apply("exp", v), _below_the_top(x, axis))
     return each(lambda v, total: v / total, powers, fold("sum", powers, [axis], keepdims=True), dtype=x.dtype)
 
 
@@ -125,12 +128,14 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def log_sum_below_top(shifted: Tensor, axes: Sequence[int]) -> Tensor:
-    """log(sum(exp(shifted))), where the largest is 0. Its 1 is kept out of the sum, which would drown small terms."""
+    """log(sum(exp(shifted))), for values whose largest is 0.
+
+    The largest value adds 1 to the sum, which would drown small terms, so it is counted apart from the rest.
+    """
     wide = shifted.dtype.wide
-    tops = fold("sum", each(lambda v: apply("eq", v, 0), shifted, dtype=wide), axes, keepdims=True)
-    rest = fold(
-        "sum", each(lambda v: where(apply("eq", v, 0), 0, apply("exp", v)), shifted, dtype=wide), axes, keepdims=True
-    )
+    is_top = each(lambda v: apply("eq", v, 0), shifted, dtype=wide)
+    smaller_powers = each(lambda v: where(apply("eq", v, 0), 0, apply("exp", v)), shifted, dtype=wide)
+    tops, rest = (fold("sum", terms, axes, keepdims=True) for terms in (is_top, smaller_powers))
     return each(lambda count, total: apply("log1p", count - 1 + total), tops, rest)
 
 
@@ -152,19 +157,26 @@ def per_channel(values: Tensor, x: Tensor) -> Tensor:
 def batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, middle: Tensor, variance: Tensor, eps: float) -> Tensor:
     gamma, beta, middle, variance = (per_channel(convert(v, x.dtype.wide), x) for v in (gamma, beta, middle, variance))
     scale = each(lambda g, v: g / apply("sqrt", v + eps), gamma, variance)
-    return each(lambda v, s, t: v * s + t, x, scale, each(lambda b, m, s: b - m * s, beta, middle, scale))
+    shift = each(lambda b, m, s: b - m * s, beta, middle, scale)
+    return _scale_and_shift(x, scale, shift, x.dtype)
+
+
+def _scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor, dtype: DType) -> Tensor:
+    return each(lambda v, s, t: v * s + t, x, scale, shift, dtype=dtype)
 
 
 def group_norm(x: Tensor, groups: int, scale: Tensor, bias: Tensor, eps: float) -> Tensor:
     """The scale and the bias have a value for each channel, or for each group."""
-    rows, wide = reshape(x, (x.shape[0], groups, -1)), x.dtype.wide
+    wide = x.dtype.wide
+    rows = reshape(convert(x, wide), (x.shape[0], groups, -1))
     plain = layer_norm(rows, 2, full(rows.shape[2:], 1, wide), full(rows.shape[2:], 0, wide), eps)
     shaped = plain if scale.shape == (groups,) else reshape(plain, x.shape)
-    return reshape(each(lambda v, s, b: v * s + b, shaped, *(per_channel(v, shaped) for v in (scale, bias))), x.shape)
+    result = _scale_and_shift(shaped, per_channel(scale, shaped), per_channel(bias, shaped), x.dtype)
+    return reshape(result, x.shape)
 
 
 def layer_norm(x: Tensor, axis: int, scale: Tensor, bias: Tensor, eps: float) -> Tensor:
-    """Over the axes from `axis` on."""
+    """Normalises over the axes from `axis` on. A scale or a bias that is not one whole row is applied afterwards."""
     row, wide = x.shape[axis_of(axis, x.rank) :], x.dtype.wide
     if not x.node.size:
         return x
@@ -172,4 +184,4 @@ def layer_norm(x: Tensor, axis: int, scale: Tensor, bias: Tensor, eps: float) ->
     own = (convert(scale, wide), convert(bias, wide)) if is_plain else (full(row, 1, wide), full(row, 0, wide))
     workload = LayerNorm(x.node.size // math.prod(row), math.prod(row), eps, dtype=x.dtype)
     result = Tensor(Node.of(workload, x.node, *(each.node for each in own)), x.shape)
-    return convert(result, x.dtype) if is_plain else each(lambda v, s, b: v * s + b, result, scale, bias)
+    return convert(result, x.dtype) if is_plain else _scale_and_shift(result, scale, bias, x.dtype)
