@@ -1,10 +1,12 @@
 """Times the front ends and the kernel language against what their users have, on one core: `frameworks.py DB`."""
 
+import copy
 import os
 import runpy
 import statistics
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +37,21 @@ def compare(name: str, ours: Callable[[], Any], **peers: Callable[[], Any]) -> N
     print(f"{name}: {statistics.median(samples['ours']) * 1e3:.3f} ms, {ratios}; differs by {error:.0e}", flush=True)
 
 
-def through_torch(module: nn.Module) -> Any:
-    return torch.compile(module.eval(), backend="tilewright", options=OPTIONS | {"fallback": False})
+def through_torch(module: nn.Module) -> dict[str, Any]:
+    """The module under `torch.compile`, once for each way in which its weights may be checked before a call."""
+    shared = copy.deepcopy(module.eval()).share_memory()
+    ways = {"checked": (module, False), "checked in shared memory": (shared, False), "frozen": (module, True)}
+    return {
+        f"weights {way}": torch.compile(each, backend="tilewright", options=OPTIONS | {"fallback": False, "frozen": on})
+        for way, (each, on) in ways.items()
+    }
 
 
 def perceptron() -> None:
     module = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(1024, 1024), nn.ReLU())))
-    layers, x = [(each.weight.numpy().T.copy(), each.bias.numpy()) for each in module[::2]], torch.randn(256, 1024)
+    # These are copies, since a live array over a weight would make Tilewright read it on every call.
+    layers = [(each.weight.numpy().T.copy(), each.bias.numpy().copy()) for each in module[::2]]
+    x = torch.randn(256, 1024)
 
     @jax.jit
     def in_jax(x: Any) -> Any:
@@ -49,17 +59,18 @@ def perceptron() -> None:
             x = jax.nn.relu(x @ w + b)
         return x
 
-    ours, on_device = through_torch(module), jax.numpy.asarray(x.numpy())
-    inductor, frozen = torch.compile(module), torch.compile(lambda x: module(x))
+    on_device, for_inductor = jax.numpy.asarray(x.numpy()), copy.deepcopy(module)
+    inductor, frozen = torch.compile(for_inductor), torch.compile(lambda x: for_inductor(x))
     with torch._inductor.config.patch(freezing=True):
         frozen(x)
-    compare(
-        "The paper's MLP",
-        lambda: ours(x),
-        Inductor=lambda: inductor(x),
-        frozen_Inductor=lambda: frozen(x),
-        XLA=lambda: in_jax(on_device).block_until_ready(),
-    )
+    for way, ours in through_torch(module).items():
+        compare(
+            f"The paper's MLP, {way}",
+            partial(ours, x),
+            Inductor=lambda: inductor(x),
+            frozen_Inductor=lambda: frozen(x),
+            XLA=lambda: in_jax(on_device).block_until_ready(),
+        )
 
 
 def networks() -> None:
@@ -68,8 +79,8 @@ def networks() -> None:
         ("BERT-base, 128 tokens", transformers.BertModel(transformers.BertConfig()), torch.randint(30000, (1, 128))),
         ("ResNet-18", transformers.ResNetModel(resnet), torch.randn(1, 3, 224, 224)),
     ):
-        ours = through_torch(module)
-        compare(name, lambda: ours(x)[0], eager=lambda: module(x)[0])  # noqa: B023
+        for way, ours in through_torch(module).items():
+            compare(f"{name}, {way}", lambda: ours(x)[0], eager=lambda: module(x)[0])  # noqa: B023
 
 
 def kernels() -> None:

@@ -1,22 +1,23 @@
-"""ATen's elementwise operators and reductions. PyTorch's own rules have already settled each result's type."""
+"""ATen's elementwise operators. PyTorch's own rules have already settled each result's type."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from tilewright.ir.dtypes import BOOL, INT64, DType
+from tilewright.ir.dtypes import BOOL, DType
 from tilewright.ir.errors import UnsupportedError
-from tilewright.ir.expr import Expr, apply, cast, constant, where
+from tilewright.ir.expr import Expr, apply, cast, constant, where, widened
 from tilewright.ir.functions import IN_NUMPY
 from tilewright.ir.graph import Tensor
+from tilewright.ir.interpreter import constant_value
 
 from ..ops import elementwise as ops
-from ..ops.elementwise import convert, each, fold
-from ..ops.movement import reshape
-from .call import TRANSLATORS, Call, dtype_of, translates
+from ..ops.elementwise import each
+from .operation import TAKE_RUN_TIME_FLOATS, Operation, convert, translates
+from .tensors import dtype_of
 
 
 def _times(y: Expr, alpha: Expr) -> Expr:
@@ -24,19 +25,19 @@ def _times(y: Expr, alpha: Expr) -> Expr:
 
 
 def _divide(x: Expr, y: Expr, rounding: str | None = None) -> Expr:
+    if rounding == "floor":
+        return ops.floor_quotient(x, y)
+    return ops.truncate(x / y) if rounding and x.dtype.is_real else ops.quotient(x, y)
+
+
+def power_by_number(x: Expr, y: Expr) -> Expr:
+    """PyTorch takes a square root for the Python numbers 0.5 and -0.5, which differs from `pow` at -0 and -inf."""
     if not x.dtype.is_real:
-        return x // y if rounding == "floor" else ops.quotient(x, y)
-    if rounding == "floor":  # The remainder is exact, where the quotient may have rounded up to a whole number.
-        rest = apply("fmod", x, y)
-        rounds_down = cast(apply("ne", rest, 0) & ((rest < 0) ^ (y < 0)), x.dtype)
-        return where(apply("eq", y, 0), x / y, apply("round", (x - rest) / y) - rounds_down)
-    return ops.truncate(x / y) if rounding else x / y
-
-
-def _power(x: Expr, y: Expr) -> Expr:
-    if y.op == "constant" and abs(y.detail) == 0.5:
-        return apply("sqrt", x) if y.detail > 0 else 1 / apply("sqrt", x)
-    return ops.power(x, y)
+        return ops.power(x, y)
+    root = apply("sqrt", x)
+    if y.op == "constant":
+        return root if y.detail == 0.5 else 1 / root if y.detail == -0.5 else ops.power(x, y)
+    return where(apply("eq", y, 0.5), root, where(apply("eq", y, -0.5), 1 / root, ops.power(x, y)))
 
 
 def _clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
@@ -62,7 +63,7 @@ _POINTWISE: Mapping[str, Callable[..., Expr]] = {
     "div": _divide,
     "floor_divide": partial(_divide, rounding="floor"),
     "remainder": ops.remainder,
-    "pow": _power,
+    "pow": ops.power,
     "clamp": _clamp,
     "hardtanh": _clamp,
     "reciprocal": lambda x: 1 / x,
@@ -76,7 +77,7 @@ _POINTWISE: Mapping[str, Callable[..., Expr]] = {
     "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
     "elu": lambda x, alpha, scale, inner: where(x > 0, x, apply("expm1", x * inner) * alpha) * scale,
 }
-"""Tensors and numbers are converted to the result's type first."""
+"""Their tensors and numbers are converted to the result's type first."""
 
 _TESTS: Mapping[str, Callable[..., Expr]] = {
     **{name: partial(apply, name) for name in ("eq", "ne", "lt", "le")},
@@ -87,92 +88,76 @@ _TESTS: Mapping[str, Callable[..., Expr]] = {
 }
 """Their operands are converted to the type that they have in common."""
 
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
-def _pointwise(function: Callable[..., Expr], dtype: DType, arguments: Sequence[Any]) -> Tensor:
+_KEEP_SINGLE_VALUES = ("mul", "div", "floor_divide", "leaky_relu", "elu")
+"""On halves, these take a single value after their first argument in f32. All others round it to a half first."""
+
+
+def pointwise(
+    function: Callable[..., Expr], dtype: DType, arguments: Sequence[Any], unrounded: Collection[int] = ()
+) -> Tensor:
+    """`function` of tensors and numbers that are converted to `dtype`, with its result rounded to that type.
+
+    Halves are computed in f32. The arguments at the places `unrounded` go straight to f32.
+    """
     inner = dtype.wide if dtype.kind == "half" else dtype
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
 
-    def element(*loaded: Expr) -> Expr:
-        remaining = iter(loaded)
-        given = (next(remaining) if isinstance(x, Tensor) else x for x in arguments)
-        return function(*(cast(x, inner) if isinstance(x, Expr | int | float) else x for x in given))
+    def converted(place: int, loaded: Mapping[Tensor, Expr]) -> Any:
+        given = arguments[place]
+        if not isinstance(given, Tensor | int | float):
+            return given
+        value = loaded[given] if isinstance(given, Tensor) else given
+        wide = cast(value, inner)
+        if place in unrounded or (isinstance(given, Tensor) and given.dtype == dtype):
+            return wide
+        if wide.op == "constant":
+            return constant(constant(wide.detail, dtype).detail, inner)
+        return widened(cast(wide, dtype))
 
-    return each(element, *(x for x in arguments if isinstance(x, Tensor)))
+    def element(*elements: Expr) -> Expr:
+        loaded = dict(zip(tensors, elements, strict=True))
+        return function(*(converted(place, loaded) for place in range(len(arguments))))
+
+    return each(element, *tensors, dtype=BOOL if function in _TESTS.values() else dtype)
 
 
-def _test(function: Callable[..., Expr], call: Call, *arguments: Any) -> Tensor:
-    examples = [each.meta["val"] if isinstance(each, torch.fx.Node) else each for each in call.node.args]
-    common = dtype_of(torch.result_type(examples[0], examples[-1]))
-    rounded = [convert(x, common) if isinstance(x, Tensor) else constant(x, common) for x in arguments]
-    return _pointwise(function, common, [x.detail if isinstance(x, Expr) else x for x in rounded])
+@translates(*_POINTWISE)
+def _elementwise(op: Operation, *arguments: Any) -> Tensor:
+    function = _POINTWISE[op.name]
+    if op.name == "pow" and op.node.target._overloadname == "Tensor_Scalar":
+        function = power_by_number
+    if op.name in _DIVISIONS and not op.dtype.is_real and math.prod(op.shape):
+        _check_divisor(op, arguments[1])
+    single_values = [
+        place for place, x in enumerate(arguments) if place > 0 and not (isinstance(x, Tensor) and x.node.size > 1)
+    ]
+    if op.name == "div" and op.dtype.kind == "half" and arguments[2:] == ("trunc",) and 1 not in single_values:
+        return each(ops.truncate, pointwise(_divide, op.dtype, arguments[:2]))  # The quotient is rounded first.
+    return pointwise(function, op.dtype, arguments, single_values if op.name in _KEEP_SINGLE_VALUES else ())
 
 
-TRANSLATORS.update({name: lambda call, *x, f=f: _pointwise(f, call.dtype, x) for name, f in _POINTWISE.items()})
-TRANSLATORS.update({name: partial(_test, function) for name, function in _TESTS.items()})
+def _check_divisor(op: Operation, divisor: Tensor | int) -> None:
+    """PyTorch raises an error when it divides an integer by zero."""
+    divisors = convert(divisor, op.dtype) if isinstance(divisor, Tensor) else ops.full((), divisor, op.dtype)
+    known = constant_value(divisors.node)
+    if known is None:
+        op.checks.extend(ops.zero_check(divisors, f"ZeroDivisionError: {op.name} of integers has a divisor of zero"))
+    elif not known.all():
+        raise UnsupportedError("it divides an integer by zero")
+
+
+@translates(*_TESTS)
+def _test(op: Operation, *arguments: Any) -> Tensor:
+    examples = [x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in op.node.args]
+    first, last = (0.0 if isinstance(x, torch.SymFloat) else x for x in (examples[0], examples[-1]))
+    return pointwise(_TESTS[op.name], dtype_of(torch.result_type(first, last)), arguments)
 
 
 @translates("where")
-def _where(call: Call, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return each(where, convert(condition, BOOL), convert(x, call.dtype), convert(y, call.dtype))
+def _where(op: Operation, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return each(where, convert(condition, BOOL), convert(x, op.dtype), convert(y, op.dtype), dtype=op.dtype)
 
 
-def _axes(x: Tensor, dims: object) -> list[int]:
-    """None, an empty list, or a type in their place all mean every axis."""
-    listed = [dims] if isinstance(dims, int) else dims if isinstance(dims, Sequence) else []
-    return ops.axes_of(listed or range(x.rank), x.rank) if x.rank else []
-
-
-@translates("sum", "prod", "amax", "amin", "any", "all")
-def _reduce(call: Call, x: Tensor, dims: object = None, *_: object) -> Tensor:
-    name = call.node.target.overloadpacket.__name__
-    if name in ("any", "all") and dims == []:
-        return convert(x, BOOL)
-    x = convert(x, BOOL if name in ("any", "all") else call.dtype)
-    kind = {"amax": "max", "any": "max", "amin": "min", "all": "min"}.get(name, name)
-    return reshape(fold(kind, x, _axes(x, dims)), call.shape)
-
-
-@translates("mean")
-def _mean(call: Call, x: Tensor, dims: object = None, *_: object) -> Tensor:
-    return reshape(ops.mean(convert(x, call.dtype), _axes(x, dims)), call.shape)
-
-
-@translates("linalg_vector_norm")
-def _norm(call: Call, x: Tensor, order: float, dims: object, *_: object) -> Tensor:
-    sizes, axes = each(partial(apply, "abs"), convert(x, call.dtype.wide)), _axes(x, dims)
-    if order == 0 or math.isinf(order):
-        terms = sizes if order else convert(convert(sizes, BOOL), sizes.dtype)
-        return reshape(fold("max" if order > 0 else "min" if order else "sum", terms, axes), call.shape)
-    total = fold("sum", _pointwise(_power, sizes.dtype, [sizes, order]), axes)
-    return reshape(_pointwise(_power, sizes.dtype, [total, 1 / order]), call.shape)
-
-
-@translates("var", "var_mean")
-def _variance(call: Call, x: Tensor, dims: object, correction: float | None, _: bool) -> Tensor | Sequence[Tensor]:
-    axes, wide = _axes(x, dims), convert(x, x.dtype.wide)
-    middle = ops.mean(wide, axes, keepdims=True)
-    squares = fold("sum", each(lambda v, m: (v - m) * (v - m), wide, middle), axes)
-    count = max(0, math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction))
-    results = [reshape(part, call.shape) for part in (each(lambda v: v / count, squares), middle)]
-    return results if isinstance(call.node.meta["val"], tuple | list) else results[0]
-
-
-@translates("max", "min")
-def _extreme(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor | Sequence[Tensor]:
-    name = call.node.target.overloadpacket.__name__
-    if isinstance(dim, Tensor):
-        return _pointwise(partial(apply, f"{name}imum"), call.dtype, [x, dim])
-    value = fold(name, x, _axes(x, dim), keepdim)
-    return value if dim is None else [value, ops.position_of_extreme(name, x, dim, keepdim)]
-
-
-@translates("argmax", "argmin")
-def _position(call: Call, x: Tensor, dim: int | None, _: bool) -> Tensor:
-    name = call.node.target.overloadpacket.__name__[3:]
-    return reshape(ops.position_of_extreme(name, reshape(x, [-1]) if dim is None else x, dim or 0), call.shape)
-
-
-@translates("cumsum")
-def _cumulative_sum(call: Call, x: Tensor, dim: int, _: object) -> Tensor:
-    if call.dtype == BOOL:
-        raise UnsupportedError(f"sums of bools must have a type such as {INT64}")
-    return ops.cumulative_sum(convert(x, call.dtype), dim)
+TAKE_RUN_TIME_FLOATS.update(_POINTWISE, _TESTS)

@@ -12,19 +12,19 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.interpreter import constant_value
 
 from ..ops import layers as ops
-from ..ops.elementwise import convert, each, fold, full, scalar
-from ..ops.movement import broadcast_to, dilate, flip, insert_axes, pad, reshape, swap_axes, triangle
+from ..ops.elementwise import each, fold, full, scalar
+from ..ops.movement import broadcast_to, dilate, flip, insert_axes, pad, reshape, swap_axes
 from ..ops.products import matmul
-from .call import Call, translates
+from .operation import Operation, convert, translates
 
 
 @translates("mm", "bmm", "mv", "dot", "_int_mm")
-def _product(_: Call, a: Tensor, b: Tensor) -> Tensor:
+def _product(_: Operation, a: Tensor, b: Tensor) -> Tensor:
     return matmul(a, b, wide=True)
 
 
 @translates("addmm", "baddbmm", "addmv")
-def _product_plus(_: Call, c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+def _product_plus(_: Operation, c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
     y = matmul(a, b, wide=True)
     y = y if alpha == 1 else each(lambda v: v * alpha, y)
     return each(lambda v, w: v + (w if beta == 1 else w * beta), y, convert(c, y.dtype)) if beta else y
@@ -36,11 +36,11 @@ def _spread(count: int, *lists: Sequence[int]) -> list[list[int]]:
 
 
 @translates("convolution", "_convolution")
-def _convolution(_: Call, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+def _convolution(_: Operation, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     count, is_transposed, groups = x.rank - 2, options[3], options[5]
     stride, before, dilation, extra = _spread(count, *options[:3], options[4])
     after = before
-    if is_transposed:  # It is a plain convolution of the input spread out, with the filters turned round.
+    if is_transposed:  # This equals a plain convolution of the input with zeros between its pixels, by flipped filters.
         grouped = reshape(w, (groups, -1, *w.shape[1:]))
         w = flip(reshape(swap_axes(grouped, 1, 2), (-1, grouped.shape[1], *w.shape[2:])), range(2, w.rank))
         start = [gap * (taps - 1) - cut for gap, taps, cut in zip(dilation, w.shape[2:], before, strict=True)]
@@ -51,35 +51,36 @@ def _convolution(_: Call, x: Tensor, w: Tensor, bias: Tensor | None, *options: A
     return each(lambda v, b: v + b, y, ops.per_channel(convert(bias, y.dtype), y)) if bias else y
 
 
-def _window(call: Call, x: Tensor, *lists: Any) -> tuple[Tensor, ops.Window]:
+def _window(op: Operation, x: Tensor, *lists: Any) -> tuple[Tensor, ops.Window]:
     """The input with a batch axis, and the window from its kernel, stride, padding and dilation."""
-    count = 3 if "3d" in str(call.node.target) else 2
+    count = 3 if "3d" in op.name else 2
     kernel, stride, padding, dilation = _spread(count, lists[0], lists[1] or lists[0], *lists[2:])
     return insert_axes(x, range(count + 2 - x.rank)), ops.Window(kernel, stride, dilation, padding, padding)
 
 
 @translates("max_pool2d_with_indices", "max_pool3d_with_indices")
-def _max_pool(call: Call, x: Tensor, *options: Any) -> Sequence[Tensor]:
-    if call.wants(1):
+def _max_pool(op: Operation, x: Tensor, *options: Any) -> Sequence[Tensor]:
+    if op.wants(1):
         raise UnsupportedError("its indices are used")
-    return [reshape(ops.max_pool(*_window(call, x, *options[:4]), options[4]), call.shape)]
+    return [reshape(ops.max_pool(*_window(op, x, *options[:4]), options[4]), op.shape)]
 
 
 @translates("avg_pool2d", "avg_pool3d")
-def _average_pool(call: Call, x: Tensor, *options: Any) -> Tensor:
+def _average_pool(op: Operation, x: Tensor, *options: Any) -> Tensor:
     if options[5] is not None:
         raise UnsupportedError("it has a divisor of its own")
-    return reshape(ops.average_pool(*_window(call, x, *options[:3], 1), *options[3:5]), call.shape)
+    return reshape(ops.average_pool(*_window(op, x, *options[:3], 1), *options[3:5]), op.shape)
 
 
 @translates("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
-def _adaptive_pool(call: Call, x: Tensor, sizes: Sequence[int]) -> Tensor:
+def _adaptive_pool(op: Operation, x: Tensor, sizes: Sequence[int]) -> Tensor:
     for axis, size in enumerate(sizes, x.rank - len(sizes)):
         x = _average_into(x, axis, size)
     return x
 
 
 def _average_into(x: Tensor, axis: int, count: int) -> Tensor:
+    """Result `i` is the mean of the elements from floor(i * size / count) up to ceil((i + 1) * size / count)."""
     size = x.shape[axis]
     tap = fresh(max(-(-(i + 1) * size // count) - i * size // count for i in range(count)))
 
@@ -94,12 +95,12 @@ def _average_into(x: Tensor, axis: int, count: int) -> Tensor:
 
 
 @translates("_softmax")
-def _softmax(call: Call, x: Tensor, axis: int, _: bool) -> Tensor:
+def _softmax(op: Operation, x: Tensor, axis: int, _: bool) -> Tensor:
     return ops.softmax(convert(x, x.dtype.wide), axis)
 
 
 @translates("_log_softmax")
-def _log_softmax(call: Call, x: Tensor, axis: int, _: bool) -> Tensor:
+def _log_softmax(op: Operation, x: Tensor, axis: int, _: bool) -> Tensor:
     return ops.log_softmax(convert(x, x.dtype.wide), axis)
 
 
@@ -108,56 +109,68 @@ def _affine(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor
 
 
 @translates("native_layer_norm")
-def _layer_norm(_: Call, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Sequence[Tensor]:
+def _layer_norm(_: Operation, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Sequence[Tensor]:
     y = ops.layer_norm(x, -len(shape), *_affine(x, shape, weight, bias), eps)
     return y, *ops.statistics(x, range(-len(shape), 0), eps)
 
 
 @translates("native_group_norm")
-def _group_norm(call: Call, x: Tensor, weight: Any, bias: Any, *options: Any) -> Sequence[Tensor]:
-    if call.wants(1) or call.wants(2):
+def _group_norm(op: Operation, x: Tensor, weight: Any, bias: Any, *options: Any) -> Sequence[Tensor]:
+    if op.wants(1) or op.wants(2):
         raise UnsupportedError("its statistics are used")
     return [ops.group_norm(x, options[3], *_affine(x, x.shape[1:2], weight, bias), options[4])]
 
 
 @translates("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
-def _batch_norm(call: Call, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Sequence[Tensor]:
-    """The rest is any running statistics, perhaps whether it is training, the momentum and eps."""
+def _batch_norm(op: Operation, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Sequence[Tensor]:
+    """The overloads differ in the rest: running statistics and a training flag may come before momentum and eps."""
     running, eps = [each for each in rest if isinstance(each, Tensor)], rest[-1]
-    if call.wants(1) or call.wants(2) or (running and rest[-3] is True):
+    if op.wants(1) or op.wants(2) or (running and rest[-3] is True):
         raise UnsupportedError("it is training; call .eval() first")
     scale, shift = _affine(x, x.shape[1:2], weight, bias)
     if running:
         return [ops.batch_norm(x, scale, shift, running[0], running[1], eps)]
     affine, statistics = (ops.per_channel(v, x) for v in (scale, shift)), ops.statistics(x, [0, *range(2, x.rank)], eps)
-    return [each(lambda v, m, r, s, b: (v - m) * r * s + b, x, *statistics, *affine)]
+    return [each(lambda v, m, r, s, b: (v - m) * r * s + b, x, *statistics, *affine, dtype=x.dtype)]
 
 
 @translates("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, dropout: float, is_causal: bool, mask: Tensor | None, scale: Any
+    op: Operation, q: Tensor, k: Tensor, v: Tensor, dropout: float, is_causal: bool, mask: Tensor | None, scale: Any
 ) -> Sequence[Tensor]:
-    """It is written out, and a pass fuses it again once it can see how the heads lie."""
-    if dropout or call.wants(1):
+    """Attention is written out here, and a pass fuses it again once it can see how the heads lie.
+
+    As in PyTorch, a mask is added to the scores, but causality replaces them. So a NaN in a future key is not seen.
+    """
+    if dropout or op.wants(1):
         raise UnsupportedError("it is training; call .eval() first")
     wide, factor = q.dtype.wide, 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     q, k, v = (_with_heads(convert(x, wide), q.shape[1]) for x in (q, k, v))
     scores = each(lambda s: s * factor, matmul(q, swap_axes(k, -1, -2)))
     if mask:
         mask = each(lambda m: where(m, cast(0, wide), -math.inf) if m.dtype == BOOL else m, mask, dtype=wide)
+        scores = each(lambda s, m: s + m, scores, mask)
     if is_causal:
-        future = triangle(full(scores.shape[2:], -math.inf, wide), 1, upper=True)
-        mask = each(lambda m, f: m + f, mask, future) if mask else future
-    y = matmul(ops.softmax(each(lambda s, m: s + m, scores, mask) if mask else scores, -1), v)
-    if not mask:
-        return [y]
+        scores = _without_the_future(scores)
+        mask = mask and _without_the_future(broadcast_to(mask, (*mask.shape[:-2], *scores.shape[-2:])))
+    y = matmul(ops.softmax(scores, -1), v)
+    return [_zeros_for_blind_queries(y, mask) if mask else y]
+
+
+def _without_the_future(scores: Tensor) -> Tensor:
+    return loops(scores.shape, lambda *i: where(i[-1] <= i[-2], at(scores, *i), -math.inf))
+
+
+def _zeros_for_blind_queries(y: Tensor, mask: Tensor) -> Tensor:
+    """PyTorch gives zeros to a query from which the mask hides every key."""
     is_blind = each(lambda top: apply("eq", top, -math.inf), fold("max", mask, [-1], keepdims=True))
     known = constant_value(is_blind.node)
-    # A query that sees no key gets zeros in PyTorch.
-    return [y if known is not None and not known.any() else each(lambda b, x: where(b, 0, x), is_blind, y)]
+    if known is not None and not known.any():
+        return y
+    return each(lambda blind, value: where(blind, 0, value), is_blind, y)
 
 
 def _with_heads(x: Tensor, heads: int) -> Tensor:
-    """Several heads of queries may share one of keys."""
+    """Repeats each head of keys or values for all the heads of queries that share it."""
     repeated = broadcast_to(insert_axes(x, [2]), (*x.shape[:2], heads // x.shape[1], *x.shape[2:]))
     return reshape(repeated, (x.shape[0], heads, *x.shape[2:]))

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from tilewright.ir.errors import GraphError, OperandError, UnsupportedError
+from tilewright.ir.errors import Error, GraphError, OperandError, UnsupportedError
 from tilewright.ir.graph import Check, Graph, Tensor
 
-from ..models import Declared, ModelSource
-from ..tracing.function import named_arguments, parameter_name
-from . import arithmetic, arrays, layers  # noqa: F401  Each fills the table of translators.
-from .call import as_array, as_tensor, stand_in, translate
-from .capture import capture
+from ..model_source import Declared, ModelSource, named_arguments, parameter_name
+from .capture import capture, first_line
+from .operation import translate
+from .state import refuse_state, restoring
+from .tensors import as_array, as_tensor, stand_in
 
 
 class TorchModel(ModelSource):
@@ -47,19 +47,14 @@ class TorchModel(ModelSource):
         self.inputs = {name: Declared(each.dtype, each.shape) for name, each in tensors.items()}
 
     def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
-        try:
-            tensors = [self._arguments[key] for key in self._names]
-            captured = capture(self._as_dynamo_sees_it(tensors), tensors)
-        except Exception as error:
-            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-            raise GraphError(f"PyTorch cannot trace {self.name} as one graph ({reason}); use torch.compile") from error
+        captured = self._capture()
         inputs = {name: Tensor.input(shapes[name], each.dtype) for name, each in self.inputs.items()}
         values: dict[Any, Any] = dict(zip(captured.graph.find_nodes(op="placeholder"), inputs.values(), strict=True))
         checks, reasons = list[Check](), dict[str, None]()
         for node in captured.graph.nodes:
             if node.op == "get_attr":
                 weight = operator.attrgetter(node.target)(captured)
-                values[node] = Tensor.constant(as_array(weight).copy()) if torch.is_tensor(weight) else None
+                values[node] = Tensor.constant(as_array(weight.detach().clone())) if torch.is_tensor(weight) else None
             elif node.op == "call_function":
                 try:
                     values[node] = translate(node, values.__getitem__, checks)
@@ -76,20 +71,32 @@ class TorchModel(ModelSource):
         outputs = {f"out{place if len(results) > 1 else ''}": each for place, each in enumerate(results)}
         return Graph(inputs, outputs, tuple(checks))
 
-    def _as_dynamo_sees_it(self, tensors: Sequence[Any]) -> Any:
-        """Modules take other paths under other tracers. This one gives the workloads that `torch.compile` will."""
+    def _capture(self) -> Any:
+        tensors = [self._arguments[key] for key in self._names]
         flat = _Flat(self._module, self._arguments, list(self._names))
+        refuse_state(self.name, flat, tensors)
+        try:
+            with restoring(flat):
+                return capture(self._as_dynamo_sees_it(flat, tensors), tensors)
+        except Error:
+            raise
+        except Exception as error:
+            reason = f"{type(error).__name__}: {first_line(error)}"
+            raise GraphError(f"PyTorch cannot trace {self.name} as one graph ({reason}); use torch.compile") from error
+
+    def _as_dynamo_sees_it(self, flat: Any, tensors: Sequence[Any]) -> Any:
+        """Modules take other paths under other tracers. This one gives the workloads that `torch.compile` will."""
         if isinstance(self._module, torch.jit.ScriptModule | torch.fx.GraphModule):
             return flat
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 return torch.export.export(flat, tuple(tensors), strict=True).module()
-        except Exception:  # Running the code needs less of it than reading it does.
+        except Exception:  # Code that Dynamo cannot read can often still be traced by running it.
             return flat
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
-    """From a list of tensors to a list of tensors."""
+    """Wraps a module so that it takes only its tensor arguments, and returns a flat list of tensors."""
 
     def __init__(self, inner: Any, arguments: Mapping[Any, Any], keys: Sequence[Any]) -> None:
         super().__init__()

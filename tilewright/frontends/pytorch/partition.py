@@ -8,25 +8,34 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from tilewright.ir.dtypes import Array
-from tilewright.ir.errors import UnsupportedError
+from tilewright.ir.errors import OperandError, UnsupportedError
 from tilewright.ir.graph import Check, Graph, Tensor
 
 from ..ops.movement import transpose
-from . import arithmetic, arrays, layers  # noqa: F401  Each fills the table of translators.
-from .call import as_array, as_tensor, stand_in, translate
-from .capture import is_mutation, is_view
+from .capture import is_mutation, is_view, protect_negative_bases
+from .eager import InputError, with_strides
+from .operation import ConstantNeededError, is_python_number, translate
+from .tensors import as_array, as_tensor, memory_order, stand_in
+from .weights import read_only_array
 
-_NO_WORK = (torch.ops.aten.copy_.default,)
-"""It writes a changed input back."""
+aten = torch.ops.aten
+
+Build: TypeAlias = Callable[[Graph], Callable[..., Any]]
+"""Compiles one model."""
+
+_START = -1
+"""The first turn, which is PyTorch's. The graph's arguments are ready in it."""
 
 
 @dataclass
 class _Part:
+    """One model, by the nodes of the captured graph."""
+
     values: dict[Any, Any] = field(default_factory=dict)
     inputs: dict[Any, Tensor] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
@@ -36,131 +45,177 @@ class _Part:
 class Partition:
     def __init__(self, captured: Any, weights: Mapping[int, Any]) -> None:
         """`weights` are the arguments that count as constants, by position."""
-        self._captured, self._arguments = captured, captured.graph.find_nodes(op="placeholder")
+        self._captured = captured
+        arguments = captured.graph.find_nodes(op="placeholder")
         attributes = {x: operator.attrgetter(x.target)(captured) for x in captured.graph.find_nodes(op="get_attr")}
-        self._fixed = attributes | {self._arguments[place]: each for place, each in weights.items()}
+        self._fixed = attributes | {arguments[place]: weight for place, weight in weights.items()}
         self._constants: dict[Any, Tensor] = {}
         self._parts = defaultdict[int, _Part](_Part)
         self._turns: dict[Any, int] = {}
         """Model `n` runs in turn `2n`, and PyTorch in the odd turns."""
         self._views: set[Any] = set()
+        self._latest_eager_turn = _START
         self.reasons: dict[str, None] = {}
         """What stays with PyTorch."""
-        self._latest = -1
+        self.needs_constants = False
+        """Whether something stays with PyTorch only because it was given a Python float at run time."""
         for node in captured.graph.nodes:
             if node.op == "call_function":
                 self._place(node)
 
-    def assemble(self, build: Callable[[Graph], Callable[..., Any]]) -> Callable[..., Sequence[Any]]:
-        """A function of the captured graph's arguments. `build` compiles each model."""
-        kept = [node for node, turn in self._turns.items() if turn % 2 and node not in self._views]
-        for node in (*kept, self._captured.graph.output_node(), *(x for p in self._parts.values() for x in p.inputs)):
-            for needed in node.all_input_nodes if node in kept or node.op == "output" else [node]:
-                self._request(needed)
-        host = torch.fx.Graph()
-        made = {
-            node: host.node_copy(node) for node in self._captured.graph.nodes if node.op in ("placeholder", "get_attr")
-        }
+    def assemble(self, build: Build, layouts: Sequence[Any] | None) -> Callable[..., Sequence[Any]]:
+        """A function of the captured graph's arguments. Each result has the strides of its entry in `layouts`."""
+        output = self._captured.graph.output_node()
+        results = output.args[0]
+        layouts = layouts or [None] * len(results)
+        wanted = {x: layout for x, layout in zip(results, layouts, strict=True) if layout is not None}
+        eager_nodes = [node for node, turn in self._turns.items() if turn % 2 and node not in self._views]
+        read_by_pytorch = [needed for node in (*eager_nodes, output) for needed in node.all_input_nodes]
+        read_by_models = [needed for part in self._parts.values() for needed in part.inputs]
+        for node in (*read_by_pytorch, *read_by_models):
+            self._request(node)
 
-        def materialise(node: Any) -> Any:
-            if node not in made:
-                made[node] = host.node_copy(node, materialise)
-            return made[node]
-
-        for turn in range(-1, max(self._turns.values(), default=0) + 1):
+        host = _Host(self._captured)
+        for turn in range(_START, max(self._turns.values(), default=0) + 1):
             if turn in self._parts and (part := self._parts[turn]).results:
-                inputs, run = _compiled(part, build)
-                results = host.call_function(run, tuple(map(materialise, inputs)))
-                made |= {x: host.call_function(operator.getitem, (results, at)) for at, x in enumerate(part.results)}
-            for node in kept:
-                if self._turns[node] == turn and node.target not in _NO_WORK:
-                    materialise(node)
-        outputs = torch.fx.node.map_arg(self._captured.graph.output_node().args[0], materialise)
-        for node in kept:
-            materialise(node)
-        host.output(outputs)
-        function: Callable[..., Sequence[Any]] = torch.fx.GraphModule(self._captured, host).forward
-        return function
+                host.call_model(*_compiled(part, build, wanted), list(part.results))
+            for node in eager_nodes:
+                if self._turns[node] == turn and not _writes_back(node):
+                    host.value(node)
+        outputs = torch.fx.node.map_arg(results, lambda node: host.result(node, wanted.get(node)))
+        for node in filter(_writes_back, eager_nodes):  # Everything else has read the inputs' old values by now.
+            host.value(node)
+        return host.finish(outputs)
 
     def _place(self, node: Any) -> None:
-        ready = max((self._turns.get(each, -1) for each in node.all_input_nodes), default=-1)
-        if node.target is operator.getitem:
-            self._turns[node] = ready
-            self._views.update([node] * (node.args[0] in self._views))
-            return
-        if is_mutation(node) and node.target not in _NO_WORK:
+        ready = max((self._turns.get(each, _START) for each in node.all_input_nodes), default=_START)
+        if is_mutation(node) and not _writes_back(node):
             raise UnsupportedError(f"{node.target}, which changes a tensor in place")
         if "as_strided" in str(node.target):
             raise UnsupportedError(f"{node.target.overloadpacket}, which depends on how tensors lie in memory")
         if is_view(node):
-            self._turns[node] = ready
             self._views.add(node)
+        is_float_arithmetic = is_python_number(node) and ready == _START
+        if is_view(node) or node.target is operator.getitem or is_float_arithmetic:
+            self._turns[node] = ready
             return
         turn = ready + ready % 2
         try:
             part = self._parts[turn]
             part.values[node] = translate(node, lambda each: self._value(each, turn), part.checks)
         except UnsupportedError as error:
-            self.reasons |= {} if node.target in _NO_WORK else {str(error): None}
-            # They keep their order, since some draw random numbers.
-            turn = self._latest = max(self._latest, ready | 1)
+            if not _writes_back(node):
+                self.reasons[str(error)] = None
+            self.needs_constants |= isinstance(error, ConstantNeededError)
+            # PyTorch's operators keep their order, since some of them draw random numbers.
+            turn = self._latest_eager_turn = max(self._latest_eager_turn, ready | 1)
         self._turns[node] = turn
 
     def _value(self, node: Any, turn: int) -> Any:
+        """A node's tensor within the model of this turn: a constant, a value computed there, or a new input."""
         part = self._parts[turn]
         if node in self._fixed:
             if node not in self._constants:
-                stand_in(self._fixed[node])
-                self._constants[node] = Tensor.constant(as_array(self._fixed[node]))
+                stand_in(self._fixed[node])  # It refuses the tensors that we cannot read.
+                self._constants[node] = Tensor.constant(read_only_array(self._fixed[node]))
             return self._constants[node]
         if node not in part.values:
             if node in self._views or (node.target is operator.getitem and self._turns[node] == turn):
                 part.values[node] = translate(node, lambda each: self._value(each, turn), part.checks)
             else:
-                example = node.meta.get("val")
-                shaped = stand_in(example)
-                order = _memory_order(example)
+                shaped, order = stand_in(node.meta.get("val")), _order_of(node)
                 part.inputs[node] = stored = Tensor(shaped.node, tuple(shaped.shape[axis] for axis in order))
                 part.values[node] = transpose(stored, _inverse(order))
         return part.values[node]
 
     def _request(self, node: Any) -> None:
+        """Makes a node, or what it is a view of, a result of the model that computes it."""
         while node in self._views:
             node = node.args[0]
-        if (turn := self._turns.get(node, -1)) % 2 == 0:
+        if (turn := self._turns.get(node, _START)) % 2 == 0:
             self._value(node, turn)
             self._parts[turn].results[node] = None
 
 
-def _compiled(part: _Part, build: Callable[[Graph], Callable[..., Any]]) -> tuple[list[Any], Callable[..., Any]]:
-    """The nodes that a model reads, and a function of their tensors. Each tensor lies as PyTorch would have it."""
-    orders = [_memory_order(node.meta["val"]) for node in part.results]
-    outputs = {x.name: transpose(part.values[x], order) for x, order in zip(part.results, orders, strict=True)}
+class _Host:
+    """The FX graph that calls the models and PyTorch's operators. It is built from the captured graph's nodes."""
+
+    def __init__(self, captured: Any) -> None:
+        self._captured, self._graph = captured, torch.fx.Graph()
+        given = (node for node in captured.graph.nodes if node.op in ("placeholder", "get_attr"))
+        self._copies = {node: self._graph.node_copy(node) for node in given}
+        self._results: dict[Any, Any] = {}
+
+    def value(self, node: Any) -> Any:
+        if node not in self._copies:
+            copy = self._copies[node] = self._graph.node_copy(node, self.value)
+            if copy.target is aten.view.default:  # Its input may lie otherwise than tracing predicted.
+                copy.target = aten.reshape.default
+        return self._copies[node]
+
+    def result(self, node: Any, layout: Any) -> Any:
+        if layout is None:
+            return self.value(node)
+        if node not in self._results:
+            self._results[node] = self._graph.call_function(with_strides, (self.value(node), layout.stride()))
+        return self._results[node]
+
+    def call_model(self, model: Callable[..., Any], inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        call = self._graph.call_function(model, tuple(map(self._tensor, inputs)))
+        for place, node in enumerate(results):
+            self._copies[node] = self._graph.call_function(operator.getitem, (call, place))
+
+    def finish(self, outputs: Any) -> Callable[..., Sequence[Any]]:
+        self._graph.output(outputs)
+        protect_negative_bases(self._graph)
+        function: Callable[..., Sequence[Any]] = torch.fx.GraphModule(self._captured, self._graph).forward
+        return function
+
+    def _tensor(self, node: Any) -> Any:
+        if not is_python_number(node):
+            return self.value(node)
+        options = {"dtype": torch.float64, "device": "cpu"}
+        return self._graph.call_function(torch.scalar_tensor, (self.value(node),), options)
+
+
+def _compiled(part: _Part, build: Build, layouts: Mapping[Any, Any]) -> tuple[Callable[..., Any], list[Any]]:
+    """A model as a function of tensors, and the nodes that it reads.
+
+    A model takes and gives dense arrays, so each tensor crosses with its axes in the order in which it lies.
+    """
+    orders = {node: memory_order(layouts[node]) if node in layouts else _order_of(node) for node in part.results}
+    outputs = {node.name: transpose(part.values[node], order) for node, order in orders.items()}
     needed = set(Graph({}, outputs, tuple(part.checks)).nodes)
     inputs = {node: tensor for node, tensor in part.inputs.items() if tensor.node in needed}
     model = build(Graph({node.name: tensor for node, tensor in inputs.items()}, outputs, tuple(part.checks)))
-    entering = [_or_none(_memory_order(node.meta["val"])) for node in inputs]
-    leaving = [_or_none(_inverse(order)) for order in orders]
+    entering = [_unless_plain(_order_of(node)) for node in inputs]
+    leaving = [_unless_plain(_inverse(order)) for order in orders.values()]
 
     def permuted(given: Sequence[Array], orders: Sequence[list[int] | None]) -> list[Array]:
         return [array.transpose(order) if order else array for array, order in zip(given, orders, strict=True)]
 
     def tilewright(*tensors: Any) -> list[Any]:
-        results = model(*permuted(list(map(as_array, tensors)), entering))
+        try:
+            results = model(*permuted(list(map(as_array, tensors)), entering))
+        except OperandError as error:
+            raise InputError(str(error)) from None
         return list(map(as_tensor, permuted(results if isinstance(results, tuple) else [results], leaving)))
 
-    return list(inputs), tilewright
+    return tilewright, list(inputs)
 
 
-def _memory_order(example: Any) -> list[int]:
-    """Its axes, outermost first."""
-    axes = list(range(example.dim()))
-    return axes if example.is_contiguous() or 0 in example.stride() else sorted(axes, key=lambda x: -example.stride(x))
+def _writes_back(node: Any) -> bool:
+    """Whether this node stores the new value of an input that the graph changes."""
+    return node.target is aten.copy_.default
+
+
+def _order_of(node: Any) -> list[int]:
+    return [] if is_python_number(node) else memory_order(node.meta["val"])
 
 
 def _inverse(order: Sequence[int]) -> list[int]:
     return list(map(order.index, range(len(order))))
 
 
-def _or_none(order: list[int]) -> list[int] | None:
+def _unless_plain(order: list[int]) -> list[int] | None:
     return None if order == sorted(order) else order

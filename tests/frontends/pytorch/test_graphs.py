@@ -2,37 +2,10 @@ import warnings
 
 import numpy as np
 import pytest
-from helpers import optional
+from eager import F, agree, close, compiled, nn, torch
 
 import tilewright as tw
-from tilewright.compiler.program import Program
-
-torch = optional("torch")
-nn, F = torch.nn, torch.nn.functional
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture
-def built(monkeypatch):
-    """The workloads of each model that is compiled."""
-    models, build = [], Program.__init__
-    monkeypatch.setattr(Program, "__init__", lambda self, *x: (models.append(list(map(str, x[1]))), build(self, *x))[1])
-    return models
-
-
-def compiled(module, **options):
-    return torch.compile(module, backend="tilewright", options={"fallback": False, "threads": 1} | options)
-
-
-def close(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=2e-5, equal_nan=True)
+from tilewright.frontends import limits
 
 
 def randomised(module):
@@ -224,3 +197,87 @@ def test_gradients_that_only_reach_an_input_or_are_enabled_inside_are_kept():
     with pytest.warns(UserWarning, match="gradients"):
         assert compiled(torch.enable_grad()(lambda x: linear(x)), fallback=True)(x).requires_grad
     assert total.requires_grad
+
+
+def test_results_have_the_strides_of_eager_pytorch():
+    cases = {
+        "roll": lambda x: torch.roll(x, 1, 2),
+        "a view of a roll": lambda x: torch.roll(x, 1, 3)[:, 1:].transpose(0, 2),
+        "a broadcast roll": lambda x: torch.roll(x, 2, 1)[:1].expand(3, -1, -1, -1),
+        "pad": lambda x: F.pad(x, (1, 1, 1, 1), "reflect"),
+        "triangle": lambda x: x.tril(),
+        "stack": lambda x: torch.stack([x[0], x[1]]),
+        "norm": lambda x: F.group_norm(x, 2),
+        "shuffle": lambda x: F.pixel_shuffle(x, 2),
+        "axes of size 1": lambda x: F.adaptive_avg_pool2d(x, 1),
+    }
+    agree(cases, torch.randn(2, 4, 3, 5).contiguous(memory_format=torch.channels_last))
+
+
+def test_learning_the_strides_changes_no_input_and_draws_no_random_number():
+    def noisy(x):
+        return x.add_(1) * 2 + torch.rand(3)
+
+    results = []
+    for run in (noisy, compiled(noisy, fallback=True)):
+        torch.manual_seed(1)
+        with warnings.catch_warnings(action="ignore"):
+            results.append((run(x := torch.zeros(3)), x, torch.rand(1)))
+    close(*results)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_meta_tensors_stay_with_pytorch(mode):
+    with mode(), pytest.warns(UserWarning, match="on the CPU"):
+        y = compiled(lambda x: x.t() * 2, fallback=True)(torch.ones(2, 3, device="meta"))
+    assert y.is_meta and y.shape == (3, 2)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_python_float_compiles_at_most_twice(dynamic, built):
+    def scaled(x, s):
+        return x * s, x.bfloat16() / (s + 1), x.masked_fill(x > s, s), x.abs() ** s, x.clamp(max=-s)
+
+    x, run = torch.randn(5), torch.compile(scaled, backend="tilewright", dynamic=dynamic, options={"fallback": False})
+    for s in (0.1, 2.5, -0.3, 0.5, 7.0):
+        close(run(x, s), scaled(x, s))
+    assert len(built) == 2
+
+
+def test_a_float_that_an_operator_needs_at_compile_time_is_a_constant():
+    def padded(x, s):
+        return F.pad(x, (1, 1), value=s) * s
+
+    x, run = torch.randn(3), compiled(padded)
+    for s in (0.1, 2.5, -0.3):
+        close(run(x, s), padded(x, s))
+
+
+def test_modes_that_a_graph_sets_apply_inside_it_and_outlast_it():
+    linear, x = nn.Linear(4, 4), torch.randn(4, 4)
+
+    def switches_off(x):
+        torch.set_grad_enabled(False)
+        return linear(x) + linear.weight.lgamma(), linear.weight.t()
+
+    run = compiled(switches_off, fallback=True)
+    for _ in range(2):
+        with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+            assert not run(x)[0].requires_grad and not torch.is_grad_enabled()
+
+
+def test_a_graph_over_the_limit_is_refused_while_it_is_traced(monkeypatch):
+    def endless(x):
+        while True:
+            x = x + 1
+
+    def long(x):
+        for _ in range(40):
+            x = x + 1
+        return x
+
+    monkeypatch.setattr(limits, "MAX_TRACED_OPERATIONS", 30)
+    with pytest.raises(tw.Error, match="30"):
+        tw.compile(endless, inputs=torch.ones(2))
+    with pytest.warns(UserWarning, match="30"):
+        close(compiled(long, fallback=True)(torch.zeros(2)), torch.full((2,), 40.0))

@@ -1,0 +1,109 @@
+"""One ATen operation as its translator sees it, and the table of translators."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from tilewright.ir.dtypes import F32, INT64, UINT8, DType
+from tilewright.ir.errors import Error, UnsupportedError
+from tilewright.ir.graph import Check, Tensor
+
+from ..model_source import MALFORMED
+from ..ops import elementwise
+from ..translators import Translators
+from .tensors import dtype_of, stand_in
+
+
+@dataclass(frozen=True)
+class Operation:
+    node: Any
+    """Its node in the captured graph."""
+    checks: list[Check]
+    """The checks of the graph that is being built. A translator may add to them."""
+
+    @property
+    def name(self) -> str:
+        return name_of(self.node.target)
+
+    @property
+    def example(self) -> Any:
+        """A fake tensor like its first result."""
+        value = self.node.meta["val"]
+        return value[0] if isinstance(value, tuple | list) else value
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.example.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.example.shape)
+
+    def wants(self, result: int) -> bool:
+        """Whether anything reads this one of its several results."""
+        return any(user.target is operator.getitem and user.args[1] == result for user in self.node.users)
+
+
+Translator: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
+"""It takes the operation, then the arguments of the operator's schema in order, with their defaults filled in."""
+
+TRANSLATORS = Translators[Translator]()
+translates = TRANSLATORS.translates
+
+TAKE_RUN_TIME_FLOATS: set[str] = set()
+"""The operators whose translators accept an f64 tensor with no axes wherever they accept a Python float."""
+
+
+class ConstantNeededError(UnsupportedError):
+    """An operator was given a Python float at run time, and its translator needs the value at compile time."""
+
+
+def name_of(op: Any) -> str:
+    """An operator's name, without the namespace `aten` or an overload."""
+    return str(op.overloadpacket.__name__ if getattr(op, "namespace", "") == "aten" else op)
+
+
+def is_python_number(node: Any) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymFloat | torch.SymInt | torch.SymBool)
+
+
+def convert(x: Tensor, dtype: DType) -> Tensor:
+    """As `Tensor.to` converts, also where a float is beyond an integer type's range."""
+    if x.dtype.is_real and dtype == UINT8:  # PyTorch goes through int64, so that negative values wrap everywhere.
+        x = elementwise.convert_as_in_c(x, INT64)
+    if dtype.kind == "half" and x.dtype != dtype:  # PyTorch reaches a half through f32, and so may round twice.
+        x = elementwise.convert(x, F32)
+    return elementwise.convert_as_in_c(x, dtype)
+
+
+def translate(node: Any, value_of: Callable[[Any], Any], checks: list[Check]) -> Any:
+    """A node's tensor, or its list of them. Raises `UnsupportedError` with the reason if there is none."""
+    if node.target is operator.getitem:
+        return value_of(node.args[0])[node.args[1]]
+    operation, label = Operation(node, checks), str(getattr(node.target, "overloadpacket", node.target))
+    if operation.name not in TRANSLATORS:
+        raise UnsupportedError(label)
+    if operation.name not in TAKE_RUN_TIME_FLOATS and any(map(is_python_number, node.all_input_nodes)):
+        raise ConstantNeededError(f"{label} (it needs its numbers at compile time)")
+    arguments = [
+        node.args[place] if place < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
+        for place, parameter in enumerate(node.target._schema.arguments)
+    ]
+    try:
+        results = TRANSLATORS[operation.name](operation, *torch.fx.node.map_arg(arguments, value_of))
+        if isinstance(results, Tensor):
+            return _like(results, node.meta["val"])
+        return [_like(result, example) for result, example in zip(results, node.meta["val"], strict=False)]
+    except (Error, *MALFORMED) as error:
+        raise UnsupportedError(f"{label} ({error})") from None
+
+
+def _like(result: Tensor, example: Any) -> Tensor:
+    """A translator's result in the type that PyTorch gives it."""
+    wanted = stand_in(example)
+    if result.shape != wanted.shape:
+        raise UnsupportedError(f"this form gives {wanted}")
+    return convert(result, wanted.dtype)
