@@ -1,5 +1,6 @@
 """BLAS's routines as workloads, all row-major. Each lowers to an `Update`."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -84,7 +85,7 @@ class Routine(Workload):
     def flops(self) -> int:
         """Those that the routine needs, which for a triangle is about half of a full product's."""
         update = self.lower()
-        products = int(np.prod(list(update.extents.values()), dtype=object))
+        products = math.prod(update.extents.values())
         for matrix in update.matrices:
             if matrix.structure and (matrix.name == "out" or not matrix.structure.is_mirrored):
                 products = products // matrix.rows * (matrix.rows + 1) // 2
@@ -96,6 +97,9 @@ class Routine(Workload):
 
     def relatives(self) -> list[Self]:
         return list(dict.fromkeys([self, self.bare]))
+
+    def timing_inputs(self) -> dict[str, Array]:
+        return {CALL: self.call_record()}
 
     def call_record(
         self,
@@ -263,6 +267,13 @@ class Trmm(Routine):
         a, b = Use(self._matrix("a", side, side, structure), self.ta, self.conja), self._use("out", self.m, self.n)
         left, right = (b, a) if self.right else (a, b)
         return Update(self.number, left, right, b, solves=self.solves)
+
+    def timing_inputs(self) -> dict[str, Array]:
+        """Each call works on the last one's result. With `a` this near the identity, that never becomes subnormal."""
+        stored = self.matrices[0]
+        a = np.full((stored.rows, stored.leading), 2.0**-60, self.number.numpy)
+        np.fill_diagonal(a, 1)
+        return super().timing_inputs() | {"a": a}
 
 
 class Trsm(Trmm):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from .dtypes import F32, DType
+from .dtypes import F32, Array, DType
 from .epilogue import SUM, extra, extras_of
 from .errors import SpecError, quote
 from .expr import Expr, apply, loads, nodes, symbol
@@ -54,6 +54,10 @@ class Workload(ABC):
     def bare(self) -> Self:
         """The same arithmetic, with no epilogue and nothing constant."""
         return self
+
+    def timing_inputs(self) -> dict[str, Array]:
+        """The inputs whose values decide the time of a call. All others may hold any ordinary numbers."""
+        return {}
 
     def relatives(self) -> list[Self]:
         """Those whose schedules suit this one nearly as well as its own, itself among them."""
