@@ -72,8 +72,6 @@ def compile(
     if not is_model(source):
         return build(compiler.choose(source, shapes, inputs), {} if constants is None else constants)
     model = open_model(source, inputs, constants)
-    if isinstance(inputs, Mapping):
-        model = model.taking(inputs)
     given = shapes_for([model], shapes, inputs)
     if None in model.settle(given).values():
         return DynamicModel(model, given, compiler)

@@ -19,7 +19,7 @@ def same_as_numpy(function, *arguments, **options):
 @pytest.mark.parametrize("dtype", ["f4", pytest.param("f8", marks=thorough), pytest.param("f2", marks=thorough)])
 def test_arithmetic_keeps_infinities_nans_and_the_signs_of_zeros(dtype):
     def exact(x, y):
-        return x // y, x % y, np.fmod(x, y), np.sign(x), np.trunc(x), np.round(x, -1), np.where(x <= 0, 0, x), x * 1
+        return x // y, x % y, np.fmod(x, y), np.sign(x), np.trunc(x), np.round(x, -1), np.where(x <= 0, 0, x), x**0.5
 
     def rounded(x, y):
         return x**y, *(x**power for power in (-2, -1, 0, 2, 3, 4)), (-1.0) ** y, np.logaddexp(x, y)
@@ -29,7 +29,7 @@ def test_arithmetic_keeps_infinities_nans_and_the_signs_of_zeros(dtype):
     same_as_numpy(rounded, x, y, ulps=4)
     same_as_numpy(lambda x, y: (np.maximum(x, y), np.minimum(x, y), np.clip(x, -1, y)), x, y, zero_signs=False)
     if dtype != "f2":  # There NumPy's own loops disagree with each other.
-        same_as_numpy(lambda x: (np.maximum(x, 0), np.where(x < 0, -0.0, x), x**0.5), x)
+        same_as_numpy(lambda x: (np.maximum(x, 0), np.where(x < 0, -0.0, x), np.power(x, 0.5)), x)
 
 
 @pytest.mark.parametrize("dtype", [x if x == "int32" else pytest.param(x, marks=thorough) for x in INTEGERS])

@@ -58,6 +58,7 @@ def test_arithmetic_keeps_infinities_and_nans():
     binary = [f"{name}(x, z)" for name in ("Div", "Mod<fmod = 1>", "Pow", "Max", "Min", "PRelu", "Mean")]
     unary = [f"{name}(x)" for name in ("Relu", "Sign", "Round", "Reciprocal", "LeakyRelu", "Softsign", "Softplus")]
     same_as_runtime(binary + unary, inputs, ulps=4, zero_signs=False)
+    same_as_runtime(["Sign(x)", "Div(x, z)", "Mod<fmod = 1>(x, z)"], inputs)
 
 
 def test_an_exponent_of_another_type_is_not_rounded():
@@ -74,6 +75,11 @@ def test_integer_division_by_zero_is_an_error(operator):
         ours(model_of([f"y = {operator}(x, z)"], inputs), inputs | {"z": inputs["x"]})
     with pytest.raises(tw.Error, match="divides an integer by zero"):
         ours(model_of([f"y = {operator}(x, zero)"], inputs, zero=np.int32(0)), inputs)
+
+
+def test_an_integer_mean_or_norm_fits_where_its_sum_does_not():
+    inputs = {"x": np.int32([[2**30, 2**30, 2**30, 5], [-7, 2, 0, 0], [50000, 50000, 1, 1]])}
+    same_as_runtime(["ReduceMean(x, axes)", "ReduceL2(x, axes)"], inputs, {"axes": [1]})
 
 
 def test_the_least_integer_over_minus_one_wraps():

@@ -78,3 +78,16 @@ def test_mixed_floats_and_sums_of_halves_keep_their_precision():
         return half + single, half.mean(), half.sum(dtype=jnp.float32), scaled, half @ single, jax.nn.softmax(half)
 
     same_as_jax(function, (np.full(8, 40000, "e"), np.full(8, 0.25, "f")), ulps=2)
+
+
+def test_a_narrow_result_does_not_round_the_operands_of_a_product():
+    x = np.float32([[1e6, 3e6], [2e6, 1e6]])
+    same_as_jax(lambda x, y: (lax.dot(x, y, preferred_element_type=jnp.float16), y), (x, 1 / x), ulps=1)
+
+
+def test_the_initial_value_enters_each_window_once():
+    def function(x):
+        steps = [(2.0, lax.add), (3.0, lax.mul), (4.0, lax.max)]
+        return [lax.reduce_window(x, *each, (2, 3), (1, 1), "SAME", base_dilation=(1, 2)) for each in steps]
+
+    same_as_jax(function, (np.arange(1.0, 7).reshape(2, 3),))

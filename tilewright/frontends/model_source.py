@@ -40,6 +40,10 @@ class Declared:
     sizes: tuple[int | str, ...] | None
     """A string, which may be empty, names a size that is left open. None means that the rank is open too."""
 
+    @property
+    def is_open(self) -> bool:
+        return self.sizes is None or any(isinstance(size, str) for size in self.sizes)
+
     def admits(self, shape: Sequence[int]) -> bool:
         sizes = shape if self.sizes is None else self.sizes
         return len(sizes) == len(shape) and all(isinstance(a, str) or a == b for a, b in zip(sizes, shape, strict=True))

@@ -59,7 +59,7 @@ _PACKAGES = {"onnx": "onnx", "mlir": "iree"}
 
 
 def _kind(source: object) -> str | None:
-    """It goes by names, so that no framework is imported for the question."""
+    """Which front end reads this source. Types are known by their names, so that no framework has to be imported."""
     if isinstance(source, str | os.PathLike):
         suffix = str(source)[-5:].lower()
         return suffix[1:] if suffix in (".onnx", ".mlir") else "mlir" if _is_mlir_text(source) else None
@@ -98,14 +98,10 @@ def shapes_for(models: Sequence[ModelSource], shapes: Shapes | None, inputs: obj
             names = f"the names are {', '.join(sorted(known))}" if known else "only a model has any"
             raise OperandError(f"a shape is given for {quote(name)}, but no input or size is called that; {names}")
     if isinstance(inputs, Mapping):
-        examples = inputs.items()
+        examples = dict(inputs)
     else:
         listed = inputs if isinstance(inputs, tuple | list) else [] if inputs is None else [inputs]
-        examples = dict(zip(models[0].inputs if models else (), listed, strict=False)).items()
-    is_open = any(
-        not each.sizes or "" in each.sizes or any(isinstance(x, str) for x in each.sizes)
-        for model in models
-        for each in model.inputs.values()
-        if each.sizes != ()
-    )
-    return {**{name: np.shape(array) for name, array in examples if is_open}, **(shapes or {})}
+        examples = dict(zip(models[0].inputs if models else (), listed, strict=False))
+    if not any(each.is_open for model in models for each in model.inputs.values()):
+        examples = {}
+    return {**{name: np.shape(array) for name, array in examples.items()}, **(shapes or {})}

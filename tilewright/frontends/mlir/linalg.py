@@ -110,9 +110,9 @@ class _Nest:
     axes: Sequence[Expr]
     inputs: Sequence[_Access]
     outputs: dict[Expr, _Access]
-    """By the symbol for what each holds so far."""
+    """Each output, keyed by the symbol that stands for its running value in the region."""
     values: dict[Expr, Expr]
-    """What each holds next."""
+    """For each of those symbols, the value that the region yields for it."""
 
     def result(self, total: Expr) -> Tensor:
         out, value = self.outputs[total], self.values[total]
@@ -126,12 +126,8 @@ class _Nest:
             return Tensor(Formula(tuple(kept), element).node(), out.tensor.shape)
 
         found = as_reduction(value, total)
-        if (
-            found
-            and len(self.axes) > len(out.indices)
-            and found[0] == "sum"
-            and (sums := self._products(found[1], out))
-        ):
+        is_summed = len(self.axes) > len(out.indices)
+        if is_summed and found and found[0] == "sum" and (sums := self._products(found[1], out)):
             return combined("sum", sums, out.tensor)
         if not over:
             starts = {own: widened(x.element) for own, x in self.outputs.items()}
@@ -143,10 +139,11 @@ class _Nest:
         raise GraphError("its reduction is not a sum, a product, a maximum, a minimum or the position of one")
 
     def _carries(self, term: Expr) -> bool:
+        """Whether a term reads the running value of any output, so that the order of the terms would matter."""
         return any(load in loads(total) for load in loads(term) for total in self.outputs)
 
     def _position_of_extreme(self, total: Expr, over: Expr) -> Expr | None:
-        """An index that is replaced whenever another result, a maximum or a minimum, is strictly improved."""
+        """Recognise an argmax or an argmin: an index that is replaced whenever another output strictly improves."""
         value = self.values[total]
         for best, start in self.outputs.items():
             name, term = as_reduction(self.values[best], best) or ("", best)
@@ -179,7 +176,7 @@ class _Nest:
         return self._convolution(*((b, a) if a.is_plain else (a, b)), out, term)
 
     def _convolution(self, x: _Access, w: _Access, out: _Access, term: Expr) -> Tensor | None:
-        """Each dimension of `x` is an axis, or `stride * place + dilation * tap`."""
+        """The sums as a convolution, if each index of `x` is an axis or is `stride * place + dilation * tap`."""
         spatial = [axis for axis, index in enumerate(x.indices) if index.op != "axis"]
         places, taps, strides, dilations = list[Expr](), list[Expr](), list[int](), list[int]()
         for index in (x.indices[axis] for axis in spatial):
@@ -222,7 +219,7 @@ class _Nest:
 
 
 def _grouped(access: _Access, *groups: Sequence[Expr]) -> Tensor:
-    """With one dimension for each group of its indices."""
+    """The operand, transposed and reshaped to have one dimension for each group of its indices."""
     order = [[access.indices.index(index) for index in group] for group in groups]
     moved = transpose(access.tensor, [axis for group in order for axis in group])
     return reshape(moved, [math.prod(access.tensor.shape[axis] for axis in group) for group in order])

@@ -158,7 +158,7 @@ ELEMENTWISE: Mapping[str, Callable[..., Expr]] = {
     "stablehlo.compare": _compare,
     **dict.fromkeys(["arith.bitcast", "stablehlo.bitcast_convert"], _same_bits),
 }
-"""Each takes the operation and its operands. Its value is then converted to the result's type."""
+"""Each function takes the operation and its operands. The caller converts its value to the result's type."""
 
 
 @translates(*ELEMENTWISE)
@@ -192,7 +192,10 @@ IN_REGIONS = {"linalg.index", "linalg.yield", "tensor.yield", "stablehlo.return"
 
 
 def run_region(step: Step, arguments: Sequence[Expr], indices: Sequence[Expr] = ()) -> list[Expr]:
-    """What the region yields, for one point of the loops over `indices`. Halves stay widened but for a conversion."""
+    """What the region yields at one point of the loops over `indices`.
+
+    Halves stay in f32 from one operation to the next, and are rounded only by an explicit `arith.truncf`.
+    """
     values = dict(zip(step.block.arguments, map(widened, arguments), strict=False))
 
     def value(operand: Any) -> Expr:

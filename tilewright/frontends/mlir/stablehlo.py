@@ -9,6 +9,7 @@ from tilewright.ir.dtypes import BOOL, INT64, UINT64
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, apply, cast, constant, reduce, symbol, where, widened
 from tilewright.ir.formula import at, fresh, loops
+from tilewright.ir.functions import identity
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import pad
 
@@ -85,32 +86,35 @@ def _dynamic_slice(step: Step) -> Tensor:
 def _dynamic_update_slice(step: Step) -> Tensor:
     x, update, *given = step.all
     starts = [_start(scalar_of(each), a - b) for each, a, b in zip(given, x.shape, update.shape, strict=True)]
-    return (
-        loops(x.shape, lambda *i: pad(at(update, *map(Expr.__sub__, i, starts)), at(x, *i))) if update.node.size else x
-    )
+    if not update.node.size:
+        return x
+    return loops(x.shape, lambda *i: pad(at(update, *map(Expr.__sub__, i, starts)), at(x, *i)))
 
 
 @translates("stablehlo.gather")
 def _gather(step: Step) -> Tensor:
-    (x, indices), numbers, sizes = (
-        step.all,
-        fields(step.op.attributes["dimension_numbers"]),
-        step.integers("slice_sizes"),
-    )
-    offsets, (vector,) = numbers.get("offset_dims", []), numbers.get("index_vector_dim", [0])
-    paired = dict(zip(*(numbers.get(f"{x}_batching_dims", []) for x in ("operand", "start_indices")), strict=True))
-    sliced = [axis for axis in range(x.rank) if axis not in (*numbers.get("collapsed_slice_dims", []), *paired)]
-    indices = ops.insert_axes(indices, [vector] * (vector == indices.rank))
+    """Each axis of the result either runs within a slice (an offset axis) or picks the slice (a batch axis)."""
+    x, indices = step.all
+    numbers, sizes = fields(step.op.attributes["dimension_numbers"]), step.integers("slice_sizes")
+    offset_axes = numbers.get("offset_dims", [])
+    (vector_axis,) = numbers.get("index_vector_dim", [0])
+    # Along these axes of the operand, each slice is taken at its own position in the indices.
+    own_axes, their_axes = numbers.get("operand_batching_dims", []), numbers.get("start_indices_batching_dims", [])
+    sliced_axes = [axis for axis in range(x.rank) if axis not in (*numbers.get("collapsed_slice_dims", []), *own_axes)]
+    if vector_axis == indices.rank:
+        indices = ops.insert_axes(indices, [vector_axis])
 
     def element(*i: Expr) -> Expr:
-        batch = [index for axis, index in enumerate(i) if axis not in offsets]
-        position = dict.fromkeys(range(x.rank), constant(0, INT64)) | {
-            a: i[b] for a, b in zip(sliced, offsets, strict=True)
-        }
-        position |= {axis: batch[other - (other > vector)] for axis, other in paired.items()}
+        batch = [index for axis, index in enumerate(i) if axis not in offset_axes]
+        position = [constant(0, INT64)] * x.rank
+        for axis, offset_axis in zip(sliced_axes, offset_axes, strict=True):
+            position[axis] = i[offset_axis]
+        for axis, other in zip(own_axes, their_axes, strict=True):
+            position[axis] = batch[other - (other > vector_axis)]
         for place, axis in enumerate(numbers.get("start_index_map", [])):
-            position[axis] += _start(at(indices, *batch[:vector], place, *batch[vector:]), x.shape[axis] - sizes[axis])
-        return at(x, *position.values())
+            start = at(indices, *batch[:vector_axis], place, *batch[vector_axis:])
+            position[axis] += _start(start, x.shape[axis] - sizes[axis])
+        return at(x, *position)
 
     return loops(step.shape, element)
 
@@ -153,7 +157,11 @@ def _dot(step: Step) -> Tensor:
     for ours, theirs in batch + summed:
         right[theirs] = left[ours]
     result = [left[axis] for axis, _ in batch] + [x for x in left + right if (x in left) != (x in right)]
-    return convert(contract(f"{''.join(left)},{''.join(right)}->{''.join(result)}", a, b, step.dtype), step.dtype)
+    # A result that is narrower than the operands is rounded at the end. The operands are not rounded first.
+    floats = [x.dtype for x in (a, b) if x.dtype.is_real and step.dtype.is_real]
+    precision = max([step.dtype, *floats], key=lambda dtype: dtype.size)
+    equation = f"{''.join(left)},{''.join(right)}->{''.join(result)}"
+    return convert(contract(equation, a, b, precision), step.dtype)
 
 
 @translates("stablehlo.convolution")
@@ -215,22 +223,31 @@ def _extreme(step: Step, axis: int) -> str | None:
 
 @translates("stablehlo.reduce_window")
 def _reduce_window(step: Step) -> Tensor:
+    """As in XLA, the initial value enters each window once. Padding and the holes of a dilation add nothing."""
     name, (x, start), ones = _reducer(step), step.all, [1] * step[0].rank
     sizes, pads = step.integers("window_dimensions"), step.integers("padding", [0] * 2 * x.rank)
     stride, gaps, dilation = (
         step.integers(each, ones) for each in ("window_strides", "base_dilations", "window_dilations")
     )
-    x, window = ops.dilate(x, gaps, start), layers.Window(sizes, stride, dilation, pads[::2], pads[1::2])
-    long = [axis for axis, size in enumerate(sizes) if size > 1]
-    if len(long) == 1 and name == "sum" and uniform_value(start) == 0 and stride == dilation == ones:
-        whole = [size - 1 if axis in long else 0 for axis, size in enumerate(x.shape)]
-        if sizes[long[0]] == x.shape[long[0]] and window.before == whole and not any(window.after):
-            return elementwise.cumulative_sum(x, long[0])
+    neutral = identity(name, x.dtype) or 0
+    x = ops.dilate(x, gaps, scalar(neutral, x.dtype))
+    window = layers.Window(sizes, stride, dilation, pads[::2], pads[1::2])
+    if name == "sum" and (axis := _scanned_axis(x, window)) is not None:
+        return combined(name, elementwise.cumulative_sum(x, axis), start)
 
     def element(*places: Expr) -> Expr:
         taps = list(map(fresh, sizes))
         term = at(x, *window.reach(places, taps))
-        term = term if uniform_value(start) == 0 else pad(term, scalar_of(start))
-        return reduce(name, widened(term), *taps)
+        return reduce(name, widened(pad(term, neutral) if neutral else term), *taps)
 
     return combined(name, loops(step.shape, element), start)
+
+
+def _scanned_axis(x: Tensor, window: layers.Window) -> int | None:
+    """JAX writes a cumulative sum as a window that spans one axis and is padded before it. This finds that axis."""
+    long = [axis for axis, size in enumerate(window.kernel) if size > 1]
+    if len(long) != 1 or {*window.stride, *window.dilation} != {1} or any(window.after):
+        return None
+    (axis,) = long
+    before = [size - 1 if each == axis else 0 for each, size in enumerate(x.shape)]
+    return axis if window.kernel[axis] == x.shape[axis] and window.before == before else None

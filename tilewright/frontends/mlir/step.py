@@ -26,10 +26,10 @@ class Padding:
 class Step:
     op: Any
     known: MutableMapping[Any, Tensor]
-    """Every value so far. A scalar is a tensor of no dimensions."""
+    """The tensor for every value translated so far. A scalar is a tensor of no dimensions."""
     checks: list[Check]
     zero_padded: dict[Tensor, Padding]
-    """A convolution takes such padding as its own."""
+    """How each tensor that is padded with zeros was made, so that a convolution can do that padding itself."""
 
     def __getitem__(self, place: int) -> Tensor:
         return self.known[self.op.operands[place]]
@@ -40,7 +40,7 @@ class Step:
 
     @property
     def dtype(self) -> DType:
-        """Of its first result."""
+        """The element type of its first result."""
         return dtype_of(self.op.results[0].type)
 
     @property
@@ -65,13 +65,13 @@ class Step:
         return int(value[0])
 
     def mixed(self, first: int, *names: str) -> list[list[int]]:
-        """Lists of numbers, in which those that are not written out come from the operands, from `first` on."""
+        """The lists of numbers in these attributes. Those marked as dynamic are the operands from `first` on."""
         places = iter(range(first, len(self.op.operands)))
         return [[self.value(next(places)) if x == _DYNAMIC else x for x in self.integers(name)] for name in names]
 
 
 Translator: TypeAlias = Callable[[Step], Tensor | Sequence[Tensor | None]]
-"""It may give None for a result that nothing uses."""
+"""A translator may give None for a result that nothing uses."""
 
 TRANSLATORS = Translators[Translator]()
 translates = TRANSLATORS.translates

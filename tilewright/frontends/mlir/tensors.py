@@ -121,7 +121,7 @@ def padded(step: Step, x: Tensor, before: Sequence[int], after: Sequence[int], f
 
 
 def _tiling(step: Step, rank: int, packed: Tensor) -> tuple[list[int], list[int]]:
-    """Each dimension cut in two: those sizes, and the order in which the packed tensor has the parts."""
+    """Packing cuts each dimension in two. This gives the sizes of all the parts, and their order once packed."""
     tiled, outer = step.integers("inner_dims_pos"), step.integers("outer_dims_perm") or range(rank)
     order = [*(2 * axis for axis in outer), *(2 * axis + 1 for axis in tiled)]
     sizes = dict(zip(order, packed.shape, strict=True))

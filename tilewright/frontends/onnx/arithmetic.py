@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.ir.dtypes import F32, F64, INT64, DType
 from tilewright.ir.errors import GraphError
-from tilewright.ir.expr import Expr, apply, cast, where
+from tilewright.ir.expr import Expr, apply, where
 from tilewright.ir.functions import LIBM
 from tilewright.ir.graph import Tensor
 from tilewright.ir.interpreter import constant_value
@@ -33,7 +33,7 @@ _PLAIN: Mapping[str, Callable[..., Expr]] = {
     "Sigmoid": ops.sigmoid,
     "Softplus": ops.softplus,
     "Softsign": lambda x: x / (apply("abs", x) + 1),
-    "Sign": ops.sign,
+    "Sign": ops.plain_sign,
     "IsNaN": ops.is_nan,
     "PRelu": lambda x, slope: where(x < 0, x * slope, x),
     "HardSwish": lambda x: x * ops.clamp(x * (1 / 6) + 0.5, 0, 1),
@@ -137,7 +137,7 @@ def _cast(node: OnnxNode) -> Tensor:
     return ops.convert_as_in_c(x, dtype)
 
 
-# Each reduction as a step before, a fold, and a step after.
+# Each reduction has a function of its terms, a fold over them, and a function of the total.
 _REDUCTIONS: Mapping[str, tuple[Callable[[Expr], Expr] | None, str, str | None]] = {
     "ReduceSum": (None, "sum", None),
     "ReduceProd": (None, "prod", None),
@@ -157,39 +157,45 @@ def _reduced_axes(node: OnnxNode) -> list[int]:
 
 @translates("Log")
 def _log(node: OnnxNode) -> Tensor:
-    """A log-softmax that is written out gets the accuracy of the operator."""
-    total = node.source(0, "ReduceSum")
-    powers = total and total.source(0, "Exp")
-    shifted = powers and powers.source(0, "Sub")
-    top = shifted and shifted.source(1, "ReduceMax")
-    if (
-        total
-        and powers
-        and shifted
-        and top
-        and top[0] == shifted[0]
-        and top.get("keepdims", 1)
-        and _reduced_axes(top) == _reduced_axes(total)
-    ):
-        return ops.convert(Tensor(log_sum_below_top(powers[0], _reduced_axes(top)).node, node[0].shape), node[0].dtype)
+    """A log-softmax that is written out in simpler operators gets the accuracy of `LogSoftmax`."""
+    if found := _powers_below_top(node):
+        shifted, axes = found
+        return ops.convert(Tensor(log_sum_below_top(shifted, axes).node, node[0].shape), node[0].dtype)
     return each(partial(apply, "log"), node[0])
+
+
+def _powers_below_top(log: OnnxNode) -> tuple[Tensor, list[int]] | None:
+    """If this is `Log(ReduceSum(Exp(x - ReduceMax(x))))`: the difference, and the axes of both reductions."""
+    total = log.source(0, "ReduceSum")
+    powers = total and total.source(0, "Exp")
+    difference = powers and powers.source(0, "Sub")
+    top = difference and difference.source(1, "ReduceMax")
+    if not (total and powers and difference and top):
+        return None
+    axes = _reduced_axes(top)
+    is_own_top = top[0] == difference[0] and top.get("keepdims", 1) and axes == _reduced_axes(total)
+    return (powers[0], axes) if is_own_top else None
 
 
 @translates(*_REDUCTIONS, "ReduceMean", "ReduceLogSumExp")
 def _reduce(node: OnnxNode) -> Tensor:
     x, operator, keepdims = node[0], node.proto.op_type, bool(node.get("keepdims", 1))
     axes = _reduced_axes(node)
-    if operator == "ReduceMean":
-        return ops.mean(x, axes, keepdims)
     dtype, x = x.dtype, ops.widen(x)
+    # These results can fit an integer type although the sum on the way to them does not.
+    if operator in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp") and not dtype.is_real:
+        x = ops.convert(x, F64)
+    if operator == "ReduceMean":
+        is_narrow_integer = not dtype.is_real and dtype.size < INT64.size
+        return ops.convert(ops.mean(ops.convert(x, INT64) if is_narrow_integer else x, axes, keepdims), dtype)
     if operator == "ReduceLogSumExp":
-        x = x if x.dtype.is_real else ops.convert(x, F64)
+        # The largest term is taken out so that no power overflows, unless it is infinite itself.
         top = each(lambda v: where(apply("abs", v) < math.inf, v, 0), fold("max", x, axes, keepdims=True))
         total = fold("sum", each(lambda v, m: apply("exp", v - m), x, top), axes, keepdims)
         return each(lambda v, m: apply("log", v) + m, total, Tensor(top.node, total.shape), dtype=dtype)
     before, name, after = _REDUCTIONS[operator]
     total = fold(name, each(before, x) if before else x, axes, keepdims)
-    return each(lambda v: apply(after, v if v.dtype.is_real else cast(v, F64)) if after else v, total, dtype=dtype)
+    return each(lambda v: apply(after, v) if after else v, total, dtype=dtype)
 
 
 @translates("ArgMax", "ArgMin")

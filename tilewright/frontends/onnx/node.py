@@ -76,7 +76,7 @@ class OnnxNode:
         return value.reshape(self[place].shape)
 
     def integers(self, place: int, attribute: str = "") -> list[int] | None:
-        """From an input, or from the attribute that older opsets have in its place."""
+        """A list of integers from an input, or from the attribute that older opsets have in its place."""
         if self.optional(place):
             return list(map(int, self.value(place).reshape(-1).tolist()))
         given = self.get(attribute, None)

@@ -152,7 +152,13 @@ def softplus(x: Expr) -> Expr:
 
 
 def sign(x: Expr) -> Expr:
+    """1 or -1. A zero or a NaN stays as it is."""
     return where(x > 0, 1, x if x.dtype.kind == "uint" else where(x < 0, -1, x))
+
+
+def plain_sign(x: Expr) -> Expr:
+    """As `sign`, but -0 gives 0, as in NumPy and ONNX."""
+    return where(apply("eq", x, 0), 0, sign(x))
 
 
 def is_nan(x: Expr) -> Expr:
@@ -166,7 +172,7 @@ def power(x: Expr, y: Expr) -> Expr:
     is_known = y.op == "constant"
     if is_known and y.detail < 0:
         return where(apply("eq", apply("abs", x), 1), x if y.detail % 2 else 1, constant(0, x.dtype))
-    largest: int = y.detail if is_known else y.dtype.limits[1]
+    largest = int(y.detail if is_known else y.dtype.limits[1])
     factors, square = [], x
     for bit in range(largest.bit_length()):
         if not is_known:

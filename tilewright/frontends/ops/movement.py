@@ -13,11 +13,11 @@ from tilewright.ir.indexing import pad as padded
 from .elementwise import axes_of, axis_of, broadcast_at, broadcast_shape, checked_shape, element_check
 
 _PARTS = 8
-"""So many arrays are joined by one loop nest."""
+"""The most arrays that one loop nest joins. More are joined in groups."""
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """One size may be -1."""
+    """One size may be -1, and is then inferred."""
     sizes = list(map(int, shape))
     if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
         sizes[sizes.index(-1)] = x.node.size // known
@@ -65,7 +65,7 @@ def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
 
 
 def take_ranges(x: Tensor, ranges: dict[int, range]) -> Tensor:
-    """The ranges, by axis, must lie within the array."""
+    """Slice `x` by a range for each axis that is listed. The ranges must lie within the array."""
     taken = [ranges.get(axis, range(size)) for axis, size in enumerate(x.shape)]
     return loops(
         list(map(len, taken)),
@@ -93,7 +93,7 @@ def with_ranges(x: Tensor, ranges: dict[int, range], part: Tensor) -> Tensor:
 
 
 def dilate(x: Tensor, steps: Sequence[int], fill: Tensor) -> Tensor:
-    """With its elements so many steps apart."""
+    """Spread the elements of `x` these steps apart along each axis, with `fill` between them."""
     if max(steps, default=1) == 1:
         return x
     shape = checked_shape(max(0, (size - 1) * step + 1) for size, step in zip(x.shape, steps, strict=True))

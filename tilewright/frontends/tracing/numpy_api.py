@@ -63,7 +63,7 @@ _ELEMENTWISE: Mapping[str, Callable[..., Expr]] = {
     "power": _power,
     "square": lambda x: x * x,
     "reciprocal": _reciprocal,
-    "sign": lambda x: where(apply("eq", x, 0), 0, ops.sign(x)),
+    "sign": ops.plain_sign,
     "arctan2": lambda y, x: apply("atan2", y, x),
     "exp2": lambda x: apply("pow", 2, x),
     "logaddexp": lambda x, y: (
@@ -196,9 +196,9 @@ def _view(operation: Callable[..., Tensor]) -> Callable[..., Traced]:
 
 
 def _moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
-    return movement.transpose(
-        x, [size - 1 for size in np.moveaxis(np.empty((*range(1, x.rank + 1),), "V0"), source, destination).shape]
-    )
+    """NumPy finds the order, by moving the axes of an array of no bytes in which axis `n` has the size `n + 1`."""
+    labelled = np.empty(tuple(range(1, x.rank + 1)), "V0")
+    return movement.transpose(x, [size - 1 for size in np.moveaxis(labelled, source, destination).shape])
 
 
 def _concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Traced:
@@ -250,6 +250,8 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 
 def _round(a: Any, decimals: int = 0) -> Any:
+    if not decimals and a.tensor.dtype == BOOL:
+        return np.rint(a)
     if not a.tensor.dtype.is_real and decimals >= 0:
         return a.copy()
     power = 10.0 ** abs(decimals)
@@ -311,11 +313,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.expand_dims: _view(lambda x, axis: movement.insert_axes(x, _axes(axis, 0))),
     np.squeeze: _view(lambda x, axis=None: movement.squeeze(x, None if axis is None else _axes(axis, 0))),
     np.broadcast_to: _view(lambda x, shape: movement.broadcast_to(x, tuple(_axes(shape, 0)))),
-    np.flip: _view(
-        lambda x, axis=None: movement.take_ranges(
-            x, {a: range(x.shape[a])[::-1] for a in ops.axes_of(_axes(axis, x.rank), x.rank)}
-        )
-    ),
+    np.flip: _view(lambda x, axis=None: movement.flip(x, _axes(axis, x.rank))),
     np.concatenate: _concatenate,
     np.stack: lambda arrays, axis=0: _concatenate([np.expand_dims(each, axis) for each in arrays], axis),
     np.hstack: lambda arrays: _concatenate(arrays, min(1, np.ndim(arrays[0]) - 1)),

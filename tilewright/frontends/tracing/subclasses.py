@@ -14,12 +14,13 @@ _HARMLESS = {
 
 
 def refuse_other_meanings(value: object) -> None:
-    if type(value) is np.ndarray or not _has_other_meaning(type(value)):
+    kind: type = type(value)
+    if kind is np.ndarray or not _has_other_meaning(kind):
         return
     if isinstance(value, np.ma.MaskedArray):
         raise GraphError("a masked array cannot be traced, since its mask would be lost; use filled() and np.where")
     raise GraphError(
-        f"a {type(value).__name__} cannot be traced, since its own operations would be lost; convert it with "
+        f"a {kind.__name__} cannot be traced, since its own operations would be lost; convert it with "
         "np.asarray if its plain elements are what you mean"
     )
 

@@ -40,7 +40,7 @@ def supported(dtype: object) -> DType:
 
 
 def tensor_of(value: object, dtype: object = None) -> Tensor:
-    """Anything but a traced array is a constant, and is copied as it is now."""
+    """A value as a tensor, in `dtype` if that is given. Anything but a traced array is copied into a constant."""
     if isinstance(value, Traced):
         if value.trace is not TRACE.get(None):
             raise GraphError("a traced array was kept from another call; return arrays instead of storing them")
@@ -117,6 +117,11 @@ class Traced(NDArrayOperatorsMixin):
         if not copy and self.dtype == dtype:
             return self
         return Traced(tensor_of(self, dtype), is_array=not self.is_scalar)
+
+    def __pow__(self, exponent: Any) -> Any:
+        """NumPy's operator takes a square root for 0.5 in every float type, where `np.power` does not in halves."""
+        is_root = type(exponent) is float and exponent == 0.5 and self.tensor.dtype.is_real
+        return np.sqrt(self) if is_root else super().__pow__(exponent)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
