@@ -61,7 +61,7 @@ def test_tables_as_people_save_them(read, text, encoding):
         "matmul:8x8x8:f64  # seen in MKL_VERBOSE output\n",
         "#,m,n,k,dtype,notes\n1,8,8,8,f64\n,,,,,see above\nTotal,8,8,8\n",
         "```\nworkload,dtype\nmatmul:8x8x8,double\n```\n",
-        "workload,m,n,k,dtype\nbert,8,8,8,f64\n",
+        "workload,m,n,k,dtype\nbert,8E+00,8,8,f64\n",
         "--dt=f32:s8 8x8:8x8\n--dt=f64 8x8:8x8\n--dir=BWD_W mb8ic8oc8\n",
     ],
 )
@@ -149,6 +149,8 @@ def test_a_count_is_stated_only_where_the_file_gives_one(read, text, is_stated):
         ("m,n,k,dtype\n1,2,3,complex\n", "line 2.*dtype"),
         ("m,n,k\n#REF!,2,3\n", "line 2.*whole number"),
         ("m,n,k,M\n1,2,3,4\n", "line 1.*twice"),
+        ("Gemm Tunable Op,tn_7_5_9\nGemmTunableOp_float_NN,nn_7_5_9\n", "line 1.*cannot tell"),
+        ("m,n,k\n1E+03,2,3\n", "line 2.*whole number"),
         ("1,2,3\n4,5,6\n", "line 1.*cannot tell"),
         ("matmul:1x2x3\nmatmul:1x2\n", "line 2.*3 sizes"),
         ("matmull:1x2x3\nmatmul:1x2x3\n", "line 1"),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tilewright.ir.errors import SpecError
 from tilewright.ir.graph import Graph
 from tilewright.ir.spec import OPERATORS, parse_spec
+from tilewright.ir.workload import Workload
 
 from .kernels import is_kernel, kernel_workload
 from .lists.reader import read_shape_list
@@ -51,6 +52,7 @@ def _as_list(sources: Any) -> list[Any]:
 
 
 def _tally_of(source: Any, shapes: Shapes | None, inputs: object) -> Tally:
+    workloads: list[Workload]
     if is_kernel(source):
         workloads = [kernel_workload(source, inputs, shapes)]
     elif not isinstance(source, str | os.PathLike):

@@ -5,6 +5,7 @@ remedies. Where the lock guards state that is whole between any two statements, 
 guards native code or a half-imported module, the fork waits until the other thread has finished.
 """
 
+import _imp
 import functools
 import os
 import sys
@@ -39,9 +40,13 @@ def hold_across_forks(lock: AbstractContextManager[Any]) -> None:
 
 
 def _before_fork() -> None:
+    """Return with the locks held, at a moment when no other thread is in the middle of what it must finish."""
     deadline = time.monotonic() + MAX_WAIT_SECONDS
     while True:
         _this_fork.held = ExitStack()
+        # Under Python's import lock, no import can begin between the look at the other threads and the fork.
+        _imp.acquire_lock()
+        _this_fork.held.callback(_imp.release_lock)
         for lock in _held_across_forks:
             _this_fork.held.enter_context(lock)
         stacks = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]

@@ -10,7 +10,7 @@ _GROUPED = re.compile(
     r"(?P<whole>[1-9][0-9]{0,2}(?P<mark>[,. '\u2019_])[0-9]{3}(?:(?P=mark)[0-9]{3})*)(?:(?!(?P=mark))[.,]0+)?"
 )
 _UNGROUPED = re.compile(r"(?P<whole>[0-9]+)(?:[.,]0*)?")
-_SCIENTIFIC = re.compile(r"(?P<first>[0-9])[.,](?P<fraction>[0-9]+)[eE]\+?(?P<exponent>[0-9]{1,2})")
+_SCIENTIFIC = re.compile(r"(?P<first>[0-9])[.,]?(?P<fraction>(?<=[.,])[0-9]+|)[eE]\+?(?P<exponent>[0-9]{1,2})")
 
 
 def whole_number(text: str, column: str, delimiter: str) -> int:

@@ -26,7 +26,7 @@ _LOOKS_LIKE_A_SHAPE = re.compile(
     | \w+:\d+x\d                                                                       # A misspelt operator.
     | \d+(?:[\s,;]+\d+){2}                                                             # A row with no header.
     | (?:g\d+_?)?(?:mb\d+_?)?ic\d                                                      # A benchdnn problem.
-    | .*tunableop_
+    | .*(?:tunableop_ | \b[nt]{2}[_\s]\d+[_\s]\d)                                      # A row of TunableOp's.
     """,
     re.IGNORECASE | re.VERBOSE,
 )

@@ -81,7 +81,7 @@ def _with_flag(context: Context, flag: str, value: str) -> Context | None:
     match flag.replace("_", "-"):
         case "dt" | "cfg":
             # The types of the source, weights and result. --dt joins them with colons, and the older --cfg does not.
-            types = value.split(":") if flag == "dt" else re.findall(r"[a-z]+[0-9]+", value)
+            types: list[str] = value.split(":") if flag == "dt" else re.findall(r"[a-z]+[0-9]+", value)
             source, weights, *_ = (*types, "", "")
             return replace(
                 context,
