@@ -231,26 +231,29 @@ def test_meta_tensors_stay_with_pytorch(mode):
     with mode(), pytest.warns(UserWarning, match="on the CPU"):
         y = compiled(lambda x: x.t() * 2, fallback=True)(torch.ones(2, 3, device="meta"))
     assert y.is_meta and y.shape == (3, 2)
+    with mode(), pytest.raises(tw.Error, match="on the CPU"):
+        tw.compile(lambda x: (x + 1, y + 1), inputs=torch.ones(2))
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_python_float_compiles_at_most_twice(dynamic, built):
     def scaled(x, s):
-        return x * s, x.bfloat16() / (s + 1), x.masked_fill(x > s, s), x.abs() ** s, x.clamp(max=-s)
+        product = torch.baddbmm(x.log(), x.view(1, 5, 1), x.view(1, 1, 5), alpha=s + 1, beta=s)
+        return x * s, x.bfloat16() / (s + 1), x.abs() ** s, x.clamp(max=-s), x.masked_fill(x > s, s), product
 
     x, run = torch.randn(5), torch.compile(scaled, backend="tilewright", dynamic=dynamic, options={"fallback": False})
-    for s in (0.1, 2.5, -0.3, 0.5, 7.0):
+    for s in (0.1, 2.5, -0.3, 0.5, 0.0):
         close(run(x, s), scaled(x, s))
     assert len(built) == 2
 
 
 def test_a_float_that_an_operator_needs_at_compile_time_is_a_constant():
-    def padded(x, s):
-        return F.pad(x, (1, 1), value=s) * s
+    def norm(x, s):
+        return torch.linalg.vector_norm(x, s) * s
 
-    x, run = torch.randn(3), compiled(padded)
-    for s in (0.1, 2.5, -0.3):
-        close(run(x, s), padded(x, s))
+    x, run = torch.randn(3), compiled(norm)
+    for s in (1.5, 2.5, 3.0):
+        close(run(x, s), norm(x, s))
 
 
 def test_modes_that_a_graph_sets_apply_inside_it_and_outlast_it():

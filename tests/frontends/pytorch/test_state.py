@@ -205,3 +205,9 @@ def test_state_advances_under_torch_compile_without_compiling_on_every_call(step
     run = compiled(Stateful(step))
     assert [run(torch.ones(2))[0].item() for _ in range(7)] == [1, 2, 3, 4, 5, 6, 7]
     assert len(built) == compiles
+
+
+def test_a_batch_norm_that_is_training_updates_its_statistics_once_a_call():
+    ours, theirs, x = nn.BatchNorm1d(4), nn.BatchNorm1d(4), torch.randn(3, 4)
+    with pytest.warns(UserWarning, match="eval"):
+        close((compiled(ours, fallback=True)(x), ours.state_dict()), (theirs(x), theirs.state_dict()))

@@ -12,7 +12,7 @@ from tilewright.ir.graph import Tensor
 
 from ..ops import movement as ops
 from ..ops.elementwise import axis_of, broadcast_at, broadcast_shape, full, scalar
-from .operation import TAKE_RUN_TIME_FLOATS, Operation, convert, translates
+from .operation import TAKE_RUN_TIME_FLOATS, Operation, as_operand, convert, translates
 
 
 @translates("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "clone", "_to_copy", "lift_fresh_copy")
@@ -44,7 +44,7 @@ def _full(op: Operation, _: object, value: Any, *__: object) -> Tensor:
 
 @translates("scalar_tensor")
 def _scalar(op: Operation, value: Tensor | float, *_: object) -> Tensor:
-    return value if isinstance(value, Tensor) else scalar(value, op.dtype)
+    return as_operand(value, op.dtype)
 
 
 TAKE_RUN_TIME_FLOATS.update(("full", "full_like", "fill", "scalar_tensor"))

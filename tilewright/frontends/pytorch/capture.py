@@ -1,5 +1,6 @@
 """From PyTorch code to a graph of core ATen, with no mutation and with fixed shapes."""
 
+import logging
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -18,6 +19,9 @@ from .tensors import blank_like
 
 aten = torch.ops.aten
 
+_FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
+"""It prints a traceback for each operator that cannot be traced. We report the cause ourselves, or try again."""
+
 
 def capture(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
     """The function as an FX module. A change to an input becomes a `copy_` at the end of its graph."""
@@ -32,7 +36,7 @@ def capture(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
         # Pooling uses `as_strided` only to change the strides of axes of size 1, which moves nothing.
         if _layout(node.meta["val"]) == _layout(node.args[0].meta["val"]):
             node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
-    module.graph.eliminate_dead_code()
+    module.graph.eliminate_dead_code(lambda node: node.is_impure() or updates_statistics(node))
     return module
 
 
@@ -40,9 +44,11 @@ def trace(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
     """Runs the function on fake tensors, so that nothing is computed. What it closes over becomes attributes."""
     tracer = make_fx(lambda *each: function(*each), _decompositions(), "fake", _allow_non_fake_inputs=True)
     with torch.inference_mode(False), torch.no_grad(), torch.jit.optimized_execution(False):
+        was_disabled, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True
         try:
             return tracer(*(blank_like(x) if x.is_inference() else x for x in tensors))
         finally:
+            _FAKE_LOG.disabled = was_disabled
             torch.clear_autocast_cache()  # It would hand fake copies of the weights to the user's next call.
 
 
@@ -86,6 +92,11 @@ def first_line(error: Exception) -> str:
 
 def is_mutation(node: Any) -> bool:
     return bool(hasattr(node.target, "_schema") and node.target._schema.is_mutable)
+
+
+def updates_statistics(node: Any) -> bool:
+    """In training, a batch norm changes its running statistics in place, although its schema does not say so."""
+    return node.target is aten.native_batch_norm.default and node.args[3] is not None and bool(node.args[5])
 
 
 def is_view(node: Any) -> bool:

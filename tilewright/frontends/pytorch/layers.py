@@ -1,6 +1,7 @@
 """ATen's products, convolutions, pooling, normalisations and attention."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..ops import layers as ops
 from ..ops.elementwise import each, fold, full, scalar
 from ..ops.movement import broadcast_to, dilate, flip, insert_axes, pad, reshape, swap_axes
 from ..ops.products import matmul
-from .operation import Operation, convert, translates
+from .operation import TAKE_RUN_TIME_FLOATS, Operation, as_operand, convert, translates
 
 
 @translates("mm", "bmm", "mv", "dot", "_int_mm")
@@ -24,10 +25,22 @@ def _product(_: Operation, a: Tensor, b: Tensor) -> Tensor:
 
 
 @translates("addmm", "baddbmm", "addmv")
-def _product_plus(_: Operation, c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+def _product_plus(_: Operation, c: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """Where `beta` is zero, `c` is not read, so a NaN in it does not reach the result."""
     y = matmul(a, b, wide=True)
-    y = y if alpha == 1 else each(lambda v: v * alpha, y)
-    return each(lambda v, w: v + (w if beta == 1 else w * beta), y, convert(c, y.dtype)) if beta else y
+    if alpha != 1:
+        y = each(operator.mul, y, as_operand(alpha, y.dtype))
+    if beta == 0:
+        return y
+    addend = convert(c, y.dtype)
+    if isinstance(beta, Tensor):
+        addend = each(lambda v, factor: where(apply("eq", factor, 0), 0, v * factor), addend, convert(beta, y.dtype))
+    elif beta != 1:
+        addend = each(lambda v: v * beta, addend)
+    return each(operator.add, y, addend)
+
+
+TAKE_RUN_TIME_FLOATS.update(("addmm", "baddbmm", "addmv"))
 
 
 def _spread(count: int, *lists: Sequence[int]) -> list[list[int]]:

@@ -54,7 +54,7 @@ class TorchModel(ModelSource):
         for node in captured.graph.nodes:
             if node.op == "get_attr":
                 weight = operator.attrgetter(node.target)(captured)
-                values[node] = Tensor.constant(as_array(weight.detach().clone())) if torch.is_tensor(weight) else None
+                values[node] = _copy_of(weight) if torch.is_tensor(weight) else None
             elif node.op == "call_function":
                 try:
                     values[node] = translate(node, values.__getitem__, checks)
@@ -108,6 +108,11 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         positional = [value for key, value in given if isinstance(key, int)]
         result = self.inner(*positional, **{key: value for key, value in given if isinstance(key, str)})
         return [each for each in _pytree.tree_leaves(result) if torch.is_tensor(each)]
+
+
+def _copy_of(weight: Any) -> Tensor:
+    stand_in(weight)  # It refuses the tensors that we cannot read.
+    return Tensor.constant(as_array(weight.detach().clone()))
 
 
 def _any_like(example: Any) -> Tensor:

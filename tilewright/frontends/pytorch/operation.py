@@ -79,6 +79,11 @@ def convert(x: Tensor, dtype: DType) -> Tensor:
     return elementwise.convert_as_in_c(x, dtype)
 
 
+def as_operand(number: Tensor | float, dtype: DType) -> Tensor:
+    """A Python number, whether it is a constant or is given at run time, as a tensor with no axes."""
+    return convert(number, dtype) if isinstance(number, Tensor) else elementwise.scalar(number, dtype)
+
+
 def translate(node: Any, value_of: Callable[[Any], Any], checks: list[Check]) -> Any:
     """A node's tensor, or its list of them. Raises `UnsupportedError` with the reason if there is none."""
     if node.target is operator.getitem:

@@ -17,7 +17,7 @@ from tilewright.ir.errors import OperandError, UnsupportedError
 from tilewright.ir.graph import Check, Graph, Tensor
 
 from ..ops.movement import transpose
-from .capture import is_mutation, is_view, protect_negative_bases
+from .capture import is_mutation, is_view, protect_negative_bases, updates_statistics
 from .eager import InputError, with_strides
 from .operation import ConstantNeededError, is_python_number, translate
 from .tensors import as_array, as_tensor, memory_order, stand_in
@@ -91,6 +91,8 @@ class Partition:
         ready = max((self._turns.get(each, _START) for each in node.all_input_nodes), default=_START)
         if is_mutation(node) and not _writes_back(node):
             raise UnsupportedError(f"{node.target}, which changes a tensor in place")
+        if updates_statistics(node):
+            raise UnsupportedError("a batch norm that is training; call .eval() first")
         if "as_strided" in str(node.target):
             raise UnsupportedError(f"{node.target.overloadpacket}, which depends on how tensors lie in memory")
         if is_view(node):

@@ -20,7 +20,7 @@ import torch
 from tilewright.ir.errors import Error, UnsupportedError
 
 from .capture import limited, trace
-from .tensors import as_array, blank_like
+from .tensors import blank_like, is_dense_on_cpu
 
 _PLAIN = (bool, int, float, str, type(None))
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
@@ -93,6 +93,8 @@ def _keeps_state(function: Any, tensors: Sequence[Any]) -> bool:
         except Exception:  # Only Dynamo can read this code, or nothing can. Capturing it will tell which.
             return False
     inputs, results = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args[0]
+    if not results:
+        return False
     meanings: dict[Hashable, int] = {}
     first = _numbered(module, inputs[:count], results[: len(results) // 2], meanings)
     second = _numbered(module, inputs[count:], results[len(results) // 2 :], meanings)
@@ -117,9 +119,9 @@ def _numbered(module: Any, inputs: Sequence[Any], results: Sequence[Any], meanin
 
 def _constant_meaning(constant: Any) -> Hashable:
     """Each call makes its literal tensors anew, so those are known by their values. Weights are known by identity."""
-    if type(constant) is not torch.Tensor:
+    if type(constant) is not torch.Tensor or not is_dense_on_cpu(constant):
         return id(constant)
-    return constant.shape, constant.dtype, hash(as_array(constant.clone()).tobytes())
+    return constant.shape, constant.dtype, hash(constant.flatten().clone().view(torch.uint8).numpy().tobytes())
 
 
 def _reachable(each: Any) -> list[Any]:
