@@ -77,6 +77,7 @@ def test_the_tensor_cores_take_every_type(spec, wanted):
     check(parse_spec(spec), random.Random(0), instruction="mma", **wanted)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("names", MIXTURES)
 def test_each_of_a_products_four_types_is_honoured(names):
     types = Types(*map(DTYPES.get, names.split()))

@@ -138,8 +138,7 @@ _define("cuGraphUpload", lambda graph, _: require(graph in _objects), c_void_p, 
 _define("cuStreamBeginCapture", lambda *_: state.update(capture=[]), c_void_p, c_int)
 _define("cuStreamEndCapture", lambda _, out: (_new(out, state["capture"]), state.update(capture=None)), c_void_p, _OUT)
 _define("cuMemFree", _memory.pop, c_void_p)
-for _name in ("cuStreamSynchronize", "cuEventSynchronize"):
-    _define(_name, _drain, c_void_p)
+_define("cuStreamSynchronize", _drain, c_void_p)
 for _name in ("cuEventDestroy", "cuGraphDestroy", "cuGraphExecDestroy", "cuModuleUnload"):
     _define(_name, _objects.pop, c_void_p)
 
