@@ -13,6 +13,9 @@ from tilewright.ir.spec import parse_spec
 from tilewright.schedules.key import Key, Setting
 from tilewright.schedules.knobs import Knobs
 
+_STORED_TRIALS = "SELECT key, count(*) AS count FROM trials GROUP BY key"
+_TRIALS_OF_WINNERS = "SELECT key, max(trials) AS count FROM promotions WHERE ratio IS NOT NULL GROUP BY key"
+
 
 @dataclass
 class Shelf:
@@ -52,21 +55,35 @@ def legal_times(key: Key, rows: Iterable[Record]) -> dict[Knobs, float]:
 
 
 class Archive:
-    """The keys of a database that this version can compile."""
+    """The keys of a database that have been measured, and whose spaces this installation can build."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._position = store, 0
-        self._shelves: dict[int, Shelf] = {}
+        self._store = store
+        self._shelves: dict[int, Shelf | None] = {}
+        """By the key's number. None marks a key that cannot be read."""
 
-    def shelves(self) -> list[Shelf]:
-        """As they are now, with what other campaigns have added."""
-        for row in self._store.select("SELECT * FROM keys WHERE key > ? ORDER BY key", [self._position]):
-            self._position = row["key"]
-            with contextlib.suppress(Error):
-                setting = Setting.resolve(row["target"], row["threads"], row["cache"])
-                workload = backend_for(setting.target).accept(parse_spec(row["workload"]))
-                self._shelves[row["key"]] = Shelf(row["key"], Key(workload, setting))
-        for row in self._store.select("SELECT key, count(*) AS count FROM trials GROUP BY key"):
-            if row["key"] in self._shelves:
-                self._shelves[row["key"]].stored = row["count"]
-        return list(self._shelves.values())
+    def shelves(self, least_trials: int = 1, most_new: int | None = None) -> list[Shelf]:
+        """The keys with at least so many trials, including what other campaigns have added since the last call.
+
+        Opening a key takes time, so one call opens at most `most_new`, those with the most trials first.
+        """
+        stored = {row["key"]: row["count"] for row in self._store.select(_STORED_TRIALS)}
+        # A winner that came from an export has none of its trials here, but is worth as much as an example.
+        made = {row["key"]: row["count"] for row in self._store.select(_TRIALS_OF_WINNERS)}
+        effort = {number: max(stored.get(number, 0), made.get(number, 0)) for number in stored.keys() | made.keys()}
+        new = [number for number, trials in effort.items() if trials >= least_trials and number not in self._shelves]
+        for number in sorted(new, key=lambda number: -effort[number])[:most_new]:
+            self._shelves[number] = self._open(number)
+        shelves = [shelf for _, shelf in sorted(self._shelves.items()) if shelf]
+        for shelf in shelves:
+            shelf.stored = stored.get(shelf.number, 0)
+        return shelves
+
+    def _open(self, number: int) -> Shelf | None:
+        (row,) = self._store.select("SELECT * FROM keys WHERE key = ?", [number])
+        try:
+            setting = Setting.resolve(row["target"], row["threads"], row["cache"])
+            workload = backend_for(setting.target).accept(parse_spec(row["workload"]))
+        except Error:
+            return None
+        return Shelf(number, Key(workload, setting))

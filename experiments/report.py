@@ -16,8 +16,9 @@ from tilewright.compiler.lookup import look_up
 from tilewright.compiler.staleness import is_stale
 from tilewright.costmodel.importance import knob_importance
 from tilewright.database import queries
-from tilewright.database.records import Record, read_knobs
+from tilewright.database.records import Record, key_values, read_knobs
 from tilewright.database.store import Store
+from tilewright.database.uses import Use
 from tilewright.ir.errors import Error, ScheduleError
 from tilewright.ir.spec import parse_spec
 from tilewright.ir.units import gflops, show_seconds
@@ -124,7 +125,7 @@ def render_report(store: Store, where: queries.Filter, bench: bool, say: Callabl
 
 def _sections(store: Store, where: queries.Filter) -> list[Section]:
     sections: dict[tuple[str, int, str, Goal], Section] = {}
-    uses = queries.uses(store)
+    uses = queries.uses(store, where)
     for winner in queries.winners(store, where):
         setting = (
             winner["target"],
@@ -132,14 +133,12 @@ def _sections(store: Store, where: queries.Filter) -> list[Section]:
             winner["cache"],
             Goal(winner["objective"], winner["max_workspace"]),
         )
-        use = uses.get(winner["key"], {"count": 1, "name": ""})
+        use = uses.get(key_values(winner), Use())
         try:
             workload = backend_for(host_target()).accept(parse_spec(winner["workload"]))
         except Error:
             workload = None
-        sections.setdefault(setting, Section(*setting)).entries.append(
-            Entry(winner, use["count"], use["name"], workload)
-        )
+        sections.setdefault(setting, Section(*setting)).entries.append(Entry(winner, use.count, use.name, workload))
     for section in sections.values():
         section.entries.sort(key=lambda entry: -entry.count * entry.seconds)
     return sorted(sections.values(), key=lambda each: (each.target, each.threads, each.cache, each.goal.flags))

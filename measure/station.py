@@ -5,6 +5,7 @@ import fcntl
 import ipaddress
 import logging
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ import platformdirs
 from tilewright.backends.protocols import Artifact
 from tilewright.backends.registry import backend_for
 from tilewright.codegen.digest import generator_digest
-from tilewright.ir.errors import ClusterError, quote
+from tilewright.ir.errors import ClusterError, Error, quote
 from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs
 from tilewright.targets.target import Target
@@ -49,7 +50,7 @@ class Station:
         self.targets, self.cores, self.machine, self.runner = targets, cores, machine, Runner()
 
     def describe(self, name: str) -> Target:
-        """With this machine's real caches."""
+        """The target of this name, with this machine's real caches."""
         return next(target for target in self.targets if target.name == name)
 
     def try_schedule(self, key: Key, schedule: Knobs, best_ratio: float) -> Report:
@@ -67,9 +68,23 @@ class Station:
             )
 
 
-def at_station(method: str, *arguments: Any) -> Any:
-    """The task that Dask is given."""
-    return getattr(dask_module().get_worker().extensions[NAME], method)(*arguments)
+@dataclass(frozen=True)
+class Reply:
+    """What a job gave, or the error that ended it, with the address of the worker that ran it."""
+
+    worker: str
+    value: Any = None
+    error: str | None = None
+
+
+def at_station(method: str, pickled_arguments: bytes) -> Reply:
+    """The task that Dask is given. It unpickles its own arguments, since that may fail on one machine alone."""
+    worker = dask_module().get_worker()
+    try:
+        return Reply(worker.address, getattr(worker.extensions[NAME], method)(*pickle.loads(pickled_arguments)))
+    except Exception as error:
+        kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
+        return Reply(worker.address, error=f"{kind}{error}"[:500])
 
 
 def offer(target: Target) -> str:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from tilewright.compiler.staleness import is_stale
 from tilewright.compiler.tasks import read_sources
 from tilewright.database import queries
-from tilewright.database.exports import export_lines
 from tilewright.database.files import PathLike, database_path, kind_of, output_path
 from tilewright.database.records import Record
 from tilewright.database.store import Store
@@ -79,10 +78,7 @@ class Database:
     ) -> int:
         """Write the winners as sorted JSON Lines, and count them. It takes the filters of `best`."""
         with Store.for_reading(self.path) as store:
-            where = make_filter(sources, **filters)
-            lines = export_lines(
-                [*queries.winners(store, where), *queries.overrides(store, where)], queries.machines(store)
-            )
+            lines = queries.export_lines(store, make_filter(sources, **filters))
         write_file(output_path(path, may_be_export=True), "".join(lines).encode())
         return len(lines)
 
@@ -124,5 +120,5 @@ def _frame(rows: Iterable[Record], columns: Sequence[str]) -> pd.DataFrame:
 
 
 def read_store(db: PathLike | None) -> Store:
-    """A named database must exist, since its absence is most likely a slip. The default one need not."""
+    """A named database must exist, since a missing one is most likely a typing mistake. The default need not."""
     return Store.for_reading(database_path(db), missing_ok=db is None)

@@ -1,10 +1,10 @@
 """`tilewright.tune`."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -15,11 +15,11 @@ from tilewright.compiler.staleness import is_stale
 from tilewright.compiler.tasks import read_sources
 from tilewright.database import queries
 from tilewright.database.files import PathLike, database_path
-from tilewright.database.records import goal_columns, key_columns
+from tilewright.database.records import goal_columns, key_and_goal, key_columns
 from tilewright.database.store import Store
 from tilewright.frontends.models import Shapes
 from tilewright.frontends.sources import WorkloadSource
-from tilewright.frontends.tally import Tally
+from tilewright.frontends.tally import Missed, Tally
 from tilewright.ir.allowance import Allowance
 from tilewright.ir.arguments import one_of, whole_number
 from tilewright.ir.errors import Error
@@ -34,6 +34,8 @@ from tilewright.schedules.key import Key, Setting
 STRATEGIES = ("guided", "tpe", "random")
 DEFAULT_TRIALS = 128
 REFINING_SECONDS = 45
+CHECKING_SHARE = 0.05
+"""Of a time limit, the share that may go on checking workloads at the start. The rest are checked when reached."""
 
 
 def tune(
@@ -63,7 +65,8 @@ def tune(
 
     Args:
         sources: Specs, suites (`suite:paper`), shape lists, logs, or whatever `compile` takes: one, or a list of them.
-        shapes, inputs, constants: For a model or a function, as `compile` takes them.
+        shapes, inputs, constants: For a model or a function, as `compile` takes them. A kernel of your own is
+            verified and timed on the values in `inputs`.
         db: By default `TILEWRIGHT_DB`, or a file in the user's data folder.
         trials: The total for each workload, stored ones included. 128 if there is no `time` either.
             With 0, the cost model's pick is stored as a prediction, for any target.
@@ -115,66 +118,96 @@ def _run(
     setting = Setting.resolve(**given)
     models = [(source.name, graph, keys_of(graph, setting, "cache" in given)) for source, graph in tally.models]
     for key in (key for _, _, keys in models for key in keys.values()):
-        space_for(key)  # A model cannot do without a kernel, so one that cannot meet the goal is no mere skip.
+        space_for(key)  # A model cannot do without a kernel, so one that cannot meet the goal is an error.
     # A part of the time is kept for timing whole models, which only this machine can do.
     refined = [] if cluster else models
     searching = deadline - (min(REFINING_SECONDS, 0.15 * (deadline - monotonic())) if refined else 0)
+
+    @lru_cache
+    def as_missed(missed: Missed) -> Setting:
+        return Setting.resolve(**{**missed._asdict(), **given})
 
     def settings_of(workload: Workload) -> list[Setting]:
         """A recorded miss is tuned as it was missed, except where the caller says otherwise."""
         missed = sorted(tally.missed_with.get(workload, ()), key=str)
         in_models = [keys[workload].setting for _, _, keys in models if workload in keys]
-        return [*(Setting.resolve(**{**each._asdict(), **given}) for each in missed), *in_models] or [setting]
+        return [*map(as_missed, missed), *in_models] or [setting]
 
-    keys = usable_keys(tally, settings_of, measures=limit > 0 and not cluster)
+    measures = limit > 0 and not cluster
+    checked_until = monotonic() + CHECKING_SHARE * (deadline - monotonic())
+    keys = usable_keys(tally, settings_of, measures, checked_until)
 
     with Store.for_writing(path) as store, Runner() as runner:
         # optuna takes a second to import, so mistakes are reported first.
         from tilewright.costmodel.prior import shipped_prior
         from tilewright.tuner.campaign import Budget, Campaign
         from tilewright.tuner.cluster_campaign import ClusterCampaign
+        from tilewright.tuner.enrolment import enrol
         from tilewright.tuner.experience import Experience
         from tilewright.tuner.predict import predict
         from tilewright.tuner.progress import Progress
         from tilewright.tuner.refine import refine
-        from tilewright.tuner.standing import Standing
 
-        standings = [Standing(key, min(tally.counts[key.workload], 2**62), tally.name(key.workload)) for key in keys]
+        standings = enrol(store, keys, tally)
         with Progress(standings if limit else [], limit, deadline, quiet) as progress:
             for note in tally.notes():
                 progress.say(note)
+            if monotonic() > deadline:
+                progress.say("warning: reading the sources and starting up took all the time; give a longer one")
             if limit:
                 campaign = partial(ClusterCampaign, cluster=cluster) if cluster else Campaign
                 experience, budget = Experience(store, shipped_prior()), Budget(limit, searching)
-                campaign(standings, store, runner, experience, progress, budget, strategy, seed).run()
+                check = partial(check_key, measures=measures)
+                campaign(standings, store, runner, experience, progress, budget, strategy, seed, check).run()
                 for name, graph, keys_of_model in refined:
                     until = min(deadline, monotonic() + REFINING_SECONDS)
                     progress.tell(f"{name}: {refine(graph, keys_of_model, setting, store, until)}")
             else:
-                for standing, pick in predict(standings, store, seed):
+                left = len(standings)
+                for standing, pick in predict(standings, store, seed, deadline):
                     progress.predicted(standing, pick)
-        winners = queries.best(store, queries.Filter(workloads=[str(key.workload) for key in keys]), is_stale)
-    wanted = [key_columns(key) | goal_columns(key) for key in keys]
-    identities = {tuple(columns.values()) for columns in wanted}
-    return [winner for winner in winners if tuple(winner[column] for column in wanted[0]) in identities]
+                    left -= 1
+                if left:
+                    progress.say(f"warning: the time ran out before {left} of {len(standings)} workloads")
+        return _winners_of(store, keys)
 
 
-def usable_keys(tally: Tally, settings_of: Callable[[Workload], list[Setting]], measures: bool = True) -> list[Key]:
-    """The keys that can be compiled, and if need be measured here. The others join the tally's skipped calls."""
-    keys, errors = [], []
-    for workload, count in tally.counts.items():
-        for key in (Key(workload, setting) for setting in dict.fromkeys(settings_of(workload))):
+def _winners_of(store: Store, keys: Sequence[Key]) -> list[dict[str, Any]]:
+    columns = [key_columns(key) | goal_columns(key) for key in keys]
+    winners = queries.best(store, queries.Filter(workloads=[each["workload"] for each in columns]), is_stale)
+    wanted = set(map(key_and_goal, columns))
+    return [winner for winner in winners if key_and_goal(winner) in wanted]
+
+
+def usable_keys(
+    tally: Tally, settings_of: Callable[[Workload], list[Setting]], measures: bool = True, until: float = math.inf
+) -> list[Key]:
+    """The keys that pass `check_key`. The others join the tally's skipped calls.
+
+    Once one key has passed and the clock has reached `until`, the rest are given unchecked.
+    """
+    keys: list[Key] = []
+    errors = []
+    for workload in tally.counts:
+        for setting in dict.fromkeys(settings_of(workload)):
+            key = Key(workload, setting)
             try:
-                space_for(key)
-                if measures:
-                    device_for(key.setting.target)
-                    check_memory(key)
-                    if isinstance(workload, Matmul) and workload.blas:
-                        for_library_calls()
+                if not keys or monotonic() < until:
+                    check_key(key, measures)
                 keys.append(key)
             except Error as error:
                 errors.append(error)
-                tally.skip(str(error), count)
+                tally.skip_workload(workload, str(error))
     if not keys:
         raise errors[0] if errors else Error("; ".join(["the sources name no workloads", *tally.notes()]))
     return keys
+
+
+def check_key(key: Key, measures: bool) -> None:
+    """Raise an `Error` unless the key can be compiled and, if this machine `measures`, also run here."""
+    space_for(key)
+    if measures:
+        device_for(key.setting.target)
+        check_memory(key)
+        if isinstance(key.workload, Matmul) and key.workload.blas:
+            for_library_calls()

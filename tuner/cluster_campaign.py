@@ -1,16 +1,16 @@
-"""A campaign on a cluster. It keeps every worker supplied, and is alone in writing what they report."""
+"""A campaign on a cluster. It keeps every worker supplied, and stores what they report."""
 
 import math
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from tilewright.measure.cluster import Cluster
+from tilewright.measure.cluster import Cluster, Job
 from tilewright.measure.measurement import Measurement
 from tilewright.measure.station import Report
+from tilewright.schedules.key import Setting
 from tilewright.schedules.knobs import Knobs
 
 from .campaign import TURN_TRIALS, Campaign, expected_saving
@@ -32,7 +32,7 @@ class _Lane:
     underway: set[Knobs] = field(default_factory=set)
     is_racing: bool = False
     lost_a_race: bool = False
-    """One that was cut short is run again, but only once."""
+    """A race that was cut short is run again, but only once."""
     raced_at: int = -1
     """The trials that there were when its last race began."""
 
@@ -51,13 +51,21 @@ class ClusterCampaign(Campaign):
 
     def _spend(self) -> None:
         self._lanes: dict[Standing, _Lane] = {}
-        self._jobs: dict[Future[Report], tuple[_Lane, Callable[[Report | None], None]]] = {}
-        self._unbegun = deque(sorted(self.standings, key=lambda each: -each.count * each.key.workload.flops))
+        self._jobs: dict[Job, tuple[_Lane, Callable[[Report | None], None]]] = {}
+        self._unbegun = deque(self._urgent())
         self._turn: tuple[_Lane, int] | None = None
         self._reserved, self._machines = 0.0, set[str]()
         setting = self.standings[0].key.setting
+        self._run_jobs(setting)
+        self._unbegun.extend(self._unvisited())
+        self._run_jobs(setting)
+        if any(each.is_dropped for each in self.standings):
+            self.cluster.require_a_sound_worker(setting)
+
+    def _run_jobs(self, setting: Setting) -> None:
+        """Keep the workers busy until there is nothing left to send."""
         while True:
-            capacity = math.ceil(max(1, self.cluster.workers(setting)) * (1 + RESERVE))
+            capacity = math.ceil(max(1, len(self.cluster.workers(setting))) * (1 + RESERVE))
             # Choosing a batch costs little more than choosing one trial, so some room is left to gather first.
             while (room := capacity - len(self._jobs)) > capacity // 8 and self._supply(room):
                 pass
@@ -69,22 +77,23 @@ class ClusterCampaign(Campaign):
                 self._tend(lane)
 
     def _supply(self, room: int) -> bool:
-        """Every workload's default comes first. False if there is nothing to send."""
+        """Send up to `room` jobs, every workload's default first. Gives False if there is nothing to send."""
         if self._unbegun:
-            lane = self._lane(self._unbegun.popleft())
-            if not lane.task.history.trials and not lane.task.history.incumbents():
-                self._send(lane, lane.task.space.default)
-            self._tend(lane)
+            if lane := self._lane(self._unbegun.popleft()):
+                if not lane.task.history.trials and not lane.task.history.incumbents():
+                    self._send(lane, lane.task.space.default)
+                self._tend(lane)
             return True
         if (
             not self._turn
             or self._turn[0].promised >= self._turn[1]
             or not self._wants_trials(self._turn[0].task.standing)
         ):
+            self._turn = None
             if not (standing := max(filter(self._wants_trials, self.standings), key=expected_saving, default=None)):
-                self._turn = None
                 return False
-            lane = self._lane(standing)
+            if not (lane := self._lane(standing)):
+                return True
             self._turn = lane, int(min(self.budget.trials, lane.promised + 4 * TURN_TRIALS))
         lane, goal = self._turn
         is_ending = goal - lane.promised < DESCENT * min(goal, 4 * TURN_TRIALS)
@@ -97,21 +106,23 @@ class ClusterCampaign(Campaign):
     def _wants_trials(self, standing: Standing) -> bool:
         promised = self._lanes[standing].promised if standing in self._lanes else standing.trials
         has_time = time.monotonic() + self._reserved < self.budget.deadline
-        return promised < self.budget.trials and has_time and not standing.is_exhausted
+        return promised < self.budget.trials and has_time and self._is_open(standing)
 
-    def _lane(self, standing: Standing) -> _Lane:
-        if standing not in self._lanes:
-            self._lanes[standing] = _Lane(self._task(standing))
-        return self._lanes[standing]
+    def _lane(self, standing: Standing) -> _Lane | None:
+        if standing not in self._lanes and (task := self._task(standing)):
+            self._lanes[standing] = _Lane(task)
+        return self._lanes.get(standing)
 
     def _send(self, lane: _Lane, schedule: Knobs) -> None:
         task = lane.task
         lane.underway.add(schedule)
-        job = self.cluster.submit(task.key.setting, "try_schedule", task.key, schedule, task.best_ratio)
+        job = self.cluster.submit(task.key, "try_schedule", schedule, task.best_ratio)
         self._jobs[job] = lane, partial(self._tried, lane, schedule)
 
-    def _receive(self, job: Future[Report]) -> None:
-        (lane, handle), report = self._jobs.pop(job), self.cluster.report(job)
+    def _receive(self, job: Job) -> None:
+        (lane, handle), report = self._jobs.pop(job), job.result
+        if job.refusal:
+            self._drop(lane.task.standing, job.refusal)
         if report:
             lane.task.standing.seconds_spent += report.seconds
             if report.machine not in self._machines:
@@ -138,12 +149,12 @@ class ClusterCampaign(Campaign):
         task, standing = lane.task, lane.task.standing
         is_idle = not lane.underway and not (self._turn and self._turn[0] is lane and self._wants_trials(standing))
         is_due = is_idle or standing.trials >= max(TURN_TRIALS, min(2 * lane.raced_at, lane.raced_at + 4 * TURN_TRIALS))
-        if not lane.is_racing and is_due and standing.trials > lane.raced_at:
+        if not lane.is_racing and is_due and standing.trials > lane.raced_at and not standing.is_dropped:
             lane.raced_at = standing.trials
             if task.referee.is_unsettled() or task.referee.has_challenger():
                 lane.is_racing, line_up = True, task.referee.line_up()
                 self._reserved = max(self._reserved, task.referee.race_seconds())
-                job = self.cluster.submit(task.key.setting, "race", task.key, line_up.schedules, RACE_SECONDS)
+                job = self.cluster.submit(task.key, "race", line_up.schedules, RACE_SECONDS)
                 self._jobs[job] = lane, partial(self._raced, lane, line_up)
         if is_idle and not lane.is_racing:
             del self._lanes[standing]

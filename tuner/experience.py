@@ -16,9 +16,12 @@ from tilewright.schedules.space import Space
 from .guide import Advice
 
 FIRST_ROWS, ROWS_PER_TRIAL, MAX_ROWS = 600, 4, 200_000
-"""Learning from a stored trial takes time too. So a campaign earns it with its own, and takes the nearest first."""
+"""Learning from stored trials takes time. A campaign reads some at first and more with each trial that it makes,
+those of the nearest keys first."""
 HELPING = 64
 """The trials that are read from one key before the next has its turn."""
+NEW_SHELVES = 500
+"""The most keys that are opened before one turn, so that a large database does not delay the first trial."""
 GROWTH = 1.2
 """The model is fitted again when its lessons have grown by this factor."""
 WINNERS, HINTS = 2, 5
@@ -36,7 +39,9 @@ class Experience:
         self._earned = min(self._earned + rows, MAX_ROWS)
 
     def advise(self, key: Key, space: Space) -> Advice:
-        distances = [(distance(key, shelf.key), shelf) for shelf in self._archive.shelves()]
+        # A key whose only trial is its default has nothing to teach.
+        shelves = self._archive.shelves(least_trials=2, most_new=NEW_SHELVES)
+        distances = [(distance(key, shelf.key), shelf) for shelf in shelves]
         related = [(gap, shelf) for gap, shelf in sorted(distances, key=lambda each: each[0]) if math.isfinite(gap)]
         self._study([shelf for _, shelf in related])
         target, winners, hints = key.setting.target.name, list[Knobs](), list[Knobs]()

@@ -11,6 +11,7 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 
+from tilewright.ir.errors import Error
 from tilewright.ir.units import gflops, show_duration, show_seconds
 from tilewright.measure.measurement import Measurement
 from tilewright.measure.results import Failure
@@ -20,13 +21,15 @@ from .standing import Standing
 
 REDRAW_SECONDS = 0.25
 LINE_SECONDS = 5.0
+MAX_SUMMARY_LINES = 500
+"""With more workloads than this, the closing summary lists only some of those that this run measured."""
 BUSY = 0.2
 """If other processes take this share of the core from recent trials, their times are not to be trusted."""
 BUSY_WARNING_SECONDS = 300.0
 
 
 class Progress:
-    """Draws only when it is told of something, which is never during a timing. Warnings show even if `quiet`."""
+    """It has no thread of its own, so it never draws during a timing. Warnings are shown even if it is `quiet`."""
 
     def __init__(self, standings: Sequence[Standing], trials: float, deadline: float, quiet: bool = False) -> None:
         self._standings, self._trials, self._deadline, self._quiet = standings, trials, deadline, quiet
@@ -45,8 +48,13 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if self._live:
             self._live.stop()
-        for standing in () if self._quiet else self._standings:
-            self.say(self._line(standing))
+        shown = self._standings
+        if len(shown) > MAX_SUMMARY_LINES:
+            shown = [each for each in shown if each.trials_made][:MAX_SUMMARY_LINES]
+        for standing in shown:
+            self.tell(self._line(standing))
+        if others := len(self._standings) - len(shown):
+            self.tell(f"{others} more workloads are not shown")
 
     def say(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
@@ -65,8 +73,11 @@ class Progress:
             self._warn_if_busy()
         self.update(standing)
 
-    def predicted(self, standing: Standing, pick: Knobs | None) -> None:
-        self.tell(f"{standing.key.workload}: {'predicted, not measured' if pick else 'keeps its measured winner'}")
+    def predicted(self, standing: Standing, pick: Knobs | Error | None) -> None:
+        if isinstance(pick, Error):
+            self.say(f"warning: skipped {standing.key.workload}: {pick}")
+        else:
+            self.tell(f"{standing.key.workload}: {'predicted, not measured' if pick else 'keeps its measured winner'}")
 
     def update(self, current: Standing) -> None:
         now = time.monotonic()

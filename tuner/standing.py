@@ -1,8 +1,11 @@
 """How far the tuning of one workload has come."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tilewright.database.queries import gain
+from tilewright.database.records import Record
 from tilewright.schedules.key import Key
 
 
@@ -10,7 +13,6 @@ from tilewright.schedules.key import Key
 class Standing:
     key: Key
     count: int
-    name: str = ""
     trials: int = 0
     winner_seconds: float = math.inf
     best_seconds: float = math.inf
@@ -22,3 +24,20 @@ class Standing:
     """How many trials had been made when the winner was promoted."""
     seconds_spent: float = 0.0
     trials_made: int = 0
+    """By this run, as are the `seconds_spent`."""
+    is_settled: bool = False
+    """It had one winner, measured by today's generator, when this run began."""
+    has_unraced_trials: bool = False
+    """When this run began, its last trial had come after its last race."""
+    is_dropped: bool = False
+    """It cannot be measured, so this run leaves it out."""
+
+    def note_winner(self, winner: Record) -> None:
+        self.winner_seconds = self.best_seconds = winner["seconds"]
+        self.gain = gain(winner) or 1.0
+        # A winner that came from an export brought none of its trials along.
+        self.last_gain_at = min(winner["trials"], self.trials)
+
+
+def heaviest_first(standings: Iterable[Standing]) -> list[Standing]:
+    return sorted(standings, key=lambda each: -each.count * each.key.workload.flops)

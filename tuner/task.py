@@ -11,7 +11,6 @@ from tilewright.backends.protocols import Artifact
 from tilewright.backends.registry import space_for
 from tilewright.compiler.staleness import is_stale
 from tilewright.costmodel.model import on_one_thread
-from tilewright.database.queries import gain
 from tilewright.database.store import Store
 from tilewright.measure.measurement import Measurement
 from tilewright.measure.results import Failure, Timing
@@ -141,7 +140,5 @@ class Task:
         standing.trials = self.history.trials
         for incumbent in self.history.incumbents()[:1]:
             record = incumbent.record
-            standing.winner_seconds = standing.best_seconds = record["seconds"]
-            standing.gain = gain(record) or 1.0
-            standing.last_gain_at = min(record["trials"], standing.trials)  # An export brings no trials.
+            standing.note_winner(record)
             self.best_ratio = math.inf if is_stale(record) else record["ratio"]

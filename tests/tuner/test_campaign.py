@@ -15,6 +15,7 @@ import pytest
 from helpers import COMMAND, TUNED, cli, cli_json, key_of, python, sql, wait_for
 
 import tilewright as tw
+from tilewright.backends.cpu import CpuBackend
 from tilewright.backends.protocols import Artifact
 from tilewright.backends.registry import space_for
 from tilewright.measure import runner as runner_module
@@ -133,6 +134,28 @@ def test_every_workload_has_a_default_before_any_is_searched(tmp_path, monkeypat
     order = list(tw.Database(tmp_path / "t.db").trials().workload)
     assert len(set(order[:3])) == 3
     assert set(order[3:42]) == {"matmul:61x70x80"}
+
+
+def test_a_time_limit_bounds_the_workloads_that_are_opened_and_the_next_run_goes_on(tmp_path, monkeypatch, capsys):
+    """The clock is the count of spaces that have been built, so the test does not depend on the machine's speed."""
+    script_times(monkeypatch, lambda _: 1e-3, lambda _: 1e-3)
+    opened, build = [], CpuBackend.space
+    monkeypatch.setattr(CpuBackend, "space", lambda self, x, *rest: opened.append(x) or build(self, x, *rest))
+    for name in ("tilewright._tune.monotonic", "time.monotonic"):
+        monkeypatch.setattr(name, lambda: len(opened) / 20)
+    shapes = tmp_path / "shapes.txt"
+    shapes.write_text("".join(f"matmul:{m}x8x8\n" for m in range(1, 1001)))
+    first, second = ({row["workload"] for row in tw.tune(shapes, time=2, threads=1)} for _ in range(2))
+    assert "matmul:1000x8x8" in first and len(second) == 2 * len(first) >= 20
+    assert len(opened) < 100 and len(capsys.readouterr().err.splitlines()) < 100
+
+
+def test_a_workload_that_is_checked_late_is_skipped_and_the_rest_are_tuned(monkeypatch, capsys):
+    script_times(monkeypatch, lambda _: 1e-3, lambda _: 1e-3)
+    monkeypatch.setattr("tilewright._tune.CHECKING_SHARE", 0)
+    winners = tw.tune([SPEC, "matmul:1000000x1000000x1000000"], time="1h", trials=2, threads=1, quiet=True)
+    assert [row["workload"] for row in winners] == [SPEC]
+    assert capsys.readouterr().err.count("skipped matmul:1000000") == 1
 
 
 def test_trials_is_a_total_that_the_same_command_resumes(tuned_db):

@@ -55,6 +55,31 @@ def test_a_campaign_survives_a_killed_worker_with_no_trial_lost_or_doubled(start
     assert all(tw.compile(spec, db=db, threads=1, strict=True).origin == "tuned" for spec in SPECS)
 
 
+def failing(condition):
+    """The command of a worker that has an error on the keys that meet a condition."""
+    fault = f"station.check_memory = lambda key: 1 / (not ({condition}))"
+    script = f"from tilewright.measure import station; {fault}; from tilewright.cli.main import main; main()"
+    return [sys.executable, "-P", "-c", script]
+
+
+@pytest.mark.thorough
+def test_errors_on_a_worker_end_a_campaign_only_when_no_worker_can_measure(start, tmp_path, capsys):
+    address, db = started(start("scheduler", "tcp://127.0.0.1:0"), "://"), tmp_path / "t.db"
+    options = {"cluster": address, "db": db, "trials": 6, "threads": 1, "strategy": "random", "quiet": True}
+    started(start("worker", address, command=failing("True")), "offering")
+    with pytest.raises(tw.Error, match=r"no worker can measure .*ZeroDivisionError.*resumes"):
+        tw.tune(SPECS, **options)
+    capsys.readouterr()
+
+    started(start("worker", address, command=failing("key.workload.flops > 1e6")), "offering")
+    winners = tw.tune([*SPECS, "matmul:99x99x99"], **options)
+    assert {row["workload"]: row["trials"] for row in winners} == dict.fromkeys(SPECS, 6)
+    assert sql(db, "SELECT DISTINCT status FROM trials") == [("ok",)]
+    warnings = capsys.readouterr().err
+    assert warnings.count("cannot measure: ZeroDivisionError") == 2
+    assert warnings.count("skipped matmul:99x99x99: it failed on every worker") == 1
+
+
 def test_a_missing_target_or_another_version_gets_a_clear_message(start, monkeypatch):
     address = started(start("scheduler", "tcp://127.0.0.1:0"), "://")
     older = "from tilewright.measure import station; station.generator_digest = lambda: 'older'\n"

@@ -56,7 +56,7 @@ def compile_source(
     Without -o, --emit graph prints to standard output.
     """
     from tilewright._compile import Compiler
-    from tilewright.compiler.header import function_name
+    from tilewright.compiler.c_names import function_name
     from tilewright.frontends.models import is_model
 
     from . import emitting

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -13,6 +14,7 @@ from tilewright.ir.text import LongLineError, read_lines
 from .files import refuse_newer
 from .records import JSON_COLUMNS, Record, machine_id, to_json
 from .schema import FORMAT
+from .uses import Use
 
 _NUMBER = (float, int, NoneType)
 _FIELDS: Mapping[str, tuple[type, ...]] = {
@@ -39,36 +41,68 @@ _FIELDS: Mapping[str, tuple[type, ...]] = {
     "samples": (list,),
     "anchor_samples": (list,),
 }
+_OPTIONAL_FIELDS: Mapping[str, tuple[type, ...]] = {
+    "count": (int,),
+    "name": (str,),
+    "count_stated": (str,),
+    "name_stated": (str,),
+    "flops": (int,),
+}
+"""A line has these only where they are known. A reader ignores the fields that it does not know."""
 
 
-def export_lines(winners: Iterable[Record], machines: Mapping[str, str]) -> list[str]:
-    lines = []
-    for winner in winners:
-        fields = winner | {name: json.loads(winner[name]) for name in JSON_COLUMNS}
-        fields["machine"] = json.loads(machines.get(winner["machine"], "{}"))
-        lines.append(json.dumps({"format": FORMAT, **{name: fields[name] for name in _FIELDS}}) + "\n")
-    return sorted(lines)
+@dataclass(frozen=True)
+class Line:
+    """What one line of an export holds."""
+
+    promotion: Record
+    machine: str
+    """The description of the machine that measured it."""
+    use: Use
+    flops: int | None
+    """Of a user's own kernel."""
+
+    def __str__(self) -> str:
+        fields = self.promotion | {name: json.loads(self.promotion[name]) for name in JSON_COLUMNS}
+        fields["machine"] = json.loads(self.machine)
+        known: Record = {"format": FORMAT, **{name: fields[name] for name in _FIELDS}}
+        if self.use.count_stated:
+            known |= {"count": self.use.count, "count_stated": self.use.count_stated}
+        if self.use.name_stated:
+            known |= {"name": self.use.name, "name_stated": self.use.name_stated}
+        if self.flops is not None:
+            known["flops"] = self.flops
+        return json.dumps(known)
 
 
-def read_export(path: Path) -> Iterator[tuple[Record, str]]:
-    """Each promotion, and the description of the machine that measured it."""
+def read_export(path: Path) -> Iterator[Line]:
     number = 0
     try:
-        for number, line in enumerate(read_lines(path), 1):  # noqa: B007
-            if line.strip():
-                fields = _checked(path, json.loads(line))
-                machine = to_json(fields["machine"])
-                texts = {name: to_json(fields[name]) for name in JSON_COLUMNS}
-                yield fields | texts | {"machine": machine_id(machine)}, machine
+        for number, text in enumerate(read_lines(path), 1):  # noqa: B007
+            if text.strip():
+                yield _line(_checked(path, json.loads(text)))
     except (ValueError, RecursionError, LongLineError) as error:
         raise DatabaseError(f"{path}, line {number or 1}: not a line of a Tilewright export ({error})") from None
+
+
+def _line(fields: Record) -> Line:
+    """A count or a name that was added by hand, without a time, is taken to be as old as the winner."""
+    use = Use()
+    if fields.get("count"):
+        use.count, use.count_stated = fields["count"], fields.get("count_stated") or fields["created"]
+    if fields.get("name"):
+        use.name, use.name_stated = fields["name"], fields.get("name_stated") or fields["created"]
+    machine = to_json(fields["machine"])
+    texts = {name: to_json(fields[name]) for name in JSON_COLUMNS}
+    return Line(fields | texts | {"machine": machine_id(machine)}, machine, use, fields.get("flops"))
 
 
 def _checked(path: Path, fields: Any) -> Record:
     if not isinstance(fields, dict) or type(fields.get("format")) is not int:
         raise ValueError("it has no format number")
     refuse_newer(path, fields["format"])
-    for name, types in _FIELDS.items():
+    present = {name: types for name, types in _OPTIONAL_FIELDS.items() if name in fields}
+    for name, types in {**_FIELDS, **present}.items():
         if name not in fields:
             raise ValueError(f"it has no {name}")
         value = fields[name]

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from typing import Any
 
@@ -16,14 +16,17 @@ from tilewright.schedules.key import CACHE_MODES
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.lookup import resolve_target
 
-from .records import STATUSES, Record, timestamp, to_json
+from .exports import Line
+from .records import STATUSES, KeyValues, Record, key_values, timestamp, to_json
 from .schema import counts_within
 from .store import Store
+from .uses import Use, latest_uses
 
 BEST_COLUMNS = (
     *("workload", "target", "threads", "cache", "schedule", "seconds", "gain", "trials", "stale"),
     *("origin", "objective", "max_workspace"),
     *("ratio", "workspace_bytes", "code_hash", "machine", "created", "id"),
+    *("count", "name"),
 )
 LOG_COLUMNS = (
     *("workload", "target", "threads", "cache", "schedule", "status", "seconds", "detail", "strategy"),
@@ -77,13 +80,29 @@ class Filter:
 def winners(store: Store, where: Filter) -> list[Record]:
     """The winning promotions as stored, with the present counts of the trials that their goals allow."""
     condition, parameters = where.sql(store, of_winners=True)
-    counts = counts_within("CASE objective WHEN 'memory' THEN winners.workspace_bytes ELSE max_workspace END")
     rows = store.select(
-        f"""SELECT *, (SELECT count(*) FROM trials WHERE trials.key = winners.key AND {counts}) AS logged
-            FROM winners WHERE {condition} ORDER BY workload, target, threads, cache, objective, max_workspace""",
+        f"""SELECT *, {_logged_for("winners")} AS logged FROM winners WHERE {condition}
+            ORDER BY workload, target, threads, cache, objective, max_workspace""",
         parameters,
     )
     return [row | {"trials": max(row["trials"], row["logged"])} for row in rows]
+
+
+def contenders(store: Store, where: Filter) -> list[Record]:
+    """The measured promotions that nothing has replaced, with what a campaign needs in order to resume.
+
+    `logged` counts the trials that the goal allows. `has_unraced_trials` says that the key's last trial came after
+    its last race.
+    """
+    condition, parameters = where.sql(store, of_winners=True)
+    last_trial = "SELECT created FROM trials WHERE trials.key = keys.key ORDER BY rowid DESC LIMIT 1"
+    last_race = "SELECT created FROM retimings WHERE retimings.key = keys.key ORDER BY rowid DESC LIMIT 1"
+    return store.select(
+        f"""SELECT *, {_logged_for("contenders")} AS logged,
+                ({last_trial}) > coalesce(({last_race}), '') AS has_unraced_trials
+            FROM keys JOIN contenders USING (key) WHERE ratio IS NOT NULL AND {condition}""",
+        parameters,
+    )
 
 
 def overrides(store: Store, where: Filter) -> list[Record]:
@@ -91,12 +110,26 @@ def overrides(store: Store, where: Filter) -> list[Record]:
     return store.select(f"SELECT * FROM overrides WHERE {condition}", parameters)
 
 
+def export_lines(store: Store, where: Filter) -> list[str]:
+    """The winners and the models' overrides, sorted."""
+    described, known_uses, flops = machines(store), uses(store, where), store.kernel_flops()
+    lines = (
+        Line(
+            row, described.get(row["machine"], "{}"), known_uses.get(key_values(row), Use()), flops.get(row["workload"])
+        )
+        for row in (*winners(store, where), *overrides(store, where))
+    )
+    return sorted(f"{line}\n" for line in lines)
+
+
 def best(store: Store, where: Filter, is_stale: Callable[[Record], bool]) -> list[Record]:
     """The winners as users see them. The caller judges staleness, since that depends on the installed backends."""
-    return [
-        _shown(row | {"gain": gain(row), "stale": is_stale(row), "origin": origin(row)}, BEST_COLUMNS)
-        for row in winners(store, where)
-    ]
+    known_uses, rows = uses(store, where), []
+    for winner in winners(store, where):
+        use = known_uses.get(key_values(winner), Use())
+        derived = {"gain": gain(winner), "stale": is_stale(winner), "origin": origin(winner)}
+        rows.append(_shown(winner | derived | {"count": use.count, "name": use.name}, BEST_COLUMNS))
+    return rows
 
 
 def origin(winner: Record) -> str:
@@ -147,9 +180,11 @@ def log(store: Store, where: Filter) -> Iterator[Record]:
     return (_shown(trial, LOG_COLUMNS) for trial in store.scan("trials", condition, parameters))
 
 
-def uses(store: Store) -> dict[int, Record]:
-    """For each key's number, the count and the name that the latest campaign's sources gave it."""
-    return {row["key"]: row for row in store.select("SELECT * FROM uses ORDER BY created, id")}
+def uses(store: Store, where: Filter) -> dict[KeyValues, Use]:
+    """For the keys that the filter's workloads, operator and setting pick."""
+    of_keys = replace(where, objective=None, max_workspace=None, status=None, since=None, until=None)
+    condition, parameters = of_keys.sql(store)
+    return latest_uses(store.select(f"SELECT * FROM uses JOIN keys USING (key) WHERE {condition}", parameters))
 
 
 def machines(store: Store) -> dict[str, str]:
@@ -161,6 +196,12 @@ def _shown(record: Record, columns: Sequence[str]) -> Record:
     with contextlib.suppress(ValueError, RecursionError):  # What someone edited by hand is shown as it is.
         row["schedule"] = json.loads(row["schedule"])
     return row
+
+
+def _logged_for(view: str) -> str:
+    """SQL for the number of trials that count for the goal of a promotion in this view."""
+    cap = f"CASE objective WHEN 'memory' THEN {view}.workspace_bytes ELSE max_workspace END"
+    return f"(SELECT count(*) FROM trials WHERE trials.key = {view}.key AND {counts_within(cap)})"
 
 
 def _target_name(store: Store, given: str) -> str:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import secrets
-from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
@@ -11,8 +10,13 @@ from tilewright.ir.errors import ScheduleError
 from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs
 
+from .schema import KEY_COLUMNS
+
 Record: TypeAlias = dict[str, Any]
 """A row with its key's columns, as the `log` and `winners` views give it. JSON columns are text."""
+
+KeyValues: TypeAlias = tuple[Any, ...]
+"""A workload's spec, a target's name, a thread count and a cache mode."""
 
 JSON_COLUMNS = ("schedule", "samples", "anchor_samples", "replaces")
 
@@ -35,7 +39,16 @@ def key_columns(key: Key) -> Record:
 
 
 def goal_columns(key: Key) -> Record:
-    return asdict(key.setting.goal)
+    return dict(vars(key.setting.goal))
+
+
+def key_values(record: Record) -> KeyValues:
+    return tuple(record[column] for column in KEY_COLUMNS)
+
+
+def key_and_goal(record: Record) -> tuple[Any, ...]:
+    """The values that tell one winner's place from another's."""
+    return (*key_values(record), record["objective"], record["max_workspace"])
 
 
 def to_json(value: object) -> str:
@@ -63,12 +76,3 @@ def timestamp(moment: datetime) -> str:
 
 def machine_id(description: str) -> str:
     return hashlib.sha256(description.encode()).hexdigest()[:12]
-
-
-def __getattr__(name: str) -> Any:
-    """These names have moved to `tilewright.measure.measurement`."""
-    if name in ("Measurement", "this_machine"):
-        from tilewright.measure import measurement
-
-        return getattr(measurement, name)
-    raise AttributeError(name)

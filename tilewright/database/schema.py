@@ -83,6 +83,9 @@ STATEMENTS = (
     f"PRAGMA user_version = {FORMAT}",
 )
 
+KERNELS_TABLE = "CREATE TABLE IF NOT EXISTS kernels (workload TEXT PRIMARY KEY, flops INTEGER NOT NULL)"
+"""What the spec of a user's own kernel does not say. A database gets this table with its first such kernel."""
+
 RECORD_TABLES = ("trials", "retimings", "promotions", "uses")
 KEY_COLUMNS = ("workload", "target", "threads", "cache")
 

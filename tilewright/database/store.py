@@ -1,17 +1,17 @@
 """Reading and writing one tuning database."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from tilewright.ir.errors import DatabaseError
 
-from .exports import read_export
+from .exports import Line, read_export
 from .files import connect, explained, kind_of, transaction
 from .records import Record, machine_id
-from .schema import KEY_COLUMNS, RECORD_TABLES
+from .schema import KERNELS_TABLE, KEY_COLUMNS, RECORD_TABLES
 
 _IS_KEY = " AND ".join(f"{column} = :{column}" for column in KEY_COLUMNS)
 KEY_OF = f"(SELECT key FROM keys WHERE {_IS_KEY})"
@@ -35,9 +35,8 @@ class Store:
             store = cls(path, connect(path, writable=False) if kind == "sqlite" else connect(None, writable=True))
             if kind == "export":
                 with store.writing():
-                    for record, machine in read_export(path):
-                        store.add_machine(machine)
-                        store.add("promotions", [record])
+                    for line in read_export(path):
+                        store._add_line(line)
         return store
 
     @classmethod
@@ -109,6 +108,18 @@ class Store:
             values = (machine_id(description), description)
             self._connection.execute("INSERT OR IGNORE INTO machines VALUES (?, ?)", values)
 
+    def add_kernel_flops(self, flops: Mapping[str, int]) -> None:
+        """Store the operations in one call of users' own kernels, by their specs."""
+        with self.writing():
+            if flops:
+                self._connection.execute(KERNELS_TABLE)
+                self._connection.executemany("INSERT OR IGNORE INTO kernels VALUES (?, ?)", flops.items())
+
+    def kernel_flops(self) -> dict[str, int]:
+        if not self.select("SELECT 1 FROM sqlite_master WHERE name = 'kernels'"):
+            return {}
+        return {row["workload"]: row["flops"] for row in self.select("SELECT * FROM kernels")}
+
     def merge(self, others: Sequence["Store"]) -> dict[str, int]:
         """Add all that the others hold, and count the new records. The order of merging makes no difference."""
         added = dict.fromkeys(RECORD_TABLES, 0)
@@ -118,6 +129,14 @@ class Store:
                     continue
                 for row in other.select("SELECT description FROM machines"):
                     self.add_machine(row["description"])
+                self.add_kernel_flops(other.kernel_flops())
                 for table in RECORD_TABLES:
                     added[table] += self.add(table, other.scan(table))
         return added
+
+    def _add_line(self, line: Line) -> None:
+        self.add_machine(line.machine)
+        self.add("promotions", [line.promotion])
+        self.add("uses", line.use.records(line.promotion))
+        if line.flops is not None:
+            self.add_kernel_flops({line.promotion["workload"]: line.flops})

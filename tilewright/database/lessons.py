@@ -1,5 +1,0 @@
-"""Moved to `tilewright.costmodel.archive`."""
-
-from tilewright.costmodel.archive import Archive
-
-__all__ = ["Archive"]
