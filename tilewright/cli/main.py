@@ -14,6 +14,7 @@ from tilewright import __version__
 from tilewright.ir.errors import Error
 
 from . import benching, deploying, querying, serving, tuning
+from .repeats import SingleValuedCommand
 
 app = typer.Typer(
     help="Tune tensor kernels for your exact shapes, store the winners, and compile from them.",
@@ -46,7 +47,7 @@ _EXAMPLES: dict[Callable[..., None], str] = {
 
 for command, example in _EXAMPLES.items():
     group, name = (db if example.startswith("db ") else app), example.removeprefix("db ").split()[0]
-    group.command(name, epilog=f"\b\nExample:\n  tilewright {example}")(command)
+    group.command(name, cls=SingleValuedCommand, epilog=f"\b\nExample:\n  tilewright {example}")(command)
 app.add_typer(db, name="db")
 
 
