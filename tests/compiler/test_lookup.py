@@ -25,7 +25,7 @@ def test_a_hit_is_explained(tuned_db):
     ("spec", "options", "origin", "reason"),
     [
         ("matmul:24x40x33", {"threads": 1}, "default", "it is not in"),
-        (f"{SPEC}:tb", {"threads": 1}, "default", "it is not in"),
+        (f"{SPEC}:tb", {"threads": 1}, "borrowed", "it is not in .*tb: yes here, no there"),
         (SPEC, {"threads": 3}, "default", "only for .* threads=1"),
         (SPEC, {"threads": 1, "target": "aarch64-cortex-a72"}, "default", "only for"),
         (SPEC, {"threads": 1, "cache": "cold"}, "borrowed", "cache=hot"),

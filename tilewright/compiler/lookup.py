@@ -3,19 +3,24 @@
 import contextlib
 import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 from tilewright.backends.registry import space_for
 from tilewright.database.records import Record, goal_columns, key_columns, read_knobs, to_json
 from tilewright.database.store import KEY_OF, Store
+from tilewright.ir.contracting import Contracting
 from tilewright.ir.custom import Custom
-from tilewright.ir.errors import Error, MissError, ScheduleError
+from tilewright.ir.errors import Error, MissError, ScheduleError, SpecError
+from tilewright.ir.spec import parse_spec
 from tilewright.ir.units import gflops, show_seconds
-from tilewright.schedules.algorithms.plans import BLAS
+from tilewright.ir.workload import Workload
 from tilewright.schedules.goal import Goal
 from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs
+
+from .nearness import Gap, adapt, gap_between, has_near_workloads, spec_prefix
 
 
 @dataclass(frozen=True)
@@ -23,11 +28,13 @@ class Choice:
     key: Key
     schedule: Knobs
     origin: str
-    """`tuned` for the exact winner, `borrowed` for a close relative's, `predicted` or `default`."""
+    """`tuned` for the exact winner, `borrowed` for a near record's, `predicted` or `default`."""
     database: Path
     record: Record | None = None
     reason: str = ""
-    """Why there is no exact winner."""
+    """Why there is no exact winner, and how the nearest record differs."""
+    adaptation: str = ""
+    """How the schedule differs from the record's, if it does."""
 
     @property
     def is_miss(self) -> bool:
@@ -35,17 +42,18 @@ class Choice:
 
     @property
     def calls_library(self) -> bool:
-        return self.schedule.knobs().get("algorithm") == BLAS
+        return self.schedule.calls_library
 
     @property
     def explanation(self) -> str:
         record = self.record
         if record is None:
             return f"miss, so the default schedule: {self.reason}"
+        adapted = f", {self.adaptation}" if self.adaptation else ""
         if self.origin == "predicted":
-            return f"miss, so predicted by the cost model and never measured: {self.reason}"
+            return f"miss, so predicted by the cost model and never measured{adapted}: {self.reason}"
         if self.is_miss:
-            return f"miss, so borrowed from {record['workload']} ({record['cache']} cache): {self.reason}"
+            return f"miss, so borrowed from {record['workload']} ({record['cache']} cache){adapted}: {self.reason}"
         if record["model"]:
             return f"hit, chosen by timing this whole model, in {self.database} on {record['created'][:10]}"
         seconds = record["seconds"]
@@ -60,64 +68,190 @@ class Choice:
 
 
 def look_up(store: Store, key: Key, model: str = "") -> Choice:
-    """A model's own override, by its graph's digest, unless the workload has had a new winner since."""
-    choice = _look_up(store, key)
-    overrides = (
-        store.select(
-            f"""SELECT * FROM overrides WHERE key = {KEY_OF} AND model = :model AND created > :since
-            AND objective = :objective AND max_workspace IS :max_workspace ORDER BY created DESC, id LIMIT 1""",
-            key_columns(key)
-            | goal_columns(key)
-            | {"model": model, "since": choice.record["created"] if choice.record and not choice.is_miss else ""},
-        )
-        if model
-        else []
-    )
-    with contextlib.suppress(ScheduleError):
-        for row in overrides:
-            if (schedule := space_for(key).read(read_knobs(row["schedule"]))) != choice.schedule:
-                return Choice(key, schedule, "tuned", store.path, row)
+    """The schedule for a key. `model` is the digest of the graph that the workload is a step of, if any."""
+    choice = _Search(store, key).choose()
+    if not model:
+        return choice
+    choice = _override(store, choice, model) or choice
+    workload = key.workload
+    if choice.is_miss and isinstance(workload, Contracting) and workload.weight_format:
+        # A model's passes choose the format. Its kernel is as well served by a winner that packs its own weights.
+        own_packing = look_up(store, Key(workload.unformatted, key.setting), model)
+        return choice if own_packing.is_miss else own_packing
     return choice
 
 
-def _look_up(store: Store, key: Key) -> Choice:
-    """The exact winner; else one for another goal, cache mode or epilogue; else a prediction; else the default."""
-    setting, space, exact = key.setting, space_for(key), key_columns(key) | goal_columns(key)
-    relatives = list(map(str, key.workload.relatives()))
+def _override(store: Store, choice: Choice, model: str) -> Choice | None:
+    """What timing this whole model chose, unless the workload has had a new winner since."""
+    key = choice.key
+    since = choice.record["created"] if choice.record and not choice.is_miss else ""
     rows = store.select(
-        """SELECT * FROM keys CROSS JOIN contenders USING (key)
-            WHERE workload IN (SELECT value FROM json_each(:relatives))
-            ORDER BY ratio IS NULL, workload != :workload, cache != :cache,
-                objective != :objective OR max_workspace IS NOT :max_workspace,
-                workload, anchor_version DESC, ratio, id""",
-        exact | {"relatives": to_json(relatives)},
+        f"""SELECT * FROM overrides WHERE key = {KEY_OF} AND model = :model AND created > :since
+            AND objective = :objective AND max_workspace IS :max_workspace ORDER BY created DESC, id LIMIT 1""",
+        key_columns(key) | goal_columns(key) | {"model": model, "since": since},
     )
-    reason = _why_missing(store.path, key, rows)
-    tighter = []
-    for row in rows:
-        is_exact, is_measured = exact.items() <= row.items(), row["ratio"] is not None
-        is_here = (row["target"], row["threads"]) == (setting.target.name, setting.threads)
-        if not is_here:
-            continue
-        try:
-            schedule = space.read(read_knobs(row["schedule"]))
-        except ScheduleError as error:
-            reason = f"its stored winner cannot be used: {error}" if is_exact else reason
-            continue
-        if is_exact and is_measured:
-            return Choice(key, schedule, "tuned", store.path, row)
-        choice = Choice(key, schedule, "borrowed" if is_measured else "predicted", store.path, row, reason)
-        if setting.goal.may_borrow_from(Goal(row["objective"], row["max_workspace"])):
-            if is_measured:
-                return choice
-            break
-        if is_measured:
-            tighter.append((choice, row["workspace_bytes"] if row["objective"] == "memory" else row["max_workspace"]))
-    else:
-        choice = Choice(key, space.default, "default", store.path, None, reason)
-    # A winner under a tighter cap has met the likes of this choice only if that fits the cap too.
-    needed = space.plan(choice.schedule).workspace_bytes
-    return next((winner for winner, cap in tighter if needed <= (cap or 0)), choice)
+    with contextlib.suppress(ScheduleError):
+        for row in rows:
+            if (schedule := space_for(key).read(read_knobs(row["schedule"]))) != choice.schedule:
+                return Choice(key, schedule, "tuned", store.path, row)
+    return None
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """A stored winner or prediction of a workload that is the wanted one, or near it."""
+
+    record: Record
+    workload: Workload
+    gap: Gap
+
+    @property
+    def is_measured(self) -> bool:
+        return self.record["ratio"] is not None
+
+    @property
+    def goal(self) -> Goal:
+        return Goal(self.record["objective"], self.record["max_workspace"])
+
+    @property
+    def cap(self) -> int:
+        """The workspace that its search was held to, if it had a limit."""
+        return self.record["workspace_bytes" if self.goal.objective == "memory" else "max_workspace"] or 0
+
+
+class _Search:
+    """One key's look-up. It tries, in this order:
+
+    1. the exact winner;
+    2. a winner whose schedule suits as it is: for another goal, cache mode, epilogue or allowance;
+    3. a prediction, likewise;
+    4. a winner for another layout or other weights, of which only a part carries over;
+    5. the default.
+    """
+
+    def __init__(self, store: Store, key: Key) -> None:
+        self._path, self._key, self._space = store.path, key, space_for(key)
+        self._offers = sorted(_offers(store, key.workload), key=self._rank)
+
+    def choose(self) -> Choice:
+        key, path = self._key, self._path
+        reason, under_tighter_caps = self._why_missing(), []
+        for offer in filter(self._is_for_this_machine, self._offers):
+            is_exact = not self._differences(offer)
+            try:
+                stored, schedule = self._schedules(offer)
+            except Error as error:
+                reason = f"its stored winner cannot be used: {error}" if is_exact else reason
+                continue
+            if is_exact and offer.is_measured:
+                return Choice(key, schedule, "tuned", path, offer.record)
+            origin = "borrowed" if offer.is_measured else "predicted"
+            choice = Choice(key, schedule, origin, path, offer.record, reason, self._adaptation(stored, schedule))
+            if offer.gap.aspects:
+                choice = replace(choice, reason=self._with_nearest(reason, offer))
+            if key.setting.goal.may_borrow_from(offer.goal):
+                if offer.is_measured and offer.gap.keeps_the_loops:
+                    return choice
+                break
+            if offer.is_measured and offer.gap.keeps_the_loops:
+                under_tighter_caps.append((choice, offer.cap))
+        else:
+            if self._offers and all(offer.gap.aspects for offer in self._offers):
+                reason = self._with_nearest(reason, self._offers[0])
+            choice = Choice(key, self._space.default, "default", path, None, reason)
+        # A winner under a tighter cap has raced against schedules like this choice only if that fits the cap too.
+        needed = self._space.plan(choice.schedule).workspace_bytes
+        return next((winner for winner, cap in under_tighter_caps if needed <= cap), choice)
+
+    def _rank(self, offer: _Offer) -> tuple[object, ...]:
+        setting, record = self._key.setting, offer.record
+        kind = (not offer.gap.keeps_the_loops, not offer.is_measured)
+        nearness = (offer.gap.aspects, record["cache"] != setting.cache, offer.goal != setting.goal)
+        # Among one key's rivals, this is the order of the `winners` view.
+        merit = (record["workload"], -record["anchor_version"], record["ratio"] or 0, record["id"])
+        return (*kind, *nearness, *merit)
+
+    def _is_for_this_machine(self, offer: _Offer) -> bool:
+        setting = self._key.setting
+        return (offer.record["target"], offer.record["threads"]) == (setting.target.name, setting.threads)
+
+    def _schedules(self, offer: _Offer) -> tuple[Knobs, Knobs]:
+        """The offer's own schedule, and the one that it gives this key. Raises an `Error` if it gives none."""
+        knobs = read_knobs(offer.record["schedule"])
+        if offer.gap.keeps_the_loops:
+            try:
+                return (schedule := self._space.read(knobs)), schedule
+            except ScheduleError:
+                # What was cut down to fit a cap is no longer like the winner, and may be slower than the default.
+                if not offer.gap.aspects or self._space.max_workspace is not None:
+                    raise
+        source = space_for(Key(offer.workload, replace(self._key.setting, goal=offer.goal)))
+        stored = source.read(knobs)
+        return stored, adapt(stored, source, self._space, self._key.workload, offer.gap)
+
+    def _adaptation(self, stored: Knobs, schedule: Knobs) -> str:
+        ours = schedule.knobs()
+        changed = [name for name, value in stored.knobs().items() if ours.get(name) != value]
+        if not changed:
+            return ""
+        if schedule == self._space.default:
+            return "but adapting it gives the default schedule"
+        return f"with other values of {', '.join(changed)}"
+
+    def _differences(self, offer: _Offer) -> list[str]:
+        setting, record = self._key.setting, offer.record
+        pairs = {
+            "target": (setting.target.name, record["target"]),
+            "threads": (setting.threads, record["threads"]),
+            "cache": (setting.cache, record["cache"]),
+            "goal": (setting.goal, offer.goal),
+        }
+        of_setting = [
+            f"{name}: {ours} here, {theirs} there" for name, (ours, theirs) in pairs.items() if ours != theirs
+        ]
+        return [*offer.gap.words, *of_setting]
+
+    def _with_nearest(self, reason: str, offer: _Offer) -> str:
+        return f"{reason}; the nearest record is {offer.record['workload']} ({'; '.join(self._differences(offer))})"
+
+    def _why_missing(self) -> str:
+        if not self._path.exists():
+            return f"there is no database at {self._path}"
+        own = [offer for offer in self._offers if not offer.gap.aspects]
+        settings = dict.fromkeys(self._setting_of(offer) for offer in own if offer.is_measured)
+        if settings:
+            return f"{self._path} has it only for {'; '.join(list(settings)[:4])}"
+        return f"{self._path} has only a prediction for it" if own else f"it is not in {self._path}"
+
+    def _setting_of(self, offer: _Offer) -> str:
+        machine = "{target} with threads={threads}, cache={cache}".format_map(offer.record)
+        return machine if offer.goal == self._key.setting.goal else f"{machine}, for {offer.goal}"
+
+
+def _offers(store: Store, wanted: Workload) -> list[_Offer]:
+    """The near workloads lie side by side in the index of the keys, so the size of the database does not matter."""
+    near = {str(wanted): (wanted, Gap())}
+    if has_near_workloads(wanted):
+        # The semicolon is the character after the colon.
+        sql = """SELECT DISTINCT workload FROM keys
+            WHERE workload = :sizes OR workload BETWEEN :sizes || ':' AND :sizes || ';'"""
+        for row in store.select(sql, {"sizes": spec_prefix(wanted)}):
+            if (stored := _parsed(row["workload"])) and (gap := gap_between(stored, wanted)) and gap.aspects:
+                near[row["workload"]] = stored, gap
+    rows = store.select(
+        "SELECT * FROM keys CROSS JOIN contenders USING (key) WHERE workload IN (SELECT value FROM json_each(?))",
+        [to_json(list(near))],
+    )
+    return [_Offer(row, *near[row["workload"]]) for row in rows]
+
+
+@lru_cache(maxsize=4096)
+def _parsed(spec: str) -> Workload | None:
+    """Gives None for a spec that only a later version can read."""
+    try:
+        return parse_spec(spec)
+    except SpecError:
+        return None
 
 
 def refuse_miss(choice: Choice, others: int = 0) -> None:
@@ -130,7 +264,7 @@ def refuse_miss(choice: Choice, others: int = 0) -> None:
 
 def record_miss(choice: Choice, path: Path) -> None:
     """Append a missed workload to a shape list. One short write to an appended file is atomic."""
-    if choice.is_miss and not isinstance(choice.key.workload, Custom):  # Its spec is no source.
+    if choice.is_miss and not isinstance(choice.key.workload, Custom):  # A kernel's spec cannot be tuned.
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a+b", buffering=0) as file:
@@ -139,18 +273,3 @@ def record_miss(choice: Choice, path: Path) -> None:
                 file.write((f"\n{line}" if is_open_line else line).encode())
         except OSError as error:
             raise Error(f"cannot record a miss in {path}: {error.strerror}") from None
-
-
-def _why_missing(path: Path, key: Key, rows: list[Record]) -> str:
-    if not path.exists():
-        return f"there is no database at {path}"
-    own = [row for row in rows if row["workload"] == str(key.workload)]
-    others = dict.fromkeys(
-        f"{row['target']} with threads={row['threads']}, cache={row['cache']}"
-        + (f", for {goal}" if (goal := Goal(row["objective"], row["max_workspace"])) != key.setting.goal else "")
-        for row in own
-        if row["ratio"] is not None
-    )
-    if others:
-        return f"{path} has it only for {'; '.join(list(others)[:4])}"
-    return f"{path} has only a prediction for it" if own else f"it is not in {path}"

@@ -59,10 +59,6 @@ class Workload(ABC):
         """The inputs whose values decide the time of a call. All others may hold any ordinary numbers."""
         return {}
 
-    def relatives(self) -> list[Self]:
-        """Those whose schedules suit this one nearly as well as its own, itself among them."""
-        return [self]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Fused(Workload):
@@ -111,13 +107,6 @@ class Fused(Workload):
     def exact(self) -> Self:
         """The same workload, with nothing allowed but generated code that rounds as usual."""
         return replace(self, fast=False)
-
-    def relatives(self) -> list[Self]:
-        return list(
-            dict.fromkeys(
-                [self, *self._plain(), self.exact, replace(self, fast=False), replace(self.exact, fast=self.fast)]
-            )
-        )
 
     def extras(self, columns: int) -> tuple[Operand, ...]:
         """The epilogue's inputs, in the order of their names."""
