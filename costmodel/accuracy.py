@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilewright.ir.custom import Custom
 from tilewright.ir.dtypes import Array
 from tilewright.schedules.key import Key
 
@@ -15,7 +16,7 @@ from .model import CostModel
 from .prior import Prior
 
 MIN_TRIALS = 8
-"""With fewer, a workload's ranking says too little."""
+"""With fewer, a workload's ranking says too little. A user's own kernel is listed even so, as it may have no more."""
 FOLDS = 4
 _SHUFFLED_ROWS = 1500
 
@@ -29,6 +30,13 @@ class Ranking:
     predicted: Array
     in_prior: bool
     """The prior has learned from this workload, so it cannot be held out."""
+    is_informed: bool = True
+    """The model had something to learn from. For a user's own kernel, that takes trials on other shapes."""
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it counts in the means."""
+        return not self.in_prior and self.is_informed and len(self.measured) >= MIN_TRIALS
 
     def top(self, count: int) -> float:
         """The best speed among the `count` trials that the model ranks first. Ties do not favour it."""
@@ -48,7 +56,7 @@ class Accuracy:
 
     @property
     def held_out(self) -> list[Ranking]:
-        return [ranking for ranking in self.rankings if not ranking.in_prior]
+        return [ranking for ranking in self.rankings if ranking.is_counted]
 
     def top(self, count: int) -> float | None:
         return _geometric_mean([ranking.top(count) for ranking in self.held_out])
@@ -67,17 +75,18 @@ def cross_validate(prior: Prior, lessons: Sequence[Lesson], only: Container[Key]
         fold_of = {workload: number % FOLDS for number, workload in enumerate(workloads)}
         trials: dict[tuple[int, str], list[Lesson]] = {}
         for lesson in related:
-            if len(lesson.times) >= MIN_TRIALS and (only is None or lesson.key in only):
-                trials.setdefault((fold_of[lesson.key.workload.bare], lesson.key.setting.target.name), []).append(
-                    lesson
-                )
+            key = lesson.key
+            has_enough = len(lesson.times) >= MIN_TRIALS or isinstance(key.workload, Custom)
+            if has_enough and (only is None or key in only):
+                trials.setdefault((fold_of[key.workload.bare], key.setting.target.name), []).append(lesson)
         for (fold, _), tested in trials.items():
             training = [lesson for lesson in related if fold_of[lesson.key.workload.bare] != fold]
             model = CostModel(prior, family, tested[0].key, training)
             for lesson in tested:
                 scores = model.predict(lesson.table).scores
-                speeds = lesson.times.min() / lesson.times, np.exp(scores - scores.max())
-                rankings.append(Ranking(lesson.key, *speeds, in_prior=lesson.key.workload.bare in seen))
+                measured, predicted = lesson.times.min() / lesson.times, np.exp(scores - scores.max())
+                in_prior = lesson.key.workload.bare in seen
+                rankings.append(Ranking(lesson.key, measured, predicted, in_prior, model.is_informed))
             damage.update(_damage(model, Course.of(tested)))
     rankings.sort(key=lambda ranking: (str(ranking.key.workload), str(ranking.key.setting)))
     return Accuracy(rankings, {name: value / (+damage).total() for name, value in (+damage).most_common()})

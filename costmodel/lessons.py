@@ -10,6 +10,7 @@ from tilewright.backends.registry import space_for
 from tilewright.ir.dtypes import Array
 from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs
+from tilewright.schedules.space import Space
 
 from .features import Table, describe
 
@@ -25,8 +26,9 @@ class Lesson:
     """In any one unit. All are finite, and there is at least one."""
 
     @staticmethod
-    def of(key: Key, times: Mapping[Knobs, float]) -> "Lesson":
-        return Lesson(key, describe(key, space_for(key), list(times)), np.array(list(times.values())))
+    def of(key: Key, times: Mapping[Knobs, float], space: Space | None = None) -> "Lesson":
+        table = describe(key, space or space_for(key), list(times))
+        return Lesson(key, table, np.array(list(times.values())))
 
     def __add__(self, more: "Lesson") -> "Lesson":
         table = replace(self.table, rows=np.vstack([self.table.rows, more.table.rows]))

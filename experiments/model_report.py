@@ -22,7 +22,7 @@ MAX_TRIALS = 40_000
 MAX_KEYS = 1000
 SHOWN_FEATURES = 15
 
-FIELDS = ("workload", "target", "threads", "cache", "trials", "top1", "top5", "chance", "in_prior")
+FIELDS = ("workload", "target", "threads", "cache", "trials", "top1", "top5", "chance", "in_prior", "counted")
 
 
 def assess(store: Store, where: queries.Filter) -> Accuracy:
@@ -32,8 +32,10 @@ def assess(store: Store, where: queries.Filter) -> Accuracy:
     most = MAX_TRIALS
     while sum(min(counts[key], most) for key in fullest) > MAX_TRIALS:
         most = most * 7 // 8
-    shelves = [shelf for shelf in Archive(store).shelves() if shelf.number in fullest]
-    lessons = [Lesson.of(shelf.key, times) for shelf in shelves if len(times := shelf.take(store, most)) > 1]
+    shelves = Archive(store, with_kernels=True).open(fullest)
+    lessons = [
+        Lesson.of(shelf.key, times, shelf.space) for shelf in shelves if len(times := shelf.take(store, most)) > 1
+    ]
     return cross_validate(shipped_prior(), lessons, {shelf.key for shelf in shelves if shelf.number in tested})
 
 
@@ -41,7 +43,7 @@ def summary(accuracy: Accuracy) -> dict[str, Any]:
     rows = [
         key_columns(each.key)
         | {"trials": len(each.measured), "top1": each.top(1), "top5": each.top(5)}
-        | {"chance": each.chance, "in_prior": each.in_prior}
+        | {"chance": each.chance, "in_prior": each.in_prior, "counted": each.is_counted}
         for each in accuracy.rankings
     ]
     means = {"top1": accuracy.top(1), "top5": accuracy.top(5), "chance": accuracy.chance}
@@ -71,9 +73,9 @@ def _predicted_against_measured(axes: Axes, accuracy: Accuracy) -> None:
     picks = [ranking.top(1) for ranking in rankings]
     axes.scatter(picks, np.ones(len(picks)), 16, color=TUNED, linewidth=0, label="ranked first")
     axes.plot([0, 1], [0, 1], color=INK, linewidth=0.8, linestyle=":")
-    title = (
-        f"Held out: top-1 {accuracy.top(1):.3f}, top-5 {accuracy.top(5):.3f}" if accuracy.held_out else "In the prior"
-    )
+    title = "No workload here counts as held out"
+    if accuracy.held_out:
+        title = f"Held out: top-1 {accuracy.top(1):.3f}, top-5 {accuracy.top(5):.3f}"
     axes.set(title=title, xlabel="measured speed over the workload's best", ylabel="predicted, likewise")
     axes.set(xlim=(0, 1.03), ylim=(0, 1.03))
     axes.legend(loc="lower right")

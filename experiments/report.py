@@ -3,15 +3,15 @@
 import base64
 import json
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
 
-from tilewright.backends.registry import backend_for, runs_here, show_schedule
+from tilewright.backends.registry import runs_here, show_schedule
 from tilewright.compiler.lookup import look_up
 from tilewright.compiler.staleness import is_stale
 from tilewright.costmodel.importance import knob_importance
@@ -19,6 +19,7 @@ from tilewright.database import queries
 from tilewright.database.records import Record, key_values, read_knobs
 from tilewright.database.store import Store
 from tilewright.database.uses import Use
+from tilewright.ir.custom import Custom
 from tilewright.ir.errors import Error, ScheduleError
 from tilewright.ir.spec import parse_spec
 from tilewright.ir.units import gflops, show_seconds
@@ -96,8 +97,11 @@ class Section:
         return [entry.comparison for entry in self.entries if entry.comparison]
 
 
-def render_report(store: Store, where: queries.Filter, bench: bool, say: Callable[[str], None]) -> str:
-    sections = _sections(store, where)
+def render_report(
+    store: Store, where: queries.Filter, bench: bool, say: Callable[[str], None], at_hand: Iterable[Workload] = ()
+) -> str:
+    """`at_hand` holds the workloads of the user's sources. A user's own kernel can only be run if it is among them."""
+    sections = _sections(store, where, {str(workload): workload for workload in at_hand})
     for section in sections:
         setting = _time_against_blas(store, section, say) if bench else None
         section.not_timed = section.not_timed if bench else "the report was made with --no-bench"
@@ -123,9 +127,9 @@ def render_report(store: Store, where: queries.Filter, bench: bool, say: Callabl
     )
 
 
-def _sections(store: Store, where: queries.Filter) -> list[Section]:
+def _sections(store: Store, where: queries.Filter, at_hand: Mapping[str, Workload]) -> list[Section]:
     sections: dict[tuple[str, int, str, Goal], Section] = {}
-    uses = queries.uses(store, where)
+    uses, kernel_flops = queries.uses(store, where), store.kernel_flops()
     for winner in queries.winners(store, where):
         setting = (
             winner["target"],
@@ -134,14 +138,27 @@ def _sections(store: Store, where: queries.Filter) -> list[Section]:
             Goal(winner["objective"], winner["max_workspace"]),
         )
         use = uses.get(key_values(winner), Use())
-        try:
-            workload = backend_for(host_target()).accept(parse_spec(winner["workload"]))
-        except Error:
-            workload = None
+        workload = at_hand.get(winner["workload"]) or _stored_workload(winner["workload"], kernel_flops)
         sections.setdefault(setting, Section(*setting)).entries.append(Entry(winner, use.count, use.name, workload))
     for section in sections.values():
         section.entries.sort(key=lambda entry: -entry.count * entry.seconds)
     return sorted(sections.values(), key=lambda each: (each.target, each.threads, each.cache, each.goal.flags))
+
+
+def _stored_workload(spec: str, kernel_flops: Mapping[str, int]) -> Workload | None:
+    try:
+        workload = parse_spec(spec)
+    except Error:
+        return None
+    return replace(workload, stored_flops=kernel_flops.get(spec, 0)) if isinstance(workload, Custom) else workload
+
+
+def _as_tuned(entry: Entry, key: Key) -> Comparison | None:
+    """For a kernel that cannot be run, the times of the race that its winner won."""
+    if not entry.gflops:
+        return None
+    note = "its times are from tuning, since a database does not hold its source; give FILE.py:NAME to time it again"
+    return Comparison(key, "tuned", entry.seconds, entry.seconds * entry.gain, {}, None, None, {}, notes=[note])
 
 
 def _time_against_blas(store: Store, section: Section, say: Callable[[str], None]) -> Setting | None:
@@ -155,14 +172,21 @@ def _time_against_blas(store: Store, section: Section, say: Callable[[str], None
             raise Error(f"the report was made on {host_target()}")
         if setting.threads > usable_cores():
             raise Error(f"the report was made with {usable_cores()} cores")
-        timed = [(entry, Key(entry.workload, setting)) for entry in section.entries if entry.workload][:MAX_TIMED]
-        for _, key in timed:
-            check_memory(key)
-        say(f"timing {len(timed)} workloads against their peers on {setting}")
-        for (entry, _), comparison in zip(
-            timed, compare([look_up(store, key) for _, key in timed], ROUNDS), strict=True
-        ):
+        keyed = [(entry, Key(entry.workload, setting)) for entry in section.entries if entry.workload][:MAX_TIMED]
+        timed = []
+        for entry, key in keyed:
+            if isinstance(key.workload, Custom) and not key.workload.known:
+                entry.comparison = _as_tuned(entry, key)
+            else:
+                check_memory(key)
+                timed.append((entry, look_up(store, key)))
+        if timed:
+            say(f"timing {len(timed)} workloads against their peers on {setting}")
+        comparisons = compare([choice for _, choice in timed], ROUNDS)
+        for (entry, _), comparison in zip(timed, comparisons, strict=True):
             entry.comparison = comparison
+            for warning in comparison.warnings:
+                say(warning)
     except Error as error:
         section.not_timed = str(error)
         return None

@@ -6,6 +6,7 @@ from functools import cache
 from tilewright.backends.protocols import Artifact
 from tilewright.backends.registry import backend_for, device_for
 from tilewright.backends.verify import Verifier
+from tilewright.ir.custom import Custom
 from tilewright.schedules.key import Key, Setting
 from tilewright.schedules.knobs import Knobs
 from tilewright.targets.target import CpuTarget
@@ -18,7 +19,9 @@ from .timing import Clock, Stopwatch
 class _Fixture:
     def __init__(self, key: Key) -> None:
         self.device = device_for(key.setting.target)
-        self.verifier = Verifier(key.workload, self.device)
+        self.verifiers = [Verifier(key.workload, self.device)]
+        if isinstance(key.workload, Custom) and (varied := key.workload.without_placeholders()):
+            self.verifiers.append(Verifier(varied, self.device))
         self.rig = Rig(key, self.device)
 
     def stopwatch(self, artifact: Artifact) -> Stopwatch:
@@ -40,15 +43,16 @@ def compile_candidate(key: Key, schedule: Knobs) -> Artifact:
 
 def prepare(key: Key) -> None:
     """Compute the reference and set up the buffers, in place of those of any other workload."""
-    if key not in _fixtures:
-        _fixtures.clear()
-        _fixtures[key] = _Fixture(key)
-        _clock(key.setting)
+    _fixtures.clear()
+    _fixtures[key] = _Fixture(key)
+    _clock(key.setting)
 
 
 def verify(key: Key, artifact: Artifact) -> Failure | None:
-    fault = _fixtures[key].verifier.check(artifact)
-    return Failure("wrong", fault) if fault else None
+    for verifier in _fixtures[key].verifiers:
+        if fault := verifier.check(artifact):
+            return Failure("wrong", fault)
+    return None
 
 
 def try_candidate(key: Key, artifact: Artifact, best_ratio: float) -> Timing | Failure:

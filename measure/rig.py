@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tilewright.backends.protocols import Artifact, Buffer, Device
+from tilewright.ir.custom import Custom
 from tilewright.ir.dtypes import F32, Array
 from tilewright.ir.operand import Operand
 from tilewright.ir.reference import sample
@@ -33,13 +34,16 @@ def cold_bytes(key: Key) -> int:
 class Rig:
     """Every kernel gets the same buffers, so none is luckier in its pages than another.
 
-    Speed does not depend on the values, so the buffers hold ordinary numbers in no particular layout.
+    The speed of a named operator does not depend on the values, so its buffers hold ordinary numbers in no particular
+    layout. A user's own kernel may read indices, lengths or masks, so its buffers hold the user's examples.
     """
 
     def __init__(self, key: Key, device: Device) -> None:
         self._key, self._device = key, device
         self._buffers: dict[str, tuple[int, Buffer]] = {}
         self._outgrown: list[Buffer] = []
+        self._examples = key.workload.examples if isinstance(key.workload, Custom) else {}
+        self._placed: dict[tuple[str, int], Buffer] = {}
         self._dtypes = {operand.name: operand.dtype for operand in key.workload.operands}
 
     def arguments(
@@ -68,6 +72,10 @@ class Rig:
         ours = {_WORKSPACE, *(operand.name for operand in workload.inputs if operand.constant)}
         columns = []
         for name, nbytes in sizes.items():
+            if name in self._examples:
+                # Its values can only lie at one offset, since a second copy would crowd the caches.
+                columns.append(np.full(len(turns), self._example_address(name, offsets[-1])))
+                continue
             column = np.full(len(turns), self._buffer(name, nbytes + CACHE_LINE).address)
             if name not in ours:
                 column += np.take(offsets, turns, mode="wrap")
@@ -79,6 +87,13 @@ class Rig:
     def release(self) -> None:
         """Free the buffers that larger ones replaced. Earlier rows of addresses are no longer valid."""
         self._outgrown.clear()
+
+    def _example_address(self, name: str, offset: int) -> int:
+        if (name, offset) not in self._placed:
+            example = self._examples[name]
+            self._placed[name, offset] = buffer = self._device.allocate(offset + example.nbytes + CACHE_LINE)
+            buffer.write(example, offset)
+        return self._placed[name, offset].address + offset
 
     def _buffer(self, name: str, nbytes: int) -> Buffer:
         capacity, buffer = self._buffers.get(name, (0, None))

@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from tilewright.backends.protocols import Artifact
+from tilewright.ir.custom import Custom
 from tilewright.ir.errors import Error
 from tilewright.ir.loops import Loops
 from tilewright.schedules.key import Key
@@ -52,7 +53,7 @@ class Runner:
         """`deadline` is on the clock of `time.monotonic`."""
         self.deadline = deadline
         self._workers: dict[int, Worker] = {}
-        self._prepared: tuple[Worker, Key] | None = None
+        self._prepared: tuple[Worker, Key, str] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -69,7 +70,7 @@ class Runner:
             for slot in range(min(usable_cores(), MAX_WORKERS)):
                 if waiting and slot not in busy:
                     busy[slot] = index = waiting.popleft()
-                    self._worker(slot).submit(COMPILE_SECONDS, jobs.compile_candidate, key, schedules[index])
+                    self._worker(slot).submit(COMPILE_SECONDS, jobs.compile_candidate, _lean(key), schedules[index])
             slot = self._first_to_finish(list(busy))
             index, result = busy.pop(slot), self._workers[slot].result()
             if _was_killed(result):
@@ -123,9 +124,9 @@ class Runner:
         attempts = 0
         while True:
             worker = self._worker(0)
-            result: Any = None if self._prepared == (worker, key) else self._prepare(worker, key)
+            result: Any = None if self._prepared == (worker, key, _examples_digest(key)) else self._prepare(worker, key)
             if result is None:
-                worker.submit(seconds, job, key, *arguments)
+                worker.submit(seconds, job, _lean(key), *arguments)
                 self._first_to_finish([0])
                 result = worker.result()
             if not _was_killed(result):
@@ -144,7 +145,7 @@ class Runner:
         lost: Lost | None = worker.result()
         if lost and not _was_killed(lost):
             raise Error(f"cannot set up the measurement of {key.workload}: {lost.detail}")
-        self._prepared = worker, key
+        self._prepared = worker, key, _examples_digest(key)
         return lost
 
     def _discard_timer(self) -> None:
@@ -167,6 +168,15 @@ class Runner:
         if not ready and until == self.deadline:
             raise OutOfTimeError
         return next((slot for slot in slots if self._workers[slot].connection in ready), soonest)
+
+
+def _lean(key: Key) -> Key:
+    """A kernel's examples may be large, so they are only sent with the job that prepares the buffers."""
+    return Key(key.workload.without_examples(), key.setting) if isinstance(key.workload, Custom) else key
+
+
+def _examples_digest(key: Key) -> str:
+    return key.workload.examples_digest if isinstance(key.workload, Custom) else ""
 
 
 def _run_seconds(key: Key) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from datetime import date
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from tilewright.frontends.models import Shapes
 from tilewright.frontends.sources import WorkloadSource
 from tilewright.ir.allowance import Allowance
 from tilewright.ir.text import write_file
+from tilewright.ir.workload import Workload
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -101,14 +102,16 @@ def make_filter(
     inputs: object = None,
     **filters: Any,
 ) -> queries.Filter:
-    """A source stands for its workloads whether or not it was tuned with `fast` or `blas`."""
     if sources is None:
         return queries.Filter(**filters)
-    tally = read_sources(sources, shapes, inputs)
-    allowed = (
-        Allowance(fast, blas).workload(x) for x in tally.counts for fast in (False, True) for blas in (False, True)
-    )
-    return queries.Filter(workloads=list(map(str, dict.fromkeys([*tally.counts, *allowed]))), **filters)
+    return filter_for(read_sources(sources, shapes, inputs).counts, **filters)
+
+
+def filter_for(workloads: Collection[Workload], **filters: Any) -> queries.Filter:
+    """A workload also stands for itself as tuned with `fast` or `blas`."""
+    allowances = [Allowance(fast, blas) for fast in (False, True) for blas in (False, True)]
+    allowed = (allowance.workload(workload) for workload in workloads for allowance in allowances)
+    return queries.Filter(workloads=list(map(str, dict.fromkeys(allowed))), **filters)
 
 
 def _frame(rows: Iterable[Record], columns: Sequence[str]) -> pd.DataFrame:

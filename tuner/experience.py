@@ -60,7 +60,7 @@ class Experience:
                     return
                 self._spent += min(HELPING, shelf.stored - len(shelf.read))
                 if times := shelf.take(self._store, HELPING):
-                    lesson, earlier = Lesson.of(shelf.key, times), self._lessons.get(shelf.number)
+                    lesson, earlier = Lesson.of(shelf.key, times, shelf.space), self._lessons.get(shelf.number)
                     self._lessons[shelf.number] = earlier + lesson if earlier else lesson
 
     def _model(self, key: Key, family: str) -> CostModel:
@@ -73,4 +73,4 @@ class Experience:
 
     def _winner(self, shelf: Shelf) -> list[Knobs]:
         sql = "SELECT schedule, ratio FROM winners WHERE key = ? AND ratio IS NOT NULL ORDER BY ratio LIMIT 1"
-        return list(legal_times(shelf.key, self._store.select(sql, [shelf.number])))
+        return list(legal_times(shelf.space, self._store.select(sql, [shelf.number])))

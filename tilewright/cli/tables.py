@@ -49,7 +49,7 @@ MODEL: Columns = {
     ">top-1": lambda row: f"{row['top1']:.3f}",
     ">top-5": lambda row: f"{row['top5']:.3f}",
     ">chance": lambda row: f"{row['chance']:.3f}",
-    "held out": lambda row: "no: in the prior" if row["in_prior"] else "yes",
+    "held out": lambda row: "no: in the prior" if row["in_prior"] else "yes" if row["counted"] else "too few trials",
 }
 
 IMPORTANCE: Columns = {"feature": lambda row: row["feature"], ">importance": lambda row: f"{row['share']:.1%}"}

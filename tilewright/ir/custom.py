@@ -1,9 +1,12 @@
 """The workload of a user's own kernel. Its spec names it, and a hash of its source tells its versions apart."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self
+
+import numpy as np
 
 from .blocks import BlockProgram
 from .dtypes import Array
@@ -20,7 +23,7 @@ class Definition(Protocol):
     def admits(self, chosen: Mapping[str, Any]) -> bool: ...
 
     def program(self, chosen: Mapping[str, Any] | None = None) -> BlockProgram:
-        """By default, for the first choices that it admits."""
+        """The kernel lowered with these choices, or by default with the first choices that it admits."""
 
     def expectation(self, inputs: Mapping[str, Array]) -> Estimate: ...
 
@@ -34,7 +37,11 @@ class Custom(Workload):
     arrays: tuple[Operand, ...]
     """The inputs, then the result."""
     known: Definition | None = field(default=None, compare=False)
-    """None if it was read from a spec."""
+    """It is None for a kernel that was read from a spec, which does not hold the source."""
+    examples: Mapping[str, Array] = field(default_factory=dict, compare=False, repr=False)
+    """The values that the user gave for its inputs. It is verified and timed on them, but they are not in its key."""
+    stored_flops: int = field(default=0, compare=False)
+    """What a database says of a kernel whose source is not at hand."""
 
     def __str__(self) -> str:
         declared = (f"{x.name}={x.dtype}[{','.join(map(str, x.shape))}]" for x in self.arrays)
@@ -50,7 +57,7 @@ class Custom(Workload):
 
     @cached_property
     def flops(self) -> int:
-        return self.known.program().flops if self.known else 0
+        return self.known.program().flops if self.known else self.stored_flops
 
     @property
     def definition(self) -> Definition:
@@ -59,6 +66,27 @@ class Custom(Workload):
                 f"a spec does not hold the source of {self.name}; give the kernel itself as the source"
             )
         return self.known
+
+    @cached_property
+    def examples_digest(self) -> str:
+        """It tells apart two workloads that are equal, but have other examples."""
+        digest = hashlib.sha256()
+        for name, array in self.examples.items():
+            digest.update(name.encode())
+            digest.update(array.reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()
+
+    def without_examples(self) -> Self:
+        return replace(self, examples={})
+
+    def without_placeholders(self) -> Self | None:
+        """The same, but for its examples of floats that are all equal, as from `np.ones`. None if it has none.
+
+        Such an array only gives a shape. A kernel that read the wrong element of it would still seem right.
+        """
+        floats = {each.name for each in self.inputs if each.dtype.is_real and each.size > 1}
+        kept = {name: x for name, x in self.examples.items() if name not in floats or (x != x.flat[0]).any()}
+        return replace(self, examples=kept) if len(kept) < len(self.examples) else None
 
     def lower(self) -> Self:
         return self

@@ -63,12 +63,17 @@ def agrees(result: Array, expected: Estimate) -> Array:
 
 
 def sample_inputs(workload: Workload, seed: int = 0) -> dict[str, Array]:
-    """Random inputs. No term is near zero, so a skipped one shows, and sums lie where activations bend."""
+    """Random inputs. No term is near zero, so a skipped one shows, and sums lie where activations bend.
+
+    A user's own kernel gets the examples that came with it.
+    """
     rng = np.random.default_rng(seed)
     scales = {"x": 4.0} if isinstance(workload, Softmax) else {"q": 4.0} if isinstance(workload, Attention) else {}
     if isinstance(workload, Contracting):
         scales = {workload.inputs[0].name: 2 / math.sqrt(workload.flops / 2 / workload.output.size)}
     inputs = {operand.name: sample(operand, rng, scales.get(operand.name, 1.0)) for operand in workload.inputs}
+    if isinstance(workload, Custom):
+        inputs |= workload.examples
     if isinstance(workload, Contracting) and workload.fast and workload.dtype == F32:
         # tf32 holds these exactly, so it is held to the same small error as any other instruction.
         inputs |= {x.name: (inputs[x.name].view(np.uint32) >> 13 << 13).view(np.float32) for x in workload.inputs[:2]}

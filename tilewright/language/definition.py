@@ -99,38 +99,55 @@ class KernelSource:
         return f"<tilewright.language kernel {self.function.__name__}>"
 
     def workload(self, examples: object, shapes: Mapping[str, Sequence[int]] | None = None) -> Custom:
-        """Without examples, each of `shapes` is an array of f32."""
-        signature = inspect.signature(self.function)
-        taken = [each for name, each in signature.parameters.items() if name not in (*self.choices, self.output)]
-        given = {name: np.zeros(x, F32.numpy) for name, x in (shapes or {}).items()} if examples is None else examples
+        """The kernel on inputs like the examples. Without examples, each of `shapes` is an array of f32."""
+        if examples is None:
+            values = self._bind({name: np.zeros(shape, F32.numpy) for name, shape in (shapes or {}).items()})
+        else:
+            values = self._bind(examples)
+        operands = {name: _operand(name, value) for name, value in values.items() if isinstance(value, np.ndarray)}
+        numbers = [value for name, value in values.items() if name not in operands]
+        inputs = list(operands.values())
+        result = self._result(inputs, list(values.values()))
+        definition = _Definition(self, ParsedFunction.of(self.function), values | operands | {self.output: result})
+        definition.program()  # Most mistakes show here, before anything slow.
+        identity = digest(self.function, self.grid, self.output, numbers, self.reference, self.tolerance)
+        arrays = {
+            operand.name: np.ascontiguousarray(values[name], operand.dtype.numpy)
+            for name, operand in operands.items()
+            if examples is not None
+        }
+        return Custom(self.function.__name__.lower(), identity, (*inputs, result), definition, arrays)
+
+    def _bind(self, given: object) -> dict[str, Any]:
+        """An array or a number for each parameter but the choices and the result, in the parameters' order."""
+        parameters = inspect.signature(self.function).parameters
+        taken = [each for name, each in parameters.items() if name not in (*self.choices, self.output)]
         try:
-            listed = given if isinstance(given, tuple | list) else [given]
-            takes = inspect.Signature(taken)
-            bound = takes.bind(**given) if isinstance(given, Mapping) else takes.bind(*listed)
+            signature = inspect.Signature(taken)
+            if isinstance(given, Mapping):
+                bound = signature.bind(**given)
+            else:
+                bound = signature.bind(*(given if isinstance(given, tuple | list) else [given]))
         except TypeError as error:
             names = ", ".join(each.name for each in taken)
             raise OperandError(
                 f"{self.function.__name__} needs examples of {names}, in inputs= or --shape: {error}"
             ) from None
         bound.apply_defaults()
-        values = {
-            name: x if isinstance(x, Real | str | DType | None) else _array(name, x)
-            for name, x in bound.arguments.items()
+        return {
+            name: value if isinstance(value, Real | str | DType | None) else _array(name, value)
+            for name, value in bound.arguments.items()
         }
-        fixed = {name: _operand(name, x) if isinstance(x, np.ndarray) else x for name, x in values.items()}
-        inputs = [each for each in fixed.values() if isinstance(each, Operand)]
+
+    def _result(self, inputs: Sequence[Operand], values: Sequence[Any]) -> Operand:
+        """The reference gives the shape. A result of floats has the type of the first input with floats."""
         with self.blaming(), np.errstate(all="ignore"):
             if len({OUT, *(each.name for each in inputs)}) <= len(inputs):
                 raise KernelError(f"its inputs' names must differ in more than case, and none may be {OUT}")
-            result = _operand(OUT, np.asarray(self.expected(list(values.values()))))
-            real = next((each.dtype for each in inputs if each.dtype.is_real and result.dtype.is_real), result.dtype)
-            result = replace(result, dtype=checked_dtype(self.dtype or real))
-        definition = _Definition(self, ParsedFunction.of(self.function), fixed | {self.output: result})
-        definition.program()  # Most mistakes show here, before anything slow.
-        numbers = [each for each in fixed.values() if not isinstance(each, Operand)]
-        name = self.function.__name__.lower()
-        identity = digest(self.function, self.grid, self.output, numbers, self.reference, self.tolerance)
-        return Custom(name, identity, (*inputs, result), definition)
+            result = _operand(OUT, np.asarray(self.expected(values)))
+            float_types = [each.dtype for each in inputs if each.dtype.is_real]
+            usual = float_types[0] if float_types and result.dtype.is_real else result.dtype
+            return replace(result, dtype=checked_dtype(self.dtype or usual))
 
     def expected(self, inputs: Sequence[Any]) -> Any:
         """The reference may leave out the last inputs, if they are numbers."""
