@@ -7,7 +7,6 @@ from tilewright.codegen.c_interface import NULL_ARGUMENT, OVERLAP
 from tilewright.ir.operand import Operand
 from tilewright.targets.target import CpuTarget
 
-from .c_names import function_name as function_name  # Until cli/deploying.py imports it from there.
 from .c_names import parameter_names, support_test_name
 
 

@@ -141,13 +141,6 @@ def gain(winner: Record) -> float | None:
     return winner["default_ratio"] / winner["ratio"] if winner["default_ratio"] and winner["ratio"] else None
 
 
-def is_stale(record: Record) -> bool:
-    """Moved to `tilewright.compiler.staleness`."""
-    from tilewright.compiler import staleness
-
-    return staleness.is_stale(record)
-
-
 def statuses(store: Store, where: Filter) -> list[Record]:
     """How many trials ended in each way, and when."""
     condition, parameters = where.sql(store)
