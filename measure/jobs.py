@@ -5,7 +5,7 @@ from functools import cache
 
 from tilewright.backends.protocols import Artifact
 from tilewright.backends.registry import backend_for, device_for
-from tilewright.backends.verify import Verifier
+from tilewright.backends.verify_routines import verifier_for
 from tilewright.ir.custom import Custom
 from tilewright.schedules.key import Key, Setting
 from tilewright.schedules.knobs import Knobs
@@ -19,9 +19,9 @@ from .timing import Clock, Stopwatch
 class _Fixture:
     def __init__(self, key: Key) -> None:
         self.device = device_for(key.setting.target)
-        self.verifiers = [Verifier(key.workload, self.device)]
+        self.verifiers = [verifier_for(key.workload, self.device)]
         if isinstance(key.workload, Custom) and (varied := key.workload.without_placeholders()):
-            self.verifiers.append(Verifier(varied, self.device))
+            self.verifiers.append(verifier_for(varied, self.device))
         self.rig = Rig(key, self.device)
 
     def stopwatch(self, artifact: Artifact) -> Stopwatch:

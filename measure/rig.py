@@ -1,12 +1,11 @@
 """The buffers that kernels are timed on, placed as they will be when deployed."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from tilewright.backends.protocols import Artifact, Buffer, Device
-from tilewright.ir.custom import Custom
 from tilewright.ir.dtypes import F32, Array
 from tilewright.ir.operand import Operand
 from tilewright.ir.reference import sample
@@ -34,15 +33,15 @@ def cold_bytes(key: Key) -> int:
 class Rig:
     """Every kernel gets the same buffers, so none is luckier in its pages than another.
 
-    The speed of a named operator does not depend on the values, so its buffers hold ordinary numbers in no particular
-    layout. A user's own kernel may read indices, lengths or masks, so its buffers hold the user's examples.
+    The buffers hold ordinary numbers in no particular layout, except for the inputs whose values decide the time, such
+    as the indices that a user's own kernel reads.
     """
 
     def __init__(self, key: Key, device: Device) -> None:
         self._key, self._device = key, device
         self._buffers: dict[str, tuple[int, Buffer]] = {}
         self._outgrown: list[Buffer] = []
-        self._examples = key.workload.examples if isinstance(key.workload, Custom) else {}
+        self._given = key.workload.timing_inputs()
         self._placed: dict[tuple[str, int], Buffer] = {}
         self._dtypes = {operand.name: operand.dtype for operand in key.workload.operands}
 
@@ -72,13 +71,14 @@ class Rig:
         ours = {_WORKSPACE, *(operand.name for operand in workload.inputs if operand.constant)}
         columns = []
         for name, nbytes in sizes.items():
-            if name in self._examples:
-                # Its values can only lie at one offset, since a second copy would crowd the caches.
-                columns.append(np.full(len(turns), self._example_address(name, offsets[-1])))
-                continue
-            column = np.full(len(turns), self._buffer(name, nbytes + CACHE_LINE).address)
-            if name not in ours:
-                column += np.take(offsets, turns, mode="wrap")
+            if name in self._given:
+                # Given values can only lie at one offset, since a second copy would crowd the caches.
+                starts = places if name == weights else [0]
+                column = np.full(len(turns), self._place(name, nbytes, starts, offsets[-1]))
+            else:
+                column = np.full(len(turns), self._buffer(name, nbytes + CACHE_LINE).address)
+                if name not in ours:
+                    column += np.take(offsets, turns, mode="wrap")
             if name == weights:
                 column += np.take(places, turns, mode="wrap")
             columns.append(column)
@@ -88,11 +88,12 @@ class Rig:
         """Free the buffers that larger ones replaced. Earlier rows of addresses are no longer valid."""
         self._outgrown.clear()
 
-    def _example_address(self, name: str, offset: int) -> int:
+    def _place(self, name: str, nbytes: int, starts: Iterable[int], offset: int) -> int:
+        """The address of a buffer that holds a copy of a given input at each of `starts`."""
         if (name, offset) not in self._placed:
-            example = self._examples[name]
-            self._placed[name, offset] = buffer = self._device.allocate(offset + example.nbytes + CACHE_LINE)
-            buffer.write(example, offset)
+            buffer = self._placed[name, offset] = self._device.allocate(nbytes + CACHE_LINE)
+            for start in starts:
+                buffer.write(self._given[name], start + offset)
         return self._placed[name, offset].address + offset
 
     def _buffer(self, name: str, nbytes: int) -> Buffer:

@@ -6,8 +6,10 @@ from helpers import fixed_key, random_matmul, seeds
 
 from tilewright.backends.registry import space_for
 from tilewright.compiler.lookup import look_up, refuse_miss
+from tilewright.compiler.nearness import gap_between
 from tilewright.database.store import Store
 from tilewright.ir.errors import MissError
+from tilewright.ir.routines import Gemm
 from tilewright.measure.measurement import prediction
 from tilewright.schedules.key import Key
 
@@ -144,3 +146,9 @@ def test_a_look_up_takes_no_more_steps_in_a_large_database(store):
     store._connection.set_progress_handler(None, 1)
     store.add("promotions", (record | {"id": str(n), "workload": f"{PRODUCT}{n}"} for n in range(2000)))
     assert steps() < few + 50
+
+
+def test_a_routine_with_other_strides_keeps_the_loops_and_a_transposed_one_does_not():
+    wanted = Gemm(m=8, n=9, k=10, tb=True, leading=(20, 20, 20))
+    assert gap_between(wanted.bare, wanted).keeps_the_loops
+    assert not gap_between(replace(wanted, tb=False), wanted).keeps_the_loops

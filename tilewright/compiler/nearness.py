@@ -18,16 +18,19 @@ class Aspect(IntEnum):
     ALLOWANCE = 1
     """The wanted workload allows more algorithms."""
     EPILOGUE = 2
-    WEIGHTS = 3
+    STRIDES = 3
+    """The gaps between the rows of a BLAS routine's matrices."""
+    WEIGHTS = 4
     """The wanted workload's weights are constant. They are packed at compile time, however they were given."""
-    LAYOUT = 4
-    PACKING = 5
+    LAYOUT = 5
+    PACKING = 6
     """Only the stored workload's weights are constant."""
 
 
 _ASPECTS = {
     **dict.fromkeys(("fast", "blas"), Aspect.ALLOWANCE),
     **dict.fromkeys(("bias", "residual", "activation", "formula"), Aspect.EPILOGUE),
+    "leading": Aspect.STRIDES,
     **dict.fromkeys(("const", "weight_format"), Aspect.WEIGHTS),
     **dict.fromkeys(("ta", "tb", "layout", "bshd"), Aspect.LAYOUT),
 }
@@ -45,8 +48,8 @@ class Gap:
 
     @property
     def keeps_the_loops(self) -> bool:
-        """Whether both kernels read the same memory in their inner loops, so that a schedule suits both as it is."""
-        return all(aspect <= Aspect.EPILOGUE for aspect in self.aspects)
+        """Whether both kernels read memory in the same way in their inner loops, so that a schedule suits both as it is."""
+        return all(aspect <= Aspect.STRIDES for aspect in self.aspects)
 
 
 def spec_prefix(workload: Workload) -> str:
@@ -70,7 +73,7 @@ def gap_between(stored: Workload, wanted: Workload) -> Gap | None:
             return None  # A winner among more algorithms may be one that rounds differently, or calls a library.
         if name == "const" and theirs[name]:
             aspect = Aspect.PACKING
-        elif name == "tb" and ours["const"]:
+        elif name == "tb" and ours.get("const"):
             aspect = Aspect.WEIGHTS
         aspects.append(aspect)
         label = "epilogue" if aspect is Aspect.EPILOGUE else name.replace("_", " ")

@@ -76,6 +76,9 @@ class Custom(Workload):
             digest.update(array.reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
 
+    def timing_inputs(self) -> dict[str, Array]:
+        return dict(self.examples)
+
     def without_examples(self) -> Self:
         return replace(self, examples={})
 
