@@ -15,7 +15,7 @@ from tilewright.backends.registry import traits_of
 from tilewright.ir.dtypes import Array
 from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs
-from tilewright.schedules.menu import Features
+from tilewright.schedules.menu import KNOWN_GAIN, Features
 from tilewright.schedules.space import Space
 
 
@@ -26,6 +26,11 @@ class Table:
     family: str
     names: tuple[str, ...]
     rows: Array
+
+    @property
+    def known_gains(self) -> Array:
+        """The part of each row's score that needs no learning."""
+        return self.rows[:, self.names.index(KNOWN_GAIN)] if KNOWN_GAIN in self.names else np.zeros(len(self.rows))
 
 
 def describe(key: Key, space: Space, schedules: Sequence[Knobs]) -> Table:

@@ -11,7 +11,6 @@ from threadpoolctl import ThreadpoolController
 
 from tilewright.ir.dtypes import Array
 from tilewright.schedules.key import Key
-from tilewright.schedules.menu import KNOWN_GAIN
 
 from .features import Table
 from .lessons import Course, Lesson
@@ -80,7 +79,7 @@ class CostModel:
 
     def _votes(self, table: Table) -> Array:
         votes = self._network.votes(table) if self._network else np.zeros((1, len(table.rows)))
-        return votes + table.rows[:, table.names.index(KNOWN_GAIN)] if KNOWN_GAIN in table.names else votes
+        return np.asarray(votes + table.known_gains)
 
     def _correct(self, lessons: Sequence[Lesson], importance: Sequence[float]) -> None:
         from sklearn.ensemble import ExtraTreesRegressor

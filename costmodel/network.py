@@ -41,7 +41,7 @@ class Network:
     def fit(cls, course: Course, members: int = MEMBERS) -> Self:
         from sklearn.neural_network import MLPRegressor
 
-        rows, scores = course.table.rows, _GAIN * course.scores
+        rows, scores = course.table.rows, _GAIN * (course.scores - course.table.known_gains)
         middle, spread = rows.mean(axis=0), rows.std(axis=0) + 1e-2
         scaled, weights = (rows - middle) / spread, course.weights / course.weights.mean()
         layers = []

@@ -10,7 +10,7 @@ from typing import Any
 from ..layout import ceil_div
 from ..menu import WHOLE, Chosen, Wish
 from .estimate import core_cycles, staging_cycles
-from .plan import must_pack, registers_needed
+from .plan import free_registers, must_pack
 from .product import Access
 from .product_menu import ProductMenu
 
@@ -19,6 +19,8 @@ _TOO_MANY_STREAMS = 1.1
 """The cost of reading more rows side by side than a cache has ways."""
 _MAY_SPILL = 1.2
 """A sum that is added to separately tends to move among registers, and needs a free one for that."""
+_TILE_DEPTH = 512
+"""With tile registers, reading the sums back for another block along k costs more than a panel that misses does."""
 _ALIASING_STRIDE = 8192
 """Rows that lie a multiple of this many bytes apart crowd into a few sets of the second-level cache."""
 
@@ -38,9 +40,10 @@ def _tiles(menu: ProductMenu) -> list[tuple[float, dict[str, Any]]]:
         tiles = extents["batch"] * math.prod(ceil_div(extents[axis], menu.tile(tile, axis)) for axis in "mn")
         threads = max(map(math.prod, knobs["grid"](tile)))
         busy = threads if tiles < threads else tiles / ceil_div(tiles, threads)
-        streams = _TOO_MANY_STREAMS if tile["rows"] > 8 and menu.spills(menu.product.a) else 1
         instruction = menu.instruction(tile)
-        is_full = registers_needed(tile["rows"], tile["vectors"], instruction) == menu.target.unit.registers
+        has_many_streams = tile["rows"] > 8 and menu.spills(menu.product.a) and not instruction.on_tiles
+        streams = _TOO_MANY_STREAMS if has_many_streams else 1
+        is_full = not free_registers(menu.product, instruction, tile["rows"], tile["vectors"], menu.target)
         spills = _MAY_SPILL if is_full and not instruction.accumulates and menu.product.is_scattered else 1
         core = core_cycles(menu.product, instruction, tile["microkernel"], tile["rows"], tile["vectors"])
         return core * streams * spills / busy
@@ -126,8 +129,12 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
         "prefetch_out": False,
     }
     styles = [resident_rows, resident_columns, short_panel]
-    if product.extents[column_axis] <= 2 * width:
+    on_tiles = menu.instruction(tile).on_tiles
+    # Tile registers are filled fastest from packed panels, so those are what should come from the second level.
+    if product.extents[column_axis] <= 2 * width or (on_tiles and not product.is_scattered):
         styles.insert(0, styles.pop(1))
+    if on_tiles:
+        return [{**style, "block_k": _TILE_DEPTH} for style in styles[:2]] + [short_panel]
     if row_tiles <= 4 and not is_dot and not columns.constant and menu.spills(columns) and not is_narrow:
         in_place = not must_pack(product, columns, tile["microkernel"])
         styles.insert(0 if in_place and product.extents[row_axis] <= 12 else len(styles), streamed)

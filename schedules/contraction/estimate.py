@@ -5,9 +5,10 @@ with a latency of four. That is near enough on every target to rank tiles; measu
 """
 
 from tilewright.targets.instructions import Instruction
+from tilewright.targets.target import CpuTarget
 
 from ..layout import ceil_div
-from .plan import must_pack, step_of, tile_sides
+from .plan import must_pack, register_height, step_of, tile_sides
 from .product import Product
 
 _LATENCY = 4
@@ -18,10 +19,54 @@ _CYCLES_PER_LOAD = 0.12
 _ADDRESS_REGISTERS = 8
 """Scattered rows beyond so many do not find a register for their address."""
 _STAGED_BYTES_PER_CYCLE = 8
+_TILE_LOAD_CYCLES = 1.2
+"""For each row of a tile register. Half of them come from the second-level cache."""
+_TILE_REGISTER_OVERHEAD = 120
+"""The wait for the last instruction of a tile, and for its sums to reach the stack."""
 
 
 def core_cycles(product: Product, instruction: Instruction, microkernel: str, rows: int, vectors: int) -> float:
     """The cycles of one batch on one core, if every operand were in the first-level cache."""
+    if instruction.on_tiles:
+        arithmetic = _tile_register_cycles(product, instruction, rows, vectors)
+    else:
+        arithmetic = _vector_cycles(product, instruction, microkernel, rows, vectors)
+    lanes = instruction.bits // product.dtype.bits
+    squares = sum(
+        ceil_div(product.extents[axis], lanes) * ceil_div(product.extents["k"], lanes)
+        for access, axis in ((product.a, "m"), (product.b, "n"))
+        if not access.constant and must_pack(product, access, microkernel)
+    )
+    return arithmetic + squares * lanes * (lanes.bit_length() + 3)
+
+
+def products_per_cycle(instruction: Instruction, product: Product, target: CpuTarget) -> int:
+    """The most products of two words that the unit which runs an instruction can make in a cycle."""
+    lanes = target.vector_bits // product.dtype.bits
+    return lanes * lanes if instruction.on_tiles else 2 * lanes
+
+
+def _tile_register_cycles(product: Product, instruction: Instruction, rows: int, vectors: int) -> float:
+    """An instruction takes a cycle for each row, though never less than half of what it takes with all of them."""
+    extents, lanes, height = (
+        product.extents,
+        instruction.bits // product.dtype.bits,
+        register_height(product, instruction),
+    )
+    steps, is_ragged = ceil_div(extents["k"], lanes), extents["k"] % lanes > 0
+    cycles_per_vector = 3 if product.is_dense(product.out, "n") else 9
+    cycles = 0.0
+    for tile_rows, row_tiles in _tiles(extents["m"], rows):
+        for width, column_tiles in _tiles(ceil_div(extents["n"], lanes), vectors):
+            loaded_rows = tile_rows + width * lanes
+            arithmetic = width * max(tile_rows, ceil_div(tile_rows, height) * lanes / 2)
+            step = max(arithmetic, _TILE_LOAD_CYCLES * loaded_rows) + _CYCLES_PER_LOAD * loaded_rows
+            finish = cycles_per_vector * tile_rows * width + 3 * loaded_rows * is_ragged + _TILE_REGISTER_OVERHEAD
+            cycles += row_tiles * column_tiles * (steps * step + finish)
+    return cycles
+
+
+def _vector_cycles(product: Product, instruction: Instruction, microkernel: str, rows: int, vectors: int) -> float:
     extents, is_dot, lanes = product.extents, microkernel == "dot", instruction.bits // product.dtype.bits
     row_axis, column_axis = tile_sides(product, microkernel)
     depth = step_of(microkernel, lanes)
@@ -51,9 +96,6 @@ def core_cycles(product: Product, instruction: Instruction, microkernel: str, ro
             else:
                 finish = sums
             cycles += row_tiles * column_tiles * (steps * step + finish + _TILE_OVERHEAD)
-    for access, axis in ((product.a, "m"), (product.b, "n")):
-        if not access.constant and must_pack(product, access, microkernel):
-            cycles += ceil_div(extents[axis], lanes) * ceil_div(extents["k"], lanes) * lanes * (stages + 4)
     return cycles
 
 

@@ -4,18 +4,19 @@ Sizes are taken over the caches' sizes, and traffic in bytes for each cycle of a
 a feature means the same on every shape and machine. Most are logarithms to base 2.
 """
 
-from math import gcd, log2, prod
+from math import gcd, log, log2, prod
 
 from tilewright.ir.expr import operations
 from tilewright.ir.indexing import offset
 from tilewright.ir.workload import Workload
+from tilewright.targets.instructions import TILE_REGISTERS
 from tilewright.targets.target import CACHE_LINE
 
 from ..layout import Layout, ceil_div
 from ..menu import KNOWN_GAIN, Features
-from .estimate import core_cycles, has_scattered_rows, staging_cycles
+from .estimate import core_cycles, has_scattered_rows, products_per_cycle, staging_cycles
 from .lookahead import stretch
-from .plan import PanelSource, Plan, registers_needed
+from .plan import PanelSource, Plan
 
 _PAGE = 4096
 _HAND_OVER = 1500
@@ -27,12 +28,14 @@ _WAYS = 8
 def contraction_features(plan: Plan, cold: bool) -> Features:
     schedule, caches, size = plan.schedule, plan.target.caches, plan.product.dtype.size
     m, n, k = plan.m, plan.n, plan.k
-    peak = 2 * plan.target.vector_bits // plan.product.dtype.bits
+    peak = products_per_cycle(plan.instruction, plan.product, plan.target)
+    vector_peak = 2 * plan.target.vector_bits // plan.product.dtype.bits
     at_peak = m.extent * n.extent * k.extent / peak
     cycles = core_cycles(plan.product, plan.instruction, schedule.microkernel, plan.rows, plan.vectors)
     busiest = prod(min(axis.share, axis.extent) / axis.extent for axis in (plan.batch, m, n, k))
-    registers, sums = plan.target.unit.registers, plan.rows * plan.vectors
-    free = registers - registers_needed(plan.rows, plan.vectors, plan.instruction)
+    registers = TILE_REGISTERS if plan.instruction.on_tiles else plan.target.unit.registers
+    height = plan.row_registers if plan.instruction.on_tiles else plan.rows
+    sums = height * plan.vectors
     pause = stretch(plan)
 
     # Between two passes along k, a result waits while everything that the loops inside cover is updated.
@@ -55,13 +58,13 @@ def contraction_features(plan: Plan, cold: bool) -> Features:
     hand_over = _HAND_OVER * (schedule.threads > 1) / (at_peak * plan.batch.extent)
     return {
         "estimated speed": log2(group) - log2((estimate + staging) * busiest + hand_over),
-        KNOWN_GAIN: 0.0,
+        KNOWN_GAIN: log(peak / vector_peak),
         "products in a word": log2(group),
         "instruction slots": log2(plan.instruction.slots),
         "integer": not plan.product.dtype.is_real,
         "staging": log2(staging + 0.003),
         "window": plan.product.is_scattered,
-        "row addresses": plan.rows * has_scattered_rows(plan.product, plan.rows) / 8,
+        "row addresses": height * has_scattered_rows(plan.product, plan.rows) / 8,
         "bound by the core": core / estimate,
         "bound by L2": bounds[1] / estimate,
         "bound by memory": bounds[2] / estimate,
@@ -74,10 +77,10 @@ def contraction_features(plan: Plan, cold: bool) -> Features:
         "transposed result": plan.vector_axis != "k" and not plan.product.is_dense(plan.product.out, plan.vector_axis),
         "paired steps": plan.step == 2 and plan.vector_axis != "k",
         "vector width": log2(schedule.lanes * plan.product.dtype.bits / plan.target.vector_bits),
-        "tile aspect": log2(plan.rows / plan.vectors),
+        "tile aspect": log2(height / plan.vectors),
         "register pressure": sums / registers,
-        "free registers": min(free, 3),
-        "loads per multiply": (plan.rows + plan.vectors) / sums,
+        "free registers": min(plan.free_registers, 3),
+        "loads per multiply": (height + plan.vectors) / sums,
         "broadcasts per multiply": 1 / plan.vectors,
         "core efficiency": log2(at_peak / cycles),
         "edge waste": log2(m.tiles * m.tile * n.tiles * n.tile / (m.extent * n.extent)),

@@ -5,7 +5,7 @@ from tilewright.ir.errors import ScheduleError
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import CpuTarget
 
-from .plan import Plan, fits_panels, must_pack, registers_needed
+from .plan import Plan, fits_panels, must_pack
 from .product import product_of, word_format
 from .schedule import ORDERS, PACKINGS, VECTOR_AXES, Schedule
 
@@ -42,13 +42,15 @@ def legal_plan(contraction: Contraction, schedule: Schedule, target: CpuTarget) 
         is_whole = product.a.is_even("k") or product.a.run("k") % (schedule.unroll * plan.step) == 0
         require(is_whole, "an unrolled iteration must lie within one run of the window")
     if not product.out.is_even("n"):
-        fits = schedule.microkernel == "outer-n" and product.out.run("n") % schedule.lanes == 0
+        fits = schedule.microkernel in ("outer-n", "tiles") and product.out.run("n") % schedule.lanes == 0
         require(fits, "a vector must lie within one block of the result")
     require(plan.column_source.axis.tile % plan.column_lanes == 0, "the tile is not whole vectors")
-    require(
-        registers_needed(plan.rows, plan.vectors, plan.instruction) <= target.unit.registers,
-        "the tile does not fit the registers",
-    )
+    require(plan.free_registers >= 0, "the tile does not fit the registers")
+    require(plan.instruction.on_tiles == (schedule.microkernel == "tiles"), "tile registers have their own microkernel")
+    if plan.instruction.on_tiles:
+        require(schedule.unroll == schedule.lanes, "an iteration is one instruction deep")
+        require(not schedule.prefetch_steps, "tile registers are not fetched ahead by steps")
+        require(product.a.is_even("m") or plan.rows % plan.register_height == 0, "a register must lie within one run")
     if schedule.microkernel == "pairs-n":
         require(plan.row_source.layout.depth_stride == 1, "the two steps of a pair must lie side by side in a")
     if wanted := contraction.weight_format:

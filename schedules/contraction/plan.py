@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tilewright.ir.operand import Operand
 from tilewright.ir.weight_format import WeightFormat
-from tilewright.targets.instructions import Instruction
+from tilewright.targets.instructions import TILE_REGISTERS, Instruction
 from tilewright.targets.target import CACHE_LINE, CpuTarget
 
 from ..layout import Layout, PanelPacking, ceil_div, round_up
@@ -111,6 +111,24 @@ def registers_needed(rows: int, vectors: int, instruction: Instruction) -> int:
     return rows * vectors + (rows if holds_rows(rows, vectors, instruction) else vectors) + 1 + instruction.temporaries
 
 
+def register_height(product: Product, instruction: Instruction) -> int:
+    """How many rows of a tile one register holds. In a tile register they must be evenly spaced."""
+    if not instruction.on_tiles:
+        return instruction.rows
+    most = instruction.bits // product.dtype.bits
+    if product.a.is_even("m"):
+        return most
+    return max(rows for rows in range(1, most + 1) if product.a.run("m") % rows == 0)
+
+
+def free_registers(product: Product, instruction: Instruction, rows: int, vectors: int, target: CpuTarget) -> int:
+    """How many are left beside a tile. It is negative if the tile does not fit."""
+    if not instruction.on_tiles:
+        return target.unit.registers - registers_needed(rows, vectors, instruction)
+    down = ceil_div(rows, register_height(product, instruction))
+    return TILE_REGISTERS - (down * vectors + down + vectors)
+
+
 def holds_rows(rows: int, vectors: int, instruction: Instruction) -> bool:
     return instruction.by_lane or rows < vectors
 
@@ -123,7 +141,7 @@ def fits_panels(tile: int, lanes: int, panel: int) -> bool:
 
 def must_pack(product: Product, access: Access, microkernel: str) -> bool:
     """Whether the microkernel loads vectors from this operand along an axis that is not dense."""
-    axis = VECTOR_AXES[microkernel]
+    axis = "k" if microkernel == "tiles" and access is product.a else VECTOR_AXES[microkernel]
     return axis in access.digits and not product.is_dense(access, axis)
 
 
@@ -156,6 +174,9 @@ class Plan:
         """How many columns one register of sums covers."""
         self.rows = self.row_source.axis.tile
         self.vectors = self.column_source.axis.tile // self.column_lanes
+        self.register_height = register_height(product, self.instruction)
+        self.row_registers = ceil_div(self.rows, self.register_height)
+        self.free_registers = free_registers(product, self.instruction, self.rows, self.vectors, target)
 
     @cached_property
     def loops(self) -> tuple[Axis, ...]:
@@ -166,6 +187,10 @@ class Plan:
         """How many of `loops` lie around the place where a new block of `source` begins."""
         own = [depth for depth, axis in enumerate(self.loops, 1) if axis in (source.axis, self.k)]
         return max(own, default=0)
+
+    def streams(self, source: PanelSource) -> bool:
+        """Whether each tile reads another panel of `source`, while the other operand's panel is used again."""
+        return self.schedule.sweep == source.axis.name and source.axis.block_tiles > 1
 
     def tiles_per_block(self, source: PanelSource) -> int:
         """How many tiles are computed from one block of `source` before the next begins."""
@@ -257,7 +282,8 @@ class Plan:
             # A broadcast operand can lie either way, so it is only transposed where that is free.
             broadcast = self.vector_axis not in (axis.name, "k")
             free = packing == "once" and access.constant
-            if self.vector_axis == "k" or (broadcast and not free and stored.depth_stride == 1):
+            is_read_along_k = self.vector_axis == "k" or (broadcast and self.instruction.on_tiles)
+            if is_read_along_k or (broadcast and not free and stored.depth_stride == 1):
                 layout = Layout.along(axis.tile, lines, depth, self.line_elements)
             else:
                 layout = Layout.across(axis.tile, lines, depth)

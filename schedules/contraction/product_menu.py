@@ -12,7 +12,7 @@ from tilewright.targets.target import CpuTarget
 from ..layout import ceil_div, round_up
 from ..menu import WHOLE, Chosen, Wish
 from .legality import MAX_UNROLL
-from .plan import Axis, depth_tile, fits_panels, must_pack, registers_needed, step_of, tile_sides
+from .plan import Axis, depth_tile, fits_panels, free_registers, must_pack, register_height, step_of, tile_sides
 from .product import Access, Product
 from .schedule import ORDERS, VECTOR_AXES, Schedule
 
@@ -122,6 +122,8 @@ class ProductMenu:
         is_blocked = not product.out.is_even("n")
         is_plain = not (product.is_scattered or is_blocked)
         pairs = a.stride("k") == 1 and (a.is_even("k") or a.run("k") % 2 == 0) and not is_blocked
+        if instruction.on_tiles:
+            return ["tiles"] if self._suits_tiles(instruction) else []
         if instruction.rows > 1:
             return ["pairs-n"] if pairs else []
         offered = {
@@ -133,6 +135,16 @@ class ProductMenu:
         if self.product.weight_format:  # Its panels are made for vectors that run along n.
             offered |= {"outer-n": True, "outer-m": False, "dot": False}
         return [name for name, is_offered in offered.items() if is_offered]
+
+    def _suits_tiles(self, instruction: Instruction) -> bool:
+        """Whether the operands can be cut into registers that are not mostly empty."""
+        product, lanes = self.product, instruction.bits // self.product.dtype.bits
+        panel = product.weight_format.panel if product.weight_format else lanes
+        runs = [x.run(axis) for x, axis in ((product.a, "k"), (product.out, "n")) if not x.is_even(axis)]
+        is_dense = not product.is_scattered or product.a.stride("k") == 1
+        rows = min(product.extents["m"], register_height(product, instruction))
+        is_filled = rows >= 2 and min(product.extents["n"], product.extents["k"]) >= 4
+        return is_dense and is_filled and not any(size % lanes for size in (panel, *runs))
 
     def _lanes(self, chosen: Chosen) -> list[int]:
         """Narrow vectors only serve short axes, and wide ones only axes that half of them cannot hold."""
@@ -149,10 +161,11 @@ class ProductMenu:
     def _most_rows(self, chosen: Chosen, vectors: int) -> int:
         instruction = self.instruction(chosen)
         # Interleaving takes registers too: for the two vectors as loaded, and for the shuffles' patterns.
-        registers = self.target.unit.registers - (3 if chosen["microkernel"] == "pairs-n" else 0)
-        rows = registers // vectors * instruction.rows
-        while rows and registers_needed(rows, vectors, instruction) > registers:
-            rows -= 1
+        reserved = 3 if chosen["microkernel"] == "pairs-n" else 0
+        height = register_height(self.product, instruction)
+        rows = self.target.unit.registers // vectors * height
+        while rows and free_registers(self.product, instruction, rows, vectors, self.target) < reserved:
+            rows -= height
         return rows
 
     def _vectors(self, chosen: Chosen) -> list[int]:
@@ -163,10 +176,14 @@ class ProductMenu:
             counts = [x for x in counts if fits_panels(x * _column_lanes(chosen), chosen["lanes"], weight_format.panel)]
         return [count for count in counts if count <= most] or counts[:1]
 
-    def _rows(self, chosen: Chosen) -> range:
+    def _rows(self, chosen: Chosen) -> Sequence[int]:
         """A tile of under half the registers cannot hide the arithmetic's latency."""
         extent = self.product.extents[self.sides(chosen["microkernel"])[0]]
-        most = min(extent, self._most_rows(chosen, chosen["vectors"]), 16)
+        most = self._most_rows(chosen, chosen["vectors"])
+        if self.instruction(chosen).on_tiles:
+            height = register_height(self.product, self.instruction(chosen))
+            return sorted({min(rows, extent) for rows in range(height, most + 1, height)})
+        most = min(extent, most, 16)
         return range(ceil_div(most, 2), most + 1)
 
     def _grids(self, chosen: Chosen) -> list[tuple[int, ...]]:
@@ -189,6 +206,8 @@ class ProductMenu:
         return grids if any(grid[-1] == 1 for grid in grids) else [(1, 1, 1, 1), *grids]
 
     def _unrolls(self, chosen: Chosen) -> list[int]:
+        if self.instruction(chosen).on_tiles:
+            return [chosen["lanes"]]
         steps = ceil_div(self.product.extents["k"], step_of(chosen["microkernel"], chosen["lanes"]))
         most = min(2 * steps - 1, _MAX_UNROLLED // (chosen["rows"] * chosen["vectors"]))
         if not self.product.a.is_even("k"):
@@ -257,7 +276,7 @@ class ProductMenu:
         return (False, True) if is_open and self.spills(access) else (False,)
 
     def _prefetch_steps(self, chosen: Chosen) -> list[int]:
-        if not (self.spills(self.product.a) or self.spills(self.product.b)):
+        if self.instruction(chosen).on_tiles or not (self.spills(self.product.a) or self.spills(self.product.b)):
             return [0]
         return [steps for steps in (0, 4, 16) if 2 * steps <= chosen["block_k"]]
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from ..knobs import Knobs
 
-VECTOR_AXES = {"outer-n": "n", "outer-m": "m", "pairs-n": "n", "dot": "k"}
+VECTOR_AXES = {"outer-n": "n", "outer-m": "m", "pairs-n": "n", "dot": "k", "tiles": "n"}
 """The microkernel families, and the axis that each one's vectors run along.
 
 `pairs-n` is an outer product that takes two steps along k at once, in neighbouring lanes. It halves the
-broadcasts, which limit a tile that is only one or two vectors wide.
+broadcasts, which limit a tile that is only one or two vectors wide. `tiles` is for instructions on tile
+registers, which take as many steps at once as a vector has lanes.
 """
 
 ORDERS = ("mkn", "nkm", "mnk", "nmk")

@@ -34,6 +34,8 @@ CASES = [
     ("x86_64-sapphirerapids", "f32", "fma", r"vfmadd\d+ps\s.*%zmm"),
     ("x86_64-sapphirerapids", "bf16", "dpbf16", r"vdpbf16ps\s.*%zmm"),
     ("x86_64-sapphirerapids", "int8", "vnni", r"vpdpbusd\s.*%zmm"),
+    ("x86_64-sapphirerapids", "bf16", "amx", r"tdpbf16ps\s.*%tmm"),
+    ("x86_64-sapphirerapids", "int8", "amx", r"tdpbssd\s.*%tmm"),
     ("aarch64-generic", "int8", "widen", r"mla\s+v\d+\.4s"),
     ("aarch64-generic", "bf16", "widen", r"fmla\s+v\d+\.4s"),
     ("aarch64-neoverse-v1", "f32", "fma", r"fmla\s+v\d+\.4s"),
@@ -53,7 +55,8 @@ def scheduled(name, dtype, instruction):
     rng, setting = random.Random(instruction), Setting(with_tiny_caches(parse_target(name)), 2)
     for key in (Key(parse_spec(f"{shape}:{dtype}"), setting) for shape in SHAPES):
         space = space_for(key)
-        yield key, next(each for each in (space.sample(rng) for _ in range(200)) if each.instruction == instruction)
+        if instruction != "amx" or key.workload.operator == "matmul":  # The image has too few channels for it.
+            yield key, next(x for x in (space.sample(rng) for _ in range(200)) if x.instruction == instruction)
 
 
 def assembly(spec, target, instruction=None):
@@ -112,8 +115,8 @@ def test_int8_is_exact_at_its_extremes(monkeypatch, case):
         ("x86_64-znver3", "f32", r"vfmadd\d+ps\s.*%ymm"),
         ("x86_64-znver3", "int8", r"vpmaddwd\s.*%ymm"),
         ("x86_64-sapphirerapids", "f32", r"vfmadd\d+ps\s.*%zmm"),
-        ("x86_64-sapphirerapids", "bf16", r"vdpbf16ps\s.*%zmm"),
-        ("x86_64-sapphirerapids", "int8", r"vpdpbusd\s.*%zmm"),
+        ("x86_64-znver4", "bf16", r"vdpbf16ps\s.*%zmm"),
+        ("x86_64-icelake-server", "int8", r"vpdpbusd\s.*%zmm"),
         ("aarch64-neoverse-n1", "int8", r"sdot\s"),
         ("aarch64-neoverse-v1", "f32", r"fmla\s+v\d+\.4s.*\["),
         ("aarch64-neoverse-v1", "bf16", r"bfmmla\s"),

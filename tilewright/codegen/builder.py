@@ -51,7 +51,7 @@ class Module:
         raw.attributes.add("nounwind")
         if not baseline:
             target = self.target
-            names = sorted({*target.architecture.baseline_features, *target.features, *target.unit.llvm_options})
+            names = sorted({*target.architecture.baseline_features, *target.all_features, *target.unit.llvm_options})
             features = ",".join(f"+{feature}" for feature in names)
             for key, value in {"target-features": features, "tune-cpu": self.target.cpu}.items():
                 set.add(raw.attributes, f'"{key}"="{value}"')  # llvmlite's `add` knows no string attributes.
@@ -103,11 +103,11 @@ class Function:
     def address_of(self, function: Function) -> Value:
         return self.value(ir.FormattedConstant(PTR, function.raw.get_reference()))
 
-    def local(self, element: Type, count: int) -> Pointer:
+    def local(self, element: Type, count: int, alignment: int | None = None) -> Pointer:
         """An array on the stack."""
         with self.builder.goto_entry_block():
             raw = self.builder.alloca(element, I32(count))
-        raw.type = PTR
+        raw.type, raw.align = PTR, alignment
         return Pointer(self.value(raw), element)
 
     def call(self, name: str, result: Type, *arguments: Value | Pointer | int) -> Value:

@@ -18,6 +18,7 @@ _AVX2 = f"{_AVX} f16c fma avx2"
 _AVX512 = f"{_AVX2} avx512f avx512vl avx512bw avx512dq"
 _VNNI = f"{_AVX512} avx512vnni"
 _ALL_X86 = f"{_VNNI} avx512bf16 avxvnni"
+AMX = frozenset({"amx-tile", "amx-bf16", "amx-int8"})
 _ALL_ARM = "neon dotprod i8mm bf16"
 _MACOS = "arm64-apple-macosx11.0.0"
 
@@ -39,6 +40,7 @@ class _Processor:
     llvm_name: str | None = None
     triple: str | None = None
     """If not Linux's."""
+    extensions: frozenset[str] = frozenset()
 
 
 _PROCESSORS = {
@@ -56,9 +58,9 @@ _PROCESSORS = {
     "x86_64-cascadelake": _Processor(_VNNI, (32, 1024, 32768)),
     "x86_64-cooperlake": _Processor(f"{_VNNI} avx512bf16", (32, 1024, 32768)),
     "x86_64-icelake-server": _Processor(_VNNI, (48, 1280, 49152)),
-    "x86_64-sapphirerapids": _Processor(_ALL_X86, (48, 2048, 65536)),
-    "x86_64-emeraldrapids": _Processor(_ALL_X86, (48, 2048, 65536)),
-    "x86_64-graniterapids": _Processor(_ALL_X86, (48, 2048, 65536)),
+    "x86_64-sapphirerapids": _Processor(_ALL_X86, (48, 2048, 65536), extensions=AMX),
+    "x86_64-emeraldrapids": _Processor(_ALL_X86, (48, 2048, 65536), extensions=AMX),
+    "x86_64-graniterapids": _Processor(_ALL_X86, (48, 2048, 65536), extensions=AMX),
     "x86_64-znver1": _Processor(_AVX2, (32, 512, 8192)),
     "x86_64-znver2": _Processor(_AVX2, (32, 512, 16384)),
     "x86_64-znver3": _Processor(_AVX2, (32, 512, 32768)),
@@ -104,6 +106,7 @@ def describe(architecture: Architecture, cpu: str, features: frozenset[str]) -> 
         processor.llvm_name or cpu,
         features.intersection(architecture.features),
         processor.triple or architecture.linux_triple,
+        processor.extensions,
     )
 
 

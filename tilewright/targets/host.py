@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 
 from tilewright.ir.errors import TargetError
 
-from .catalog import AARCH64, ARCHITECTURES, describe, usual_features
+from .catalog import AARCH64, AMX, ARCHITECTURES, describe, usual_features
 from .target import Caches, CpuTarget
 
 _LINUX_ARM_FLAGS = {"asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
@@ -31,7 +31,9 @@ def host_target() -> CpuTarget:
         features = {name for name, present in llvm.get_host_cpu_features().items() if present}
     target = describe(architecture, llvm.get_host_cpu_name(), frozenset(features))
     caches = read_caches(Path("/sys/devices/system/cpu/cpu0/cache"), target.caches)
-    return replace(target, caches=caches, triple=architecture.linux_triple if sys.platform == "linux" else triple)
+    if sys.platform != "linux":
+        return replace(target, caches=caches, triple=triple, extensions=frozenset())
+    return replace(target, caches=caches, triple=architecture.linux_triple, extensions=AMX & features)
 
 
 def processor_name() -> str:

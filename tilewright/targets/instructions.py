@@ -36,6 +36,15 @@ class Instruction:
     slots: float = 1
     """Its time on the arithmetic units, in fused multiply-adds."""
     temporaries: int = 0
+    for_one_row: "Instruction | None" = None
+    """It is set if the instruction works on tile registers, which hold as many vectors as a vector has lanes.
+
+    Such an instruction means this one on vectors, repeated for each row of `a` and each of its words.
+    """
+
+    @property
+    def on_tiles(self) -> bool:
+        return self.for_one_row is not None
 
     def group(self, source: DType) -> int:
         """The number of elements in a word, for operands or sums of this type."""
@@ -84,6 +93,13 @@ def _needs(features: str) -> frozenset[str]:
     return frozenset(features.split())
 
 
+def _on_tiles(row: Instruction, feature: str, name: str) -> Instruction:
+    features = row.features | {"amx-tile", feature}
+    return replace(row, name="amx", features=features, intrinsic=f"{_X86}.{name}", for_one_row=row)
+
+
+TILE_REGISTERS = 8
+
 _AVX512 = "avx512f avx512vl"
 _FLOATS = tuple(each for each in DTYPES.values() if each.is_real)
 _HALVES = tuple(each for each in _FLOATS if each.kind == "half")
@@ -109,22 +125,22 @@ _FMA = (
     Instruction("fma", 128, _needs("sse2"), _FLOATS, temporaries=2),  # Each instruction overwrites an operand.
     Instruction("fma", 128, _needs("neon"), _FLOATS),
 )
+_VNNI = tuple(
+    Instruction("vnni", bits, _needs(features), (INT8,), INT8, f"{_X86}.avx512.vpdpbusd.{bits}", unsigned_a=True)
+    for features, widths in ((f"{_AVX512} avx512vnni", (512, 256, 128)), ("avx2 avxvnni", (256, 128)))
+    for bits in widths
+)
+_DPBF16 = tuple(
+    Instruction("dpbf16", bits, _needs(f"{_AVX512} avx512bf16"), (BF16,), BF16, f"{_X86}.avx512bf16.dpbf16ps.{bits}")
+    for bits in (512, 256, 128)
+)
 _SDOT = Instruction("sdot", 128, _needs("dotprod"), (INT8,), INT8, f"{_NEON}.sdot.v4i32.v16i8")
 _BFDOT = Instruction("bfdot", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfdot.v4f32.v8bf16")
 
 INSTRUCTIONS = (
     *_FMA,
-    *(
-        Instruction("vnni", bits, _needs(features), (INT8,), INT8, f"{_X86}.avx512.vpdpbusd.{bits}", unsigned_a=True)
-        for features, widths in ((f"{_AVX512} avx512vnni", (512, 256, 128)), ("avx2 avxvnni", (256, 128)))
-        for bits in widths
-    ),
-    *(
-        Instruction(
-            "dpbf16", bits, _needs(f"{_AVX512} avx512bf16"), (BF16,), BF16, f"{_X86}.avx512bf16.dpbf16ps.{bits}"
-        )
-        for bits in (512, 256, 128)
-    ),
+    *_VNNI,
+    *_DPBF16,
     # Exact, where pmaddubsw would saturate.
     *(
         Instruction("pmaddwd", bits, _needs(features), _BYTES, INT16, f"{_X86}.{name}", False, slots=1.3, temporaries=1)
@@ -141,4 +157,7 @@ INSTRUCTIONS = (
     Instruction("smmla", 128, _needs("i8mm"), (INT8,), INT8, f"{_NEON}.smmla.v4i32.v16i8", rows=2),
     Instruction("bfmmla", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfmmla", rows=2),
     *widening(_FMA),
+    _on_tiles(_DPBF16[0], "amx-bf16", "tdpbf16ps"),
+    _on_tiles(replace(_VNNI[0], intrinsic=None, unsigned_a=False), "amx-int8", "tdpbssd"),
+    _on_tiles(_VNNI[0], "amx-int8", "tdpbusd"),
 )

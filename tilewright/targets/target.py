@@ -68,6 +68,15 @@ class CpuTarget(Target):
     """The LLVM processor whose scheduling model is used."""
     features: frozenset[str]
     triple: str
+    extensions: frozenset[str] = frozenset()
+    """Features that a kernel asks the system for as it runs, and does without if it is refused.
+
+    Code that uses them therefore runs wherever `features` are present, and the target's name leaves them out.
+    """
+
+    @property
+    def all_features(self) -> frozenset[str]:
+        return self.features | self.extensions
 
     @cached_property
     def unit(self) -> VectorUnit:
@@ -84,7 +93,7 @@ class CpuTarget(Target):
 
     def instructions(self, types: Types | DType) -> Mapping[str, Mapping[int, Instruction]]:
         """Those for a contraction with these types, or with two operands of one type: by name, then by bits."""
-        return _instructions(self.architecture, self.features, types)
+        return _instructions(self.architecture, self.all_features, types)
 
     def can_run(self, other: Target) -> bool:
         return isinstance(other, CpuTarget) and self.triple == other.triple and other.features <= self.features

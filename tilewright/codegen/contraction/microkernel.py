@@ -36,13 +36,21 @@ class Tile:
 
 
 def microkernel(vectors: Vectors, plan: Plan, tile: Tile) -> None:
-    fn, product = vectors.fn, plan.product
-    out = tile.views[product.out.name]
-    unfinished = tile.views[UNFINISHED] if plan.keeps_sums_apart else out
-    strips = _strips(vectors, plan, tile)
+    prefetch_results(vectors, plan, tile)
+    finish_tile(vectors, plan, tile, _accumulate(vectors, plan, tile))
+
+
+def prefetch_results(vectors: Vectors, plan: Plan, tile: Tile) -> None:
     if plan.schedule.prefetch_out:
-        for strip in strips[:: max(1, plan.line_elements // vectors.lanes)]:
-            unfinished.at(**strip.position).origin.prefetch(level=1, write=True)
+        for strip in _strips(vectors, plan, tile)[:: max(1, plan.line_elements // vectors.lanes)]:
+            _unfinished(plan, tile).at(**strip.position).origin.prefetch(level=1, write=True)
+
+
+def finish_tile(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]]) -> None:
+    """Add the sums of earlier blocks to these, apply the epilogue if it is due, and store what that gives."""
+    fn, product = vectors.fn, plan.product
+    out, unfinished = tile.views[product.out.name], _unfinished(plan, tile)
+    strips = _strips(vectors, plan, tile)
 
     def finished(strip: Strip, sums: Value) -> Value:
         return apply_epilogue(vectors, product, tile.views, strip, sums)
@@ -51,7 +59,7 @@ def microkernel(vectors: Vectors, plan: Plan, tile: Tile) -> None:
         for strip, value in zip(strips, values, strict=True):
             strip.store(vectors, view, value)
 
-    results = _arrange(vectors, plan, tile, _accumulate(vectors, plan, tile))
+    results = _arrange(vectors, plan, tile, sums)
     if tile.continues is not False:
         with fn.when(tile.continues, carry=results):
             for index, strip in enumerate(strips):
@@ -68,6 +76,11 @@ def microkernel(vectors: Vectors, plan: Plan, tile: Tile) -> None:
             with fn.when(tile.completes, carry=results):
                 results[:] = map(finished, strips, results)
         store(out, results)
+
+
+def _unfinished(plan: Plan, tile: Tile) -> View:
+    """Where sums wait for the next block along k."""
+    return tile.views[UNFINISHED if plan.keeps_sums_apart else plan.product.out.name]
 
 
 def _accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:

@@ -12,6 +12,7 @@ from .epilogue import View
 from .feeds import AheadFeed, Block, Feed, Turn
 from .microkernel import Tile, microkernel
 from .panels import Panel, Panels, window
+from .tile_kernel import TileKernel
 
 
 def share(axis: Axis, part: Index, parts: int) -> Span:
@@ -35,6 +36,7 @@ class ThreadNest:
         ]
         self.homes: dict[str, Panels] = {}
         self.panels: dict[str, Panels] = {}
+        self.tile_kernel = TileKernel(vectors, plan) if plan.instruction.on_tiles else None
 
     def emit(self, operands: Mapping[str, View]) -> None:
         for batch in self.fn.loop(self.shares["batch"].start, self.shares["batch"].stop):
@@ -45,6 +47,8 @@ class ThreadNest:
                     start = self.buffers[source.name] + batch % source.batches * source.home.batch_stride
                 self.homes[source.name] = Panels(start, source.home, is_subdivided=source.home.width > source.axis.tile)
             self._blocks(0, self.shares, views)
+        if self.tile_kernel:
+            self.tile_kernel.close()
 
     def _blocks(self, level: int, block: Mapping[str, Span], views: Mapping[str, View]) -> None:
         for feed in self.feeds:
@@ -95,7 +99,10 @@ class ThreadNest:
                     continues=plan.product.accumulates or (plan.k.blocks > 1 and depth.start > self.shares["k"].start),
                     completes=plan.k.threads == 1 and depth.stop >= depth.extent,
                 )
-                microkernel(self.vectors, plan, tile)
+                if self.tile_kernel:
+                    self.tile_kernel(tile)
+                else:
+                    microkernel(self.vectors, plan, tile)
 
     def _panel(self, source: PanelSource, line: Index, count: int, depth: Span) -> Panel:
         if source is self.plan.a and self.plan.product.is_scattered:
