@@ -181,9 +181,9 @@ def model(
             print(
                 "held out, as geometric means: top-1 {top1:.3f}, top-5 {top5:.3f}, chance {chance:.3f}".format(**found)
             )
-        print()
-        shares = list(accuracy.importance.items())[:SHOWN_FEATURES]
-        print_table([{"feature": name, "share": share} for name, share in shares], tables.IMPORTANCE)
+        if shares := list(accuracy.importance.items())[:SHOWN_FEATURES]:
+            print()
+            print_table([{"feature": name, "share": share} for name, share in shares], tables.IMPORTANCE)
     if plot:
         save(model_plot(accuracy), plot)
         note(f"wrote {plot}")

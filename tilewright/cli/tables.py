@@ -30,6 +30,12 @@ def _remarks(winner: Row) -> str:
     return "".join(f" ({remark})" for remark, applies in remarks.items() if applies)
 
 
+def _held_out(ranking: Row) -> str:
+    if ranking["in_prior"]:
+        return "no: in the prior"
+    return "yes" if ranking["counted"] else "not counted: too few trials, on it or on other shapes"
+
+
 TASKS: Columns = {
     "workload": lambda row: row["workload"],
     ">count": lambda row: row["count"],
@@ -49,7 +55,7 @@ MODEL: Columns = {
     ">top-1": lambda row: f"{row['top1']:.3f}",
     ">top-5": lambda row: f"{row['top5']:.3f}",
     ">chance": lambda row: f"{row['chance']:.3f}",
-    "held out": lambda row: "no: in the prior" if row["in_prior"] else "yes" if row["counted"] else "too few trials",
+    "held out": _held_out,
 }
 
 IMPORTANCE: Columns = {"feature": lambda row: row["feature"], ">importance": lambda row: f"{row['share']:.1%}"}

@@ -48,7 +48,7 @@ class Gap:
 
     @property
     def keeps_the_loops(self) -> bool:
-        """Whether both kernels read memory in the same way in their inner loops, so that a schedule suits both as it is."""
+        """Whether both kernels read memory in the same way, so that a schedule suits both as it is."""
         return all(aspect <= Aspect.STRIDES for aspect in self.aspects)
 
 
