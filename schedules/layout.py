@@ -28,14 +28,23 @@ class Layout:
     depth_stride: int
     padded: bool = False
     """Whether zeros fill each partial vector, so that reading it needs no mask."""
+    paired: bool = False
+    """Whether each odd line lies one element after the even one before it, as the parts of complex numbers do."""
+
+    @property
+    def is_along(self) -> bool:
+        """Whether each line, or each pair of lines, is one dense run."""
+        return self.depth_stride == 1 or self.paired
 
     def line_offset(self, line: Any) -> Any:
         """Where a line begins. It is a Python integer or a value in generated code."""
+        if self.paired:
+            return (line - line % 2) * self.line_stride + line % 2
         return line // self.width * self.panel_stride + line % self.width * self.line_stride
 
     @staticmethod
-    def in_place(width: int, batch_stride: int, line_stride: int, depth_stride: int) -> "Layout":
-        return Layout(width, batch_stride, width * line_stride, line_stride, depth_stride)
+    def in_place(width: int, batch_stride: int, line_stride: int, depth_stride: int, paired: bool = False) -> "Layout":
+        return Layout(width, batch_stride, width * line_stride, line_stride, depth_stride, paired=paired)
 
     @staticmethod
     def across(width: int, lines: int, depth: int) -> "Layout":

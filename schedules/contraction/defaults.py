@@ -9,7 +9,7 @@ from typing import Any
 
 from ..layout import ceil_div
 from ..menu import WHOLE, Chosen, Wish
-from .estimate import core_cycles, staging_cycles
+from .estimate import core_cycles, diagonal_waste, staging_cycles
 from .plan import free_registers, must_pack
 from .product import Access
 from .product_menu import ProductMenu
@@ -46,7 +46,8 @@ def _tiles(menu: ProductMenu) -> list[tuple[float, dict[str, Any]]]:
         is_full = not free_registers(menu.product, instruction, tile["rows"], tile["vectors"], menu.target)
         spills = _MAY_SPILL if is_full and not instruction.accumulates and menu.product.is_scattered else 1
         core = core_cycles(menu.product, instruction, tile["microkernel"], tile["rows"], tile["vectors"])
-        return core * streams * spills / busy
+        waste = diagonal_waste(menu.product, menu.tile(tile, "m"), menu.tile(tile, "n"))
+        return core * streams * spills * waste / busy
 
     heads: list[dict[str, Any]] = [{"instruction": menu.name}]
     for name in ("microkernel", "lanes", "vectors"):
@@ -83,7 +84,7 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
         return menu.product.nbytes(access) > caches.l2 // 2
 
     crowded = max(rows.stride(row_axis), rows.stride("k")) * size % _ALIASING_STRIDE == 0 or (
-        rows.stride("k") > 1 and menu.spills(rows)
+        rows.stride("k") > 1 and not rows.paired and menu.spills(rows)
     )
     is_narrow = product.extents[column_axis] <= width
     reused = product.extents[column_axis] >= 8 * width
@@ -147,7 +148,7 @@ def _least_traffic(menu: ProductMenu, tile: Chosen, grids: Sequence[tuple[int, .
 
     def cost(grid: tuple[int, ...]) -> float:
         batches, k = ceil_div(extents["batch"], grid[0]), extents["k"] / grid[3]
-        m, n = (min(menu.axis({**tile, "grid": grid}, axis).share, extents[axis]) for axis in "mn")
+        m, n = (menu.axis({**tile, "grid": grid}, axis).busiest for axis in "mn")
         adding_up = extents["m"] * extents["n"] * grid[3] * (grid[3] > 1)
         handing_over = 100_000 * (math.prod(grid) > 1)
         return batches * (m * n * k + 12 * (m + n) * k + 64 * adding_up) + handing_over

@@ -99,6 +99,15 @@ def _vector_cycles(product: Product, instruction: Instruction, microkernel: str,
     return cycles
 
 
+def diagonal_waste(product: Product, tile_m: int, tile_n: int) -> float:
+    """The arithmetic that is done over that which is needed, since the tiles on a diagonal are computed whole."""
+    if not product.triangle or product.solves:
+        return 1.0
+    tiles = {"m": tile_m, "n": tile_n}
+    sides = [side for side in (product.triangle.low, product.triangle.high) if side != "k"]
+    return min(2.0, 1 + sum(tiles[side] / product.extents[side] for side in sides))
+
+
 def staging_cycles(product: Product) -> float:
     """The cycles that the staged copies of one batch take."""
     nbytes = sum(stage.copy.nbytes + stage.source.nbytes for stage in product.stages if not stage.copy.constant)

@@ -6,6 +6,7 @@ a feature means the same on every shape and machine. Most are logarithms to base
 
 from math import gcd, log, log2, prod
 
+from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import operations
 from tilewright.ir.indexing import offset
 from tilewright.ir.workload import Workload
@@ -32,7 +33,7 @@ def contraction_features(plan: Plan, cold: bool) -> Features:
     vector_peak = 2 * plan.target.vector_bits // plan.product.dtype.bits
     at_peak = m.extent * n.extent * k.extent / peak
     cycles = core_cycles(plan.product, plan.instruction, schedule.microkernel, plan.rows, plan.vectors)
-    busiest = prod(min(axis.share, axis.extent) / axis.extent for axis in (plan.batch, m, n, k))
+    busiest = prod(axis.busiest / axis.extent for axis in (plan.batch, m, n, k))
     registers = TILE_REGISTERS if plan.instruction.on_tiles else plan.target.unit.registers
     height = plan.row_registers if plan.instruction.on_tiles else plan.rows
     sums = height * plan.vectors
@@ -113,13 +114,24 @@ def contraction_features(plan: Plan, cold: bool) -> Features:
 
 def contraction_traits(workload: Workload) -> Features:
     contraction = workload.lower()
-    dtype, is_constant = contraction.a.dtype, contraction.b.operand.constant
+    return {role: log2(contraction.extent(role)) for role in contraction.roles} | product_traits(
+        contraction.a.dtype,
+        a_along_k=offset(contraction.a).coefficient(contraction.k[-1]) <= 1,
+        b_along_n=offset(contraction.b).coefficient(contraction.n[-1]) <= 1,
+        is_constant=contraction.b.operand.constant,
+        taps=prod(axis.extent for axis in contraction.k[:-1]),
+    )
+
+
+def product_traits(
+    dtype: DType, a_along_k: bool, b_along_n: bool, is_constant: bool = False, taps: int = 1
+) -> Features:
+    """The traits other than sizes."""
     return {
-        **{role: log2(contraction.extent(role)) for role in contraction.roles},
         "element": 3 * log2(dtype.size),
-        "taps": log2(prod(axis.extent for axis in contraction.k[:-1])),
-        "a along k": 3 * (offset(contraction.a).coefficient(contraction.k[-1]) <= 1),
-        "b along n": 3 * (is_constant or offset(contraction.b).coefficient(contraction.n[-1]) <= 1),
+        "taps": log2(taps),
+        "a along k": 3 * a_along_k,
+        "b along n": 3 * (is_constant or b_along_n),
         "constant": 4 * is_constant,
     }
 
@@ -141,9 +153,9 @@ def _operand(plan: Plan, source: PanelSource, other: PanelSource, peak: int, col
     from_memory = (cold and source is plan.b) or whole > caches.l3
     copies = fetched if source.packs_blocks else 0 if source.packing == "none" or source.prepacked else once
     home, layout = source.home, source.layout
-    run = depth if home.depth_stride == 1 else depth * axis.tile if home.padded else axis.block_size
+    run = depth if home.is_along else depth * axis.tile if home.padded else axis.block_size
     is_loaded = plan.vector_axis in (axis.name, "k")
-    streams = axis.tile if layout.depth_stride == 1 else 1
+    streams = axis.tile if layout.is_along else 1
     return {
         "extent": log2(axis.extent / (plan.column_lanes if source is plan.column_source else 1)),
         "size over L2": log2(whole / caches.l2),
@@ -177,7 +189,7 @@ def _operand(plan: Plan, source: PanelSource, other: PanelSource, peak: int, col
 
 def _crowded(layout: Layout, nbytes: float, size: int, cache: int) -> float:
     """The room that so many bytes take in a cache, when a stride of a power of two confines them to few sets."""
-    if layout.padded or layout.depth_stride == 1:
+    if layout.padded or layout.is_along:
         return nbytes
     return nbytes * max(1.0, gcd(layout.depth_stride * size, cache // _WAYS) / max(CACHE_LINE, layout.width * size))
 

@@ -1,7 +1,10 @@
 """Which schedules the generator accepts. A stored schedule is used for as long as it passes this check."""
 
-from tilewright.ir.contraction import Contraction
+from functools import partial
+
+from tilewright.ir.contraction import Contraction, Types
 from tilewright.ir.errors import ScheduleError
+from tilewright.targets.instructions import Instruction
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import CpuTarget
 
@@ -15,11 +18,20 @@ MAX_PREFETCH_STEPS = 1024
 
 def legal_plan(contraction: Contraction, schedule: Schedule, target: CpuTarget) -> Plan:
     """The plan of `schedule`, or a `ScheduleError` that says why it has none."""
+    instruction = check_knobs(contraction.types, schedule, target)
+    plan = Plan(product_of(contraction, instruction), schedule, target)
+    check_plan(plan)
+    return plan
 
-    def require(condition: bool, rule: str) -> None:
-        if not condition:
-            raise ScheduleError(f"illegal schedule for {target}: {rule}")
 
+def require_for(target: CpuTarget, condition: bool, rule: str) -> None:
+    if not condition:
+        raise ScheduleError(f"illegal schedule for {target}: {rule}")
+
+
+def check_knobs(types: Types, schedule: Schedule, target: CpuTarget) -> Instruction:
+    """Check what must hold before a plan can be made, and give the schedule's instruction at its widest."""
+    require = partial(require_for, target)
     sizes = [v for name, v in vars(schedule).items() if name.startswith(("tile", "block", "threads"))]
     require(all(0 < size < 2**40 for size in sizes), "sizes must be positive")
     require(schedule.microkernel in VECTOR_AXES, "unknown microkernel")
@@ -28,12 +40,14 @@ def legal_plan(contraction: Contraction, schedule: Schedule, target: CpuTarget) 
     require(1 <= schedule.unroll <= MAX_UNROLL, f"unroll must be from 1 to {MAX_UNROLL}")
     require(0 <= schedule.prefetch_steps <= MAX_PREFETCH_STEPS, "the prefetch distance is out of range")
     require(schedule.threads <= MAX_THREADS, f"more than {MAX_THREADS} threads")
-    widths = target.instructions(contraction.types).get(schedule.instruction, {})
+    widths = target.instructions(types).get(schedule.instruction, {})
     require(bool(widths), "no such instruction for this type")
-    require(schedule.lanes * contraction.types.sum.bits in widths, "no vectors of that width")
+    require(schedule.lanes * types.sum.bits in widths, "no vectors of that width")
+    return widths[max(widths)]
 
-    product = product_of(contraction, widths[max(widths)])
-    plan = Plan(product, schedule, target)
+
+def check_plan(plan: Plan) -> None:
+    require, product, schedule = partial(require_for, plan.target), plan.product, plan.schedule
     require(plan.instruction.rows == 1 or schedule.microkernel == "pairs-n", "a matrix instruction takes pairs-n")
     require(not plan.instruction.by_lane or plan.step == 1, "only an outer product broadcasts by lane")
     if product.is_scattered:
@@ -53,7 +67,7 @@ def legal_plan(contraction: Contraction, schedule: Schedule, target: CpuTarget) 
         require(product.a.is_even("m") or plan.rows % plan.register_height == 0, "a register must lie within one run")
     if schedule.microkernel == "pairs-n":
         require(plan.row_source.layout.depth_stride == 1, "the two steps of a pair must lie side by side in a")
-    if wanted := contraction.weight_format:
+    if wanted := product.weight_format:
         is_read = plan.weight_format == wanted == word_format(plan.instruction, product.types, wanted.panel)
         require(is_read, f"it does not read weights in the format {wanted}")
         require(fits_panels(schedule.tile_n, schedule.lanes, wanted.panel), "the tile does not fit the panels")
@@ -71,4 +85,3 @@ def legal_plan(contraction: Contraction, schedule: Schedule, target: CpuTarget) 
             require(copies, "only lines that lie side by side are packed ahead")
         if source.packing == "ahead" or source.prefetch:
             require(plan.level(source) > 0, f"{source.name} has no next block to look ahead to")
-    return plan

@@ -6,7 +6,7 @@ chosen so that the work ends with the block: faster would stall the core, and sl
 
 from dataclasses import dataclass
 
-from ..layout import ceil_div
+from ..layout import Layout, ceil_div
 from .plan import PanelSource, Plan
 
 LINES_PER_PAUSE = 4
@@ -30,13 +30,15 @@ class Lookahead:
         return self.runs * self.run_pieces
 
 
-def lookahead(plan: Plan, source: PanelSource) -> Lookahead:
-    layout, lines, depth = source.home, source.axis.block_size, plan.k.block_size
+def lookahead(plan: Plan, source: PanelSource, home: Layout | None = None) -> Lookahead:
+    """`home` stands in for the source's own, where a call supplies its strides."""
+    layout, lines, depth = home or source.home, source.axis.block_size, plan.k.block_size
     if source.packing == "once" and layout.line_stride == 1:
         panels = ceil_div(source.axis.block_tiles * source.axis.tile, layout.width)
         runs, stride, length = panels, layout.panel_stride, depth * layout.width
-    elif layout.depth_stride == 1 and source.packing != "ahead":
-        runs, stride, length = lines, layout.line_stride, depth
+    elif layout.is_along and source.packing != "ahead":
+        parts = layout.depth_stride
+        runs, stride, length = lines // parts, layout.line_stride * parts, depth * parts
     else:
         runs, stride, length = depth, layout.depth_stride, lines
     piece = length if source.packing == "ahead" else min(length, LINES_PER_PAUSE * plan.line_elements)

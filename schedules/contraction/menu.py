@@ -32,11 +32,14 @@ class ContractionMenu:
 
     def __init__(self, contraction: Contraction, target: CpuTarget, threads: int) -> None:
         self._contraction, self._target = contraction, target
-        self.hints = replace(HINTS, worth_measuring=_one_of_each_width) if contraction.flops < _SMALL_FLOPS else HINTS
-        menus = (
+        menus = [
             ProductMenu(name, widths, product_of(contraction, widths[max(widths)]), target, threads)
             for name, widths in _instructions(contraction, target).items()
-        )
+        ]
+        self._offer(menus, contraction.flops)
+
+    def _offer(self, menus: Sequence[ProductMenu], flops: int) -> None:
+        self.hints = replace(HINTS, worth_measuring=_one_of_each_width) if flops < _SMALL_FLOPS else HINTS
         self._menus = {menu.name: menu for menu in menus if menu.knobs["microkernel"]({})}
 
     @property

@@ -1,5 +1,6 @@
 """The plan: everything that follows from a schedule. Code generation and the cost model both read it."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,16 +20,36 @@ from .schedule import VECTOR_AXES, Schedule
 class Axis:
     """An axis is shared among threads and cut into blocks, both in whole tiles. Only its last tile is short."""
 
-    def __init__(self, name: str, extent: int, tile: int, block: int, threads: int) -> None:
+    def __init__(self, name: str, extent: int, tile: int, block: int, threads: int, slope: int = 0) -> None:
+        """With a `slope` of 1 or -1 the axis is a side of a triangle, whose work grows or shrinks along it."""
         self.name, self.extent, self.tile, self.block, self.threads = name, extent, tile, block, threads
         self.tiles = ceil_div(extent, tile)
         self.share = ceil_div(self.tiles, threads) * tile
         """The most that one thread takes, rounded up to whole tiles."""
+        self.busiest: float = min(self.share, extent)
+        """The work of the thread that has most, in elements of average cost."""
+        self.bounds = _equal_areas(self.tiles, threads, slope) if slope and threads > 1 else None
+        """The tiles at which the shares begin and end, if they are not equally long."""
+        if self.bounds:
+            shares = list(itertools.pairwise(self.bounds))
+            self.share = max(stop - start for start, stop in shares) * tile
+            heights = [start + stop if slope > 0 else 2 * self.tiles - start - stop for start, stop in shares]
+            areas = [(stop - start) * height for (start, stop), height in zip(shares, heights, strict=True)]
+            self.busiest = extent * max(areas) / self.tiles**2
         self.blocks = ceil_div(self.share, block)
         """The number of blocks in a share."""
         self.block_tiles = min(block, self.share) // tile
         self.block_size = min(block, self.share, extent)
         """The most elements that a block really has."""
+
+
+def _equal_areas(tiles: int, threads: int, slope: int) -> list[int]:
+    """Cut a triangle into strips of about the same area, none of them empty."""
+    bounds = [0]
+    for part in range(1, threads + 1):
+        ideal = round(tiles * math.sqrt(part / threads))
+        bounds.append(min(max(ideal, bounds[-1] + 1), tiles - (threads - part)))
+    return bounds if slope > 0 else [tiles - bound for bound in reversed(bounds)]
 
 
 @dataclass(frozen=True)
@@ -88,6 +109,11 @@ class Scratch:
     nbytes: int
 
 
+def stored_layout(access: Access, axis: str, width: int) -> Layout:
+    """An operand where it lies, as panels of so many lines along m or n."""
+    return Layout.in_place(width, access.stride("batch"), access.stride(axis), access.stride("k"), access.paired)
+
+
 def step_of(microkernel: str, lanes: int) -> int:
     """How far along k one round of multiply-accumulates goes. So many lanes hold parts of the same sum."""
     return {"dot": lanes, "pairs-n": 2}.get(microkernel, 1)
@@ -140,8 +166,15 @@ def fits_panels(tile: int, lanes: int, panel: int) -> bool:
 
 
 def must_pack(product: Product, access: Access, microkernel: str) -> bool:
-    """Whether the microkernel loads vectors from this operand along an axis that is not dense."""
+    """Whether the microkernel loads vectors from this operand along an axis that is not dense.
+
+    A stored triangle is packed too, to fill in the other one. Only a solve never reads beyond it.
+    """
+    if access.structure and not product.solves:
+        return True
     axis = "k" if microkernel == "tiles" and access is product.a else VECTOR_AXES[microkernel]
+    if access.paired and axis == "k":  # Two loads hold a vector of each of the two lines.
+        return False
     return axis in access.digits and not product.is_dense(access, axis)
 
 
@@ -159,9 +192,10 @@ class Plan:
         extents = product.extents
         packs = schedule.pack_a != "none" or schedule.pack_b != "none"
         tile_k = depth_tile(schedule.microkernel, schedule.lanes, schedule.unroll, packs)
+        tile_k = math.lcm(tile_k, product.diagonal_steps(schedule.tile_m, schedule.tile_n))
         self.batch = Axis("batch", extents["batch"], 1, 1, schedule.threads_batch)
-        self.m = Axis("m", extents["m"], schedule.tile_m, schedule.block_m, schedule.threads_m)
-        self.n = Axis("n", extents["n"], schedule.tile_n, schedule.block_n, schedule.threads_n)
+        self.m = Axis("m", extents["m"], schedule.tile_m, schedule.block_m, schedule.threads_m, product.slope("m"))
+        self.n = Axis("n", extents["n"], schedule.tile_n, schedule.block_n, schedule.threads_n, product.slope("n"))
         self.k = Axis("k", extents["k"], tile_k, schedule.block_k, schedule.threads_k)
         self.axes = {axis.name: axis for axis in (self.batch, self.m, self.n, self.k)}
 
@@ -269,19 +303,18 @@ class Plan:
         return self.storage.packings([operand for operand in operands if operand.name in homes], self.panels)
 
     def _source(self, access: Access, axis: Axis, packing: str, prefetch: bool) -> PanelSource:
-        strides = (access.stride("batch"), access.stride(axis.name), access.stride("k"))
         if access is self.product.b and self.weight_format:
             panel = self.weight_format.panel
             packed = Layout.across(panel, axis.extent, self.k.extent)
-            return PanelSource(access, axis, packing, Layout.in_place(panel, *strides), packed, prefetch)
-        stored = layout = Layout.in_place(axis.tile, *strides)
+            return PanelSource(access, axis, packing, stored_layout(access, axis.name, panel), packed, prefetch)
+        stored = layout = stored_layout(access, axis.name, axis.tile)
         if packing != "none":
             lines, depth = axis.extent, self.k.extent
             if packing != "once":
                 lines, depth = axis.block_tiles * axis.tile, self.k.block_size
             # A broadcast operand can lie either way, so it is only transposed where that is free.
             broadcast = self.vector_axis not in (axis.name, "k")
-            free = packing == "once" and access.constant
+            free = (packing == "once" and access.constant) or access.structure
             is_read_along_k = self.vector_axis == "k" or (broadcast and self.instruction.on_tiles)
             if is_read_along_k or (broadcast and not free and stored.depth_stride == 1):
                 layout = Layout.along(axis.tile, lines, depth, self.line_elements)

@@ -6,7 +6,7 @@ around the microkernel know nothing of images, or of types narrower than the sum
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
@@ -16,6 +16,7 @@ from tilewright.ir.dtypes import DTYPES, INT32, UINT8, UINT32, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import Affine, affine, guards, load, offset, substitute
 from tilewright.ir.nest import Nest, Stage, axes_for
+from tilewright.ir.update import Structure, Update
 from tilewright.ir.weight_format import WeightFormat
 from tilewright.targets.instructions import Instruction
 
@@ -39,6 +40,12 @@ class Access:
     dtype: DType
     """The type that it is loaded as. The words of `a` and `b` are moved as if they had the type of the sum."""
     constant: bool = False
+    structure: Structure | None = None
+    """Set if only one triangle is stored."""
+    paired: bool = False
+    """Whether it holds complex numbers along k. Two lines are then interleaved, and only an even one is `stride` on."""
+    supplied: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """The axes whose strides each call supplies: which word of its record, times what. `digits` has the tuned ones."""
 
     def stride(self, axis: str) -> int:
         """The distance between neighbours within a run."""
@@ -60,6 +67,14 @@ class Access:
         return total
 
 
+@dataclass(frozen=True)
+class Triangle:
+    """There is work only where the position along the axis `low` is at most that along `high`."""
+
+    low: str
+    high: str
+
+
 @dataclass(frozen=True, eq=False)
 class Product:
     extents: Mapping[str, int]
@@ -73,6 +88,40 @@ class Product:
     stages: tuple[Stage, ...]
     accumulates: bool
     weight_format: WeightFormat | None
+    update: Update | None = None
+    """Set if alpha and beta finish the sums, in place of the epilogue."""
+    triangle: Triangle | None = None
+    waiting: Access | None = None
+    """How unfinished sums lie in the scratch, if not as the result does."""
+
+    @property
+    def parts(self) -> int:
+        """How many neighbours along m, or along n, belong to one number."""
+        return self.update.number.parts if self.update else 1
+
+    @property
+    def solves(self) -> bool:
+        return bool(self.update and self.update.solves)
+
+    @property
+    def ordered_axis(self) -> str | None:
+        """The axis that forms a triangle with k. The result overwrites the other operand, in order along it."""
+        sides = (self.triangle.low, self.triangle.high) if self.triangle else ()
+        return next(side for side in sides if side != "k") if "k" in sides else None
+
+    def runs_backwards(self, axis: str) -> bool:
+        """A solve begins with the results that need the fewest steps along k, and a product ends with them."""
+        if not self.triangle or not self.ordered_axis or axis not in ("k", self.ordered_axis):
+            return False
+        return (self.triangle.low == "k") != self.solves
+
+    def slope(self, axis: str) -> int:
+        """Whether the work grows (1) or shrinks (-1) along an axis, or stays the same (0)."""
+        return (axis == self.triangle.high) - (axis == self.triangle.low) if self.triangle else 0
+
+    def diagonal_steps(self, tile_m: int, tile_n: int) -> int:
+        """The steps along k that a tile's square of the diagonal takes. Blocks along k are multiples of it."""
+        return {"m": tile_m, "n": tile_n}[self.ordered_axis] // self.parts if self.ordered_axis else 1
 
     @property
     def dtype(self) -> DType:
@@ -97,7 +146,7 @@ class Product:
         words = math.prod(self.extents[axis] for axis in access.digits if axis != "batch")
         if access is self.a and self.is_scattered:  # Its windows overlap.
             words = min(words, 1 + sum(access.offset(axis, self.extents[axis] - 1) for axis in "mk"))
-        return words * access.dtype.size
+        return words * access.dtype.size // (self.parts if access is self.out else 1)
 
     def is_dense(self, access: Access, axis: str) -> bool:
         """Whether one vector load reads neighbours along `axis`."""

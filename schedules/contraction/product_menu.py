@@ -101,13 +101,15 @@ class ProductMenu:
 
     def tile(self, chosen: Chosen, axis: str) -> int:
         if axis == "k":
-            return depth_tile(chosen["microkernel"], chosen["lanes"], chosen["unroll"], packs=True)
+            usual = depth_tile(chosen["microkernel"], chosen["lanes"], chosen["unroll"], packs=True)
+            return math.lcm(usual, self.product.diagonal_steps(self.tile(chosen, "m"), self.tile(chosen, "n")))
         is_row = axis == self.sides(chosen["microkernel"])[0]
         return int(chosen["rows"] if is_row else chosen["vectors"] * _column_lanes(chosen))
 
     def axis(self, chosen: Chosen, name: str) -> Axis:
         extent, threads = self.product.extents[name], chosen["grid"][_GRID_AXES.index(name)]
-        return Axis(name, extent, self.tile(chosen, name), chosen.get(f"block_{name}", extent), threads)
+        block = chosen.get(f"block_{name}", extent)
+        return Axis(name, extent, self.tile(chosen, name), block, threads, self.product.slope(name))
 
     def spills(self, access: Access) -> bool:
         """Whether an operand is too large to stay in the first-level cache."""
@@ -186,22 +188,30 @@ class ProductMenu:
         most = min(extent, most, 16)
         return range(ceil_div(most, 2), most + 1)
 
-    def _grids(self, chosen: Chosen) -> list[tuple[int, ...]]:
+    def _most_threads(self, chosen: Chosen) -> dict[str, int]:
+        """Along each axis of the grid."""
         extents = self.product.extents
         splits_k = extents["batch"] * extents["m"] * extents["n"] <= _MAX_SPLIT_RESULTS
-        limits = (
-            extents["batch"],
-            *(ceil_div(extents[axis], self.tile(chosen, axis)) for axis in "mn"),
-            max(1, extents["k"] // _MIN_SPLIT_DEPTH) if splits_k else 1,
-        )
+        return {
+            "batch": extents["batch"],
+            **{axis: ceil_div(extents[axis], self.tile(chosen, axis)) for axis in "mn"},
+            "k": max(1, extents["k"] // _MIN_SPLIT_DEPTH) if splits_k else 1,
+        }
+
+    def _grids_of(self, count: int, limits: Sequence[int]) -> list[tuple[int, ...]]:
+        """The grids of exactly so many threads."""
+        return _factorisations(count, limits)
+
+    def _grids(self, chosen: Chosen) -> list[tuple[int, ...]]:
+        extents, limits = self.product.extents, tuple(self._most_threads(chosen).values())
         worthwhile = 2 * math.prod(extents.values()) // _FLOPS_PER_THREAD
         count = max(1, min(self.threads, worthwhile, math.prod(limits)))
-        while not (grids := _factorisations(count, limits)):
+        while not (grids := self._grids_of(count, limits)):
             count -= 1
         # Where threads barely pay for themselves, fewer may be faster.
         while count > 1 and worthwhile < 64 * count:
             count //= 2
-            grids = _factorisations(count, limits) + grids
+            grids = self._grids_of(count, limits) + grids
         # Splitting k takes workspace, which a small device may not have.
         return grids if any(grid[-1] == 1 for grid in grids) else [(1, 1, 1, 1), *grids]
 

@@ -6,12 +6,14 @@ from tilewright.codegen.attention import attention_phases
 from tilewright.codegen.blocks.statements import block_phases
 from tilewright.codegen.contraction.algorithms import algorithm_phases
 from tilewright.codegen.contraction.phases import contraction_phases
+from tilewright.codegen.contraction.updates import update_phases
 from tilewright.codegen.kernel import Phases
 from tilewright.codegen.loops.nest import loop_phases
 from tilewright.ir.attention import Attention
 from tilewright.ir.contraction import Contraction
 from tilewright.ir.custom import Custom
 from tilewright.ir.nest import Nest
+from tilewright.ir.update import Update
 from tilewright.schedules.algorithms.features import algorithm_features
 from tilewright.schedules.algorithms.menu import AlgorithmMenu, has_other_algorithms
 from tilewright.schedules.algorithms.plans import AlgorithmSchedule
@@ -27,6 +29,8 @@ from tilewright.schedules.loops.features import loop_features, loop_traits
 from tilewright.schedules.loops.menu import LoopMenu
 from tilewright.schedules.loops.plan import LoopSchedule
 from tilewright.schedules.space import own_features
+from tilewright.schedules.updates.features import update_features, update_traits
+from tilewright.schedules.updates.menu import UpdateMenu
 
 from .family import Family
 
@@ -49,6 +53,14 @@ CONTRACTIONS = CpuFamily(
     traits=contraction_traits,
     generate=contraction_phases,
 )
+ROUTINES = CpuFamily(
+    form=Update,
+    schedule=Schedule,
+    menu=UpdateMenu,
+    features=update_features,
+    traits=update_traits,
+    generate=update_phases,
+)
 LOOPS = CpuFamily(
     form=Nest,
     schedule=LoopSchedule,
@@ -67,4 +79,4 @@ ATTENTION = CpuFamily(
 )
 OWN_KERNELS = CpuFamily(form=Custom, schedule=Choices, menu=BlockMenu, features=own_features, generate=block_phases)
 
-FAMILIES = (ALGORITHMS, CONTRACTIONS, LOOPS, ATTENTION, OWN_KERNELS)
+FAMILIES = (ALGORITHMS, CONTRACTIONS, ROUTINES, LOOPS, ATTENTION, OWN_KERNELS)

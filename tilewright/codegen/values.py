@@ -249,6 +249,10 @@ def minimum(a: Index, b: Index) -> Index:
     return choose(a < b, a, b)
 
 
+def maximum(a: Index, b: Index) -> Index:
+    return choose(a < b, b, a)
+
+
 @dataclass(frozen=True)
 class Pointer:
     """The address of an element. Adding to it moves by whole elements."""

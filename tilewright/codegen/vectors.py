@@ -8,7 +8,7 @@ from llvmlite import ir
 from tilewright.targets.instructions import VectorUnit
 
 from .builder import Function
-from .values import I1, VOID, Pointer, Type, Value, bits_of, call, constant_vector, mangle
+from .values import I1, I32, VOID, Index, Pointer, Type, Value, bits_of, call, constant_vector, mangle
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,15 @@ class Vectors:
     def zero(self) -> Value:
         return self.fn.zeros(self.element, self.lanes)
 
+    def repeating(self, *numbers: float) -> Value:
+        """A constant whose lanes go through these numbers again and again."""
+        return self.fn.value(constant_vector(self.element, tuple(map(float, numbers)) * (self.lanes // len(numbers))))
+
+    def counting(self, first: Index, step: int = 1) -> Value:
+        """32-bit integers that count up from lane to lane, for making masks."""
+        firsts = self.fn.index(first).convert("trunc", I32).splat(self.lanes)
+        return firsts + self.fn.value(constant_vector(I32, tuple(lane * step for lane in range(self.lanes))))
+
     def split(self, count: int) -> list[tuple[int, int]]:
         """The start and the used lanes of each vector that `count` elements take."""
         return [(start, min(self.lanes, count - start)) for start in range(0, count, self.lanes)]
@@ -39,8 +48,7 @@ class Vectors:
             return pointer.load(count)
         vector = self.zero()
         if self.unit.masked_loads and count.bit_count() > 1:
-            arguments = [pointer.address.raw, self._mask(count), vector.raw]
-            return call(self.fn.builder, f"llvm.masked.load.{mangle(vector.type)}.p0", vector.type, arguments)
+            return self.load_where(pointer, self.flags([True] * count))
         for start, size in _pieces(count):
             piece = (pointer + start).load(size)
             piece = piece.shuffle(piece, [lane % size for lane in range(self.lanes)])
@@ -53,11 +61,20 @@ class Vectors:
         if count == self.lanes:
             pointer.store(vector)
         elif self.unit.masked_stores and count.bit_count() > 1:
-            arguments = [vector.raw, pointer.address.raw, self._mask(count)]
-            call(self.fn.builder, f"llvm.masked.store.{mangle(vector.type)}.p0", VOID, arguments)
+            self.store_where(pointer, vector, self.flags([True] * count))
         else:
             for start, size in _pieces(count):
                 (pointer + start).store(vector.shuffle(vector, range(start, start + size)))
+
+    def load_where(self, pointer: Pointer, mask: Value) -> Value:
+        """Read only the lanes that are set. The others are zero. A target with no masked loads takes lane by lane."""
+        zero = self.zero()
+        arguments = [pointer.address.raw, mask.raw, zero.raw]
+        return call(self.fn.builder, f"llvm.masked.load.{mangle(zero.type)}.p0", zero.type, arguments)
+
+    def store_where(self, pointer: Pointer, vector: Value, mask: Value) -> None:
+        arguments = [vector.raw, pointer.address.raw, mask.raw]
+        call(self.fn.builder, f"llvm.masked.store.{mangle(vector.type)}.p0", VOID, arguments)
 
     def settle(self, values: Sequence[Value]) -> None:
         """Compute these before any later load. It emits nothing, but stops LLVM from loading early and spilling."""
@@ -82,14 +99,14 @@ class Vectors:
         even, odd = (low.shuffle(high or low, range(first, 2 * self.lanes, 2)) for first in (0, 1))
         return even + odd
 
-    def transpose(self, rows: Sequence[Value]) -> list[Value]:
-        """The columns of a square whose missing rows are zero."""
+    def transpose(self, rows: Sequence[Value], parts: int = 1) -> list[Value]:
+        """The columns of a square whose missing rows are zero, and whose every element takes `parts` lanes."""
         square: dict[int, Value] = dict(enumerate(rows))
-        for size in self._block_sizes():
+        for size in (lanes // parts for lanes in self._block_sizes() if lanes >= parts):
             for low in sorted({row & ~size for row in square}):
                 pair = (square.get(row) or self.zero() for row in (low, low + size))
-                square[low], square[low + size] = self._swap_blocks(size, *pair)
-        return [square[row] for row in range(self.lanes)]
+                square[low], square[low + size] = self._swap_blocks(size * parts, *pair)
+        return [square[row] for row in range(self.lanes // parts)]
 
     def sum_each(self, vectors: Sequence[Value]) -> Value:
         """A vector whose lane `i` is the sum of all lanes of `vectors[i]`."""
@@ -109,9 +126,6 @@ class Vectors:
     def flags(self, lanes: Iterable[bool]) -> Value:
         """A constant condition. Lanes that are not given are false."""
         return self.fn.value(constant_vector(I1, (*map(int, lanes), *[0] * self.lanes)[: self.lanes]))
-
-    def _mask(self, count: int) -> object:
-        return self.flags([True] * count).raw
 
 
 def _pieces(count: int) -> list[tuple[int, int]]:

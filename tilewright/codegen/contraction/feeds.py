@@ -9,6 +9,7 @@ from ..builder import Span
 from ..values import I64, Index, Pointer, Value, choose, minimum
 from ..vectors import Vectors
 from .panels import Panels, copy_step, pack
+from .structured import pack_source
 
 COPY_DISTANCE = 3
 """How many pauses before it is packed a row is prefetched."""
@@ -28,6 +29,8 @@ class Turn:
     following: Block
     is_first: Value | bool
     is_last: Value | bool
+    ready: Span
+    """The part of the block's depth that is there to be packed. A solve has yet to produce the rest."""
 
 
 class Feed:
@@ -47,12 +50,12 @@ class Feed:
         if not self.source.packs_blocks:
             return home
         packed = self._packed(turn.block, 0)
-        pack(self.vectors, home, packed, turn.block.lines, turn.block.depth)
+        pack_source(self.vectors, self.plan, self.source, home, packed, turn.block.lines, turn.ready)
         return packed
 
     def pause(self, stretch: int) -> None:
         """Do one pause's share of the work on the next block."""
-        ahead, done = lookahead(self.plan, self.source), self.progress.load()
+        ahead, done = lookahead(self.plan, self.source, self.home.layout), self.progress.load()
         stop = done + pieces_per_pause(self.plan, self.source, stretch)
         origin = self.home.at(self.following.lines.start, self.following.depth.start)
         with self.fn.when(done < ahead.pieces):

@@ -22,6 +22,9 @@ from .panels import Lines, Panel
 class Tile:
     rows: int
     columns: int
+    start: Mapping[str, Index]
+    sizes: Mapping[str, int]
+    """Where it lies, and the same two sizes, along m and n."""
     row_panel: Panel
     column_panel: Panel
     depth: Span
@@ -37,12 +40,12 @@ class Tile:
 
 def microkernel(vectors: Vectors, plan: Plan, tile: Tile) -> None:
     prefetch_results(vectors, plan, tile)
-    finish_tile(vectors, plan, tile, _accumulate(vectors, plan, tile))
+    finish_tile(vectors, plan, tile, accumulate(vectors, plan, tile))
 
 
 def prefetch_results(vectors: Vectors, plan: Plan, tile: Tile) -> None:
     if plan.schedule.prefetch_out:
-        for strip in _strips(vectors, plan, tile)[:: max(1, plan.line_elements // vectors.lanes)]:
+        for strip in strips_of(vectors, plan, tile)[:: max(1, plan.line_elements // vectors.lanes)]:
             _unfinished(plan, tile).at(**strip.position).origin.prefetch(level=1, write=True)
 
 
@@ -50,7 +53,7 @@ def finish_tile(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]
     """Add the sums of earlier blocks to these, apply the epilogue if it is due, and store what that gives."""
     fn, product = vectors.fn, plan.product
     out, unfinished = tile.views[product.out.name], _unfinished(plan, tile)
-    strips = _strips(vectors, plan, tile)
+    strips = strips_of(vectors, plan, tile)
 
     def finished(strip: Strip, sums: Value) -> Value:
         return apply_epilogue(vectors, product, tile.views, strip, sums)
@@ -59,7 +62,7 @@ def finish_tile(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]
         for strip, value in zip(strips, values, strict=True):
             strip.store(vectors, view, value)
 
-    results = _arrange(vectors, plan, tile, sums)
+    results = arrange(vectors, plan, tile, sums)
     if tile.continues is not False:
         with fn.when(tile.continues, carry=results):
             for index, strip in enumerate(strips):
@@ -83,7 +86,7 @@ def _unfinished(plan: Plan, tile: Tile) -> View:
     return tile.views[UNFINISHED if plan.keeps_sums_apart else plan.product.out.name]
 
 
-def _accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
+def accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
     """The loop along k. It gives the sums by row, then by vector."""
     multiplier = Multiplier(vectors, plan.instruction, plan.product.dtype, swapped=plan.row_source is plan.b)
     width = ceil_div(tile.columns, plan.column_lanes)
@@ -109,7 +112,7 @@ class _Words:
     def row(self, step: int, i: int) -> Value:
         vectors, plan, layout, left = self.vectors, self.plan, self.plan.row_source.layout, self.steps - step
         if plan.vector_axis == "k":
-            return self._load(self.rows(i, step), layout, left)
+            return self._along(self.rows, i, step, layout)
         if plan.instruction.rows > 1:
             upper, lower = (
                 vectors.broadcast_pair(self.rows(min(x, self.tile.rows - 1), step), left) for x in (2 * i, 2 * i + 1)
@@ -130,7 +133,7 @@ class _Words:
     def column(self, step: int, j: int) -> Value:
         vectors, plan, layout = self.vectors, self.plan, self.plan.column_source.layout
         if plan.vector_axis == "k":
-            return self._load(self.columns(j, step), layout, self.steps - step)
+            return self._along(self.columns, j, step, layout)
         line = j // plan.step * vectors.lanes
         count = self.tile.columns - line
         if plan.step == 1:
@@ -140,6 +143,17 @@ class _Words:
             for each in (step, step + 1)
         )
         return vectors.interleave(first, second, j % 2)
+
+    def _along(self, lines: Lines, line: int, step: int, layout: Layout) -> Value:
+        """A vector of one line's steps along k."""
+        lanes, left = self.vectors.lanes, self.steps - step
+        if not layout.paired:
+            return self._load(lines(line, step), layout, left)
+        pair = lines(line - line % 2, step)
+        low, high = (
+            self.shared(pair + at, layout, 2 * left - at) if at < 2 * left else self.vectors.zero() for at in (0, lanes)
+        )
+        return low.shuffle(high, range(line % 2, 2 * lanes, 2))
 
     def _load(self, pointer: Pointer, layout: Layout, count: int) -> Value:
         vectors, plan = self.vectors, self.plan
@@ -156,20 +170,20 @@ def _stores_along_columns(plan: Plan) -> bool:
     return plan.vector_axis == "k" or plan.product.is_dense(plan.product.out, plan.vector_axis)
 
 
-def _strips(vectors: Vectors, plan: Plan, tile: Tile) -> list[Strip]:
-    """The tile cut into vectors that lie densely in the result."""
+def strips_of(vectors: Vectors, plan: Plan, tile: Tile) -> list[Strip]:
+    """The tile cut into vectors that lie densely in the result. Two lines of a complex tile make one line there."""
     sides = [(plan.row_source.axis.name, tile.rows), (plan.column_source.axis.name, tile.columns)]
     (outer, lines), (inner, length) = sides if _stores_along_columns(plan) else reversed(sides)
     strips = []
-    for line in range(lines):
+    for line in range(0, lines, plan.product.parts):
         for start, count in vectors.split(length):
             position: dict[str, Index] = {outer: line, inner: start}
             strips.append(Strip(position, inner, count))
     return strips
 
 
-def _arrange(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]]) -> list[Value]:
-    """The sums as one vector for each strip."""
+def arrange(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]]) -> list[Value]:
+    """The sums as vectors that lie as the strips do, line after line."""
     if plan.vector_axis == "k":
         return [vectors.sum_each(row[j : j + n]) for row in sums for j, n in vectors.split(tile.columns)]
     if plan.instruction.rows > 1:  # Each register holds two columns of two rows.

@@ -1,18 +1,22 @@
 """One thread's loop nest: batches, then blocks in the schedule's order, then tiles."""
 
+import struct
 from collections.abc import Iterator, Mapping
 
 from tilewright.schedules.contraction.lookahead import stretch
-from tilewright.schedules.contraction.plan import Axis, PanelSource, Plan
+from tilewright.schedules.contraction.plan import Axis, PanelSource, Plan, stored_layout
 
-from ..builder import Span
-from ..values import Index, Pointer, Value, both, choose, minimum
+from ..builder import Function, Span
+from ..values import I64, Index, Pointer, Value, both, choose, minimum
 from ..vectors import Vectors
 from .epilogue import View
 from .feeds import AheadFeed, Block, Feed, Turn
 from .microkernel import Tile, microkernel
 from .panels import Panel, Panels, window
+from .scaling import update_tile
+from .substitution import solve_tile
 from .tile_kernel import TileKernel
+from .triangle import Pass, blocks_in_order, narrowed, ordered_pass, solved_depth, tiles_in_order
 
 
 def share(axis: Axis, part: Index, parts: int) -> Span:
@@ -23,13 +27,28 @@ def share(axis: Axis, part: Index, parts: int) -> Span:
     return Span(start, minimum(stop, axis.extent), axis.extent)
 
 
+def thread_share(fn: Function, axis: Axis, part: Index) -> Span:
+    """One thread's share of an axis. Those of a triangle have equal areas, and are read from a table."""
+    if not axis.bounds:
+        return share(axis, part, axis.threads)
+    places = [min(bound * axis.tile, axis.extent) for bound in axis.bounds]
+    table = fn.module.constant(f"tilewright_shares_{axis.name}", struct.pack(f"<{len(places)}q", *places))
+    own = Pointer(fn.value(table), I64) + part
+    return Span(own.load(), (own + 1).load(), axis.extent)
+
+
+def stored_panels(source: PanelSource, view: View) -> Panels:
+    """An operand where the caller holds it, with the strides of this call."""
+    return Panels(view.origin, stored_layout(view.access, source.axis.name, source.stored.width))
+
+
 class ThreadNest:
     def __init__(
         self, vectors: Vectors, plan: Plan, buffers: Mapping[str, Pointer], shares: Mapping[str, Span]
     ) -> None:
         """`buffers` says where this thread finds, or puts, each packed operand."""
-        self.vectors, self.plan, self.buffers, self.shares = vectors, plan, buffers, shares
-        self.fn = vectors.fn
+        self.vectors, self.plan, self.buffers, self.fn = vectors, plan, buffers, vectors.fn
+        self.shares = narrowed(plan, narrowed(plan, shares, by="m"), by="n")
         self.feeds = [
             (AheadFeed if source.packing == "ahead" else Feed)(vectors, plan, source, buffers.get(source.name))
             for source in (plan.row_source, plan.column_source)
@@ -42,13 +61,16 @@ class ThreadNest:
         for batch in self.fn.loop(self.shares["batch"].start, self.shares["batch"].stop):
             views = {name: view.at(batch=batch) for name, view in operands.items()}
             for source in self.plan.sources:
-                start = views[source.name].origin
-                if source.packing == "once":
-                    start = self.buffers[source.name] + batch % source.batches * source.home.batch_stride
-                self.homes[source.name] = Panels(start, source.home, is_subdivided=source.home.width > source.axis.tile)
+                self.homes[source.name] = self._home(source, views[source.name], batch)
             self._blocks(0, self.shares, views)
         if self.tile_kernel:
             self.tile_kernel.close()
+
+    def _home(self, source: PanelSource, view: View, batch: Index) -> Panels:
+        if source.packing != "once":
+            return stored_panels(source, view)
+        start = self.buffers[source.name] + batch % source.batches * source.home.batch_stride
+        return Panels(start, source.home, is_subdivided=source.home.width > source.axis.tile)
 
     def _blocks(self, level: int, block: Mapping[str, Span], views: Mapping[str, View]) -> None:
         for feed in self.feeds:
@@ -59,14 +81,15 @@ class ThreadNest:
             self._tiles(block, views)
             return
         axis = self.plan.loops[level]
-        for start in self.fn.loop(self.shares[axis.name].start, self.shares[axis.name].stop, axis.block):
-            self._blocks(level + 1, {**block, axis.name: self._block_at(axis, start)}, views)
-
-    def _block_at(self, axis: Axis, start: Index) -> Span:
-        return Span(start, minimum(start + axis.block, self.shares[axis.name].stop), axis.extent)
+        for start in blocks_in_order(self.fn, self.plan, axis, block[axis.name]):
+            inner = {**block, axis.name: _block_at(axis, start, block[axis.name])}
+            self._blocks(level + 1, narrowed(self.plan, inner, by=axis.name), views)
 
     def _turn(self, source: PanelSource, block: Mapping[str, Span]) -> Turn:
-        """The loops around a source's blocks advance like an odometer, which tells the following block."""
+        """The loops around a source's blocks advance like an odometer, which tells the following block.
+
+        In a triangle that is only a guess, which is good enough to prefetch by.
+        """
         following = dict(block)
         is_first: Value | bool = True
         is_last: Value | bool = True
@@ -74,35 +97,57 @@ class ThreadNest:
             span, whole = block[axis.name], self.shares[axis.name]
             wraps = span.stop >= whole.stop
             start = choose(is_last, choose(wraps, whole.start, span.stop), span.start)
-            following[axis.name] = self._block_at(axis, start)
+            following[axis.name] = _block_at(axis, start, whole)
             is_first, is_last = both(is_first, span.start <= whole.start), both(is_last, wraps)
         this, next_ = (Block(spans[source.axis.name], spans["k"]) for spans in (block, following))
-        return Turn(this, next_, is_first, is_last)
+        is_solution = self.plan.product.solves and not source.access.structure
+        return Turn(this, next_, is_first, is_last, solved_depth(self.plan, block) if is_solution else this.depth)
 
     def _tiles(self, block: Mapping[str, Span], views: Mapping[str, View]) -> None:
-        plan, depth = self.plan, block["k"]
+        plan = self.plan
         inner = plan.axes[plan.schedule.sweep]
         outer = plan.n if inner is plan.m else plan.m
         rows, columns = plan.row_source, plan.column_source
-        for outer_start, outer_size in self.fn.tiles(block[outer.name], outer.tile):
-            for inner_start, inner_size in self.fn.tiles(block[inner.name], inner.tile):
+        for outer_start, outer_size in tiles_in_order(self.fn, plan, outer, block[outer.name]):
+            across = block[inner.name]
+            if plan.product.out.structure:
+                line = Span(outer_start, outer_start + outer_size, outer.extent)
+                across = narrowed(plan, {**block, outer.name: line}, by=outer.name)[inner.name]
+            for inner_start, inner_size in tiles_in_order(self.fn, plan, inner, across):
                 start = {outer.name: outer_start, inner.name: inner_start}
                 size = {outer.name: outer_size, inner.name: inner_size}
+                work = self._pass(block["k"], start, size)
+                depth = work.depth
                 tile = Tile(
                     rows=size[rows.axis.name],
                     columns=size[columns.axis.name],
+                    start=start,
+                    sizes=size,
                     row_panel=self._panel(rows, start[rows.axis.name], size[rows.axis.name], depth),
                     column_panel=self._panel(columns, start[columns.axis.name], size[columns.axis.name], depth),
                     depth=depth,
                     stretches=self._stretches,
                     views={name: view.at(**start) for name, view in views.items() if name not in ("a", "b")},
-                    continues=plan.product.accumulates or (plan.k.blocks > 1 and depth.start > self.shares["k"].start),
-                    completes=plan.k.threads == 1 and depth.stop >= depth.extent,
+                    continues=work.continues,
+                    completes=work.completes,
                 )
-                if self.tile_kernel:
-                    self.tile_kernel(tile)
-                else:
-                    microkernel(self.vectors, plan, tile)
+                self._compute(tile)
+
+    def _pass(self, depth: Span, start: Mapping[str, Index], size: Mapping[str, int]) -> Pass:
+        plan = self.plan
+        if side := plan.product.ordered_axis:
+            return ordered_pass(plan, depth, start[side], size[side])
+        continues = plan.product.accumulates or (plan.k.blocks > 1 and depth.start > self.shares["k"].start)
+        return Pass(depth, continues, completes=plan.k.threads == 1 and depth.stop >= depth.extent)
+
+    def _compute(self, tile: Tile) -> None:
+        product = self.plan.product
+        if self.tile_kernel:
+            self.tile_kernel(tile)
+        elif product.update:
+            (solve_tile if product.solves else update_tile)(self.vectors, self.plan, tile)
+        else:
+            microkernel(self.vectors, self.plan, tile)
 
     def _panel(self, source: PanelSource, line: Index, count: int, depth: Span) -> Panel:
         if source is self.plan.a and self.plan.product.is_scattered:
@@ -119,3 +164,7 @@ class ThreadNest:
                 if feed.source.looks_ahead:
                     feed.pause(steps)
             yield Span(start, minimum(start + steps, depth.stop), depth.extent)
+
+
+def _block_at(axis: Axis, start: Index, within: Span) -> Span:
+    return Span(start, minimum(start + axis.block, within.stop), axis.extent)

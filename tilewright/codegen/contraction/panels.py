@@ -9,7 +9,7 @@ from tilewright.schedules.contraction.product import Access
 from tilewright.schedules.layout import Layout
 
 from ..builder import Span
-from ..values import Index, Pointer
+from ..values import Index, Pointer, Value
 from ..vectors import Vectors
 
 Lines: TypeAlias = Callable[[int, int], Pointer]
@@ -34,6 +34,8 @@ class Panels:
         layout, lines = self.layout, line - self.first_line
         if self.is_subdivided:
             across: Index = layout.line_offset(lines)
+        elif isinstance(layout.line_stride, Value):  # The call supplies it.
+            across = lines * layout.line_stride
         elif layout.panel_stride % layout.width == 0:
             across = lines * (layout.panel_stride // layout.width)
         else:
@@ -45,7 +47,7 @@ class Panels:
 
         def from_step(k: Index) -> Lines:
             here = start + (k - first_step) * layout.depth_stride
-            return lambda line, step: here + (layout.line_offset(line) + step * layout.depth_stride)
+            return cache(lambda line, step: here + step * layout.depth_stride + layout.line_offset(line))
 
         return from_step
 
@@ -88,18 +90,18 @@ def copy_step(vectors: Vectors, source: Panels, packed: Panels, lines: Span, ste
 def _copy_squares(vectors: Vectors, source: Panels, packed: Panels, lines: Span, depth: Span) -> None:
     """Move up to a vector's worth of lines by as many steps at a time, transposed if the layouts differ."""
     fn, old, new = vectors.fn, source.layout, packed.layout
-    read_along, write_along = old.depth_stride == 1, new.line_stride != 1
+    read_along, write_along, parts = old.is_along, new.line_stride != 1, 2 if old.paired else 1
     for line, size in fn.tiles(lines, new.width):
         for offset, count in fn.tiles(Span.whole(size), vectors.lanes):
-            for step, steps in fn.tiles(depth, vectors.lanes):
+            for step, steps in fn.tiles(depth, vectors.lanes // parts):
                 read = source.at(line, step) + offset * old.line_stride
                 write = packed.at(line, step) + offset * new.line_stride
                 if read_along:
-                    square = [vectors.load(read + i * old.line_stride, steps) for i in range(count)]
+                    square = [vectors.load(read + i * old.line_stride, steps * parts) for i in range(0, count, parts)]
                 else:
                     square = [vectors.load(read + i * old.depth_stride, count) for i in range(steps)]
                 if read_along != write_along:
-                    square = vectors.transpose(square)
+                    square = vectors.transpose(square, parts)
                 if write_along:
                     for i in range(count):
                         (write + i * new.line_stride).store(square[i])

@@ -1,17 +1,23 @@
 """The contraction generator's phases: pack what is packed once, compute, and if k is split add up the parts."""
 
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
+from tilewright.ir.dtypes import INT64
+from tilewright.ir.update import CALL
 from tilewright.schedules.contraction.plan import Plan
-from tilewright.schedules.contraction.product import Product
+from tilewright.schedules.contraction.product import Access, Product
 
 from ..builder import Span
 from ..kernel import Frame, Phases
 from ..values import Index, Pointer, element_type
 from ..vectors import Vectors
 from .epilogue import UNFINISHED, View, epilogue_pass
-from .nest import ThreadNest, share
-from .panels import Panels, pack
+from .nest import ThreadNest, share, stored_panels, thread_share
+from .panels import Panels
+from .scaling import update_pass
+from .structured import pack_source
 
 
 def contraction_phases(plan: Plan) -> Phases:
@@ -24,24 +30,32 @@ def contraction_phases(plan: Plan) -> Phases:
 
 
 def operand_views(frame: Frame, product: Product) -> dict[str, View]:
-    return {access.name: View(frame.pointer(access.home, access.dtype), access) for access in product.accesses}
+    return {access.name: _view(frame, access) for access in product.accesses}
+
+
+def _view(frame: Frame, access: Access) -> View:
+    """An operand with the strides that this call supplies, which are values of the generated code."""
+    digits: dict[str, Any] = dict(access.digits)
+    for axis, (word, factor) in access.supplied.items():
+        digits[axis] = ((access.run(axis), (frame.pointer(CALL, INT64) + word).load() * factor),)
+    return View(frame.pointer(access.home, access.dtype), replace(access, digits=digits))
 
 
 def _pack_once(plan: Plan, frame: Frame, thread: Index) -> None:
     for source in plan.sources:
         if source.packing == "once" and not source.prepacked:
-            stored = Panels(frame.pointer(source.access.home, plan.product.dtype), source.stored)
+            stored = stored_panels(source, _view(frame, source.access))
             packed = Panels(_scratch(plan, frame, source.name), source.layout)
             lines = share(source.axis, thread, plan.schedule.threads)
             with frame.fn.when(lines.start < lines.stop):
-                pack(_vectors(plan, frame), stored, packed, lines, Span.whole(plan.k.extent))
+                pack_source(_vectors(plan, frame), plan, source, stored, packed, lines, Span.whole(plan.k.extent))
 
 
 def _compute(plan: Plan, frame: Frame, thread: Index) -> None:
     views, shares, rest = operand_views(frame, plan.product), {}, thread
     for axis in plan.axes.values():
         part, rest = rest % axis.threads, rest // axis.threads
-        shares[axis.name] = share(axis, part, axis.threads)
+        shares[axis.name] = thread_share(frame.fn, axis, part)
         if axis is plan.k and plan.keeps_sums_apart:
             views[UNFINISHED] = _partial_sums(plan, frame, part if axis.threads > 1 else 0)
     buffers = {}
@@ -56,7 +70,8 @@ def _compute(plan: Plan, frame: Frame, thread: Index) -> None:
 
 def _add_parts(plan: Plan, frame: Frame, _: Index) -> None:
     parts = [_partial_sums(plan, frame, part) for part in range(plan.k.threads)]
-    epilogue_pass(_vectors(plan, frame), plan.product, operand_views(frame, plan.product), parts)
+    finish = update_pass if plan.product.update else epilogue_pass
+    finish(_vectors(plan, frame), plan.product, operand_views(frame, plan.product), parts)
 
 
 def _vectors(plan: Plan, frame: Frame) -> Vectors:
@@ -68,4 +83,4 @@ def _scratch(plan: Plan, frame: Frame, name: str) -> Pointer:
 
 
 def _partial_sums(plan: Plan, frame: Frame, part: Index) -> View:
-    return View(_scratch(plan, frame, "out") + part * plan.result_elements, plan.product.out)
+    return View(_scratch(plan, frame, "out") + part * plan.result_elements, plan.product.waiting or plan.product.out)
