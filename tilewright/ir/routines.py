@@ -95,9 +95,6 @@ class Routine(Workload):
     def bare(self) -> Self:
         return replace(self, leading=(0, 0, 0))
 
-    def relatives(self) -> list[Self]:
-        return list(dict.fromkeys([self, self.bare]))
-
     def timing_inputs(self) -> dict[str, Array]:
         return {CALL: self.call_record()}
 
