@@ -87,6 +87,7 @@ def test_the_least_integer_over_minus_one_wraps():
     assert_same(ours(model_of(["y = Div(x, z) y2 = Mod(x, z)"], inputs), inputs), [inputs["x"], np.int32([0])])
 
 
+@thorough
 def test_sums_of_halves_round_only_at_the_end():
     """Each result fits in f16, though its partial sums do not. The same model in f32 gives the right values."""
     lines = [
@@ -117,7 +118,7 @@ def test_the_statistics_of_layer_normalization_have_the_stash_type(dtype):
     assert_same(ours(model, inputs)[1:], session(model).run(None, inputs)[1:], ulps=4)
 
 
-@pytest.mark.parametrize("rows", ["rows"])
+@pytest.mark.parametrize("rows", ["2", "rows"])
 def test_an_input_with_an_initializer_has_a_default_that_can_be_overridden(rows):
     x, w, b = np.ones((2, 3), "f"), np.full((3, 3), 2, "f"), np.full(3, 5, "f")
     signature = f"g (float[{rows}, 3] x, float[3, 3] w, float[3] b) => (float[?, 3] y)"

@@ -72,6 +72,7 @@ def test_a_window_out_of_bounds_is_dropped_by_scatter_and_moved_by_the_others(dt
     same_as_jax(function, *((x, window, start) for start in starts))
 
 
+@thorough
 def test_mixed_floats_and_sums_of_halves_keep_their_precision():
     def function(half, single):
         scaled = lax.dot(half, half / 1e4, preferred_element_type=jnp.float32)
@@ -85,6 +86,7 @@ def test_a_narrow_result_does_not_round_the_operands_of_a_product():
     same_as_jax(lambda x, y: (lax.dot(x, y, preferred_element_type=jnp.float16), y), (x, 1 / x), ulps=1)
 
 
+@thorough
 def test_the_initial_value_enters_each_window_once():
     def function(x):
         steps = [(2.0, lax.add), (3.0, lax.mul), (4.0, lax.max)]

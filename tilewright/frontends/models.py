@@ -11,9 +11,9 @@ import numpy as np
 
 from tilewright.ir.errors import Error, GraphError, OperandError, quote
 
-from .model_source import MALFORMED, Declared, ModelSource, Shapes, named_arguments, parse_shape
+from .model_source import ModelSource, Shapes, named_arguments, parse_shape
 
-__all__ = ["MALFORMED", "Declared", "ModelSource", "Shapes", "is_model", "open_model", "parse_shape", "shapes_for"]
+__all__ = ["ModelSource", "Shapes", "is_model", "open_model", "parse_shape", "shapes_for"]
 
 
 def is_model(source: object) -> bool:

@@ -45,9 +45,9 @@ def _as_relu(node: Expr, may_ignore_zero_sign: Callable[[Expr], bool]) -> Expr |
 
 
 def _comes_from_sums(x: Expr) -> bool:
-    """Whether `x` reads the result of a named operator. Its sums may be reordered, so its zeros have no fixed sign."""
+    """Whether `x` has a reduction or reads a named operator. A zero from either has no fixed sign."""
     workloads = (node_of(each).workload for each in loads(x))
-    return any(each is not None and not isinstance(each, Loops) for each in workloads)
+    return x.reduces or any(each is not None and not isinstance(each, Loops) for each in workloads)
 
 
 def _simpler(node: Expr) -> Expr:

@@ -11,7 +11,7 @@ from tilewright.ir.expr import cast
 from tilewright.ir.graph import Tensor
 
 from ..ops import layers as ops
-from ..ops.elementwise import axis_of, convert, each, fold, full, mean, widen
+from ..ops.elementwise import axis_of, convert, each, fold, full, mean
 from ..ops.movement import broadcast_to, reshape, swap_axes
 from ..ops.products import einsum, matmul
 from .node import OnnxNode, element_type, translates
@@ -87,13 +87,13 @@ def _global_max(node: OnnxNode) -> Tensor:
 
 @translates("Softmax", "LogSoftmax")
 def _softmax(node: OnnxNode) -> Tensor:
-    x, function = widen(node[0]), ops.softmax if node.proto.op_type == "Softmax" else ops.log_softmax
+    x, function = node[0], ops.softmax if node.proto.op_type == "Softmax" else ops.log_softmax
     if node.opset >= 13:
-        return convert(function(x, node.get("axis", -1)), node[0].dtype)
+        return function(x, node.get("axis", -1))
     # Older opsets take all the axes from the given one on as a single row.
     axis = axis_of(node.get("axis", 1), x.rank)
     rows = reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
-    return convert(reshape(function(rows, 1), x.shape), node[0].dtype)
+    return reshape(function(rows, 1), x.shape)
 
 
 @translates("BatchNormalization")

@@ -108,6 +108,3 @@ def read_tensor(proto: Any) -> Tensor:
     if min(proto.dims, default=0) < 0:
         raise GraphError(f"the weights {quote(proto.name)} have a negative size")
     return Tensor.constant(numpy_helper.to_array(proto))
-
-
-Call = OnnxNode

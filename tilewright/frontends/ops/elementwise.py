@@ -15,6 +15,7 @@ from tilewright.ir.formula import at, fresh, loops
 from tilewright.ir.functions import REDUCTIONS, identity
 from tilewright.ir.graph import Check, Tensor
 from tilewright.ir.indexing import guards, pad
+from tilewright.ir.interpreter import constant_value
 from tilewright.ir.loops import Loops
 
 _LONG_SCAN = 32
@@ -125,9 +126,10 @@ def uniform_value(x: Tensor) -> float | None:
     if isinstance(node.workload, Loops) and node.workload.nest.value.op == "constant":
         number: float = node.workload.nest.value.detail
         return number
-    if node.value is None or not node.size or (node.value != node.value[0]).any():
+    values = constant_value(node) if node.size == 1 else node.value
+    if values is None or not node.size or (values != values[0]).any():
         return None
-    return float(node.value[0]) if x.dtype.is_real else int(node.value[0])
+    return float(values[0]) if x.dtype.is_real else int(values[0])
 
 
 def clamp(x: Expr, low: Term, high: Term) -> Expr:

@@ -16,8 +16,6 @@ from . import numpy_api  # noqa: F401  It fills the tracer's tables.
 from .subclasses import refuse_other_meanings
 from .tracer import FUNCTIONS, TRACE, Trace, Traced, supported, tensor_of
 
-__all__ = ["TracedFunction", "is_array", "named_arguments", "parameter_name", "take"]
-
 _LIBRARIES = tuple(Path(each).parent for each in (np.__file__, Path(__file__).parent, inspect.getfile(Graph)))
 
 
