@@ -1,7 +1,5 @@
 """Resampling an array along one axis. Each front end works out the source pixels by its own framework's rule."""
 
-import functools
-import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,8 +43,8 @@ def blend(x: Tensor, axis: int, sources: Sequence[Array], weights: Sequence[Arra
     taps = len(sources)
 
     def weighted_sum(*elements: Expr) -> Expr:
-        products = map(operator.mul, elements[:taps], elements[taps:])
-        return functools.reduce(operator.add, products)
+        products = [pixel * factor for pixel, factor in zip(elements[:taps], elements[taps:], strict=True)]
+        return sum(products[1:], start=products[0])
 
     pixels = [pick(x, axis, indices) for indices in sources]
     factors = [along(x, axis, values.astype(x.dtype.numpy)) for values in weights]

@@ -128,7 +128,7 @@ def _elementwise(op: Operation, *arguments: Any) -> Tensor:
     function = _POINTWISE[op.name]
     if op.name == "pow" and op.node.target._overloadname == "Tensor_Scalar":
         function = power_by_number
-    if op.name in _DIVISIONS and not op.dtype.is_real and math.prod(op.shape):
+    if op.name in _DIVISIONS and not op.dtype.is_real and 0 not in op.shape:
         _check_divisor(op, arguments[1])
     single_values = [
         place for place, x in enumerate(arguments) if place > 0 and not (isinstance(x, Tensor) and x.node.size > 1)

@@ -31,7 +31,7 @@ class Snapshot:
 
     def __init__(self, root: object) -> None:
         self._containers: list[tuple[Any, list[Any]]] = []
-        waiting, seen = [root], set[int]()
+        waiting, seen = list[Any]([root]), set[int]()
         while waiting:
             if id(each := waiting.pop()) not in seen and not isinstance(each, _PLAIN):
                 seen.add(id(each))
