@@ -213,9 +213,8 @@ class _Region:
         heaviest = max(misses, key=lambda choice: choice.key.workload.flops)
         warnings.warn(
             f"Tilewright has no exact winner for {len(misses)} of this graph's {len(distinct)} kernels; {near_hits} of "
-            f"them borrow the nearest record. The largest, {quote(heaviest.key.workload, 120)}, is a "
-            f"{heaviest.explanation}. See them all with options={{'explain': True}}, or tune them all with "
-            "tilewright.tune(module, inputs=...).",
+            f"them borrow the nearest record. For the largest, {quote(heaviest.key.workload, 120)}: {heaviest.reason}. "
+            "options={'explain': True} lists them all, and tilewright.tune(module, inputs=...) tunes them.",
             stacklevel=2,
         )
 
