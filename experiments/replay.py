@@ -13,6 +13,7 @@ from tilewright.database.store import Store
 from tilewright.ir.dtypes import Array
 from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs
+from tilewright.schedules.menu import Features
 from tilewright.schedules.space import Space
 from tilewright.tuner.experience import Experience
 from tilewright.tuner.guide import Guide
@@ -28,12 +29,16 @@ class RecordedSpace(Space):
     """A space in which every move lands on the recorded schedule that differs least from it."""
 
     def __init__(self, key: Key, recorded: Mapping[Knobs, float]) -> None:
-        super().__init__(space_for(key).menu)
+        self._whole = space_for(key)
+        super().__init__(self._whole.menu)
         self._recorded, self._words = list(recorded), dict[object, int]()
         self._places = np.array([self._place(schedule) for schedule in recorded])
 
     def admit(self, schedule: Knobs) -> Knobs:
         return self._recorded[int(np.minimum(np.abs(self._places - self._place(schedule)), 1).sum(axis=1).argmin())]
+
+    def features(self, schedule: Knobs, cold: bool) -> Features:
+        return self._whole.features(schedule, cold)
 
     def __iter__(self) -> Iterator[Knobs]:
         return iter(self._recorded)
