@@ -6,7 +6,6 @@ from collections import Counter
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx.backend.test.case import node
 
@@ -43,19 +42,7 @@ def run(case):
         results = tw.compile(case.model, constants=fixed, threads=1)(
             **{n: x for n, x in feeds.items() if n not in fixed}
         )
-    results = results if isinstance(results, tuple) else [results]
-    try:
-        compare(case, results, expected)
-    except AssertionError:
-        if results[0].dtype != np.float16:
-            raise
-        # The stored values round f16 after each step inside a softmax. ONNX Runtime rounds once, as we do, and can
-        # miss them by as much. So its values count too, within the same tolerance.
-        compare(case, results, onnxruntime.InferenceSession(case.model.SerializeToString()).run(None, feeds))
-
-
-def compare(case, results, expected):
-    for result, wanted in zip(results, expected, strict=True):
+    for result, wanted in zip(results if isinstance(results, tuple) else [results], expected, strict=True):
         assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
         if wanted.dtype.kind in "biu":
             np.testing.assert_array_equal(result, wanted)

@@ -112,13 +112,17 @@ def average_pool(x: Tensor, window: Window, rounds_up: bool, counts_padding: boo
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:
-    """Halves are rounded only once, at the end. Their own type could not hold the sum of a long row."""
+    """In half precision the powers and their sum are rounded, as in ONNX's definition of it.
+
+    A long row is rounded only at the end, since a half could not hold its sum, or the least of its terms.
+    """
     axis = axis_of(axis, x.rank)
     is_along_rows = math.prod(x.shape[axis + 1 :]) == 1
     if is_along_rows and x.node.size and x.dtype.kind != "half":
         workload = Softmax(x.node.size // x.shape[axis], x.shape[axis], dtype=x.dtype)
         return convert(Tensor(Node.of(workload, x.node), x.shape), x.dtype)
-    powers = each(lambda v: apply("exp", v), _below_the_top(x, axis))
+    is_short = x.shape[axis] * x.dtype.epsilon <= 1
+    powers = each(lambda v: apply("exp", v), _below_the_top(x, axis), dtype=x.dtype if is_short else x.dtype.wide)
     return each(lambda v, total: v / total, powers, fold("sum", powers, [axis], keepdims=True), dtype=x.dtype)
 
 
