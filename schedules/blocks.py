@@ -22,11 +22,15 @@ _FLOPS_PER_THREAD = 1 << 18
 
 
 class BlockMenu(ChoiceMenu):
-    """The author's choices, and whether to use the threads."""
+    """The choices that the kernel's author declared, and one more: whether to run on one thread or on all."""
 
     def __init__(self, kernel: Custom, target: CpuTarget, threads: int) -> None:
-        self._kernel, self._target, definition = kernel, target, kernel.definition
-        counts = sorted({1, threads}, reverse=kernel.flops >= threads * _FLOPS_PER_THREAD)
+        self._kernel = kernel
+        self._target = target
+        definition = kernel.definition
+        # The first count is the default, so a large kernel lists the threaded one first.
+        is_large = kernel.flops >= threads * _FLOPS_PER_THREAD
+        counts = sorted({1, threads}, reverse=is_large)
         super().__init__(f"{kernel.name}@{kernel.digest}", {**definition.choices, "threads": counts}, definition.admits)
 
     def plan(self, schedule: Choices) -> "BlockPlan":
@@ -34,10 +38,13 @@ class BlockMenu(ChoiceMenu):
 
 
 class BlockPlan:
-    """The kernel is lowered only when more than its features is asked for."""
+    """A plan that lowers the kernel lazily, because ranking a schedule needs only its features."""
 
     def __init__(self, kernel: Custom, schedule: Choices, target: CpuTarget, features: dict[str, float]) -> None:
-        self.schedule, self.target, self._kernel, self._features = schedule, target, kernel, features
+        self.schedule = schedule
+        self.target = target
+        self._kernel = kernel
+        self._features = features
 
     def features(self) -> dict[str, float]:
         return self._features
@@ -48,16 +55,23 @@ class BlockPlan:
 
     @cached_property
     def offsets(self) -> dict[Operand | None, int]:
-        """In one thread's scratch: of each home, and under None of what the products share."""
-        offsets, end = dict[Operand | None, int](), 0
+        """Where each of the program's arrays begins in one thread's scratch.
+
+        The key None gives the start of the space after them, which the matrix products use in turn.
+        """
+        offsets: dict[Operand | None, int] = {}
+        end = 0
         for home in dict.fromkeys(self.program.homes.values()):
-            offsets[home], end = end, end + round_up(home.nbytes, CACHE_LINE)
-        return offsets | {None: end}
+            offsets[home] = end
+            end += round_up(home.nbytes, CACHE_LINE)
+        offsets[None] = end
+        return offsets
 
     @cached_property
     def thread_bytes(self) -> int:
-        dots = (self.product(each) for each, _ in leaves(self.program.body) if isinstance(each, Dot))
-        return self.offsets[None] + round_up(max((each.scratch.nbytes for each in dots), default=0), CACHE_LINE)
+        products = (self.product(each) for each, _ in leaves(self.program.body) if isinstance(each, Dot))
+        shared_bytes = max((product.scratch.nbytes for product in products), default=0)
+        return self.offsets[None] + round_up(shared_bytes, CACHE_LINE)
 
     @cached_property
     def storage(self) -> Storage:
@@ -71,7 +85,10 @@ class BlockPlan:
         return {}
 
     def product(self, dot: Dot) -> Plan:
-        """Its contraction under the default schedule, with operands that begin at their first elements."""
+        """Plan a `dot` as a contraction with the default schedule.
+
+        Its operands are rebased to begin at offset 0, so one plan serves wherever in their arrays the blocks lie.
+        """
         axes = {old: axis(name, old.extent) for name, old in zip("mnk", dot.axes, strict=True)}
 
         def from_its_start(name: str, element: Expr) -> Expr:
@@ -81,9 +98,8 @@ class BlockPlan:
         a, b, out = map(from_its_start, ("a", "b", "out"), (dot.a, dot.b, dot.target))
         m, n, k = ((each,) for each in axes.values())
         sums = symbol(SUM, dot.target.dtype)
-        return _default_plan(
-            Contraction((axis("batch", 1),), m, n, k, a, b, out, sums, (), dot.accumulates), self.target
-        )
+        contraction = Contraction((axis("batch", 1),), m, n, k, a, b, out, sums, (), dot.accumulates)
+        return _default_plan(contraction, self.target)
 
 
 @lru_cache(maxsize=256)

@@ -20,6 +20,8 @@ MAX_COMBINATIONS = 100_000
 
 @dataclass(frozen=True)
 class Choices(Knobs):
+    """A schedule whose knobs are not known in advance. It holds pairs of a name and a value, sorted by name."""
+
     values: tuple[tuple[str, Any], ...]
 
     @property
@@ -59,12 +61,15 @@ class ChoiceMenu:
     def __init__(self, name: str, choices: Mapping[str, Sequence[Any]], is_legal: Callable[[Chosen], bool]) -> None:
         if math.prod(map(len, choices.values())) > MAX_COMBINATIONS:
             raise ScheduleError(f"{name} has more than {MAX_COMBINATIONS:,} combinations of choices")
-        self.name, self._choices, self._is_legal = f"{name}({', '.join(choices)})", choices, is_legal
+        self.name = f"{name}({', '.join(choices)})"
+        self._choices = choices
+        self._is_legal = is_legal
         combinations = (dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values()))
         self._legal = list(filter(is_legal, combinations))
         if not self._legal:
             raise ScheduleError(f"{name} has no legal combination of choices")
         self._next: dict[tuple[Any, ...], set[Any]] = {}
+        """Maps the values of the first few knobs to the values of the next that lead to a legal combination."""
         for values in (tuple(each.values()) for each in self._legal):
             for place, value in enumerate(values):
                 self._next.setdefault(values[:place], set()).add(value)
@@ -72,7 +77,8 @@ class ChoiceMenu:
     @property
     def knobs(self) -> dict[str, Callable[[Chosen], Sequence[Any]]]:
         def offered(place: int, chosen: Chosen) -> list[Any]:
-            return sorted(self._next[tuple(chosen[name] for name in itertools.islice(self._choices, place))])
+            earlier = itertools.islice(self._choices, place)
+            return sorted(self._next[tuple(chosen[name] for name in earlier)])
 
         return {name: partial(offered, place) for place, name in enumerate(self._choices)}
 
@@ -90,6 +96,7 @@ class ChoiceMenu:
         )
         if not is_offered or not self._is_legal(knobs):
             raise ScheduleError("it is not among the choices")
+        # The cost model needs numbers, so a word is described by its position among the choices.
         sizes = {name: self._choices[name].index(x) if isinstance(x, str) else abs(x) for name, x in knobs.items()}
         return ChoicePlan({name: math.log2(1 + size) for name, size in sizes.items()})
 
@@ -103,7 +110,7 @@ class ChoiceMenu:
 def choice_space(
     name: str, choices: Mapping[str, Sequence[Any]], is_legal: Callable[[Chosen], bool] = lambda _: True
 ) -> Space:
-    """Every legal combination of some numbers, bools or words. The first one is the default.
+    """Make a space of every legal combination of some numbers, bools or words. The first one is the default.
 
     Spaces with one `name` and the same knobs share what the cost model learns.
     """

@@ -21,7 +21,10 @@ class Goal:
         return Goal(one_of("objective", objective or "latency", OBJECTIVES), cap)
 
     def may_borrow_from(self, other: "Goal") -> bool:
-        """A winner under tighter limits than these may be far slower than the default."""
+        """Whether a schedule that won under `other` is a fair choice under this goal.
+
+        It is not if `other` is stricter, because a winner under tight limits may be far slower than the default.
+        """
         if "memory" in (self.objective, other.objective):
             return self.objective == "memory"
         ours, theirs = (math.inf if goal.max_workspace is None else goal.max_workspace for goal in (self, other))
@@ -29,9 +32,13 @@ class Goal:
 
     @property
     def flags(self) -> list[str]:
-        """Those that differ from the defaults."""
-        objective = [f"--objective {self.objective}"] * (self.objective != "latency")
-        return objective + [f"--max-workspace {self.max_workspace}"] * (self.max_workspace is not None)
+        """The command-line flags that ask for this goal. Defaults are left out."""
+        flags = []
+        if self.objective != "latency":
+            flags.append(f"--objective {self.objective}")
+        if self.max_workspace is not None:
+            flags.append(f"--max-workspace {self.max_workspace}")
+        return flags
 
     def __str__(self) -> str:
         cap = "" if self.max_workspace is None else f" within {self.max_workspace:,} bytes"

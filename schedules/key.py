@@ -15,12 +15,15 @@ CACHE_MODES = ("hot", "cold")
 
 @dataclass(frozen=True)
 class Setting:
-    """The conditions under which a workload runs. Goals share their trials, and each has its own winner."""
+    """The conditions under which a workload runs.
+
+    Settings that differ only in their goal share their trials, but each has its own winner.
+    """
 
     target: Target
     threads: int
     cache: str = "hot"
-    """`cold` if the weights come from memory on every call."""
+    """This is `cold` if the weights come from main memory on every call, and `hot` if they stay in the caches."""
     goal: Goal = field(default_factory=Goal)
 
     @staticmethod
@@ -35,7 +38,8 @@ class Setting:
         threads = usable_cores() if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
         cache = one_of("cache", cache or "hot", CACHE_MODES)
         resolved = target if isinstance(target, Target) else resolve_target(target or "host")
-        threads = threads if isinstance(resolved, CpuTarget) else 1  # A device's threads are part of its schedules.
+        if not isinstance(resolved, CpuTarget):
+            threads = 1  # This counts the host's threads. A device's threads are chosen by its schedules.
         return Setting(resolved, threads, cache, Goal.resolve(objective, max_workspace))
 
     @property
@@ -44,8 +48,10 @@ class Setting:
 
     @property
     def machine(self) -> str:
-        threads = f", {self.threads} thread{'s' * (self.threads > 1)}"
-        return self.target.name + threads * isinstance(self.target, CpuTarget)
+        if not isinstance(self.target, CpuTarget):
+            return self.target.name
+        noun = "threads" if self.threads > 1 else "thread"
+        return f"{self.target.name}, {self.threads} {noun}"
 
     def __str__(self) -> str:
         goal = f", for {self.goal}" if self.goal.flags else ""

@@ -10,7 +10,10 @@ from tilewright.ir.errors import ScheduleError, quote
 
 @dataclass(frozen=True)
 class Knobs:
-    """A knob's default must keep the meaning of schedules stored before it existed."""
+    """The base class of schedules, whose fields are the knobs.
+
+    Stored schedules lack any knob that was added later, so a new knob's default must keep their meaning.
+    """
 
     @property
     def threads(self) -> int:

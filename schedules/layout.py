@@ -8,6 +8,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from tilewright.ir.dtypes import Array
 
+ALIASING_PERIOD = 4096
+"""Addresses that are a multiple of this many bytes apart compete for one set of the first-level cache."""
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -19,7 +22,10 @@ def round_up(a: int, step: int) -> int:
 
 @dataclass(frozen=True)
 class Layout:
-    """A panel is `width` lines (rows of `a`, or columns of `b`) that run along k. Strides count elements."""
+    """The strides of an operand that is seen as panels. They count elements, not bytes.
+
+    A line is a row of `a` or a column of `b`, so it runs along k. A panel is `width` neighbouring lines.
+    """
 
     width: int
     batch_stride: int
@@ -37,7 +43,7 @@ class Layout:
         return self.depth_stride == 1 or self.paired
 
     def line_offset(self, line: Any) -> Any:
-        """Where a line begins. It is a Python integer or a value in generated code."""
+        """Return where a line begins. `line` may be a Python integer or a value in generated code."""
         if self.paired:
             return (line - line % 2) * self.line_stride + line % 2
         return line // self.width * self.panel_stride + line % self.width * self.line_stride
@@ -48,12 +54,15 @@ class Layout:
 
     @staticmethod
     def across(width: int, lines: int, depth: int) -> "Layout":
-        """Packed so that a panel's lines lie side by side at each step along k."""
+        """Return the packed layout in which a panel's lines lie side by side at each step along k."""
         return Layout(width, round_up(lines, width) * depth, width * depth, 1, width, padded=True)
 
     @staticmethod
     def along(width: int, lines: int, depth: int, cache_line: int) -> "Layout":
-        """Packed line after line. An odd number of cache lines in each spreads them over all cache sets."""
+        """Return the packed layout in which one whole line follows another.
+
+        Each line takes an odd number of cache lines, which spreads the lines over all the cache's sets.
+        """
         length = (ceil_div(depth, cache_line) | 1) * cache_line
         return Layout(width, round_up(lines, width) * length, width * length, length, 1, padded=True)
 
@@ -75,8 +84,9 @@ class PanelPacking:
         batches, lines, depth = self.shape
         source = np.ascontiguousarray(array).reshape(-1)
         packed = np.zeros(self.elements, array.dtype)
-        panels, edge = divmod(lines, self.packed.width)
-        for first, count, width in ((0, panels, self.packed.width), (panels, 1, edge)):
+        whole_panels, edge_lines = divmod(lines, self.packed.width)
+        # The whole panels are copied in one step, and the narrower last one in another.
+        for first, count, width in ((0, whole_panels, self.packed.width), (whole_panels, 1, edge_lines)):
             shape = (batches, count, width, depth)
             _view(packed, self.packed, first, shape)[...] = _view(source, self.source, first, shape)
         return packed

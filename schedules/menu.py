@@ -11,9 +11,13 @@ from .knobs import Knobs
 from .storage import Packing, Storage
 
 Chosen: TypeAlias = Mapping[str, Any]
+"""The values of the knobs that have been chosen so far."""
 
 Wish: TypeAlias = Mapping[str, Any]
-"""For each knob, a value, or a function from the knobs before it and its choices to a value."""
+"""A wanted value for each knob, which need not be on offer: a space grants the closest one that is.
+
+In place of a value it may hold a function, which is given the earlier knobs and this knob's choices.
+"""
 
 WHOLE = 2**40
 """A wish for the largest size on offer."""
@@ -28,7 +32,7 @@ class AnyPlan(Protocol):
     def workspace_bytes(self) -> int: ...
 
     def packings(self, operands: Sequence[Operand]) -> Mapping[str, Packing]:
-        """The constants among the kernel's operands that it expects to be given already staged or packed."""
+        """Say how to prepare each constant operand that the kernel expects to get already staged or packed."""
 
 
 class CpuPlan(AnyPlan, Protocol):
@@ -49,7 +53,7 @@ class Hints:
     """What a menu may tell the search about its knobs. The search itself knows none of them by name."""
 
     stand_ins: Mapping[str, str] = field(default_factory=dict)
-    """For a word that is wished for but not on offer, the next best one."""
+    """Maps a word to the next best one, which is taken when the first is wished for but not on offer."""
     least_stays: frozenset[str] = frozenset()
     """Knobs that stay at their smallest choice when an earlier knob changes what that is."""
     most_stays: frozenset[str] = frozenset()
@@ -59,7 +63,9 @@ class Hints:
 
 
 class Menu(Protocol):
-    """Every path through the menu is a legal schedule.
+    """The knobs of a schedule in order, each with choices that depend on those before it.
+
+    Every path through the menu is a legal schedule.
 
     A knob that would make no difference has one choice, so no two paths are the same kernel. The menu is
     narrower than legality: it leaves out what cannot be fast.
@@ -76,13 +82,13 @@ class Menu(Protocol):
     def schedule(self, chosen: Chosen) -> Knobs: ...
 
     def chosen(self, schedule: Any) -> dict[str, Any]:
-        """The inverse of `schedule`."""
+        """Return the choices that give this schedule. It is the inverse of `schedule`."""
 
     def plan(self, schedule: Any) -> AnyPlan:
         """Raises `ScheduleError` if the schedule is illegal. A legal one need not be on the menu."""
 
     def starting_points(self) -> Iterator[Wish]:
-        """What follows from the machine's description alone, the most promising first."""
+        """Yield schedules that follow from the machine's description alone, the most promising first."""
 
     def economies(self, chosen: Chosen) -> Iterator[Wish]:
-        """Changes that need less and less workspace, the mildest first."""
+        """Yield variants of a schedule that need less and less workspace, the mildest change first."""

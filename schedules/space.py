@@ -16,7 +16,7 @@ from .menu import WHOLE, AnyPlan, Chosen, Features, Hints, Menu, Wish
 REACH = 3
 """A neighbour's size lies at most this many choices away, or at an end of the range."""
 _MAX_WALK = 100_000
-"""Under a cap, a walk looks at no more schedules than this, since nearly all of them may exceed it."""
+"""Under a cap on the workspace, a walk stops after this many schedules, since nearly all may exceed the cap."""
 
 
 def own_features(plan: Any, cold: bool) -> Features:
@@ -25,7 +25,7 @@ def own_features(plan: Any, cold: bool) -> Features:
 
 
 class Space:
-    """Every schedule that it gives is legal, and needs no more than `max_workspace` bytes."""
+    """The schedules on a menu that need no more than `max_workspace` bytes. Every one that it gives is legal."""
 
     def __init__(
         self,
@@ -34,9 +34,11 @@ class Space:
         *,
         features: Callable[[Any, bool], Features] = own_features,
     ) -> None:
-        self.menu, self.max_workspace = menu, max_workspace
+        self.menu = menu
+        self.max_workspace = max_workspace
         self.hints: Hints = getattr(menu, "hints", Hints())
-        self._knobs, self._features = menu.knobs, features
+        self._knobs = menu.knobs
+        self._features = features
 
     @property
     def dimensions(self) -> tuple[str, ...]:
@@ -88,7 +90,7 @@ class Space:
         return (self.admit(self._grant(wish)) for wish in self.menu.starting_points())
 
     def nearest(self, schedule: Knobs) -> Knobs:
-        """The schedule on this menu that is most like one of the same family, from any other."""
+        """Return the schedule on this menu that is most like `schedule`, which may come from another workload."""
         return self.admit(self._grant(self.menu.chosen(schedule)))
 
     def decode(self, point: Mapping[str, float]) -> Knobs:
@@ -107,7 +109,7 @@ class Space:
         return self.admit(self._build(lambda _, choices, __: rng.choice(choices)))
 
     def neighbours(self, schedule: Knobs) -> list[Knobs]:
-        """Nearby choices for each knob. The knobs after it keep as close to their values as they can."""
+        """Change one knob at a time to a nearby choice. The later knobs keep as close to their values as they can."""
         path = self._path(schedule)
         chosen = {name: value for name, _, value in path}
         wish = dict(chosen)
@@ -118,7 +120,8 @@ class Space:
                 wish[name] = 1
         found = []
         for index, (name, choices, value) in enumerate(path):
-            before, here = dict(itertools.islice(chosen.items(), index)), choices.index(value)
+            before = dict(itertools.islice(chosen.items(), index))
+            here = choices.index(value)
             for place, choice in enumerate(choices):
                 is_near = type(choice) is not int or abs(place - here) <= REACH or place in (0, len(choices) - 1)
                 if place != here and is_near:
@@ -126,7 +129,7 @@ class Space:
         return found
 
     def admit(self, schedule: Knobs) -> Knobs:
-        """A schedule from the menu, or the mildest economy that brings it under the cap."""
+        """Return a schedule unchanged if it fits under the cap, and otherwise the mildest economy that does."""
         if self._fits(schedule):
             return schedule
         return next(filter(self._fits, self._economies(schedule)), None) or self._most_frugal
@@ -142,9 +145,12 @@ class Space:
             for choice in choices(chosen):
                 yield from walk(chosen | {name: choice})
 
-        return walk({}) if self.max_workspace is None else filter(self._fits, itertools.islice(walk({}), _MAX_WALK))
+        if self.max_workspace is None:
+            return walk({})
+        return filter(self._fits, itertools.islice(walk({}), _MAX_WALK))
 
     def _build(self, pick: Callable[[str, Sequence[Any], Chosen], Any], given: Chosen | None = None) -> Knobs:
+        """Go through the knobs in order, and let `pick` choose each one that is not `given`."""
         chosen = dict(given or {})
         for name, choices in self._knobs.items():
             if name not in chosen:
@@ -152,7 +158,7 @@ class Space:
         return self.menu.schedule(chosen)
 
     def _grant(self, wish: Wish, given: Chosen | None = None) -> Knobs:
-        """The schedule that comes closest to a wish, knob by knob, after those that are `given`."""
+        """Return the schedule that comes closest to a wish, knob by knob. The knobs in `given` are already decided."""
 
         def pick(name: str, choices: Sequence[Any], chosen: Chosen) -> Any:
             wanted = wish[name]
@@ -161,12 +167,14 @@ class Space:
         return self._build(pick, given)
 
     def _path(self, schedule: Knobs) -> list[tuple[str, Sequence[Any], Any]]:
-        """Each knob's name, its choices and its value, on the way to the nearest schedule on the menu."""
-        wish, path = self.menu.chosen(schedule), []
+        """List each knob's name, choices and value on the way to the nearest schedule on the menu."""
+        wish = self.menu.chosen(schedule)
+        path = []
 
         def pick(name: str, choices: Sequence[Any], _: Chosen) -> Any:
-            path.append((name, choices, self._closest(choices, wish[name])))
-            return path[-1][2]
+            value = self._closest(choices, wish[name])
+            path.append((name, choices, value))
+            return value
 
         self._build(pick)
         return path
@@ -195,4 +203,5 @@ class Space:
 
 
 def _distance(a: float, b: float) -> float:
+    """Compare two sizes by their ratio. The offset keeps the ratio finite when a size is 0."""
     return abs(math.log((abs(a) + 1.5) / (abs(b) + 1.5)))

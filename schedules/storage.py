@@ -1,4 +1,7 @@
-"""Where a kernel keeps its staged copies and its scratch: in the workspace, or if constant in its operands."""
+"""Where a kernel keeps its scratch and the staged copies of its operands.
+
+A copy of a constant is made once, and is passed in place of that operand. Everything else lies in the workspace.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,18 +26,28 @@ class Part:
     panels: PanelPacking | None = None
 
     @property
+    def _word_bytes(self) -> int:
+        """Panels move narrow elements in groups that fill 32 bits."""
+        return max(4, self.copy.dtype.size)
+
+    @property
     def nbytes(self) -> int:
-        return self.panels.elements * max(4, self.copy.dtype.size) if self.panels else self.copy.nbytes
+        return self.panels.elements * self._word_bytes if self.panels else self.copy.nbytes
 
     def make(self, array: Array) -> Array:
-        made = evaluate(self.stage.nest, {self.stage.source.name: array}) if self.stage else array
-        flat = np.ascontiguousarray(made).reshape(-1).view(np.uint8)
-        return self.panels.apply(flat.view(f"u{max(4, self.copy.dtype.size)}")).view(np.uint8) if self.panels else flat
+        """Return this part's bytes, given the constant as the user has it."""
+        if self.stage:
+            array = evaluate(self.stage.nest, {self.stage.source.name: array})
+        flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        if not self.panels:
+            return flat
+        words = flat.view(f"u{self._word_bytes}")
+        return self.panels.apply(words).view(np.uint8)
 
 
 @dataclass(frozen=True)
 class Packing:
-    """What a kernel is given in place of one constant: its parts, each on a cache line."""
+    """What a kernel is given in place of one constant: its parts in order, each aligned to a cache line."""
 
     parts: tuple[Part, ...]
 
@@ -56,18 +69,24 @@ class Packing:
 
 
 class Storage:
-    """Offsets count bytes from the workspace's first cache line."""
+    """The layout of a workspace: the staged copies, then the scratch.
+
+    Offsets count bytes from the first cache line that begins in the workspace, which need not be aligned itself.
+    """
 
     def __init__(self, stages: Sequence[Stage], scratch_bytes: int = 0) -> None:
         self.stages = [stage for stage in stages if not stage.copy.constant]
-        """Those that the kernel makes on every call."""
+        """The stages that the kernel must run on every call, because their sources are not constant."""
         self._constant = [stage for stage in stages if stage.copy.constant]
         *self.offsets, self.scratch_offset = offsets_of([stage.copy.nbytes for stage in self.stages])
         total = self.scratch_offset + scratch_bytes
         self.workspace_bytes = total + CACHE_LINE if total else 0
 
     def packings(self, direct: Sequence[Operand], panels: Mapping[str, PanelPacking]) -> dict[str, Packing]:
-        """`direct` are the operands that the kernel reads unstaged. `panels` go by the name of what they pack."""
+        """Return the packing of each constant that is staged or packed.
+
+        `direct` lists the operands that the kernel reads unstaged. `panels` is keyed by the name of what is packed.
+        """
         parts: dict[str, list[Part]] = {x.name: [Part(x, None, panels.get(x.name))] for x in direct if x.constant}
         for stage in self._constant:
             parts.setdefault(stage.source.name, []).append(Part(stage.copy, stage, panels.get(stage.copy.name)))
@@ -75,5 +94,5 @@ class Storage:
 
 
 def offsets_of(sizes: Sequence[int]) -> list[int]:
-    """Where each begins, and where one more would."""
+    """Lay arrays out on cache lines, one after another. Return the offset of each, and then that of the end."""
     return [sum(round_up(size, CACHE_LINE) for size in sizes[:count]) for count in range(len(sizes) + 1)]

@@ -30,17 +30,22 @@ class Bilinear:
 
 @cache
 def winograd(tile: int) -> Bilinear:
-    """`tile` results of a filter of three taps, from `tile + 2` pixels. It evaluates at some points and infinity."""
+    """Return F(tile, 3), which computes `tile` results of a filter of three taps from `tile + 2` pixels.
+
+    This is the Toom-Cook construction. Each product belongs to one of the points, and the last to infinity.
+    """
     points = _POINTS[: tile + 1]
 
     def vanishing_at(roots: Sequence[int]) -> list[float]:
+        """Return the coefficients of the polynomial with these roots, lowest power first and padded with zero."""
         return [*map(float, np.poly(roots)[::-1]), 0.0][: tile + 2]
 
     others = [[each for each in points if each != point] for point in points]
     scales = [math.prod(point - each for each in rest) for point, rest in zip(points, others, strict=True)]
     taps = [[float(Fraction(x**power, scale)) for power in range(3)] for x, scale in zip(points, scales, strict=True)]
     results = [[*(x**power for x in points), power == tile - 1] for power in range(tile)]
-    return Bilinear([*map(vanishing_at, others), vanishing_at(points)], [*taps, [0, 0, 1]], results)
+    pixels = [*map(vanishing_at, others), vanishing_at(points)]
+    return Bilinear(left=pixels, right=[*taps, [0, 0, 1]], results=results)
 
 
 # Strassen's seven products, over the quarters of each matrix in row-major order.
@@ -51,7 +56,7 @@ _RESULTS = [[1, 0, 0, 1, -1, 0, 1], [0, 0, 1, 0, 1, 0, 0], [0, 1, 0, 1, 0, 0, 0]
 
 @cache
 def strassen(levels: int) -> Bilinear:
-    """Over each matrix's blocks in row-major order, with `2**levels` of them on a side."""
+    """Return Strassen's algorithm applied `levels` times. A matrix has `2**levels` blocks a side, row by row."""
 
     def nested(table: ArrayLike) -> Array:
         once = whole = np.reshape(table, (7, 2, 2))

@@ -34,6 +34,9 @@ _OWN = ("algorithm", "bands")
 _LEAST_BAND = 10
 """The fewest tiles in a band. With fewer, the weights would be read more often than they are used."""
 _BANDS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
+"""The numbers of bands on offer, for each thread."""
+_BARRIER_COST = 1.1
+"""The factor by which threads slow down when they share each step, and so must wait for one another after it."""
 
 
 def algorithms_for(workload: Workload) -> list[str]:
@@ -42,7 +45,8 @@ def algorithms_for(workload: Workload) -> list[str]:
         algorithms += [f"winograd{tile}" for tile in (2, 3, 4)]
     if isinstance(workload, Matmul):
         algorithms += [f"strassen{levels}" for levels in workload.strassen_levels]
-        algorithms += [BLAS] if workload.blas else []
+        if workload.blas:
+            algorithms.append(BLAS)
     return algorithms
 
 
@@ -57,14 +61,19 @@ class AlgorithmMenu:
     hints = HINTS
 
     def __init__(self, workload: Workload, target: CpuTarget, threads: int) -> None:
-        self._workload, self._target, self._threads = workload, target, threads
-        self._algorithms, self._direct = algorithms_for(workload), workload.lower()
-        self._transformed, self._menu = cache(self._make_transformed), cache(self._make_menu)
+        self._workload = workload
+        self._target = target
+        self._threads = threads
+        self._algorithms = algorithms_for(workload)
+        self._direct = workload.lower()
+        self._transformed = cache(self._make_transformed)
+        self._menu = cache(self._make_menu)
         self._knobs = cache(lambda *variant: self._menu(*variant).knobs)
         self.kinds = len(self._algorithms)
 
     @property
     def knobs(self) -> dict[str, Callable[[Chosen], Sequence[Any]]]:
+        # The contraction's knobs mean nothing to the library, so there each has only its default to offer.
         fixed = cache(lambda: self._menu(BLAS, 0).chosen(Space(self._menu(BLAS, 0)).default))
 
         def of_its_menu(knob: str, chosen: Chosen) -> Sequence[Any]:
@@ -91,42 +100,40 @@ class AlgorithmMenu:
             raise ScheduleError(f"{self._workload} does not allow this algorithm")
         if bands and not (algorithm.startswith("winograd") and 0 < bands <= max(_BANDS) * MAX_THREADS):
             raise ScheduleError("it cannot have so many bands")
-        is_alone = schedule.inner.threads == 1
-        if not 1 <= outer <= MAX_THREADS or not (is_alone if bands or algorithm == BLAS else outer == 1):
+        has_outer_threads = bands > 0 or algorithm == BLAS
+        unused_threads = schedule.inner.threads if has_outer_threads else outer
+        if not 1 <= outer <= MAX_THREADS or unused_threads != 1:
             raise ScheduleError("threads share either the bands or the product")
         if algorithm == DIRECT:
             return self._menu(DIRECT, 0).plan(schedule.inner)
         if algorithm == BLAS:
             assert isinstance(self._workload, Matmul)
             return LibraryPlan(self._workload, schedule, self._target, self._menu(BLAS, 0).plan(schedule.inner))
-        return TransformedPlan(
-            self._transformed(algorithm, bands), schedule, self._target, self._gain(algorithm, bands)
-        )
+        transformed = self._transformed(algorithm, bands)
+        return TransformedPlan(transformed, schedule, self._target, self._gain(algorithm, bands))
 
     def starting_points(self) -> Iterator[Wish]:
-        """One for each algorithm comes first, in the order of their promise. The others follow."""
-        best = [(x, max(self._bands(x), key=partial(self._gain, x))) for x in self._algorithms]
-        starts = [
-            [
-                {**wish, "algorithm": algorithm, "bands": bands}
-                for wish in self._menu(algorithm, bands).starting_points()
-            ]
-            for algorithm, bands in sorted(best, key=lambda each: -self._gain(*each))
-        ]
+        """Yield each algorithm's best starting point, in the order of their estimated gains, and then the rest."""
+        variants = [(each, max(self._bands(each), key=partial(self._gain, each))) for each in self._algorithms]
+        starts = []
+        for algorithm, bands in sorted(variants, key=lambda variant: -self._gain(*variant)):
+            wishes = self._menu(algorithm, bands).starting_points()
+            starts.append([{**wish, "algorithm": algorithm, "bands": bands} for wish in wishes])
         yield from (each[0] for each in starts)
         yield from (wish for each in starts for wish in each[1:])
 
     def economies(self, chosen: Chosen) -> Iterator[Wish]:
+        direct = self._menu(DIRECT, 0)
         if chosen["algorithm"] != DIRECT:
-            direct = self._menu(DIRECT, 0)
-            yield (chosen := self.chosen(Space(direct).default))
-        yield from self._menu(DIRECT, 0).economies(chosen)
+            chosen = self.chosen(Space(direct).default)
+            yield chosen
+        yield from direct.economies(chosen)
 
     def _gain(self, algorithm: str, bands: int) -> float:
-        """Its estimated speed over the direct algorithm's."""
+        """Estimate how many times faster an algorithm is than the direct one."""
         if algorithm in (DIRECT, BLAS):
             return 1.0
-        barriers = 1.1 if self._threads > 1 and not bands else 1.0
+        barriers = _BARRIER_COST if self._threads > 1 and not bands else 1.0
         cycles = self._transformed(algorithm, bands).cycles(self._target)
         return direct_cycles(self._direct, self._target) / cycles / barriers
 

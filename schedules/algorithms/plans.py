@@ -35,12 +35,15 @@ _CYCLES_PER_VECTOR = 2
 
 @dataclass(frozen=True)
 class AlgorithmSchedule(Schedule):
-    """The knobs that it inherits are those of the planes' product."""
+    """A choice of algorithm. The inherited knobs schedule the contraction that multiplies its planes."""
 
     algorithm: str = DIRECT
-    """The others are `winograd2` to `winograd4` by a tile's side, `strassen1` and `strassen2` by levels, and `blas`."""
+    """One of `direct`, `blas`, `winograd2` to `winograd4` (the side of a tile) and `strassen1` or `2` (the levels)."""
     bands: int = 0
-    """Winograd's tiles take all three steps in so many parts, each on one thread. With 0, threads share each step."""
+    """Winograd's tiles are cut into this many bands, and one thread takes a band through all three steps.
+
+    With 0 there are no bands, and the threads share each step.
+    """
     threads_outer: int = 1
     """The threads that share the bands, or that the library gets."""
 
@@ -57,15 +60,16 @@ class AlgorithmSchedule(Schedule):
         return Schedule(**{each.name: getattr(self, each.name) for each in fields(Schedule)})
 
     def __str__(self) -> str:
-        threads = f" threads={self.threads_outer}" * (self.threads_outer > 1)
+        threads = f" threads={self.threads_outer}" if self.threads_outer > 1 else ""
         if self.algorithm == BLAS:
             return f"library call to BLAS{threads}"
-        return f"{self.algorithm}{f' bands={self.bands}' * (self.bands > 0)}{threads}, {self.inner}"
+        bands = f" bands={self.bands}" if self.bands > 0 else ""
+        return f"{self.algorithm}{bands}{threads}, {self.inner}"
 
 
 @dataclass(frozen=True)
 class Planes:
-    """`count` matrices. They lie an odd number of cache lines apart, and so spread over a cache's sets."""
+    """A stack of `count` matrices. They lie an odd number of cache lines apart, to spread over a cache's sets."""
 
     name: str
     count: int
@@ -96,17 +100,21 @@ class Transformed:
     repeats = 1
 
     def cycles(self, target: CpuTarget) -> float:
-        """A rough estimate, on one core."""
+        """Estimate roughly the time on one core."""
         nbytes = sum(each.operand.nbytes for each in self.planes)
-        moving = 2 * nbytes * (nbytes > target.caches.l2 // 2) / _BYTES_PER_CYCLE
+        # Planes that do not stay in the second-level cache are written out and read back.
+        moving = 2 * nbytes / _BYTES_PER_CYCLE if nbytes > target.caches.l2 // 2 else 0.0
         adding = _CYCLES_PER_VECTOR * nbytes * 8 / target.vector_bits
         return self.repeats * (direct_cycles(self.contraction, target) + max(moving, adding))
 
 
 def direct_cycles(contraction: Contraction, target: CpuTarget) -> float:
+    """Estimate roughly a contraction's time on one core that issues two vector multiply-adds in a cycle."""
     weights = contraction.b.operand
-    arithmetic = math.prod(map(contraction.extent, contraction.roles)) * weights.dtype.bits / 2 / target.vector_bits
-    return math.hypot(arithmetic, weights.nbytes * (weights.nbytes > target.caches.l2) / _BYTES_PER_CYCLE)
+    multiplies = math.prod(map(contraction.extent, contraction.roles))
+    arithmetic = multiplies * weights.dtype.bits / 2 / target.vector_bits
+    streaming = weights.nbytes / _BYTES_PER_CYCLE if weights.nbytes > target.caches.l2 else 0.0
+    return math.hypot(arithmetic, streaming)
 
 
 def _batched(count: int, sizes: Sequence[int]) -> list[Expr]:
@@ -114,12 +122,19 @@ def _batched(count: int, sizes: Sequence[int]) -> list[Expr]:
 
 
 class Winograd(Transformed):
+    """A convolution with a 3 by 3 filter, computed in tiles of `tile` by `tile` results."""
+
     def __init__(self, conv: Conv2d, tile: int, bands: int) -> None:
-        self.conv, self.tile, self.tables, self.repeats = conv, tile, winograd(tile), max(1, bands)
+        self.conv = conv
+        self.tile = tile
+        self.tables = winograd(tile)
+        self.repeats = max(1, bands)
         self.grid = (conv.images, *(ceil_div(size, tile) for size in conv.output_size))
         self.tiles = math.prod(self.grid)
         self.band = ceil_div(self.tiles, self.repeats)
-        (x, w, *_), count = conv.inputs, (tile + 2) ** 2
+        """How many tiles one band has."""
+        x, w = conv.inputs[:2]
+        count = (tile + 2) ** 2
         self.planes = [
             Planes("pixels", count, (self.band, conv.channels), x),
             Planes("products", count, (self.band, conv.filters), x),
@@ -127,44 +142,54 @@ class Winograd(Transformed):
         self.stages = [Stage.of("taps", w, Nest.of((tile + 2, tile + 2, conv.filters, conv.channels), self._tap))]
         plane, m, n, k = _batched(count, (self.band, conv.filters, conv.channels))
         taps = load(Operand("taps", (count, conv.filters, conv.channels), w.dtype, constant=True), plane, n, k)
-        pixels, products = self.planes[0].at(plane, m, k), self.planes[1].at(plane, m, n)
+        pixels = self.planes[0].at(plane, m, k)
+        products = self.planes[1].at(plane, m, n)
         self.contraction = Contraction((plane,), (m,), (n,), (k,), pixels, taps, products, symbol(SUM, x.dtype))
 
     def _tap(self, row: Expr, column: Expr, filter_: Expr, channel: Expr) -> Expr:
+        """Return one element of a transformed filter, which is `G w G^T` with `G` the table `right`."""
         w = self.conv.inputs[1]
 
         def transformed(index: Expr, terms: Sequence[Expr]) -> Expr:
+            # `index` is symbolic, so its line of the table is picked by a chain of selections.
             factors = [constant(0, w.dtype)] * 3
             for place, line in enumerate(self.tables.right):
                 factors = [where(index < place, old, new) for old, new in zip(factors, line, strict=True)]
             return reduce(Expr.__add__, map(Expr.__mul__, factors, terms))
 
-        return transformed(
-            row, [transformed(column, [load(w, filter_, channel, r, s) for s in range(3)]) for r in range(3)]
-        )
+        filter_rows = [[load(w, filter_, channel, r, s) for s in range(3)] for r in range(3)]
+        return transformed(row, [transformed(column, taps) for taps in filter_rows])
 
 
 class Strassen(Transformed):
     def __init__(self, matmul: Matmul, levels: int) -> None:
-        self.matmul, self.side, self.tables = matmul, 2**levels, strassen(levels)
-        operands, count = (*matmul.inputs[:2], matmul.output), 7**levels
+        self.matmul = matmul
+        self.side = 2**levels
+        self.tables = strassen(levels)
+        operands = (*matmul.inputs[:2], matmul.output)
+        count = 7**levels
         self.planes = [
             Planes(f"{x.name} planes", count, (x.shape[0] >> levels, x.shape[1] >> levels), x) for x in operands
         ]
         plane, m, n, k = _batched(count, [each >> levels for each in (matmul.m, matmul.n, matmul.k)])
-        places = ((k, m) if matmul.ta else (m, k), (n, k) if matmul.tb else (k, n), (m, n))
+        a_place = (k, m) if matmul.ta else (m, k)
+        b_place = (n, k) if matmul.tb else (k, n)
+        places = (a_place, b_place, (m, n))
         a, b, out = (each.at(plane, *place) for each, place in zip(self.planes, places, strict=True))
         self.contraction = Contraction((plane,), (m,), (n,), (k,), a, b, out, symbol(SUM, matmul.dtype))
 
 
 class TransformedPlan:
     def __init__(self, algorithm: Transformed, schedule: AlgorithmSchedule, target: CpuTarget, gain: float) -> None:
-        self.algorithm, self.schedule, self.target, self.gain = algorithm, schedule, target, gain
+        self.algorithm = algorithm
+        self.schedule = schedule
+        self.target = target
+        self.gain = gain
         self.inner: Plan = legal_plan(algorithm.contraction, schedule.inner, target)
 
     @cached_property
     def offsets(self) -> list[int]:
-        """In one band's scratch: of each set of planes, of the product's own scratch, and of the end."""
+        """The offsets in one band's scratch of each stack of planes, of the product's own scratch, and of the end."""
         return offsets_of([*(each.operand.nbytes for each in self.algorithm.planes), self.inner.scratch.nbytes])
 
     @cached_property
@@ -185,7 +210,7 @@ class LibraryPlan:
     schedule: AlgorithmSchedule
     target: CpuTarget
     inner: Plan
-    """The cost model takes the library to be as fast as this."""
+    """A generated kernel's plan, which stands in for the library when the cost model ranks schedules."""
     gain: float = 1.0
 
     storage = Storage([])

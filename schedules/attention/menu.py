@@ -15,6 +15,8 @@ from ..menu import Chosen, Hints, Wish
 from .plan import AttentionPlan, AttentionSchedule
 
 _FLOPS_PER_THREAD = 1 << 17
+"""With less work than this, a thread costs more to start than it saves."""
+_BLOCK_LIMITS = (24, 48, 72, 128, 192, 256, 512)
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,11 @@ class AttentionMenu:
         return AttentionPlan(self.attention, schedule, self.target)
 
     def starting_points(self) -> Iterator[Wish]:
-        """Scores take up to a third of the first-level cache. The squarest tile comes first."""
-        lanes, size = self._lanes({})[-1], self.attention.dtype.wide.size
-        for vectors in (4, 3, 2, 1) if self.target.unit.registers > 16 else (2, 3, 1):
+        """Start with the squarest tile, and let a block of scores fill up to a third of the first-level cache."""
+        lanes = self._lanes({})[-1]
+        size = self.attention.dtype.wide.size
+        vector_counts = (4, 3, 2, 1) if self.target.unit.registers > 16 else (2, 3, 1)
+        for vectors in vector_counts:
             yield {
                 "lanes": lanes,
                 "vectors": vectors,
@@ -67,10 +71,12 @@ class AttentionMenu:
         yield {**chosen, "block_keys": 1, "vectors": 1, "split": 1, "lanes": 1, "key_rows": 1}
 
     def _lanes(self, _: Chosen) -> list[int]:
+        """Offer the two widest vectors that the queries fill more than half of, or else the narrowest."""
         widths = [bits // self.attention.dtype.wide.bits for bits in self.target.widths]
         return [lanes for lanes in widths if lanes == widths[0] or self.attention.queries > lanes // 2][-2:]
 
     def _rows(self, chosen: Chosen, extent: int) -> range:
+        """Offer from the tallest tile that fits in the registers down to half of its height."""
         dtype = self.attention.dtype.wide
         instruction = self.target.instructions(dtype)["fma"][chosen["lanes"] * dtype.bits]
         fitting = (
@@ -80,18 +86,22 @@ class AttentionMenu:
         return range(ceil_div(most, 2), most + 1)
 
     def _blocks(self, chosen: Chosen) -> list[int]:
-        keys, rows = self.attention.keys, chosen["key_rows"]
-        step = math.lcm(rows, chosen["lanes"] if self.attention.mask else 1)
-        evened = (round_up(ceil_div(keys, ceil_div(keys, most)), step) for most in (24, 48, 72, 128, 192, 256, 512))
-        return sorted({min(block, round_up(keys, rows)) for block in evened})
+        """For each limit, offer the size that cuts the keys into nearly equal blocks of whole tiles."""
+        keys = self.attention.keys
+        rows = chosen["key_rows"]
+        step = math.lcm(rows, chosen["lanes"]) if self.attention.mask else rows
+        block_counts = (ceil_div(keys, limit) for limit in _BLOCK_LIMITS)
+        sizes = (round_up(ceil_div(keys, count), step) for count in block_counts)
+        return sorted({min(size, round_up(keys, rows)) for size in sizes})
 
     def _splits(self, chosen: Chosen) -> list[int]:
         attention = self.attention
         tasks = attention.batch * attention.heads * ceil_div(attention.queries, chosen["lanes"] * chosen["vectors"])
         most = max(1, min(self.threads, tasks, attention.flops // _FLOPS_PER_THREAD))
-        return [most] if attention.flops > 64 * most * _FLOPS_PER_THREAD else sorted({max(1, most // 2), most})
+        has_ample_work = attention.flops > 64 * most * _FLOPS_PER_THREAD
+        return [most] if has_ample_work else sorted({max(1, most // 2), most})
 
 
 def _evenest(choices: Sequence[int], extent: int) -> int:
-    """The fewest tiles, and of those the most alike."""
+    """Choose the height that needs the fewest tiles and, among those, leaves the last tile fullest."""
     return min(choices, key=lambda rows: (ceil_div(extent, rows), rows))

@@ -28,13 +28,13 @@ from ..storage import Packing, Storage
 class AttentionSchedule(Knobs):
     lanes: int
     vectors: int
-    """Of queries, which are taken together from the first key to the last."""
+    """How many vectors of queries make one task. A task goes through all the keys."""
     key_rows: int
-    """The keys in a tile of scores."""
+    """How many keys a register tile of scores covers."""
     value_rows: int
-    """The columns of `v` in a tile of results."""
+    """How many columns of `v` a register tile of results covers."""
     block_keys: int
-    """The keys whose scores are held at once."""
+    """How many keys have their scores held in the scratch at once."""
     unroll: int = 1
     split: int = 1
 
@@ -44,16 +44,23 @@ class AttentionSchedule(Knobs):
 
     def __str__(self) -> str:
         tiles = f"queries={self.vectors}x{self.lanes} keys={self.key_rows} values={self.value_rows}"
-        return f"{tiles} block={self.block_keys} unroll={self.unroll}" + f" threads={self.split}" * (self.split > 1)
+        threads = f" threads={self.split}" if self.split > 1 else ""
+        return f"{tiles} block={self.block_keys} unroll={self.unroll}{threads}"
 
 
 class AttentionPlan:
+    """The sizes that follow from a schedule. Making a plan checks that the schedule is legal."""
+
     def __init__(self, attention: Attention, schedule: AttentionSchedule, target: CpuTarget) -> None:
         def require(condition: bool, rule: str) -> None:
             if not condition:
                 raise ScheduleError(f"illegal schedule for {target}: {rule}")
 
-        self.attention, self.schedule, self.target, self.dtype = attention, schedule, target, attention.dtype.wide
+        self.attention = attention
+        self.schedule = schedule
+        self.target = target
+        self.dtype = attention.dtype.wide
+
         require(all(0 < size < 2**20 for size in vars(schedule).values()), "sizes must be positive")
         require(schedule.lanes * self.dtype.bits in target.widths, "no vectors of that width")
         self.instruction = target.instructions(self.dtype)["fma"][schedule.lanes * self.dtype.bits]
@@ -62,17 +69,18 @@ class AttentionPlan:
         require(schedule.block_keys % schedule.key_rows == 0, "a block of keys is not whole tiles")
         is_whole = schedule.block_keys % schedule.lanes == 0 or schedule.block_keys >= attention.keys
         require(is_whole or not attention.mask, "a mask is transposed in whole vectors")
+
         self.width = schedule.lanes * schedule.vectors
         self.query_blocks = ceil_div(attention.queries, self.width)
         self.tasks = attention.batch * attention.heads * self.query_blocks
         require(schedule.split <= min(self.tasks, MAX_THREADS), "a thread has no work")
         self.lines = {"queries": attention.depth, "results": attention.depth, "scores": schedule.block_keys, "state": 4}
-        """A thread's scratch, in lines of `width` elements."""
+        """The arrays in one thread's scratch, each with its length in lines of `width` elements."""
         self.thread_bytes = round_up(sum(self.lines.values()) * self.width * self.dtype.size, CACHE_LINE)
 
     @cached_property
     def storage(self) -> Storage:
-        """Halves are widened first."""
+        """Inputs of half precision are first copied into the workspace in the wider type."""
 
         def widened(x: Operand) -> Stage:
             return Stage.of(f"{x.name}_wide", x, Nest.of(x.shape, lambda *at: cast(load(x, *at), self.dtype)))

@@ -22,13 +22,17 @@ class GpuAttentionMenu(GpuProductMenu):
     def __init__(self, attention: Attention, target: GpuTarget) -> None:
         sizes = attention.batch, attention.heads, attention.queries, attention.keys, attention.depth
         batch, head, query, key, depth = map(axis, ("batch", "head", "query", "key", "depth"), sizes)
-        (q, k, v, *mask), dtype = attention.inputs, attention.dtype.wide
-        self._scratch = scores, weights = Operand("scores", sizes[:4], dtype), Operand("weights", sizes[:4], dtype)
+        q, k, v, *mask = attention.inputs
+        dtype = attention.dtype.wide
+        scores = Operand("scores", sizes[:4], dtype)
+        weights = Operand("weights", sizes[:4], dtype)
+        self._scratch = (scores, weights)
 
         def of_token(operand: Operand, token: Expr) -> Expr:
             return load(operand, batch, *((token, head) if attention.bshd else (head, token)), depth)
 
         def of_pair(operand: Operand, column: Expr = key) -> Expr:
+            """Load the element for a query and a key, broadcasting along the axes that the operand lacks."""
             indices = (batch, head, query, column)[-len(operand.shape) :]
             return load(operand, *(x if size > 1 else 0 for x, size in zip(indices, operand.shape, strict=True)))
 
@@ -40,7 +44,8 @@ class GpuAttentionMenu(GpuProductMenu):
             a, b, out = loads
             return Contraction((batch, head), (query,), (n,), (along,), a, b, out, symbol(SUM, dtype))
 
-        super().__init__(product(key, depth, of_token(q, query), of_token(k, key), of_pair(scores)), target, False)
+        scoring = product(key, depth, of_token(q, query), of_token(k, key), of_pair(scores))
+        super().__init__(scoring, target, fast=False)
         self._softmax = Rows((batch, head, query, key), softmax(score, key, axis("r", key.extent)), of_pair(weights))
         self._mixing = product(depth, key, of_pair(weights), of_token(v, key), of_token(attention.output, query))
 

@@ -8,37 +8,54 @@ from ..layout import ceil_div
 from .plan import resident_blocks
 from .product import ProductStep
 
-_SHARED_RATE, _GLOBAL_RATE = 128, 32
-"""A unit's bytes in a cycle."""
-_LATENCY, _LAUNCH = 600, 3000
+_SHARED_RATE = 128
+"""The bytes that one unit reads from shared memory in a cycle."""
+_GLOBAL_RATE = 32
+"""The bytes that one unit reads from global memory in a cycle."""
+_LATENCY = 600
+"""The cycles that a load from global memory takes to arrive."""
+_LAUNCH = 3000
+"""The cycles that one more launch costs."""
 
 
 @dataclass(frozen=True)
 class Costs:
-    """The first four are cycles of one block's step along k."""
+    """A product's costs. The first four fields are the cycles that one block spends in one step along k."""
 
     arithmetic: float
     shared: float
     fetching: float
     waiting: float
     resident: int
+    """How many blocks share a unit at once."""
     total: float
 
 
 def product_costs(step: ProductStep, target: GpuTarget) -> Costs:
-    s, size, warps = step.schedule, step.a.size, step.threads // WARP
-    if s.instruction == "mma":
-        rate, read = 2048 // size, (s.warp_m + s.warp_n) * size
+    schedule = step.schedule
+    size = step.a.size
+    warps = step.threads // WARP
+    if schedule.instruction == "mma":
+        multiplies_per_cycle = 2048 // size
+        warp_bytes = (schedule.warp_m + schedule.warp_n) * size
     else:
-        rate, read = target.lanes // (2 if size == 8 else 1), 16 * (s.thread_m + s.thread_n) * max(size, 4)
-    arithmetic = s.block_m * s.block_n * s.block_k / rate + 2 * warps * sum(step.copies)
-    shared = warps * read * s.block_k / _SHARED_RATE
-    fetching = (s.block_m * size + s.block_n * step.b.size) * s.block_k / _GLOBAL_RATE
+        multiplies_per_cycle = target.lanes // 2 if size == 8 else target.lanes
+        warp_bytes = 16 * (schedule.thread_m + schedule.thread_n) * max(size, 4)
+    multiplies = schedule.block_m * schedule.block_n * schedule.block_k
+    arithmetic = multiplies / multiplies_per_cycle + 2 * warps * sum(step.copies)
+    shared = warps * warp_bytes * schedule.block_k / _SHARED_RATE
+    fetching = (schedule.block_m * size + schedule.block_n * step.b.size) * schedule.block_k / _GLOBAL_RATE
+
     rounds = ceil_div(step.blocks, target.units)
     resident = min(rounds, resident_blocks(target, step, step.registers))
-    waiting = _LATENCY / (s.stages - 1 if step.a.is_asynchronous and step.b.is_asynchronous else 1) / resident
+    steps_ahead = schedule.stages - 1 if step.a.is_asynchronous and step.b.is_asynchronous else 1
+    waiting = _LATENCY / steps_ahead / resident
+
     # The parts overlap imperfectly, and the more so the fewer warps there are to switch between.
     parts = arithmetic, shared, fetching, waiting
     trip = (max(parts) + 0.15 * sum(parts)) * (1 + 2 / (warps * resident))
-    joining = _LAUNCH + 2 * parts_of.nbytes / (16 * target.units) if (parts_of := step.partial_sums) else 0
-    return Costs(*parts, resident, rounds * step.trips * trip + ceil_div(rounds, resident) * _LATENCY + joining)
+    # If k is split, a second launch adds up the partial sums.
+    partial_sums = step.partial_sums
+    joining = _LAUNCH + 2 * partial_sums.nbytes / (16 * target.units) if partial_sums else 0
+    total = rounds * step.trips * trip + ceil_div(rounds, resident) * _LATENCY + joining
+    return Costs(*parts, resident, total)

@@ -12,6 +12,7 @@ from .plan import GpuPlan, register_limit, resident_blocks
 from .product import Feed, ProductStep
 
 _LOOP_REGISTERS = 32
+"""How many registers a thread of a loop nest is assumed to use."""
 
 
 def gpu_product_features(plan: GpuPlan, cold: bool) -> Features:
@@ -51,9 +52,11 @@ def _loops(step: LoopStep) -> Features:
 
 
 def _product(step: ProductStep, target: GpuTarget) -> Features:
-    s, c, costs = step.schedule, step.contraction, product_costs(step, target)
+    s, c = step.schedule, step.contraction
+    costs = product_costs(step, target)
     work = c.extent("batch") * c.extent("m") * c.extent("n") * c.extent("k")
     parts = {name: getattr(costs, name) for name in ("arithmetic", "shared", "fetching", "waiting")}
+    # A wave is the blocks that run at one time. It covers a patch of tiles, and reads their panels of `a` and `b`.
     down = min(s.group, step.tiles["m"])
     across = min(step.tiles["n"], ceil_div(target.units, down))
     wave = (ceil_div(target.units, across) * s.block_m + across * s.block_n) * c.extent("k") * step.a.size

@@ -1,4 +1,8 @@
-"""Loop nests on a GPU. A *team* of threads takes one *row*: it shares the row's reductions, then its results."""
+"""Loop nests on a GPU.
+
+The results are cut into *rows*, and a *team* of threads takes one row at a time. Its threads first share the
+reductions that the whole row needs, and then share the row's results.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -26,10 +30,11 @@ _ITEMS = (1, 2, 4, 8)
 @dataclass(frozen=True)
 class GpuLoopSchedule(Knobs):
     team: int
+    """How many threads a team has."""
     block: int
-    """Threads."""
+    """How many threads a block has."""
     items: int
-    """The rows that a team takes, one after another."""
+    """How many rows a team takes, one after another."""
 
     def __str__(self) -> str:
         return f"blocks of {self.block} threads, in teams of {self.team}, with {self.items} rows each"
@@ -37,12 +42,12 @@ class GpuLoopSchedule(Knobs):
 
 @dataclass(frozen=True)
 class Rows:
-    """A nest, whose result may lie in any affine order."""
+    """A loop nest, seen as rows. Unlike a `Nest`, it may store its result in any affine order."""
 
     axes: tuple[Expr, ...]
     value: Expr
     result: Expr
-    """A load."""
+    """The element that `value` is stored to, written as a load."""
 
     @staticmethod
     def of(nest: Nest, result: Operand) -> "Rows":
@@ -52,10 +57,12 @@ class Rows:
     def outer(self) -> tuple[Expr, ...]:
         """The axes that pick a row. Unless some reduction serves several results, each result is a row."""
         live = [each for each in self.axes if each.extent > 1]
-        common = [x for x in nodes(self.value) if x.op in REDUCTIONS and x.axes <= set(self.axes) - set(live[-1:])]
+        leading = set(self.axes) - set(live[-1:])
+        common = [node for node in nodes(self.value) if node.op in REDUCTIONS and node.axes <= leading]
         if not common:
             return self.axes
-        return self.axes[: 1 + max((self.axes.index(x) for node in common for x in node.axes if x in live), default=-1)]
+        deepest = max((self.axes.index(each) for node in common for each in node.axes if each in live), default=-1)
+        return self.axes[: deepest + 1]
 
     @property
     def inner(self) -> tuple[Expr, ...]:
@@ -63,7 +70,7 @@ class Rows:
 
     @cached_property
     def reductions(self) -> list[Expr]:
-        """Those that a team shares, each after those that it needs."""
+        """The reductions that a team computes together. Each comes after the ones that it needs."""
         known = {*self.outer, *(each for each in self.axes if each.extent == 1)}
         return [node for node in nodes(self.value) if node.op in REDUCTIONS and node.axes <= known]
 
@@ -73,7 +80,7 @@ class Rows:
 
     @property
     def length(self) -> int:
-        """Of the longest loop that a team shares."""
+        """The length of the longest loop that a team shares."""
         return max(extent_of(each) for each in (self.inner, *(node.detail for node in self.reductions)))
 
     @cached_property
@@ -102,7 +109,7 @@ class LoopStep:
 
     @property
     def shared_bytes(self) -> int:
-        """A team of several warps joins their sums through one word each."""
+        """A team of several warps combines their sums in shared memory, where each warp needs 8 bytes."""
         return 8 * self.threads // WARP if self.schedule.team > WARP else 0
 
     @property
@@ -125,7 +132,8 @@ class GpuLoopMenu:
             return [x for x in _POWERS if x < 2 * rows.length and (x == 1 or x * rows.count <= MAX_BLOCKS)]
 
         def blocks(chosen: Chosen) -> list[int]:
-            least, most = max(chosen["team"], 2 * WARP), min(512, 2 * rows.count * chosen["team"])
+            least = max(chosen["team"], 2 * WARP)
+            most = min(512, 2 * rows.count * chosen["team"])
             return [x for x in _POWERS if least <= x <= max(least, most)]
 
         def items(chosen: Chosen) -> list[int]:
@@ -159,11 +167,13 @@ class GpuLoopMenu:
 
 
 def default_step(rows: Rows, target: GpuTarget) -> LoopStep:
-    """Teams grow until they read whole cache lines, and further while the GPU would stand partly idle."""
-    filling = target.units * target.unit_threads // 2 // rows.count
-    wanted = min(max(WARP if rows.is_dense_within else 1, filling), rows.length // 4, BLOCK_THREADS // 2)
+    """Choose teams large enough to read whole cache lines, and larger if the GPU would otherwise stand partly idle."""
+    resident_threads = target.units * target.unit_threads
+    to_coalesce = WARP if rows.is_dense_within else 1
+    to_fill = resident_threads // 2 // rows.count
+    wanted = min(max(to_coalesce, to_fill), rows.length // 4, BLOCK_THREADS // 2)
     team = max(x for x in _POWERS if x <= max(1, wanted))
-    is_large = rows.count >= 4 * target.units * target.unit_threads and not rows.reductions
+    is_large = rows.count >= 4 * resident_threads and not rows.reductions
     return LoopStep(rows, GpuLoopSchedule(team, max(team, 128), 4 if is_large else 1))
 
 

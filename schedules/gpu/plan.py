@@ -13,10 +13,15 @@ from ..layout import round_up
 from ..storage import Packing, Storage
 
 MAX_BLOCKS = 2**31 - 1
-_ALLOCATION = 256
+_SCRATCH_ALIGNMENT = 256
+_DRIVER_SHARED_BYTES = 1024
+"""The shared memory that the driver keeps for itself in each block."""
+_MAX_RESIDENT_BLOCKS = 16
 
 
 class Step(Protocol):
+    """One launch on the device."""
+
     @property
     def blocks(self) -> int: ...
 
@@ -28,7 +33,7 @@ class Step(Protocol):
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        """All that it reads or writes."""
+        """Every array that the step reads or writes."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +41,15 @@ class GpuPlan:
     target: GpuTarget
     steps: tuple[Step, ...]
     main: Step
-    """The step that the schedule is about. The others have their defaults."""
+    """The step that the schedule describes. The other steps run with default schedules."""
     scratch: tuple[Operand, ...] = ()
     packed: tuple[Stage, ...] = ()
     """Copies of constants, made at compile time."""
 
     @property
     def offsets(self) -> list[int]:
-        """Of each scratch array in the workspace, and of its end."""
-        return [0, *itertools.accumulate(round_up(each.nbytes, _ALLOCATION) for each in self.scratch)]
+        """The offset of each scratch array in the workspace, followed by the workspace's size."""
+        return [0, *itertools.accumulate(round_up(each.nbytes, _SCRATCH_ALIGNMENT) for each in self.scratch)]
 
     @property
     def workspace_bytes(self) -> int:
@@ -60,7 +65,8 @@ def register_limit(threads: int) -> int:
 
 
 def resident_blocks(target: GpuTarget, step: Step, registers: int) -> int:
-    """How many blocks one unit holds at once. The driver keeps 1 KiB of shared memory for each."""
+    """Return how many blocks one unit holds at once, if each thread needs this many registers."""
     by_registers = UNIT_REGISTERS // (round_up(registers, 8) * round_up(step.threads, WARP))
-    by_memory = (target.shared_bytes + 1024) // (step.shared_bytes + 1024)
-    return max(1, min(by_registers, by_memory, target.unit_threads // step.threads, 16))
+    by_memory = (target.shared_bytes + _DRIVER_SHARED_BYTES) // (step.shared_bytes + _DRIVER_SHARED_BYTES)
+    by_threads = target.unit_threads // step.threads
+    return max(1, min(by_registers, by_memory, by_threads, _MAX_RESIDENT_BLOCKS))

@@ -24,6 +24,8 @@ TENSOR_DEPTH = 32
 """The bytes along k that one `mma` takes."""
 MAX_COPIES = 32
 MAX_STAGES = 6
+_OTHER_REGISTERS = 24
+"""What a thread is assumed to need for its counters and pointers."""
 
 
 @dataclass(frozen=True)
@@ -45,16 +47,18 @@ class GpuSchedule(Knobs):
     padding: int
     """Bytes after each dense run in shared memory, which spread the runs over its banks."""
     stages: int
+    """How many tiles of each operand shared memory holds, so that copies can run ahead of the arithmetic."""
     group: int
     """Blocks go down this many tiles of m before they move along n, so that neighbours share what they read."""
     split_k: int
 
     def __str__(self) -> str:
+        split = f", split k {self.split_k}" if self.split_k > 1 else ""
         return (
             f"{self.instruction}, block {self.block_m}x{self.block_n}x{self.block_k}, "
             f"warp {self.warp_m}x{self.warp_n}, thread {self.thread_m}x{self.thread_n}, "
             f"shared {self.layout_a}/{self.layout_b}+{self.padding}, copies of {self.vector}, "
-            f"{self.stages} stages, group {self.group}" + f", split k {self.split_k}" * (self.split_k > 1)
+            f"{self.stages} stages, group {self.group}{split}"
         )
 
 
@@ -76,8 +80,12 @@ class GlobalOperand:
     def along(self) -> str:
         """The role whose neighbours lie nearest in memory."""
         form = offset(self.element)
-        k, line = (abs(form.coefficient(x)) if (x := _last(role)) else 2**62 for role in (self.k, self.line))
-        return "k" if k <= line else "line"
+
+        def stride(role: Axes) -> int:
+            last = _last(role)
+            return abs(form.coefficient(last)) if last else 2**62  # A role of one element has no neighbours.
+
+        return "k" if stride(self.k) <= stride(self.line) else "line"
 
 
 @dataclass(frozen=True)
@@ -115,7 +123,7 @@ class Feed:
 
     @property
     def is_asynchronous(self) -> bool:
-        """`cp.async` moves 4, 8 or 16 bytes."""
+        """Whether the copies can use `cp.async`, which moves only 4, 8 or 16 bytes."""
         return self.width * self.size >= 4
 
 
@@ -138,7 +146,7 @@ class ProductStep:
 
     @property
     def trips(self) -> int:
-        """Each block's steps along k."""
+        """How many steps along k each block takes."""
         return ceil_div(self.tiles["k"], self.schedule.split_k)
 
     @property
@@ -151,17 +159,22 @@ class ProductStep:
 
     @property
     def copies(self) -> tuple[int, int]:
-        """Each thread's, in one step."""
+        """How many copies of `a` and of `b` each thread makes in one step along k."""
         return ceil_div(self.a.copies, self.threads), ceil_div(self.b.copies, self.threads)
 
     @property
     def registers(self) -> int:
-        """An estimate: the sums, two sets of fragments, and what each copy keeps of its address."""
-        schedule, words = self.schedule, self.contraction.types.sum.size // 4
+        """An estimate of a thread's registers: its sums, two sets of fragments, and an address for each copy."""
+        schedule = self.schedule
+        words = self.contraction.types.sum.size // 4
+        sums = schedule.thread_m * schedule.thread_n
         fragments = 2 * (schedule.thread_m + schedule.thread_n)
         if schedule.instruction == "fma":
-            fragments += 2 * (schedule.thread_m * (self.a.layout == "k") + schedule.thread_n * (self.b.layout == "k"))
-        return words * (schedule.thread_m * schedule.thread_n + fragments) + 2 * sum(self.copies) + 24
+            # A tile that is dense along k is read several steps at a time.
+            for feed, lines in ((self.a, schedule.thread_m), (self.b, schedule.thread_n)):
+                if feed.layout == "k":
+                    fragments += 2 * lines
+        return words * (sums + fragments) + 2 * sum(self.copies) + _OTHER_REGISTERS
 
     @property
     def partial_sums(self) -> Operand | None:
@@ -176,7 +189,8 @@ class ProductStep:
 
 
 def product_step(contraction: Contraction, schedule: GpuSchedule) -> ProductStep:
-    (a, b), copying = sources(contraction, schedule.layout_b), (schedule.block_k, schedule.padding, schedule.vector)
+    a, b = sources(contraction, schedule.layout_b)
+    copying = (schedule.block_k, schedule.padding, schedule.vector)
     feeds = (
         Feed(a, schedule.layout_a, schedule.block_m, *copying),
         Feed(b, schedule.layout_b, schedule.block_n, *copying),
@@ -192,15 +206,19 @@ def product_plan(contraction: Contraction, schedule: GpuSchedule, target: GpuTar
     packed = (stage,) if (stage := step.b.source.stage) else ()
     if not (parts := step.partial_sums):
         return GpuPlan(target, (step,), step, (), packed)
-    part, c = axis("part", schedule.split_k), contraction
+
+    # Since k is split, a second step adds up the partial sums and applies the epilogue.
+    c = contraction
+    part = axis("part", schedule.split_k)
     given = {SUM: reduce("sum", load(parts, part, *c.out.arguments), part)} | {each.name: each for each in c.extras}
     value = substitute(c.epilogue, {each: given[each.name] for each in loads(c.epilogue)})
     axes = sorted((*c.batch, *c.m, *c.n), key=lambda each: -offset(c.out).coefficient(each))
-    return GpuPlan(target, (step, default_step(Rows(tuple(axes), value, c.out), target)), step, (parts,), packed)
+    joining = default_step(Rows(tuple(axes), value, c.out), target)
+    return GpuPlan(target, (step, joining), step, (parts,), packed)
 
 
 def exceeded(step: ProductStep, target: GpuTarget) -> str | None:
-    """The resource that a step needs too much of."""
+    """Name a resource that the step needs too much of, or return None if it fits."""
     limits = {
         "threads": step.threads > BLOCK_THREADS,
         "bytes of shared memory": step.shared_bytes > target.shared_bytes,
@@ -212,7 +230,7 @@ def exceeded(step: ProductStep, target: GpuTarget) -> str | None:
 
 
 def instructions(contraction: Contraction, fast: bool) -> list[str]:
-    """The tensor cores round f32 operands to tf32."""
+    """List the instructions that can multiply these types. Tensor cores round f32 to tf32, so f32 needs `fast`."""
     dtype = contraction.a.dtype
     has_tensor = (
         contraction.types.b == dtype
@@ -220,11 +238,11 @@ def instructions(contraction: Contraction, fast: bool) -> list[str]:
         and dtype in TENSOR_INSTRUCTIONS
         and (fast or dtype != F32)
     )
-    return ["mma"] * has_tensor + ["fma"]
+    return ["mma", "fma"] if has_tensor else ["fma"]
 
 
 def layouts(instruction: str, element: Expr) -> list[str]:
-    """`ldmatrix` only transposes elements of 16 bits."""
+    """List the layouts that an instruction can read. For `mma`, `ldmatrix` transposes only elements of 16 bits."""
     return ["k"] if instruction == "mma" and element.dtype.size != 2 else ["k", "line"]
 
 
@@ -239,7 +257,10 @@ def dense_run(element: Expr, role: Axes) -> int:
 
 @lru_cache(maxsize=256)
 def sources(contraction: Contraction, layout_b: str) -> tuple[GlobalOperand, GlobalOperand]:
-    """A constant `b` is rearranged to lie as its tiles do, and padded so that every copy is a whole vector."""
+    """Return `a` and `b` as the kernel finds them in global memory.
+
+    A constant `b` is rearranged to lie as its tiles do, and is padded so that every copy is a whole vector.
+    """
     c = contraction
     a = GlobalOperand(c.a, c.batch, c.m, c.k)
     if not c.b.operand.constant:
@@ -250,11 +271,11 @@ def sources(contraction: Contraction, layout_b: str) -> tuple[GlobalOperand, Glo
     shape[-1] = round_up(shape[-1], ALIGNMENT // c.b.dtype.size)
 
     def element(*at: Expr) -> Expr:
-        places = (
-            zip(roles[x], unravel(i, [y.extent for y in roles[x]]), strict=True) for x, i in zip(order, at, strict=True)
-        )
-        value = substitute(c.b, {each: index for place in places for each, index in place})
-        return where(at[-1] < extent_of(roles[order[-1]]), value, 0)
+        indices: dict[Expr, Expr] = {}
+        for role, flat_index in zip(order, at, strict=True):
+            axes = roles[role]
+            indices.update(zip(axes, unravel(flat_index, [each.extent for each in axes]), strict=True))
+        return where(at[-1] < extent_of(roles[order[-1]]), substitute(c.b, indices), 0)
 
     stage = Stage.of("packed b", c.b.operand, Nest.of(shape, element))
     flat = {role: axis(f"packed_{role}", size) for role, size in zip(order, shape, strict=True)}
@@ -276,16 +297,12 @@ def _check_knobs(contraction: Contraction, s: GpuSchedule, fast: bool) -> None:
         raise ScheduleError("tiles are powers of two, and so are copies, of up to 16 bytes")
     if any(sorted(side) != list(side) for side in sides) or s.warp_m * s.warp_n != WARP * s.thread_m * s.thread_n:
         raise ScheduleError("a block's tile is whole warps' tiles, and a warp's is 32 threads'")
-    if (
-        min(s.block_m, s.block_n) < 16
-        or not max(4, ALIGNMENT // size) <= s.block_k <= 256
-        or s.padding not in (0, 16, 32)
-    ):
+    least_depth = max(4, ALIGNMENT // size)
+    if min(s.block_m, s.block_n) < 16 or not least_depth <= s.block_k <= 256 or s.padding not in (0, 16, 32):
         raise ScheduleError("runs in shared memory, and their padding, are multiples of 16 bytes")
-    if s.layout_a not in layouts(s.instruction, contraction.a) or s.layout_b not in layouts(
-        s.instruction, contraction.b
-    ):
-        raise ScheduleError("its instruction cannot read that layout")
+    for layout, element in ((s.layout_a, contraction.a), (s.layout_b, contraction.b)):
+        if layout not in layouts(s.instruction, element):
+            raise ScheduleError("its instruction cannot read that layout")
     is_tensor_tile = s.warp_m == 8 * s.thread_m and min(s.warp_m, s.warp_n) >= 16 and s.block_k * size >= TENSOR_DEPTH
     if s.instruction == "mma" and not is_tensor_tile:
         raise ScheduleError("the tensor cores need warps of 8 by 4 threads, on tiles of 16 by 16 by 32 bytes")

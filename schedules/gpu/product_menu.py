@@ -67,7 +67,8 @@ class GpuProductMenu:
             return list(dict.fromkeys(each[name] for each in self._tilings() if chosen.items() <= each.items()))
         schedule = self._frugal(chosen)
         step = product_step(self._contraction, schedule)
-        depth, widest = self._contraction.extent("k"), max(x.width * x.size for x in (step.a, step.b))
+        depth = self._contraction.extent("k")
+        widest = max(feed.width * feed.size for feed in (step.a, step.b))
         depths = (schedule.block_k << power for power in range(3 if schedule.instruction == "fma" else 4))
         offered: dict[str, Sequence[Any]] = {
             "layout_a": layouts(schedule.instruction, self._contraction.a),
@@ -82,26 +83,28 @@ class GpuProductMenu:
         return [each for each in offered[name] if self._fits(self._frugal(chosen | {name: each}))]
 
     def _find_tilings(self) -> list[dict[str, Any]]:
+        """List the nested tiles of a block, a warp and a thread that fit the device and are not far too large."""
         found = []
         most_m, most_n = (max(32, min(256, 2 * self._contraction.extent(role) - 1)) for role in "mn")
         for instruction in instructions(self._contraction, self._fast):
             is_tensor = instruction == "mma"
-            threads = itertools.product((2, 4, 8), (4, 8, 16) if is_tensor else (2, 4, 8))
-            grids = itertools.product((1, 2, 4, 8), repeat=2)
-            for (m, n), lanes, (down, across) in itertools.product(threads, (8,) if is_tensor else (4, 8), grids):
+            thread_tiles = itertools.product((2, 4, 8), (4, 8, 16) if is_tensor else (2, 4, 8))
+            lane_rows = (8,) if is_tensor else (4, 8)
+            warp_grids = itertools.product((1, 2, 4, 8), repeat=2)
+            for (m, n), lanes, (down, across) in itertools.product(thread_tiles, lane_rows, warp_grids):
                 warp_m, warp_n = m * lanes, n * WARP // lanes
-                tiling = dict(
-                    zip(_TILING, (instruction, warp_m * down, warp_n * across, warp_m, warp_n, m, n), strict=True)
-                )
-                is_wanted = (
-                    16 <= warp_m * down <= most_m and 16 <= warp_n * across <= most_n and 2 <= down * across <= 16
-                )
+                block_m, block_n = warp_m * down, warp_n * across
+                tiling = dict(zip(_TILING, (instruction, block_m, block_n, warp_m, warp_n, m, n), strict=True))
+                is_wanted = 16 <= block_m <= most_m and 16 <= block_n <= most_n and 2 <= down * across <= 16
                 if is_wanted and self._fits(self._frugal(tiling)):
                     found.append(tiling)
         return sorted(found, key=lambda tiling: [*tiling.values()][1:])
 
     def _frugal(self, chosen: Chosen) -> GpuSchedule:
-        """Tiles lie as their operands do, where the instruction allows, since that takes the fewest copies."""
+        """Complete a schedule with the choices that need the fewest registers and the least shared memory.
+
+        Where the instruction allows it, a tile lies as its operand does, since that takes the fewest copies.
+        """
         c, instruction = self._contraction, chosen["instruction"]
         a, b = (x.along if x.along in layouts(instruction, x.element) else "k" for x in sources(c, "line"))
         least = TENSOR_DEPTH // self._size if instruction == "mma" else max(8, ALIGNMENT // self._size)
@@ -117,7 +120,7 @@ class GpuProductMenu:
         return GpuSchedule(**knobs)
 
     def _usual(self, tiling: Chosen) -> GpuSchedule:
-        """Room for a second block on each unit is worth more than a deeper step."""
+        """Add the usual improvements to a tiling, as long as they leave room for a second block on each unit."""
         schedule = self._frugal(tiling)
         depth = 2 * schedule.block_k if schedule.block_k < self._contraction.extent("k") else schedule.block_k
         for change in ({"padding": 16}, {"stages": 3}, {"block_k": depth}, {"group": 8}):

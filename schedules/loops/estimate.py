@@ -11,20 +11,25 @@ from ..layout import ceil_div
 from .plan import LoopPlan
 
 _LATENCY = 4
+"""The cycles before an addition's result can be added to again."""
+_JOIN_LATENCY = 30
+"""The cycles that it takes to reduce a vector's lanes to one value."""
 _HAND_OVER = 1500
+"""The cycles that it takes to start other threads and wait for them."""
 _BYTES_PER_CYCLE = (64, 32, 16)
-"""From each level of cache."""
+"""The bandwidth of the first-level cache, of the second, and of whatever lies beyond."""
+_TEMPORARY_REGISTERS = 4
 
 
 @dataclass(frozen=True)
 class LoopCosts:
-    """In cycles of one core, for the whole nest."""
+    """The parts of a whole nest's time, in cycles of one core."""
 
     arithmetic: float
     loads: Counter[str]
-    """By the way in which they are read."""
+    """The cycles spent on loads, for each way of reading that `LoopPlan.reading` names."""
     waiting: float
-    """For one sum to finish before the next term, or for a row's reductions before its results."""
+    """The cycles spent waiting for a sum before its next term, or for a row's reductions before its results."""
     overhead: float
     memory: float
     registers: int
@@ -34,59 +39,79 @@ class LoopCosts:
 
     @property
     def core(self) -> float:
+        # These costs overlap in part, so they combine to more than their maximum and less than their sum.
         busy = math.hypot(self.arithmetic, self.loads.total(), self.waiting)
         return busy + self.overhead
 
     @property
     def total(self) -> float:
-        return math.hypot(self.core, self.memory) * self.busiest + _HAND_OVER * (self.threads > 1)
+        hand_over = _HAND_OVER if self.threads > 1 else 0
+        return math.hypot(self.core, self.memory) * self.busiest + hand_over
 
 
 def loop_costs(plan: LoopPlan) -> LoopCosts:
     form, schedule, target = plan.form, plan.schedule, plan.target
-    in_vectors = {plan.vector_axis, *(plan.loops(node)[2] for node in form.reductions)}
-    written = {each for node in form.reductions for each in plan.loops(node)[1]}
+    vector_axes = {plan.vector_axis, *(plan.loops(node).in_vectors for node in form.reductions)}
+    unrolled_axes = {each for node in form.reductions for each in plan.loops(node).unrolled}
     tiles = math.prod(map(plan.tiles, form.axes))
 
     def count(node: Expr, *more: Expr) -> float:
-        """How often a node is computed. What holds a reduction is not repeated in loops that it does not depend on."""
+        """Count how often a node is computed, if it also varies along the axes in `more`."""
         axes = set(form.live({*node.axes, *more}))
-        own = math.prod(ceil_div(form.extents[x], schedule.lanes if x in in_vectors else 1) for x in axes)
+        distinct = math.prod(ceil_div(form.extents[x], schedule.lanes if x in vector_axes else 1) for x in axes)
+        # A node is hoisted out of the inner loops that it does not depend on, unless it is a reduction's plain term.
+        is_hoisted = node.reduces or axes <= set(form.axes)
         deepest = max((at for at, each in enumerate(form.axes) if each in axes), default=-1)
-        around = form.axes[: deepest + 1] if node.reduces or not axes - set(form.axes) else form.axes
-        return own * math.prod(plan.tiles(each) for each in around if each not in axes)
+        enclosing = form.axes[: deepest + 1] if is_hoisted else form.axes
+        return distinct * math.prod(plan.tiles(each) for each in enclosing if each not in axes)
 
     def width(node: Expr) -> float:
-        return max(1, schedule.lanes * node.dtype.bits / target.vector_bits) if node.axes & in_vectors else 1
+        """Return how many registers one value of a node fills."""
+        return max(1, schedule.lanes * node.dtype.bits / target.vector_bits) if node.axes & vector_axes else 1
 
+    transposing = schedule.lanes / schedule.rows * (1 + schedule.lanes.bit_length()) / 2
+    load_cycles = {"single": 0.5, "dense": 0.6, "strided": 2, "transposed": transposing, "gathered": schedule.lanes}
+
+    # Counts of instructions are halved below, because a core issues two vector instructions in a cycle.
     arithmetic = waiting = 0.0
-    loads, registers = Counter[str](), 0
+    loads = Counter[str]()
+    registers = 0
     for node in form.nodes:
         if node.op == "load":
             address = form.addresses[node]
-            reading = plan.reading(address, next((each for each in in_vectors if each in node.axes), None))
-            squares = schedule.lanes / schedule.rows * (1 + schedule.lanes.bit_length()) / 2
-            each = {"single": 0.5, "dense": 0.6, "strided": 2, "transposed": squares, "gathered": schedule.lanes}
-            # Windows that are written out overlap from one row of a tile to the next.
-            overlaps = any(address.offset.coefficient(x) == address.stride(plan.row_axis) != 0 for x in written)
-            shared = 1 / math.sqrt(min(schedule.rows, 6)) if overlaps else 1
-            loads[reading] += count(node) * each[reading] * width(node) * shared  # type: ignore[assignment]
+            reading = plan.reading(address, next((each for each in vector_axes if each in node.axes), None))
+            # Unrolled windows overlap from one row of a tile to the next, so the rows share some loads.
+            overlaps = any(address.offset.coefficient(x) == address.stride(plan.row_axis) != 0 for x in unrolled_axes)
+            unshared = 1 / math.sqrt(min(schedule.rows, 6)) if overlaps else 1
+            loads[reading] += count(node) * load_cycles[reading] * width(node) * unshared  # type: ignore[assignment]
         elif node.op in REDUCTIONS:
-            terms, has_vectors = count(node, *node.detail), plan.loops(node)[2] is not None
-            sums = min(schedule.rows, form.extents[plan.row_axis]) if plan.row_axis in node.axes else 1
-            length = form.extents[plan.loops(node)[2] or form.axes[-1]]
-            sums *= min(schedule.vectors, ceil_div(length, schedule.lanes))
-            arithmetic += terms * width(node.arguments[0]) * (node.arguments[0].op != "mul") / 2
-            arithmetic += count(node) * has_vectors * (schedule.vectors + 2 * schedule.lanes.bit_length()) / 2
-            waiting += terms * _LATENCY / sums + has_vectors * count(node) * 30 / schedule.rows
-            waiting += 0 if has_vectors or not plan.loops(node)[0] else terms / sums
-            registers = max(registers, int(sums * width(node.arguments[0]) * (1 + bool(written))))
+            loops = plan.loops(node)
+            term = node.arguments[0]
+            terms = count(node, *node.detail)
+            length = form.extents[loops.in_vectors or form.axes[-1]]
+            accumulators = min(schedule.vectors, ceil_div(length, schedule.lanes))
+            if plan.row_axis in node.axes:
+                accumulators *= min(schedule.rows, form.extents[plan.row_axis])
+
+            if term.op != "mul":  # A product's addition is fused with it, and costs nothing more.
+                arithmetic += terms * width(term) / 2
+            chained = terms * _LATENCY / accumulators
+            if loops.in_vectors is not None:
+                arithmetic += count(node) * (schedule.vectors + 2 * schedule.lanes.bit_length()) / 2
+                waiting += chained + count(node) * _JOIN_LATENCY / schedule.rows
+            else:
+                waiting += chained
+                if loops.looped:
+                    waiting += terms / accumulators
+            registers = max(registers, int(accumulators * width(term) * (2 if unrolled_axes else 1)))
         elif node not in plan.kept.values():
             arithmetic += count(node) * cost(node) * width(node) / 2
+
     stores = count(form.nest.value, *form.axes)
     nbytes = form.result.operand.nbytes + sum(operand.nbytes for operand in form.nest.operands)
     level = sum(nbytes / schedule.split > size for size in (target.caches.l1, target.caches.l2))
-    spilling = 1 + max(0, registers + 4 - target.unit.registers) / target.unit.registers
+    spilled = max(0, registers + _TEMPORARY_REGISTERS - target.unit.registers)
+    spilling = 1 + spilled / target.unit.registers
     parts = plan.tiles(plan.split_axis)
     return LoopCosts(
         arithmetic * spilling,

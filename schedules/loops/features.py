@@ -4,6 +4,7 @@ from math import gcd, log2, prod
 
 from tilewright.ir.workload import Workload
 
+from ..layout import ALIASING_PERIOD
 from ..menu import Features
 from .estimate import loop_costs
 from .form import form_of
@@ -11,12 +12,19 @@ from .plan import LoopPlan
 
 
 def loop_features(plan: LoopPlan, cold: bool) -> Features:
-    costs, schedule, form, caches = loop_costs(plan), plan.schedule, plan.form, plan.target.caches
-    last, results = form.axes[-1], form.result.operand
+    schedule, form = plan.schedule, plan.form
+    costs = loop_costs(plan)
+    caches = plan.target.caches
+    results = form.result.operand
     nbytes = results.nbytes + sum(operand.nbytes for operand in form.nest.operands)
-    strides = [(x.stride(plan.row_axis) or 1) * x.operand.dtype.size for x in (form.result, *form.addresses.values())]
-    run = min(form.extents[last], schedule.block * plan.tile[last] or form.extents[last])
-    terms = sum(prod(form.extents[axis] for axis in plan.loops(node)[1]) for node in form.reductions)
+    addresses = (form.result, *form.addresses.values())
+    row_strides = [(address.stride(plan.row_axis) or 1) * address.operand.dtype.size for address in addresses]
+    aliasing = max(gcd(stride, ALIASING_PERIOD) for stride in row_strides)
+    last = form.axes[-1]
+    run = form.extents[last]
+    if schedule.block:
+        run = min(run, schedule.block * plan.tile[last])
+    terms = sum(prod(form.extents[axis] for axis in plan.loops(node).unrolled) for node in form.reductions)
     return {
         "estimated speed": log2(form.nest.operations / costs.total),
         "core efficiency": log2(form.nest.operations / costs.core / plan.target.vector_bits),
@@ -38,7 +46,7 @@ def loop_features(plan: LoopPlan, cold: bool) -> Features:
         "vectors": log2(schedule.vectors),
         "rows": log2(schedule.rows),
         "row distance": schedule.row_axis,
-        "row stride aliasing": log2(1 + (schedule.rows - 1) * max(gcd(stride, 4096) for stride in strides) / 4096),
+        "row stride aliasing": log2(1 + (schedule.rows - 1) * aliasing / ALIASING_PERIOD),
         "edge waste": log2(prod(plan.tiles(axis) * plan.tile[axis] / form.extents[axis] for axis in form.axes)),
         "dense run": log2(min(run * results.dtype.size, 16384)),
         "prefetches": schedule.prefetch,
@@ -53,6 +61,7 @@ def loop_features(plan: LoopPlan, cold: bool) -> Features:
 
 
 def loop_traits(workload: Workload) -> Features:
+    """Place a workload among others of its family. A trait's factor says how much a difference in it matters."""
     nest = workload.lower()
     form = form_of(nest)
     strides = form.strides(nest.value, form.axes[-1])

@@ -18,10 +18,12 @@ _WORTH_KEEPING = 8
 
 @dataclass(frozen=True)
 class Address:
+    """Where a load or a store falls in its operand, as a flat offset in elements."""
+
     operand: Operand
     offset: Affine
     guards: tuple[tuple[Affine, int], ...] = ()
-    """Indices that must lie from 0 to below a size, or the element is zero."""
+    """Pairs of an index and a size. The element reads as zero unless `0 <= index < size` for each pair."""
 
     @property
     def forms(self) -> list[Affine]:
@@ -29,16 +31,20 @@ class Address:
 
     @property
     def atoms(self) -> list[Expr]:
-        """The parts of its indices that must be computed as values."""
+        """The parts of the indices that are not affine in the axes, and so must be computed as values."""
         return list(dict.fromkeys(atom for form in self.forms for atom, _ in form.terms if atom.op != "axis"))
 
     def stride(self, axis: Expr) -> int | None:
-        """None if elements along this axis are not evenly spaced."""
+        """Return the step between elements along an axis, or None if they are not evenly spaced."""
         return None if any(axis in atom.axes for atom in self.atoms) else self.offset.coefficient(axis)
 
 
 class LoopForm:
-    """Two neighbouring axes merge where every address treats them as one. The outer then has only index 0."""
+    """A nest with its addresses flattened and its axes merged.
+
+    Two neighbouring axes merge if every address treats them as one. The inner axis then takes the product of their
+    extents, and the outer one is left with an extent of 1.
+    """
 
     def __init__(self, nest: Nest) -> None:
         self.nest = nest
@@ -48,11 +54,10 @@ class LoopForm:
             x: Address(x.operand, offset(x), tuple(guards(x))) for x in nodes(nest.value) if x.op == "load"
         }
         self.nodes = nodes(nest.value, children=self.parts)
-        """Those that are computed, each after its parts."""
+        """The nodes that must be computed, each after its parts."""
         self.reductions = [node for node in self.nodes if node.op in REDUCTIONS]
-        self.extents = {
-            each: each.extent for each in (*nest.axes, *(x for node in self.reductions for x in node.detail))
-        }
+        reduced_axes = [each for node in self.reductions for each in node.detail]
+        self.extents = {each: each.extent for each in (*nest.axes, *reduced_axes)}
         for group in dict.fromkeys([nest.axes, *(node.detail for node in self.reductions)]):
             for outer, inner in pairwise(self.live(group)):
                 if self._can_merge(outer, inner):
@@ -60,16 +65,20 @@ class LoopForm:
                     self.extents[outer] = 1
         self.axes = self.live(nest.axes) or nest.axes[-1:]
         self.kept = self._kept()
-        """A reduction, and the node that the result would compute from the same terms. They wait in the result."""
+        """Maps a reduction to the node that would compute its terms a second time, as a softmax's exponentials are.
+
+        The reduction stores such terms in the result's memory, from where the last pass reads them back.
+        """
 
     def parts(self, node: Expr) -> Iterable[Expr]:
         return self.addresses[node].atoms if node.op == "load" else node.arguments
 
     def live(self, axes: Iterable[Expr]) -> tuple[Expr, ...]:
+        """Return those of the axes that still need a loop after merging."""
         return tuple(each for each in axes if self.extents[each] > 1)
 
     def strides(self, node: Expr, axis: Expr) -> list[int | None]:
-        """Along an axis, of each load in `node` that depends on it."""
+        """Return the stride along `axis` of each load in `node` that depends on it."""
         return [
             self.addresses[x].stride(axis)
             for x in nodes(node, children=self.parts)
@@ -77,6 +86,7 @@ class LoopForm:
         ]
 
     def _can_merge(self, outer: Expr, inner: Expr) -> bool:
+        # An axis that is used as a value must keep its own range.
         if outer in self.nodes or inner in self.nodes:
             return False
         for node in self.reductions:
@@ -86,21 +96,21 @@ class LoopForm:
         return all(form.coefficient(outer) == form.coefficient(inner) * self.extents[inner] for form in forms)
 
     def _kept(self) -> Mapping[Expr, Expr]:
+        """Find the costliest reduction over a row whose terms the result needs again."""
         *outer, last = self.axes
         for node in sorted(self.reductions, key=lambda each: -operations(each.arguments[0])):
-            (term,), r = node.arguments, node.detail[0]
-            is_row = len(node.detail) == 1 and self.extents[r] == r.extent == self.extents[last] == last.extent > 1
-            if (
-                is_row
-                and term.dtype.is_real
-                and set(self.live(node.axes)) == set(outer)
-                and term.dtype == self.nest.value.dtype
-            ):
-                # A reduction inside the term may run over the same axis, and must keep it.
-                inner = {each: each for each in self.reductions if r not in each.axes}
-                again = substitute(term, inner | {r: last})
-                if operations(term) >= _WORTH_KEEPING and last in again.axes and again in self.nodes:
-                    return {node: again}
+            (term,) = node.arguments
+            reduced = node.detail[0]
+            spans_row = self.extents[reduced] == reduced.extent == self.extents[last] == last.extent > 1
+            is_per_row = len(node.detail) == 1 and set(self.live(node.axes)) == set(outer)
+            fits_result = term.dtype.is_real and term.dtype == self.nest.value.dtype
+            if not (spans_row and is_per_row and fits_result):
+                continue
+            # A reduction inside the term may run over the same axis, and the substitution must leave it alone.
+            untouched = {each: each for each in self.reductions if reduced not in each.axes}
+            again = substitute(term, untouched | {reduced: last})
+            if operations(term) >= _WORTH_KEEPING and last in again.axes and again in self.nodes:
+                return {node: again}
         return {}
 
 

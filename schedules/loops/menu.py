@@ -17,22 +17,32 @@ from .plan import LANES, LoopPlan, LoopSchedule
 
 _MAX_TILE_OPERATIONS = 600
 """A larger tile gains nothing, and is slow to compile."""
-_MAX_WRITTEN = 49
+_MAX_UNROLLED_TERMS = 49
+"""The most terms that the search may unroll, which is enough for a window of 7 by 7."""
+_DEFAULT_UNROLLED_TERMS = 9
 _WORK_PER_THREAD = 1 << 14
+_NO_ROWS = -1
+"""The choice of `row_axis` for a tile of one row."""
+_ONE_THREAD = (0, 1)
+"""The choice of `share`, which pairs `split_axis` with `split`, for a kernel on one thread."""
 
 
 class LoopMenu:
     family: ClassVar[type[Knobs]] = LoopSchedule
 
     def __init__(self, nest: Nest, target: CpuTarget, threads: int) -> None:
-        self._form, self._target, self._threads = form_of(nest), target, threads
-        form = self._form
+        form = form_of(nest)
+        self._form = form
+        self._target = target
+        self._threads = threads
         self._last = form.axes[-1]
         self._operations = sum(min(cost(node), 40) + (node.op == "load") for node in form.nodes)
         self._has_rows = any(self._last not in node.axes and form.live(node.detail) for node in form.reductions)
+        """Whether some reduction has one value for a whole row of results, as the sum in a softmax has."""
+        self._columns = [form.live(node.detail) for node in form.reductions if self._last in node.axes]
+        """The reduced axes of each reduction that varies along the row, as a pooling window does."""
         is_large = sum(operand.nbytes for operand in nest.operands) > target.caches.l2 // 4
         self._prefetches = self._has_rows and is_large and len(form.axes) > 1
-        self._columns = [form.live(node.detail) for node in form.reductions if self._last in node.axes]
 
     @property
     def knobs(self) -> dict[str, Callable[[Chosen], Sequence[Any]]]:
@@ -55,14 +65,14 @@ class LoopMenu:
         return LoopSchedule(**knobs)
 
     def chosen(self, schedule: LoopSchedule) -> dict[str, Any]:
-        row_axis = schedule.row_axis if schedule.rows > 1 else -1
+        row_axis = schedule.row_axis if schedule.rows > 1 else _NO_ROWS
         return schedule.knobs() | {"row_axis": row_axis, "share": (schedule.split_axis, schedule.split)}
 
     def plan(self, schedule: LoopSchedule) -> LoopPlan:
         return LoopPlan(self._form, schedule, self._target)
 
     def starting_points(self) -> Iterator[Wish]:
-        """The best tile for each direction and row axis, by the estimate."""
+        """Offer the tile with the lowest estimated time for each direction of vectors and each row axis."""
 
         def cycles(wish: Chosen) -> float:
             # Of tiles that look equally fast, the smaller is the safer.
@@ -71,12 +81,18 @@ class LoopMenu:
 
         best = []
         for along in self.knobs["along"]({}):
-            head: dict[str, Any] = {"along": along, "block": 0, "prefetch": self._prefetches, "share": (0, 1)}
+            head: dict[str, Any] = {"along": along, "block": 0, "prefetch": self._prefetches, "share": _ONE_THREAD}
             head["lanes"] = self._lanes(head)[-1]
-            head["unroll"] = max(each for each in self._unrolls(head) if each < 2 or self._written(each) <= 9)
+            head["unroll"] = max(
+                unroll
+                for unroll in self._unrolls(head)
+                if unroll < 2 or self._unrolled_terms(unroll) <= _DEFAULT_UNROLLED_TERMS
+            )
             for row_axis in self._row_axes(head):
-                rows = [head | {"row_axis": row_axis, "rows": n} for n in self._rows(head | {"row_axis": row_axis})]
-                tile = min((x | {"vectors": n} for x in rows for n in self._vectors(x)), key=cycles)
+                with_axis = head | {"row_axis": row_axis}
+                with_rows = [with_axis | {"rows": rows} for rows in self._rows(with_axis)]
+                tiles = [wish | {"vectors": vectors} for wish in with_rows for vectors in self._vectors(wish)]
+                tile = min(tiles, key=cycles)
                 best.append(min((tile | {"share": share} for share in self._shares(tile)), key=cycles))
         return iter(sorted(best, key=cycles))
 
@@ -84,37 +100,49 @@ class LoopMenu:
         return iter(())
 
     def _length(self, chosen: Chosen) -> int:
-        """The extent of the longest axis that vectors run along."""
-        form, is_result = self._form, chosen["along"] == "result"
-        across = [x for node in form.reductions if not is_result or self._last not in node.axes for x in node.detail]
-        return max(form.extents[each] for each in (*across, *[self._last] * is_result))
+        """Return the extent of the longest axis that vectors run along."""
+        form = self._form
+        if chosen["along"] == "result":
+            axes = [self._last, *(x for node in form.reductions if self._last not in node.axes for x in node.detail)]
+        else:
+            axes = [x for node in form.reductions for x in node.detail]
+        return max(form.extents[each] for each in axes)
 
     def _lanes(self, chosen: Chosen) -> list[int]:
-        """A register's worth of the widest value, not counting indices and flags, and half of that."""
+        """Offer lanes that fill a register with the widest type, and half as many, ignoring indices and flags."""
         form = self._form
         sizes = [node.dtype.size for node in form.nodes if node.dtype.is_real or node.op in ("load", "sum")]
         most = self._target.vector_bits // 8 // max([*sizes, form.result.operand.dtype.size])
         useful = [lanes for lanes in LANES if lanes <= most and (lanes == 2 or self._length(chosen) > lanes // 2)]
         return useful[-2:]
 
-    def _written(self, unroll: int) -> int:
-        terms = (math.prod(self._form.extents[x] for x in axes[-unroll:]) for axes in self._columns)
-        return sum(terms) if unroll else 1
+    def _unrolled_terms(self, unroll: int) -> int:
+        if not unroll:
+            return 1
+        return sum(math.prod(self._form.extents[x] for x in axes[-unroll:]) for axes in self._columns)
 
     def _unrolls(self, chosen: Chosen) -> list[int]:
         most = max(map(len, self._columns), default=0) if chosen["along"] == "result" else 0
-        return [unroll for unroll in range(min(most, 3) + 1) if self._written(unroll) <= _MAX_WRITTEN]
+        return [unroll for unroll in range(min(most, 3) + 1) if self._unrolled_terms(unroll) <= _MAX_UNROLLED_TERMS]
 
     def _row_axes(self, chosen: Chosen) -> list[int]:
-        """-1 means no rows. Rows help where they share loads, hide a reduction's latency, or are what lies densely."""
-        form, first = self._form, int(chosen["along"] == "result")
+        """Offer the innermost axis that vectors leave free and, in a transpose, the axes along which inputs are dense.
+
+        Several rows in a tile can share loads, hide a reduction's latency, or be transposed in registers.
+        """
+        if self._cells(chosen) == 1:
+            return [_NO_ROWS]
+        form = self._form
+        first = 1 if chosen["along"] == "result" else 0
         transposes = any(stride not in (0, 1) for stride in form.strides(form.nest.value, self._last))
         axes = list(enumerate(reversed(form.live(form.axes))))[first:]
         useful = [at for at, each in axes if at == first or (transposes and 1 in form.strides(form.nest.value, each))]
-        return [-1, *useful] if self._cells(chosen) > 1 else [-1]
+        return [_NO_ROWS, *useful]
 
     def _cells(self, chosen: Chosen) -> int:
-        return max(1, min(32, _MAX_TILE_OPERATIONS // (self._operations + 2 * self._written(chosen["unroll"]))))
+        """Return the most vectors that a tile should hold, over all its rows."""
+        cell_operations = self._operations + 2 * self._unrolled_terms(chosen["unroll"])
+        return max(1, min(32, _MAX_TILE_OPERATIONS // cell_operations))
 
     def _rows(self, chosen: Chosen) -> list[int]:
         if chosen["row_axis"] < 0:
@@ -122,8 +150,15 @@ class LoopMenu:
         form = self._form
         axis = form.axes[~chosen["row_axis"]]
         is_dense = chosen["along"] == "result" and 1 in form.strides(form.nest.value, axis)
-        most = min(form.extents[axis], max(self._cells(chosen), chosen["lanes"] * is_dense))
-        counts = {2, 4, 8, *((3, 5, 6, 7, 14) if any(self._columns) else ()), *([16, min(most, 16)] * is_dense)}
+        most = self._cells(chosen)
+        if is_dense:
+            most = max(most, chosen["lanes"])  # A transpose works best on a square tile.
+        most = min(most, form.extents[axis])
+        counts = {2, 4, 8}
+        if any(self._columns):
+            counts |= {3, 5, 6, 7, 14}
+        if is_dense:
+            counts.add(min(most, 16))
         return sorted(count for count in counts if 1 < count <= most)
 
     def _vectors(self, chosen: Chosen) -> list[int]:
@@ -138,16 +173,18 @@ class LoopMenu:
         return [0, *(block for block in (1, 4, 16) if can_cut and block < tiles)]
 
     def _shares(self, chosen: Chosen) -> list[tuple[int, int]]:
-        plan = self.plan(self.schedule({**chosen, "share": (0, 1)}))
+        """Offer one thread, and for each axis all the threads that have enough work and half of them."""
+        plan = self.plan(self.schedule({**chosen, "share": _ONE_THREAD}))
         most = min(self._threads, self._form.nest.operations // _WORK_PER_THREAD)
-        shares = [(0, 1)]
-        for at, axis in list(enumerate(reversed(self._form.axes)))[int(self._has_rows) :]:
+        first = 1 if self._has_rows else 0  # A row that is reduced as a whole stays on one thread.
+        shares = [_ONE_THREAD]
+        for at, axis in list(enumerate(reversed(self._form.axes)))[first:]:
             counts = dict.fromkeys(min(threads, plan.tiles(axis)) for threads in (most // 2, most))
             shares += [(at, count) for count in counts if count > 1]
         return shares
 
 
 def default_plan(nest: Nest, target: CpuTarget, threads: int) -> LoopPlan:
-    """The plan of a nest that is part of another kernel, and so has no schedule of its own."""
+    """Plan a nest that is part of another kernel, and so has no schedule of its own."""
     menu = LoopMenu(nest, target, threads)
     return menu.plan(menu.schedule(next(menu.starting_points())))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from tilewright.ir.errors import ScheduleError
 from tilewright.ir.expr import Expr, nodes, operations
@@ -19,14 +20,17 @@ from .form import Address, LoopForm
 LANES = (2, 4, 8, 16, 32, 64)
 MAX_CELLS = 64
 MAX_UNROLLED = 2048
-"""The terms of a reduction that one tile may write out."""
+"""The most terms of reductions that one tile may unroll."""
 MAX_STRIDE = 4
-"""Up to this stride, a vector is loaded whole with the elements between, and picked from."""
+"""Up to this stride, a vector is read with dense loads and a shuffle that drops the elements between."""
 
 
 @dataclass(frozen=True)
 class LoopSchedule(Knobs):
-    """A tile is `rows` by `vectors`. Axes are counted from the last, which is 0, after neighbours have merged."""
+    """How to tile a nest. A tile has `rows` rows of `vectors` vectors each.
+
+    Axes are numbered after merging, from the innermost, which is 0.
+    """
 
     along: str
     """Vectors run along the `result`'s last axis, or only along each `reduction`.
@@ -38,69 +42,89 @@ class LoopSchedule(Knobs):
     rows: int = 1
     row_axis: int = 0
     unroll: int = 0
-    """How many of each reduction's last axes are written out."""
+    """How many of each reduction's innermost axes are fully unrolled."""
     block: int = 0
-    """If not 0, so many tiles of the last axis are done for all other indices before the next so many."""
+    """If this is not 0, the last axis is cut into blocks of this many tiles, and the loop over them is outermost."""
     prefetch: bool = False
     """During a row's costliest reduction, fetch what the next tile of rows will read there."""
     split_axis: int = 0
     split: int = 1
-    """The threads that share that axis."""
+    """How many threads share `split_axis`."""
 
     @property
     def threads(self) -> int:
         return self.split
 
     def __str__(self) -> str:
-        words = [
-            f"along={self.along} lanes={self.lanes} vectors={self.vectors}",
-            f"rows={self.rows}@{self.row_axis}" * (self.rows > 1),
-            f"unroll={self.unroll}" * (self.unroll > 0),
-            f"block={self.block}" * (self.block > 0),
-            "prefetch" * self.prefetch,
-            f"threads={self.split}@{self.split_axis}" * (self.split > 1),
-        ]
-        return " ".join(filter(None, words))
+        words = [f"along={self.along} lanes={self.lanes} vectors={self.vectors}"]
+        if self.rows > 1:
+            words.append(f"rows={self.rows}@{self.row_axis}")
+        if self.unroll > 0:
+            words.append(f"unroll={self.unroll}")
+        if self.block > 0:
+            words.append(f"block={self.block}")
+        if self.prefetch:
+            words.append("prefetch")
+        if self.split > 1:
+            words.append(f"threads={self.split}@{self.split_axis}")
+        return " ".join(words)
+
+
+class ReductionLoops(NamedTuple):
+    """A reduction's axes, sorted by how the kernel goes along them."""
+
+    looped: tuple[Expr, ...]
+    unrolled: tuple[Expr, ...]
+    in_vectors: Expr | None
 
 
 class LoopPlan:
+    """The tiles that follow from a schedule. Making a plan checks that the schedule is legal."""
+
     def __init__(self, form: LoopForm, schedule: LoopSchedule, target: CpuTarget) -> None:
         def require(condition: bool, rule: str) -> None:
             if not condition:
                 raise ScheduleError(f"illegal schedule for {target}: {rule}")
 
-        self.form, self.schedule, self.target = form, schedule, target
+        self.form = form
+        self.schedule = schedule
+        self.target = target
         require(schedule.along in ("result", "reduction"), "vectors run along the result or a reduction")
         require(schedule.lanes in LANES, "no vectors of that width")
         require(min(schedule.rows, schedule.vectors) > 0 and schedule.rows * schedule.vectors <= MAX_CELLS, "bad tile")
         require(0 <= schedule.unroll <= 8 and 0 <= schedule.block < 2**31, "the unrolling or the block is out of range")
         require(all(0 <= at < len(form.axes) for at in (schedule.row_axis, schedule.split_axis)), "no such axis")
-        self.row_axis, self.split_axis = form.axes[~schedule.row_axis], form.axes[~schedule.split_axis]
+
+        self.row_axis = form.axes[-1 - schedule.row_axis]
+        self.split_axis = form.axes[-1 - schedule.split_axis]
         self.vector_axis = form.axes[-1] if schedule.along == "result" else None
         require(schedule.rows == 1 or self.row_axis is not self.vector_axis, "rows and vectors need an axis each")
         self.tile = dict.fromkeys(form.axes, 1) | {self.row_axis: schedule.rows}
         if self.vector_axis:
             self.tile[self.vector_axis] = schedule.lanes * schedule.vectors
         self.kept = form.kept if self.vector_axis else {}
+
         require(1 <= schedule.split <= min(MAX_THREADS, self.tiles(self.split_axis)), "a thread has no work")
-        is_cut = schedule.block or (schedule.split > 1 and not schedule.split_axis)
+        is_cut = schedule.block > 0 or (schedule.split > 1 and schedule.split_axis == 0)
         require(not (self.kept and is_cut), "a row whose terms are kept must be done in one piece")
-        written = sum(math.prod(form.extents[each] for each in self.loops(node)[1]) - 1 for node in form.reductions)
-        require(written * schedule.rows * schedule.vectors <= MAX_UNROLLED, "too many terms are written out")
+        unrolled = sum(math.prod(form.extents[x] for x in self.loops(node).unrolled) - 1 for node in form.reductions)
+        require(unrolled * schedule.rows * schedule.vectors <= MAX_UNROLLED, "too many terms are written out")
 
     def tiles(self, axis: Expr) -> int:
         return ceil_div(self.form.extents[axis], self.tile[axis])
 
-    def loops(self, reduction: Expr) -> tuple[tuple[Expr, ...], tuple[Expr, ...], Expr | None]:
-        """A reduction's axes: those that are loops, those written out inside them, and the one in vectors, if any."""
+    def loops(self, reduction: Expr) -> ReductionLoops:
+        """Decide how a reduction runs. If its terms are not vectors yet, it gets vectors along an axis of its own."""
         axes = self.form.live(reduction.detail)
-        has_vectors = any(self._has_vectors(each, reduction) for each in self.form.reductions)
-        if axes and self.vector_axis not in reduction.axes and not has_vectors:
+        has_result_vectors = self.vector_axis in reduction.axes
+        has_outer_vectors = any(self._has_vectors(each, reduction) for each in self.form.reductions)
+        if axes and not has_result_vectors and not has_outer_vectors:
             dense = [each for each in axes if set(self.form.strides(reduction.arguments[0], each)) == {1}]
-            last = (dense or axes)[-1]
-            return tuple(each for each in axes if each is not last), (), last
-        count = max(0, len(axes) - self.schedule.unroll * (self.vector_axis in reduction.axes))
-        return axes[:count], axes[count:], None
+            in_vectors = (dense or axes)[-1]
+            return ReductionLoops(tuple(each for each in axes if each is not in_vectors), (), in_vectors)
+        unroll = self.schedule.unroll if has_result_vectors else 0
+        looped = max(0, len(axes) - unroll)
+        return ReductionLoops(axes[:looped], axes[looped:], None)
 
     def reading(self, address: Address, axis: Expr | None) -> str:
         """How a vector along an axis is read: `single`, `dense`, `strided`, `transposed` or `gathered`."""
@@ -116,16 +140,17 @@ class LoopPlan:
 
     @cached_property
     def prefetches(self) -> dict[Expr, list[tuple[Address, int]]]:
-        """For a reduction, what it fetches with each term, and how many elements ahead."""
+        """Maps the costliest reduction over rows to the addresses that it prefetches and how many elements ahead."""
         form = self.form
-        across = {node: axis for node in form.reductions if (axis := self.loops(node)[2])}
-        outer = form.axes[: -1 if self.vector_axis else None]
-        if not (self.schedule.prefetch and across and outer):
+        vector_axes = {node: axis for node in form.reductions if (axis := self.loops(node).in_vectors)}
+        outer = form.axes[:-1] if self.vector_axis else form.axes
+        if not (self.schedule.prefetch and vector_axes and outer):
             return {}
-        node = max(across, key=lambda each: operations(each.arguments[0]))
+        node = max(vector_axes, key=lambda each: operations(each.arguments[0]))
+        next_rows = outer[-1]
         read = [form.addresses[x] for x in nodes(node, children=form.parts) if x.op == "load"]
-        dense = [x for x in read if x.stride(across[node]) == 1 and not x.atoms and x.stride(outer[-1])]
-        return {node: [(x, x.offset.coefficient(outer[-1]) * self.tile[outer[-1]]) for x in dense]}
+        dense = [x for x in read if x.stride(vector_axes[node]) == 1 and not x.atoms and x.stride(next_rows)]
+        return {node: [(x, x.offset.coefficient(next_rows) * self.tile[next_rows]) for x in dense]}
 
     @cached_property
     def storage(self) -> Storage:
@@ -140,4 +165,5 @@ class LoopPlan:
 
     def _has_vectors(self, outer: Expr, inner: Expr) -> bool:
         """Whether `inner` depends on an axis along which `outer` has vectors."""
-        return outer.depth > inner.depth and bool(inner.axes & set(outer.detail)) and self.loops(outer)[2] in inner.axes
+        is_nested = outer.depth > inner.depth and bool(inner.axes & set(outer.detail))
+        return is_nested and self.loops(outer).in_vectors in inner.axes
