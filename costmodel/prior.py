@@ -96,8 +96,10 @@ class Prior:
     def save(self, folder: Path) -> None:
         text = "".join(sorted(f"{survey.line()}\n" for survey in self.surveys))
         write_file(folder / _MEASUREMENTS, lzma.compress(text.encode()))
-        arrays = {f"{family}.{name}": x for family, each in self.networks.items() for name, x in vars(each).items()}
-        np.savez_compressed(content := io.BytesIO(), allow_pickle=False, **arrays)
+        arrays: dict[str, Any] = {
+            f"{family}.{name}": x for family, each in self.networks.items() for name, x in vars(each).items()
+        }
+        np.savez_compressed(content := io.BytesIO(), **arrays)
         write_file(folder / _NETWORKS, content.getvalue())
 
     def has_measured(self, key: Key) -> bool:
