@@ -62,6 +62,7 @@ def model_plot(accuracy: Accuracy) -> Figure:
         right.tick_params(axis="y", length=0)
         right.invert_yaxis()
         right.grid(axis="x")
+        right.set_visible(bool(names))
     return figure
 
 

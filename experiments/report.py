@@ -49,6 +49,8 @@ class Entry:
     name: str
     workload: Workload | None
     """None if a later version stored it, with a spec that this one cannot read."""
+    with_source: Workload | None = None
+    """The same workload as the user's sources give it. A user's own kernel can only be run from there."""
     comparison: Comparison | None = None
 
     @property
@@ -138,19 +140,24 @@ def _sections(store: Store, where: queries.Filter, at_hand: Mapping[str, Workloa
             Goal(winner["objective"], winner["max_workspace"]),
         )
         use = uses.get(key_values(winner), Use())
-        workload = at_hand.get(winner["workload"]) or _stored_workload(winner["workload"], kernel_flops)
-        sections.setdefault(setting, Section(*setting)).entries.append(Entry(winner, use.count, use.name, workload))
+        with_source = at_hand.get(winner["workload"])
+        workload = _stored_workload(winner["workload"], kernel_flops, with_source)
+        sections.setdefault(setting, Section(*setting)).entries.append(
+            Entry(winner, use.count, use.name, workload, with_source)
+        )
     for section in sections.values():
         section.entries.sort(key=lambda entry: -entry.count * entry.seconds)
     return sorted(sections.values(), key=lambda each: (each.target, each.threads, each.cache, each.goal.flags))
 
 
-def _stored_workload(spec: str, kernel_flops: Mapping[str, int]) -> Workload | None:
+def _stored_workload(spec: str, kernel_flops: Mapping[str, int], with_source: Workload | None) -> Workload | None:
     try:
         workload = parse_spec(spec)
     except Error:
         return None
-    return replace(workload, stored_flops=kernel_flops.get(spec, 0)) if isinstance(workload, Custom) else workload
+    if isinstance(workload, Custom):
+        return replace(workload, stored_flops=kernel_flops.get(spec) or (with_source.flops if with_source else 0))
+    return workload
 
 
 def _as_tuned(entry: Entry, key: Key) -> Comparison | None:
@@ -175,16 +182,16 @@ def _time_against_blas(store: Store, section: Section, say: Callable[[str], None
         keyed = [(entry, Key(entry.workload, setting)) for entry in section.entries if entry.workload][:MAX_TIMED]
         timed = []
         for entry, key in keyed:
-            if isinstance(key.workload, Custom) and not key.workload.known:
+            if isinstance(key.workload, Custom) and not entry.with_source:
                 entry.comparison = _as_tuned(entry, key)
             else:
                 check_memory(key)
-                timed.append((entry, look_up(store, key)))
+                timed.append((entry, key, look_up(store, Key(entry.with_source or key.workload, setting))))
         if timed:
             say(f"timing {len(timed)} workloads against their peers on {setting}")
-        comparisons = compare([choice for _, choice in timed], ROUNDS)
-        for (entry, _), comparison in zip(timed, comparisons, strict=True):
-            entry.comparison = comparison
+        comparisons = compare([choice for _, _, choice in timed], ROUNDS)
+        for (entry, key, _), comparison in zip(timed, comparisons, strict=True):
+            entry.comparison = replace(comparison, key=key)
             for warning in comparison.warnings:
                 say(warning)
     except Error as error:

@@ -1,7 +1,7 @@
 """`tilewright.tune`."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import lru_cache, partial
@@ -11,11 +11,8 @@ from typing import Any
 
 from tilewright.backends.registry import device_for, space_for
 from tilewright.compiler.program import keys_of
-from tilewright.compiler.staleness import is_stale
 from tilewright.compiler.tasks import read_sources
-from tilewright.database import queries
 from tilewright.database.files import PathLike, database_path
-from tilewright.database.records import goal_columns, key_and_goal, key_columns
 from tilewright.database.store import Store
 from tilewright.frontends.models import Shapes
 from tilewright.frontends.sources import WorkloadSource
@@ -142,7 +139,7 @@ def _run(
         from tilewright.costmodel.prior import shipped_prior
         from tilewright.tuner.campaign import Budget, Campaign
         from tilewright.tuner.cluster_campaign import ClusterCampaign
-        from tilewright.tuner.enrolment import enrol
+        from tilewright.tuner.enrolment import enrol, store_kernel_flops, winners_of
         from tilewright.tuner.experience import Experience
         from tilewright.tuner.predict import predict
         from tilewright.tuner.progress import Progress
@@ -169,14 +166,8 @@ def _run(
                     left -= 1
                 if left:
                     progress.say(f"warning: the time ran out before {left} of {len(standings)} workloads")
-        return _winners_of(store, keys)
-
-
-def _winners_of(store: Store, keys: Sequence[Key]) -> list[dict[str, Any]]:
-    columns = [key_columns(key) | goal_columns(key) for key in keys]
-    winners = queries.best(store, queries.Filter(workloads=[each["workload"] for each in columns]), is_stale)
-    wanted = set(map(key_and_goal, columns))
-    return [winner for winner in winners if key_and_goal(winner) in wanted]
+        store_kernel_flops(store, keys)
+        return winners_of(store, standings)
 
 
 def usable_keys(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from tilewright.backends.registry import space_for
 from tilewright.costmodel.model import on_one_thread
 from tilewright.costmodel.prior import shipped_prior
-from tilewright.database.records import goal_columns, key_and_goal, key_columns
+from tilewright.database.records import key_and_goal
 from tilewright.database.store import Store
 from tilewright.ir.errors import Error
 from tilewright.measure.measurement import prediction, this_machine
@@ -38,8 +38,7 @@ def predict(
     )
 
     def is_served(standing: Standing) -> bool:
-        place = key_and_goal(key_columns(standing.key) | goal_columns(standing.key))
-        return math.isfinite(standing.winner_seconds) or place in predicted
+        return math.isfinite(standing.winner_seconds) or key_and_goal(standing.columns) in predicted
 
     for standing in sorted(heaviest_first(standings), key=is_served):
         if time.monotonic() > deadline:

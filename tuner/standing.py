@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilewright.database.queries import gain
-from tilewright.database.records import Record
+from tilewright.database.records import Record, goal_columns, key_columns
 from tilewright.schedules.key import Key
 
 
@@ -31,6 +32,11 @@ class Standing:
     """When this run began, its last trial had come after its last race."""
     is_dropped: bool = False
     """It cannot be measured, so this run leaves it out."""
+
+    @cached_property
+    def columns(self) -> Record:
+        """Its key and goal, as the database spells them."""
+        return key_columns(self.key) | goal_columns(self.key)
 
     def note_winner(self, winner: Record) -> None:
         self.winner_seconds = self.best_seconds = winner["seconds"]

@@ -93,5 +93,6 @@ def test_a_kernel_is_in_the_report_and_the_models_table_with_or_without_its_sour
         assert section.comparisons[0].peak_gflops and "timing 1 workloads" in said[0]
     tw.Database(db).export(export)
     tw.Database(tmp_path / "merged.db").merge(export)
-    assert json.loads(export.read_text())["flops"] == workload.flops > 0
-    assert sql(tmp_path / "merged.db", "SELECT * FROM kernels") == [(str(workload), workload.flops)]
+    flops = min(workload.flops, workload.definition.program(winner["schedule"]).flops)
+    assert json.loads(export.read_text())["flops"] == flops > 0
+    assert sql(tmp_path / "merged.db", "SELECT * FROM kernels") == [(str(workload), flops)]

@@ -124,8 +124,9 @@ def export_lines(store: Store, where: Filter) -> list[str]:
 
 def best(store: Store, where: Filter, is_stale: Callable[[Record], bool]) -> list[Record]:
     """The winners as users see them. The caller judges staleness, since that depends on the installed backends."""
-    known_uses, rows = uses(store, where), []
-    for winner in winners(store, where):
+    stored, rows = winners(store, where), []
+    known_uses = uses(store, Filter(workloads=[winner["workload"] for winner in stored]))
+    for winner in stored:
         use = known_uses.get(key_values(winner), Use())
         derived = {"gain": gain(winner), "stale": is_stale(winner), "origin": origin(winner)}
         rows.append(_shown(winner | derived | {"count": use.count, "name": use.name}, BEST_COLUMNS))

@@ -109,11 +109,13 @@ class Store:
             self._connection.execute("INSERT OR IGNORE INTO machines VALUES (?, ?)", values)
 
     def add_kernel_flops(self, flops: Mapping[str, int]) -> None:
-        """Store the operations in one call of users' own kernels, by their specs."""
+        """Store the operations in one call of users' own kernels, by their specs. The least count is kept."""
+        insert = """INSERT INTO kernels VALUES (?, ?)
+            ON CONFLICT (workload) DO UPDATE SET flops = min(flops, excluded.flops)"""
         with self.writing():
             if flops:
                 self._connection.execute(KERNELS_TABLE)
-                self._connection.executemany("INSERT OR IGNORE INTO kernels VALUES (?, ?)", flops.items())
+                self._connection.executemany(insert, flops.items())
 
     def kernel_flops(self) -> dict[str, int]:
         if not self.select("SELECT 1 FROM sqlite_master WHERE name = 'kernels'"):
