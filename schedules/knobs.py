@@ -21,6 +21,11 @@ class Knobs:
         return 1
 
     @property
+    def sharing(self) -> tuple[int, ...]:
+        """How the threads divide the work. Schedules that agree on this leave each result in the same core's cache."""
+        return (self.threads,)
+
+    @property
     def calls_library(self) -> bool:
         """Whether the kernel calls the installed BLAS, and so cannot run without it."""
         return False

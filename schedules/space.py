@@ -89,9 +89,13 @@ class Space:
         """Schedules that follow from the machine's description alone, the most promising first."""
         return (self.admit(self._grant(wish)) for wish in self.menu.starting_points())
 
+    def understands(self, schedule: Knobs) -> bool:
+        """Whether a schedule is of this space's family, or of one that extends it or that it extends."""
+        return isinstance(schedule, self.menu.family) or issubclass(self.menu.family, type(schedule))
+
     def nearest(self, schedule: Knobs) -> Knobs:
-        """Return the schedule on this menu that is most like `schedule`, which may come from another workload."""
-        return self.admit(self._grant(self.menu.chosen(schedule)))
+        """The schedule on this menu that is most like one from another. An unrelated family's gives the default."""
+        return self.admit(self._grant(self.menu.chosen(schedule))) if self.understands(schedule) else self.default
 
     def decode(self, point: Mapping[str, float]) -> Knobs:
         """The schedule at a point of the unit cube. Each coordinate picks among its knob's choices."""

@@ -80,10 +80,7 @@ def _rivals(store: Store, choice: Choice, override: Knobs) -> list[Knobs]:
     times = History(store, choice.key, space).times()
     ranked = sorted((each for each in times if math.isfinite(times[each])), key=times.__getitem__)
     # How threads share a kernel decides where its neighbours find their data, so the best of each way competes.
-    by_sharing = {
-        str([v for name, v in each.knobs().items() if name.startswith(("threads", "split"))]): each
-        for each in reversed(ranked)
-    }
+    by_sharing = {each.sharing: each for each in reversed(ranked)}
     default = [space.default] * (space.default in ranked)
     rivals = dict.fromkeys(
         [override, *default, *ranked[: RUNNERS_UP + 1], *sorted(by_sharing.values(), key=ranked.index)[:3]]

@@ -70,6 +70,11 @@ class ContractionMenu:
 def _instructions(contraction: Contraction, target: CpuTarget) -> Mapping[str, Mapping[int, Instruction]]:
     """The target's instructions for the contraction's types, without those that cannot read its weight format."""
     found, wanted = target.instructions(contraction.types), contraction.weight_format
+    if not found:
+        types = contraction.types
+        raise UnsupportedError(
+            f"{target} has no instruction that sums products of {types.a} and {types.b} in {types.sum}"
+        )
     if not wanted:
         return found
     formats = {name: word_format(each[max(each)], contraction.types, wanted.panel) for name, each in found.items()}

@@ -52,6 +52,10 @@ class Schedule(Knobs):
     def threads(self) -> int:
         return self.threads_batch * self.threads_m * self.threads_n * self.threads_k
 
+    @property
+    def sharing(self) -> tuple[int, ...]:
+        return self.threads, self.threads_batch, self.threads_m, self.threads_n, self.threads_k
+
     def __str__(self) -> str:
         prefetched = [name for name in ("a", "b", "out") if getattr(self, f"prefetch_{name}")]
         prefetched += [f"+{self.prefetch_steps}"] if self.prefetch_steps else []

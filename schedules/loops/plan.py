@@ -55,6 +55,10 @@ class LoopSchedule(Knobs):
     def threads(self) -> int:
         return self.split
 
+    @property
+    def sharing(self) -> tuple[int, ...]:
+        return self.split, self.split_axis
+
     def __str__(self) -> str:
         words = [f"along={self.along} lanes={self.lanes} vectors={self.vectors}"]
         if self.rows > 1:

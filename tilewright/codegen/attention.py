@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from tilewright.ir.operand import Operand
+from tilewright.ir.operand import Operand, Role
 from tilewright.schedules.attention.plan import AttentionPlan
 from tilewright.schedules.layout import Layout, ceil_div
 
@@ -57,7 +57,7 @@ class _Block:
         def of_head(operand: Operand) -> Pointer:
             home = operand.name if operand.dtype == plan.dtype else f"{operand.name}_wide"
             shape, strides = (1, 1, *operand.shape)[-4:], (0, 0, *operand.strides)[-4:]
-            at = 2 if self.attention.bshd and operand.name != "mask" else 1
+            at = 2 if self.attention.bshd and operand.role is not Role.MASK else 1
             image, own = head // self.attention.heads, head % self.attention.heads
             return (
                 frame.pointer(home, plan.dtype)

@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 from tilewright.ir.conv2d import Conv2d
+from tilewright.ir.errors import ScheduleError
 from tilewright.ir.notation import show
 from tilewright.ir.workload import Fused, Workload
 from tilewright.schedules.knobs import Knobs
@@ -89,6 +90,8 @@ def adapt(winner: Knobs, source: Space, space: Space, wanted: Workload, gap: Gap
     reasoning, so the first knob on which they disagree is one that the gap bears on. The knobs after it were tuned
     for that other choice, so nothing is taken from there on.
     """
+    if not space.understands(winner):
+        raise ScheduleError("its schedule is for another family of kernels")
     if gap.keeps_the_loops:
         return space.nearest(winner)
     if Aspect.PACKING in gap.aspects:

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from .dtypes import F32, DType
 from .errors import SpecError
-from .operand import Operand
+from .operand import Operand, Role
 from .workload import Workload, spell_sizes
 
 
@@ -70,7 +70,10 @@ class Attention(Workload):
         own = [self._heads(name, self.queries if name == "q" else self.keys, self.dtype) for name in "qkv"]
         if not self.mask:
             return tuple(own)
-        return (*own, Operand("mask", self.mask[2:] if self.mask[:2] == (1, 1) else self.mask, self.dtype.wide))
+        return (
+            *own,
+            Operand("mask", self.mask[2:] if self.mask[:2] == (1, 1) else self.mask, self.dtype.wide, role=Role.MASK),
+        )
 
     @property
     def output(self) -> Operand:

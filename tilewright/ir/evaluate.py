@@ -150,7 +150,7 @@ class _PreciseGrid(_Grid):
             doubt = sum(self.errors[index] for index in self._needs(node))
             return np.where(doubt, np.inf, 0.0) if np.any(doubt) else 0.0
         arguments, epsilon = [self.values[each] for each in node.arguments], node.dtype.epsilon
-        smallest = 2.0**-24 if node.dtype.name == "f16" else 2.0**-126 if node.dtype.size < 8 else 2.0**-1022
+        smallest = _underflow(node.dtype)
         error: Array | float = 0.0
         if node.op in ("sum", "prod") and epsilon:
             count = math.prod(each.extent for each in node.detail)
@@ -182,3 +182,11 @@ class _PreciseGrid(_Grid):
         if node.op in ("eq", "ne"):
             change = np.maximum(change, np.abs(arguments[0].astype(np.float64) - arguments[1]) < doubt)
         return np.where(np.isnan(change), np.inf, change)
+
+
+def _underflow(dtype: DType) -> float:
+    """The error that rounding a tiny value explains. Types with f32's range or more may flush it to zero."""
+    if not dtype.is_real:
+        return 0.0
+    least_normal = 2.0 ** (2 - 2 ** (dtype.exponent_bits - 1))
+    return float(least_normal * dtype.epsilon if dtype.exponent_bits < 8 else least_normal)

@@ -15,7 +15,7 @@ import numpy as np
 
 from .dtypes import Array, DType, dtype_of
 from .errors import GraphError
-from .operand import Operand
+from .operand import Operand, Role
 from .workload import Workload
 
 MAX_BYTES = 2**46
@@ -52,6 +52,12 @@ class Node:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.size
+
+    @property
+    def weights(self) -> "Node | None":
+        """The input that its workload multiplies by, if it has one."""
+        operands = self.workload.inputs if self.workload else ()
+        return next((node for x, node in zip(operands, self.inputs, strict=True) if x.role is Role.WEIGHTS), None)
 
     @property
     def named(self) -> dict[str, "Node"]:

@@ -19,6 +19,8 @@ class Role(Enum):
     """An input with one value for each column or filter."""
     RESIDUAL = "residual"
     """An input with one value for each result."""
+    MASK = "mask"
+    """What an attention adds to its scores."""
     CALL = "call"
     """The strides and scalars of one call of a BLAS routine."""
 

@@ -93,13 +93,13 @@ def accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
     sums = [vectors.zero()] * (ceil_div(tile.rows, plan.instruction.rows) * width)
     for stretch in tile.stretches(tile.depth, sums):
         for k, steps in vectors.fn.tiles(stretch, plan.schedule.unroll * plan.step, carry=sums):
-            words = _Words(vectors, plan, tile, k, steps)
+            words = _Iteration(vectors, plan, tile, k, steps)
             for step in range(0, steps, plan.step):
                 multiplier.outer_product(sums, width, partial(words.row, step), partial(words.column, step))
     return [sums[start : start + width] for start in range(0, len(sums), width)]
 
 
-class _Words:
+class _Iteration:
     """The operands of one unrolled iteration of so many `steps`, as each family of microkernel wants them."""
 
     def __init__(self, vectors: Vectors, plan: Plan, tile: Tile, k: Index, steps: int) -> None:

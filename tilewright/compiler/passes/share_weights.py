@@ -4,8 +4,10 @@ Without a format, each kernel packs the weights to the width of its own tile, an
 """
 
 from dataclasses import replace
+from typing import TypeAlias
 
 from tilewright.ir.contracting import Contracting
+from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.weight_format import WeightFormat
 
@@ -14,21 +16,28 @@ PANEL_BYTES = 256
 LEAST_BYTES = 1 << 18
 """A second copy of smaller weights costs too little to limit the tiles for."""
 
+_Weights: TypeAlias = tuple[Node | None, Expr]
+"""A constant, and the load that reads it. Kernels that read it along other axes cannot share its panels."""
+
 
 def share_weights(graph: Graph) -> Graph:
-    readers: dict[Node, set[Contracting]] = {}
+    readers: dict[_Weights, set[Contracting]] = {}
     for node in graph.steps:
         if workload := _packing_workload(node):
-            readers.setdefault(node.inputs[1], set()).add(workload)
+            readers.setdefault(_weights(node, workload), set()).add(workload)
 
     def with_format(node: Node, _: object) -> Node | None:
         workload = _packing_workload(node)
-        if not workload or sum(each.inputs[1] == workload.inputs[1] for each in readers[node.inputs[1]]) < 2:
+        if not workload or len(readers[_weights(node, workload)]) < 2:
             return None
         panels = WeightFormat(workload.dtype, 1, PANEL_BYTES // workload.dtype.size)
         return replace(node, workload=replace(workload, weight_format=panels))
 
     return graph.rewrite(with_format)
+
+
+def _weights(node: Node, workload: Contracting) -> _Weights:
+    return node.weights, workload.contraction().b
 
 
 def _packing_workload(node: Node) -> Contracting | None:
@@ -39,6 +48,7 @@ def _packing_workload(node: Node) -> Contracting | None:
     workload = node.workload
     if not isinstance(workload, Contracting) or not workload.const or not workload.takes_format or workload.fast:
         return None
-    fills_a_panel = workload.contraction().extent("n") * workload.dtype.size >= PANEL_BYTES
-    is_worthwhile = fills_a_panel and node.inputs[1].nbytes >= LEAST_BYTES
+    contraction = workload.contraction()
+    fills_a_panel = contraction.extent("n") * workload.dtype.size >= PANEL_BYTES
+    is_worthwhile = fills_a_panel and contraction.b.operand.nbytes >= LEAST_BYTES
     return workload if is_worthwhile and workload.dtype.kind == "float" else None
