@@ -47,7 +47,7 @@ def test_mkl_logs_are_column_major(read):
         f"MKL_VERBOSE SGEMV(N,7,5,{P},{P},7,{P},1,{P},{P},1) 1us",
         f"MKL_VERBOSE SGEMM_BATCH_STRIDED(T,N,7,5,9,{P},{P},9,63,{P},9,45,{P},{P},7,35,3) 1us",
         f"MKL_VERBOSE SGEMM_BATCH(N,N,{P},{P},{P}) 1us",
-        f"MKL_VERBOSE ZGEMM(N,N,7,5,9,{P},{P},7,{P},9,{P},{P},7) 1us",
+        f"MKL_VERBOSE ZGETRF(7,5,{P},7,{P},0) 1us",
         "MKL_VERBOSE SGEMM(T,N,70,3",
     ]
     tally = read("\n".join(lines))
@@ -58,7 +58,33 @@ def test_mkl_logs_are_column_major(read):
         "matmul:1x7x5": 1,
         "matmul:5x7x9:batch=3:tb": 1,
     }
-    assert all(word in note for word, note in zip(("addresses", "ZGEMM", "line 11"), tally.notes(), strict=True))
+    assert all(word in note for word, note in zip(("addresses", "ZGETRF", "line 11"), tally.notes(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("call", "spec", "count"),
+    [
+        ("ZGEMM(C,N,3,4,5,P,P,6,P,7,P,P,8)", "gemm:4x3x5:c128:tb:conjb:lda=7:ldb=6:ldc=8", 1),
+        ("CGEMM_BATCH_STRIDED(N,T,3,4,5,P,P,3,15,P,4,20,P,P,3,12,2)", "gemm:4x3x5:batch=2:c64:ta", 1),
+        ("ZGEMV(C,3,4,P,P,6,P,-2,P,P,3)", "gemv:4x3:c128:conja:lda=6:incx=2:incy=3", 1),
+        ("CGEMV_BATCH_STRIDED(N,3,4,P,P,3,50,P,1,51,P,P,1,52,2)", "gemv:4x3:c64:ta", 2),
+        ("DSYRK_64(U,T,3,4,P,P,6,P,P,8)", "syrk:3x4:f64:lda=6:ldc=8", 1),
+        ("SSYRK_BATCH_STRIDED(L,N,3,4,P,P,3,50,P,P,3,51,2)", "syrk:3x4:upper:ta", 2),
+        ("ZHERK(U,C,3,4,P,P,4,P,P,3)", "herk:3x4:c128", 1),
+        ("SSYMM(L,U,3,4,P,P,6,P,7,P,P,8)", "symm:4x3:right:lda=6:ldb=7:ldc=8", 1),
+        ("CHEMM(R,L,3,4,P,P,4,P,3,P,P,3)", "hemm:4x3:c64:upper", 1),
+        ("ZTRMM(L,U,C,U,3,4,P,P,6,P,8)", "trmm:4x3:c128:right:ta:conja:unit:lda=6:ldb=8", 1),
+        ("DTRSM_BATCH_STRIDED(R,L,C,N,3,4,P,P,4,50,P,3,51,5)", "trsm:4x3:f64:upper:ta", 5),
+    ],
+)
+def test_mkl_logs_give_the_other_routines_at_their_leading_dimensions(read, call, spec, count):
+    assert counts(read(f"MKL_VERBOSE {call.replace(',P', f',{P}')} 1us\n")) == {spec: count}
+
+
+def test_mkl_routines_that_are_empty_or_damaged_are_reported(read):
+    calls = [f"DTRSM({flags},{P},{P},4,{P},4)" for flags in ("L,U,N,N,0,4", "L,X,N,N,4,4", "L,U,N,N,9,4")]
+    tally = read("\n".join([SGEMM, *(f"MKL_VERBOSE {call} 1us" for call in calls)]))
+    assert (tally.counts.total(), tally.skipped.total()) == (1, 3)
 
 
 def test_onednn_logs_old_and_new(read):
@@ -224,7 +250,7 @@ def test_every_call_is_read_or_skipped_with_its_share_of_the_time(read):
     kinds = {
         matmul_line(milliseconds="{}"): None,
         SGEMM.replace("9.1us", "{}ms") + "\n": None,
-        f"MKL_VERBOSE SSYRK(U,N,4,4,{P},{P},4,{P},{P},4) {{}}000.0us\n": "SSYRK",
+        f"MKL_VERBOSE SPOTRF(U,4,{P},4,0) {{}}000.0us\n": "SPOTRF",
         f"MKL_VERBOSE SGEMM(N,N,0,4,4,{P},{P},4,{P},4,{P},{P},4) {{}}ms\n": "size of 0",
         f"{EXEC},reorder,jit,undef,{PLAIN},,,16,{{}}\n": "reorder",
         f"onednn_verbose,v1,ukernel,exec,cpu,brgemm,,undef,{PLAIN},,bs:1,2x3:3x4,{{}}\n": "brgemm",

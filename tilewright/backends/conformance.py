@@ -20,7 +20,7 @@ from tilewright.targets.target import Target
 
 from .protocols import Artifact, Device
 from .registry import backend_for, device_for
-from .verify import Verifier
+from .verify_routines import verifier_for
 
 __all__ = ["SPECS", "ConformanceError", "check"]
 
@@ -65,7 +65,7 @@ def check(target: Target | str, specs: Sequence[str] = SPECS, *, samples: int = 
         except UnsupportedError:
             continue
         space = backend.space(workload, setting.target, setting.threads)
-        verifier = Verifier(workload, device) if device else None
+        verifier = verifier_for(workload, device) if device else None
         for schedule in dict.fromkeys([space.default, *(space.sample(rng) for _ in range(samples))]):
             artifact = backend.compile(workload, schedule, setting.target)
             fault = _schedule_fault(space, schedule, artifact) or (verifier and verifier.check(artifact))

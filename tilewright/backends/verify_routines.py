@@ -1,6 +1,6 @@
 """Checking a BLAS routine's kernel. It is called several times, since strides and scalars choose among its paths."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -79,9 +79,16 @@ class RoutineVerifier:
 
     def check(self, artifact: Artifact, executable: Executable | None = None) -> str | None:
         """Say what is wrong with a kernel, if anything. An `executable` runs in place of its code."""
-        executable = executable or self.device.load(artifact)
-        workspace = _Placed(self.device, np.full(artifact.workspace_bytes, POISON, np.uint8))
-        for case, placed in self._cases.items():
+        return self._check(executable or self.device.load(artifact), artifact.workspace_bytes, list(self._cases))
+
+    def check_as_timed(self, executable: Executable) -> str | None:
+        """The same for a peer, which needs no workspace, and has only to be right on the call that is timed."""
+        return self._check(executable, 0, list(self._cases)[:1])
+
+    def _check(self, executable: Executable, workspace_bytes: int, cases: Sequence[_Case]) -> str | None:
+        workspace = _Placed(self.device, np.full(workspace_bytes, POISON, np.uint8))
+        for case in cases:
+            placed = self._cases[case]
             fault = self._run(case, placed, executable, workspace)
             if fault:
                 for each in placed.values():

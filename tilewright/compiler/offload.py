@@ -11,9 +11,10 @@ from tilewright.backends.protocols import Artifact, Buffer
 from tilewright.backends.registry import backend_for, device_for
 from tilewright.codegen.program import KernelCall, Location
 from tilewright.ir.dtypes import Array
-from tilewright.ir.errors import OperandError
+from tilewright.ir.errors import OperandError, UnsupportedError
 from tilewright.ir.forks import fork_safe_lock
 from tilewright.ir.operand import Operand
+from tilewright.ir.routines import Routine
 from tilewright.ir.workload import Workload
 from tilewright.runtime.dlpack import DeviceArray, borrow, is_on_device
 from tilewright.targets.target import CpuTarget, Target
@@ -24,10 +25,15 @@ from .model import Model
 from .native import CpuKernel, CpuModel
 from .operands import checked, checked_output, dense, name_arguments
 from .program import Program
+from .routine_kernel import RoutineKernel
 
 
 def kernel_for(choice: Choice, constants: Mapping[str, Array]) -> Kernel:
     is_cpu = isinstance(choice.key.setting.target, CpuTarget)
+    if isinstance(choice.key.workload, Routine):
+        if not is_cpu:
+            raise UnsupportedError(f"{choice.key.workload} compiles for CPUs only")
+        return RoutineKernel(choice, constants)
     return CpuKernel(choice, constants) if is_cpu else DeviceKernel(choice, constants)
 
 

@@ -48,7 +48,7 @@ def checked_output(workload: Workload, out: object, inputs: Mapping[str, Array])
     if any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)):
         raise OperandError(f"out of {workload} overlaps itself; pass an array that is not broadcast")
     for name, other in inputs.items():
-        if _overlap(array, other):
+        if overlap(array, other):
             raise OperandError(f"out of {workload} overlaps the input {name}; pass a separate array")
     return array
 
@@ -104,7 +104,7 @@ def _widened(operand: Operand, given: object) -> object:
     return given.astype(wanted.numpy) if stored and stored.kind == "half" and wanted.kind == "float" else given
 
 
-def _overlap(x: Array, y: Array) -> bool:
+def overlap(x: Array, y: Array) -> bool:
     try:
         return bool(np.shares_memory(x, y, max_work=100_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -11,7 +11,7 @@ import numpy as np
 from .dtypes import INT64, Array
 from .errors import SpecError
 from .operand import Operand, Role
-from .update import CALL, CALL_BYTES, CALL_OFFSETS, NUMBERS, SLOTS, Kind, Matrix, Number, Structure, Update, Use
+from .update import CALL, CALL_BYTES, NUMBERS, SLOTS, Kind, Matrix, Number, Structure, Update, Use, pack_call
 from .workload import Workload, spell_sizes
 
 
@@ -24,6 +24,8 @@ class Routine(Workload):
     """The fields that a spec spells as sizes, and those that it spells as options with no value."""
     names: ClassVar[Mapping[str, tuple[str, str]]]
     """For each slot that it uses, BLAS's names for the array and for its leading dimension."""
+    vectors: ClassVar[tuple[str, ...]] = ()
+    """The slots that a caller passes as vectors."""
     needs_complex: ClassVar[bool] = False
     has_real_scalars: ClassVar[bool] = False
 
@@ -106,18 +108,10 @@ class Routine(Workload):
         batch_strides: Mapping[str, int] | None = None,
     ) -> Array:
         """The operand `call`. Strides go by slot, and by default are those at which the kernel is tuned."""
-        record = np.zeros(CALL_BYTES, np.uint8)
         leading = {each.name: each.leading for each in self.matrices} | dict(leading or {})
         strides = {each.name: each.rows * leading[each.name] for each in self.matrices} | dict(batch_strides or {})
-        fields = {
-            "leading": np.array([leading.get(slot, 0) for slot in SLOTS], np.int64),
-            "batch_strides": np.array([strides.get(slot, 0) for slot in SLOTS], np.int64),
-            "alpha": np.array([alpha], self.number.numpy),
-            "beta": np.array([beta], self.number.numpy),
-        }
-        for name, values in fields.items():
-            record[CALL_OFFSETS[name] :][: values.nbytes] = values.view(np.uint8)
-        return record.view(np.int64)
+        by_slot = ([each.get(slot, 0) for slot in SLOTS] for each in (leading, strides))
+        return np.frombuffer(pack_call(self.number, alpha, beta, *by_slot), np.int64)
 
     def _matrix(self, slot: str, rows: int, columns: int, structure: Structure | None = None) -> Matrix:
         return Matrix(slot, rows, columns, self.leading[SLOTS.index(slot)] or columns, structure)
@@ -165,6 +159,7 @@ class Gemv(Routine):
     sizes = ("m", "n")
     flags = ("ta", "conja")
     names: ClassVar = {"a": ("a", "lda"), "b": ("x", "incx"), "out": ("y", "incy")}
+    vectors = ("b", "out")
 
     m: int
     n: int

@@ -3,6 +3,8 @@
 Sizes are fixed. The strides, alpha and beta arrive with each call, in one record.
 """
 
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -55,6 +57,13 @@ CALL = "call"
 CALL_OFFSETS = {"leading": 0, "batch_strides": 24, "alpha": 48, "beta": 64}
 """In bytes. Strides are three int64 each, and count whole numbers. Alpha and beta have the routine's own type."""
 CALL_BYTES = 80
+
+
+def pack_call(
+    number: Number, alpha: complex, beta: complex, leading: Sequence[int], batch_strides: Sequence[int]
+) -> bytes:
+    scalars = (np.array([each if number.is_complex else each.real], number.numpy) for each in (alpha, beta))
+    return struct.pack("=6q16s16s", *leading, *batch_strides, *(each.tobytes() for each in scalars))
 
 
 class Kind(Enum):

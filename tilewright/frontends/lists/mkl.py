@@ -5,9 +5,12 @@ from functools import lru_cache
 
 from tilewright.ir.dtypes import F16, F32, F64, DType
 from tilewright.ir.errors import SpecError, quote
+from tilewright.ir.routines import ROUTINES
+from tilewright.ir.update import NUMBERS
 
 from ..tally import SkippedError
 from .calls import BatchAxis, Call, column_major_call, operand_type
+from .routines import routine_call, whole_number
 
 _BANNER = re.compile(r"oneMKL|Intel\(R\)|Detected", re.IGNORECASE)
 _CALL = re.compile(r"(?P<routine>\w+)\((?P<arguments>[^)]*)(?P<end>\)?)", re.IGNORECASE)
@@ -18,7 +21,8 @@ _SECONDS_PER_UNIT = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
 # A routine has its type as a first letter, or as a suffix that names its operands' types and then its result's.
 # The routines that end in _64 differ only in taking 64-bit integers.
 _ROUTINE = re.compile(
-    r"(?P<letter>[SDH]?)(?P<operation>GEMM|GEMV)(?:_(?P<operands>[A-Z]+\d+)[A-Z]+\d+[A-Z]\d+)?"
+    r"(?P<letter>[SDHCZ]?)(?P<operation>GEMM|GEMV|SYRK|HERK|SYMM|HEMM|TRMM|TRSM)"
+    r"(?:_(?P<operands>[A-Z]+\d+)[A-Z]+\d+[A-Z]\d+)?"
     r"(?P<form>_BATCH_STRIDED|_BATCH|_COMPUTE)?(?:_64)?"
 )
 _TYPE_OF_LETTER = {"S": F32, "D": F64, "H": F16}
@@ -30,6 +34,11 @@ _PARAMETERS = {
     "GEMM_BATCH_STRIDED": "transa transb m n k alpha a lda stridea b ldb strideb beta c ldc stridec batch",
     "GEMV": "trans m n alpha a lda x incx beta y incy",
     "GEMV_BATCH_STRIDED": "trans m n alpha a lda stridea x incx strideb beta y incy stridey batch",
+    **dict.fromkeys(("SYRK", "HERK"), "uplo trans n k alpha a lda beta c ldc"),
+    "SYRK_BATCH_STRIDED": "uplo trans n k alpha a lda stridea beta c ldc stridec batch",
+    **dict.fromkeys(("SYMM", "HEMM"), "side uplo m n alpha a lda b ldb beta c ldc"),
+    **dict.fromkeys(("TRMM", "TRSM"), "side uplo transa diag m n alpha a lda b ldb"),
+    "TRSM_BATCH_STRIDED": "side uplo transa diag m n alpha a lda stridea b ldb strideb batch",
 }
 
 
@@ -55,16 +64,23 @@ def _call(routine: str, listed: str) -> Call:
     parts = _ROUTINE.fullmatch(routine)
     if parts and parts["form"] == "_BATCH":
         raise SkippedError(f"MKL's {routine[:40]}, which logs only addresses")
-    dtype = _operand_type(parts) if parts else None
     parameters = _PARAMETERS.get(parts["operation"] + (parts["form"] or "")) if parts else None
-    if dtype is None or parameters is None:
-        raise SkippedError(f"MKL's {routine[:40]}")
-    names = (parameters if dtype.is_real else _INTEGER_GEMM).split()
-    values = [value.strip().upper() for value in listed.split(",")]
+    if parts and parameters:
+        # A real gemm or gemv is read as a matmul, which is also what a model's products are.
+        if parts["operation"] in ("GEMM", "GEMV") and (dtype := _operand_type(parts)):
+            arguments = _arguments(routine, parameters if dtype.is_real else _INTEGER_GEMM, listed)
+            return _gemv(arguments, dtype) if "trans" in arguments else _gemm(arguments, dtype)
+        operator, number = parts["operation"].lower(), NUMBERS.get(parts["letter"].lower())
+        if number and (number.is_complex or not ROUTINES[operator].needs_complex):
+            return routine_call(operator, number, _arguments(routine, parameters, listed))
+    raise SkippedError(f"MKL's {routine[:40]}")
+
+
+def _arguments(routine: str, parameters: str, listed: str) -> dict[str, str]:
+    names, values = parameters.split(), [value.strip().upper() for value in listed.split(",")]
     if len(values) < len(names):
         raise SpecError(f"the call of {routine} is cut short")
-    arguments = dict(zip(names, values, strict=False))
-    return _gemv(arguments, dtype) if "trans" in arguments else _gemm(arguments, dtype)
+    return dict(zip(names, values, strict=False))
 
 
 def _operand_type(routine: re.Match[str]) -> DType | None:
@@ -94,6 +110,4 @@ def _batch_axis(arguments: dict[str, str]) -> BatchAxis:
 
 
 def _size(arguments: dict[str, str], name: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,19}", arguments[name]):
-        raise SpecError(f"{name} must be a whole number, not {quote(arguments[name])}")
-    return int(arguments[name])
+    return whole_number(name, arguments[name])
