@@ -63,7 +63,7 @@ def test_a_terminal_gets_a_live_table():
     ("arguments", "cause"),
     [
         ("tasks matmul:1x2", "expected 3 sizes"),
-        ("tasks gemm:1x2x3", "unknown operator"),
+        ("tasks matmull:1x2x3", "unknown operator"),
         ("tasks suite:big", "the suites are"),
         ("tasks missing.csv", "No such file"),
         ("tune matmul:4x4x4 --strategy magic", "guided, tpe, random"),
