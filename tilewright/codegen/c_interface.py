@@ -9,10 +9,13 @@ from tilewright.ir.dtypes import Array
 from tilewright.targets.target import CACHE_LINE, CpuTarget
 
 from .builder import Function, Module
-from .values import I8, I32, I64, PTR, VOID, Pointer, Value
+from .values import I8, I32, I64, PTR, VOID, Pointer, Type, Value
 
 NULL_ARGUMENT = 1
 """The status for a null pointer. A model's own failed check gives this plus its number, so these fill the positives."""
+
+UNSUPPORTED = -1
+"""The status on a processor that lacks the instructions of every target in the export."""
 
 OVERLAP = -2
 """The status for a result or a workspace that overlaps another array."""
@@ -64,6 +67,23 @@ def generate_interface(
         with fn.when(status > 0):
             fn.ret(status + NULL_ARGUMENT)
     fn.ret(0)
+    return module
+
+
+def generate_dispatch(
+    target: CpuTarget, name: str, test_name: str, parameters: Sequence[Type], chooser: str, variants: Sequence[str]
+) -> Module:
+    """`int name(...)`, which calls the variant whose place `chooser` gives, and `int test_name(void)`."""
+    module = Module(target)
+    fn = module.function(name, parameters, I32, exported=True, baseline=True)
+    chosen = fn.call(chooser, I32)
+    for place, variant in enumerate(variants):
+        with fn.when(chosen.equals(place)):
+            fn.ret(fn.call(variant, I32, *fn.arguments))
+    fn.ret(UNSUPPORTED)
+
+    test = module.function(test_name, [], I32, exported=True, baseline=True)
+    test.ret((test.call(chooser, I32) >= 0).convert("zext", I32))
     return module
 
 

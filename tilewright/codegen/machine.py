@@ -1,6 +1,6 @@
 """From LLVM IR to machine code."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -29,6 +29,17 @@ def emit_llvm(sources: Sequence[str], target: CpuTarget) -> str:
         return str(module)
 
 
+def isolate(sources: Sequence[str], target: CpuTarget, renamed: Mapping[str, str]) -> str:
+    """Join modules into one whose symbols are private, so that it links with others that use the same names.
+
+    The symbols of `renamed` get their new names, and stay public.
+    """
+    with _linked(sources, target, exports=renamed) as module:
+        for symbol in (*module.functions, *module.global_variables):
+            symbol.name = renamed.get(symbol.name, symbol.name)
+        return str(module)
+
+
 @cache
 def initialise_llvm() -> None:
     llvm.initialize_all_targets()
@@ -44,7 +55,7 @@ def _machine(triple: str, architecture: Architecture) -> Any:
     )
 
 
-def _optimised(sources: Sequence[str], target: CpuTarget, exports: Collection[str] | None = None) -> Any:
+def _linked(sources: Sequence[str], target: CpuTarget, exports: Collection[str] | None) -> Any:
     machine = _machine(target.triple, target.architecture)
     # A context keeps every constant that it has seen, so each compilation gets its own.
     context = llvm.create_context()
@@ -58,7 +69,11 @@ def _optimised(sources: Sequence[str], target: CpuTarget, exports: Collection[st
             if not symbol.is_declaration and symbol.name not in exports:
                 symbol.linkage = "internal"
     module.verify()
+    return module
 
+
+def _optimised(sources: Sequence[str], target: CpuTarget, exports: Collection[str] | None = None) -> Any:
+    module, machine = _linked(sources, target, exports), _machine(target.triple, target.architecture)
     # The generators unroll and vectorise for themselves, so only clean-up is left to do. NewGVN, the only
     # value numbering on offer, fails its own assertions on some nests; instruction selection merges repeats anyway.
     passes = llvm.create_new_module_pass_manager()

@@ -1,12 +1,13 @@
 """The run-time test, in an export, of whether this processor has the features that the code needs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from tilewright.ir.errors import TargetError
 from tilewright.targets.catalog import X86_64
 from tilewright.targets.target import CpuTarget
 
 from .builder import Function, Module
-from .values import I32, I64, PTR, VOID, Value
+from .values import I32, I64, PTR, VOID, Pointer, Value
 
 _CPUID = "tilewright_cpuid"
 
@@ -53,20 +54,45 @@ _X86_TESTS: Mapping[str, tuple[tuple[int, int, int, int], ...]] = {
 _MACOS_NAMES = {"dotprod": "FEAT_DotProd", "i8mm": "FEAT_I8MM", "bf16": "FEAT_BF16"}
 
 
-def generate_supported(target: CpuTarget, name: str) -> list[str]:
-    """Modules that define `int name(void)`."""
-    module = Module(target)
+def by_preference(targets: Sequence[CpuTarget]) -> list[CpuTarget]:
+    """Those with more features come first, and equals keep their order. All must be for one kind of system."""
+    if other := next((each for each in targets if each.triple != targets[0].triple), None):
+        raise TargetError(f"one file cannot hold code for both {targets[0]} and {other}; export each on its own")
+    return sorted(dict.fromkeys(targets), key=lambda each: -len(each.features))
+
+
+def generate_choice(targets: Sequence[CpuTarget], name: str) -> list[str]:
+    """Modules that define `int name(void)`: the place of the first target that this processor can run, or -1.
+
+    The answer is kept, since under a hypervisor each question to the processor takes microseconds.
+    """
+    module = Module(targets[0])
+    tests = [_generate_test(module, target, f"tilewright_can_run{place}") for place, target in enumerate(targets)]
     fn = module.function(name, [], I32, exported=True, baseline=True)
+    # The word holds the answer plus 2, so that 0 means not asked yet. Threads that race to it write the same.
+    kept = Pointer(fn.value(module.variable("tilewright_chosen", I32, 1, 4)), I32)
+    with fn.when(kept.load(aligned=True).equals(0)):
+        chosen = fn.value(I32(-1))
+        for place, test in reversed(list(enumerate(tests))):
+            chosen = fn.call(test, I32).equals(1).select(place, chosen)
+        kept.store(chosen + 2, aligned=True)
+    fn.ret(kept.load(aligned=True) - 2)
+    if targets[0].architecture != X86_64:
+        return [str(module)]
+    code = "".join(f"\\{byte:02x}" for byte in _CPUID_CODE)
+    cpuid = (
+        f'target triple = "{targets[0].triple}"\n'
+        f"define void @{_CPUID}(i64 %leaf, i64 %subleaf, ptr %registers) naked noinline "
+        f'prologue [{len(_CPUID_CODE)} x i8] c"{code}" {{ unreachable }}'
+    )
+    return [str(module), cpuid]
+
+
+def _generate_test(module: Module, target: CpuTarget, name: str) -> str:
+    fn = module.function(name, [], I32, baseline=True)
     features = [feature for feature in target.architecture.features if feature in target.features]
-    helpers = []
     if target.architecture == X86_64:
         _test_x86(fn, features)
-        code = "".join(f"\\{byte:02x}" for byte in _CPUID_CODE)
-        helpers.append(
-            f'target triple = "{target.triple}"\n'
-            f"define void @{_CPUID}(i64 %leaf, i64 %subleaf, ptr %registers) naked noinline "
-            f'prologue [{len(_CPUID_CODE)} x i8] c"{code}" {{ unreachable }}'
-        )
     elif "apple" in target.triple:
         _test_macos(fn, features[1:])
     else:
@@ -74,7 +100,7 @@ def generate_supported(target: CpuTarget, name: str) -> list[str]:
             if feature in features:
                 _require(fn, (fn.call("getauxval", I64, entry) >> bit & 1).equals(1))
     fn.ret(1)
-    return [str(module), *helpers]
+    return name
 
 
 def _test_x86(fn: Function, features: list[str]) -> None:

@@ -14,16 +14,21 @@ from tilewright.ir.errors import Error
 from tilewright.ir.text import write_file
 
 MAX_ENTRIES = 4000
-_SUFFIX = ".twobj"
+SUFFIX = ".twobj"
+"""Of the files with this ending, only the most recently used are kept."""
+
+
+def cache_folder() -> Path | None:
+    chosen = os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_path("tilewright")
+    return None if chosen == "off" else Path(chosen).expanduser()
 
 
 def cached(identity: str, make: Callable[[], bytes]) -> bytes:
     """What `make` gives, which `identity` must determine. A cache that cannot be used only costs time."""
-    chosen = os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_path("tilewright")
-    if chosen == "off":
+    if not (folder := cache_folder()):
         return make()
     name = hashlib.sha256(f"{generator_digest()}\n{identity}".encode()).hexdigest()
-    path = Path(chosen).expanduser() / (name + _SUFFIX)
+    path = folder / (name + SUFFIX)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == _seal(name, stored[32:]):
@@ -44,5 +49,5 @@ def _seal(name: str, code: bytes) -> bytes:
 
 
 def _prune(folder: Path) -> None:
-    for path in sorted(folder.glob(f"*{_SUFFIX}"), key=lambda each: -each.stat().st_mtime)[MAX_ENTRIES:]:
+    for path in sorted(folder.glob(f"*{SUFFIX}"), key=lambda each: -each.stat().st_mtime)[MAX_ENTRIES:]:
         path.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tilewright.codegen.c_interface import NULL_ARGUMENT, OVERLAP
+from tilewright.codegen.c_interface import NULL_ARGUMENT, OVERLAP, UNSUPPORTED
 from tilewright.ir.operand import Operand
 from tilewright.targets.target import CpuTarget
 
@@ -35,6 +35,7 @@ def header(
         *map(_describe, names, operands),
         f"`workspace` is scratch memory of {prefix}_WORKSPACE_BYTES, one for each concurrent call. If that",
         f"is 0, it may be NULL. Returns 0, or {NULL_ARGUMENT} if a pointer that it needs is NULL.",
+        f"Returns {UNSUPPORTED} if this processor lacks the instructions that the code needs.",
         f"Returns {OVERLAP}, and writes nothing, if a result or the workspace overlaps another array.",
         *(f"Returns {NULL_ARGUMENT + number} if {text}." for number, text in enumerate(failures, 1)),
     ]
