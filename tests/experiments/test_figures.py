@@ -125,3 +125,4 @@ def test_each_type_lies_under_its_own_roof():
 def test_narrow_roofs_follow_the_targets_instructions():
     zen4, zen3 = parse_target("x86_64-znver4"), parse_target("x86_64-znver3")
     assert [rate_over_f32(zen4, INT8), rate_over_f32(zen4, BF16), rate_over_f32(zen3, BF16)] == [4, 2, 1]
+    assert rate_over_f32(parse_target("x86_64-sapphirerapids"), BF16) == 16

@@ -95,10 +95,12 @@ def _needs(features: str) -> frozenset[str]:
 
 def _on_tiles(row: Instruction, feature: str, name: str) -> Instruction:
     features = row.features | {"amx-tile", feature}
-    return replace(row, name="amx", features=features, intrinsic=f"{_X86}.{name}", for_one_row=row)
+    return replace(row, name="amx", features=features, intrinsic=f"{_X86}.{name}", for_one_row=row, slots=_TILE_SLOTS)
 
 
 TILE_REGISTERS = 8
+_TILE_SLOTS = 1 / 8
+"""A tile instruction does the work of 256 on vectors in 16 cycles, in which the vector units would do 32."""
 
 _AVX512 = "avx512f avx512vl"
 _FLOATS = tuple(each for each in DTYPES.values() if each.is_real)
