@@ -14,10 +14,12 @@ from pathlib import Path
 from tilewright.backends.cpu import CpuDevice
 from tilewright.backends.protocols import Artifact, Timer
 from tilewright.backends.verify import Verifier
+from tilewright.backends.verify_routines import RoutineVerifier, verifier_for
 from tilewright.codegen.probes import generate_peak, peak_flops
 from tilewright.ir.dtypes import F32, DType
 from tilewright.ir.errors import Error
 from tilewright.ir.matmul import Matmul
+from tilewright.ir.routines import Routine
 from tilewright.ir.workload import Workload
 from tilewright.measure.rig import Rig
 from tilewright.measure.timing import Stopwatch, turning_order
@@ -30,6 +32,7 @@ from .peers.contestant import Contestant
 from .peers.dnnl import loading_environment
 from .peers.frameworks import ONNX_RUNTIME, TORCH, framework_contestants
 from .peers.onednn_peer import onednn_contestants
+from .peers.routines import routine_contestants
 
 OURS, DEFAULT, PEAK = "tuned", "default", "peak"
 SAMPLE_SECONDS = 4e-3
@@ -71,7 +74,7 @@ def contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
     rig, notes = Rig(key, device), list[str]()
     peers = list(_peers(key, rig, notes.append))
     runs = [(peer.name, peer.run) for peer in peers]
-    runs += our_contestants(ours, Verifier(key.workload, device), rig)
+    runs += our_contestants(ours, verifier_for(key.workload, device), rig)
     versions = {peer.name: peer.version for peer in peers}
     outcome = run_rounds(runs, versions, peak_type(key.workload), key.setting.threads, rounds)
     return replace(outcome, notes=list(dict.fromkeys(notes)))
@@ -83,7 +86,9 @@ def peak_type(workload: Workload) -> DType:
     return result if result.kind == "float" else F32
 
 
-def our_contestants(ours: Mapping[str, Artifact], verifier: Verifier, rig: Rig) -> Iterator[tuple[str, Timer]]:
+def our_contestants(
+    ours: Mapping[str, Artifact], verifier: Verifier | RoutineVerifier, rig: Rig
+) -> Iterator[tuple[str, Timer]]:
     for name, artifact in ours.items():
         if fault := verifier.check(artifact):
             raise Error(f"the {name} kernel is wrong: {fault}")
@@ -136,6 +141,8 @@ def _peers(key: Key, rig: Rig, note: Callable[[str], None]) -> Iterator[Contesta
         yield from blas_contestants(workload, threads, rig)
         # PyTorch would only call one of those. ONNX Runtime packs constant weights once, as we do.
         frameworks = [ONNX_RUNTIME] if workload.const else []
+    if isinstance(workload, Routine):
+        yield from routine_contestants(workload, threads, rig)
     yield from onednn_contestants(workload, threads, rig, note)
     yield from framework_contestants(key, frameworks)
 
