@@ -22,11 +22,26 @@ if TYPE_CHECKING:
 
     from ._compile import DynamicModel, compile
     from ._database import Database
+    from ._export import export
     from ._jit import jit
+    from ._programs import record, run
     from ._tune import tune
 
 __version__ = "0.1.0"
-__all__ = ["Database", "DynamicModel", "Error", "Kernel", "Model", "compile", "jit", "take", "tune"]
+__all__ = [
+    "Database",
+    "DynamicModel",
+    "Error",
+    "Kernel",
+    "Model",
+    "compile",
+    "export",
+    "jit",
+    "record",
+    "run",
+    "take",
+    "tune",
+]
 
 _HOMES = {
     "Database": "._database",
@@ -35,7 +50,10 @@ _HOMES = {
     "Kernel": ".compiler.kernel",
     "Model": ".compiler.model",
     "compile": "._compile",
+    "export": "._export",
     "jit": "._jit",
+    "record": "._programs",
+    "run": "._programs",
     "take": ".frontends.tracing.function",
     "tune": "._tune",
 }

@@ -110,19 +110,19 @@ class Compiler:
         workloads = list(read_sources(source, shapes, inputs, allowance=self.allowance).counts)
         if len(workloads) != 1:
             raise SpecError(f"compile takes one workload, but {quote(source)} has {len(workloads)}; give one spec")
-        return self._look_up([Key(workloads[0], self.setting)])[0]
+        return self.look_up([Key(workloads[0], self.setting)])[0]
 
     def program(self, graph: Graph) -> Program:
         graph = self.allowance.graph(optimise(graph))
         keys = keys_of(graph, self.setting, self.is_cache_given)
         return Program(
-            graph, dict(zip(keys, self._look_up(list(keys.values()), graph.digest), strict=True)), self.setting
+            graph, dict(zip(keys, self.look_up(list(keys.values()), graph.digest), strict=True)), self.setting
         )
 
     def model(self, graph: Graph, name: str) -> Model:
         return model_for(self.program(graph), name)
 
-    def _look_up(self, keys: Sequence[Key], model: str = "") -> list[Choice]:
+    def look_up(self, keys: Sequence[Key], model: str = "") -> list[Choice]:
         for key in keys:
             backend_for(key.setting.target).accept(key.workload)
         with Store.for_reading(database_path(self.db), missing_ok=True) as store:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from functools import lru_cache, partial
 from pathlib import Path
@@ -118,7 +119,7 @@ def _run(
         space_for(key)  # A model cannot do without a kernel, so one that cannot meet the goal is an error.
     # A part of the time is kept for timing whole models, which only this machine can do.
     refined = [] if cluster else models
-    searching = deadline - (min(REFINING_SECONDS, 0.15 * (deadline - monotonic())) if refined else 0)
+    refining_seconds = min(REFINING_SECONDS, 0.15 * (deadline - monotonic())) if refined else 0
 
     @lru_cache
     def as_missed(missed: Missed) -> Setting:
@@ -128,7 +129,13 @@ def _run(
         """A recorded miss is tuned as it was missed, except where the caller says otherwise."""
         missed = sorted(tally.missed_with.get(workload, ()), key=str)
         in_models = [keys[workload].setting for _, _, keys in models if workload in keys]
-        return [*map(as_missed, missed), *in_models] or [setting]
+        # A recorded call is tuned for the threads that its library had. A program may hold its library to fewer
+        # threads than the caller asks for, so those counts are tuned as well.
+        recorded = {call.threads for call in tally.recorded.get(workload, ())}
+        if recorded and "threads" in given:
+            recorded = {setting.threads, *(count for count in recorded if count < setting.threads)}
+        as_recorded = [replace(setting, threads=count) for count in sorted(recorded)]
+        return [*map(as_missed, missed), *in_models, *as_recorded] or [setting]
 
     measures = limit > 0 and not cluster
     checked_until = monotonic() + CHECKING_SHARE * (deadline - monotonic())
@@ -141,11 +148,15 @@ def _run(
         from tilewright.tuner.cluster_campaign import ClusterCampaign
         from tilewright.tuner.enrolment import enrol, store_kernel_flops, winners_of
         from tilewright.tuner.experience import Experience
+        from tilewright.tuner.library_race import entrants_of, race_libraries, seconds_for_racing
         from tilewright.tuner.predict import predict
         from tilewright.tuner.progress import Progress
         from tilewright.tuner.refine import refine
 
         standings = enrol(store, keys, tally)
+        entrants = entrants_of(tally.recorded, keys)
+        racing_seconds = seconds_for_racing(entrants, deadline - monotonic())
+        searching = deadline - refining_seconds - racing_seconds
         with Progress(standings if limit else [], limit, deadline, quiet) as progress:
             for note in tally.notes():
                 progress.say(note)
@@ -161,11 +172,12 @@ def _run(
                     progress.tell(f"{name}: {refine(graph, keys_of_model, setting, store, until)}")
             else:
                 left = len(standings)
-                for standing, pick in predict(standings, store, seed, deadline):
+                for standing, pick in predict(standings, store, seed, deadline - racing_seconds):
                     progress.predicted(standing, pick)
                     left -= 1
                 if left:
                     progress.say(f"warning: the time ran out before {left} of {len(standings)} workloads")
+            race_libraries(entrants, path, deadline, progress)
         store_kernel_flops(store, keys)
         return winners_of(store, standings)
 

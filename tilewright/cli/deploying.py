@@ -15,6 +15,7 @@ from .pairs import load_constants, read_shapes
 class Emit(StrEnum):
     obj = "obj"
     shared = "shared"
+    blas = "blas"
     graph = "graph"
     llvm = "llvm"
     asm = "asm"
@@ -22,10 +23,11 @@ class Emit(StrEnum):
 
 def compile_source(
     source: Annotated[
-        str,
+        list[str],
         Argument(
-            metavar="SOURCE",
-            help="A spec, such as matmul:128x768x768:const, a model (.onnx, .mlir), or FILE.py:KERNEL.",
+            metavar="SOURCE...",
+            help="A spec, such as matmul:128x768x768:const, a model (.onnx, .mlir), or FILE.py:KERNEL. "
+            "--emit blas takes several, and call records.",
         ),
     ],
     output: Annotated[
@@ -34,7 +36,11 @@ def compile_source(
     constant: Constant = None,
     shape: Shape = None,
     emit: Annotated[
-        Emit, Option(help="NAME.o or NAME.so with NAME.h; or as text, NAME.graph, NAME.ll, and NAME.s or NAME.ptx.")
+        Emit,
+        Option(
+            help="NAME.o or NAME.so with NAME.h; a NAME.so that serves BLAS calls; "
+            "or as text, NAME.graph, NAME.ll, and NAME.s or NAME.ptx."
+        ),
     ] = Emit.obj,
     passes: Annotated[bool, Option("--passes", help="With --emit graph, show the graph after every pass.")] = False,
     strict: Annotated[bool, Option("--strict", help="Refuse unless the database has every exact winner.")] = False,
@@ -42,7 +48,10 @@ def compile_source(
         Path | None, Option(metavar="FILE", help="Append missed workloads to this shape list, which tune takes.")
     ] = None,
     db: Db = None,
-    target: Target = None,
+    target: Annotated[
+        list[str] | None,
+        Option("--target", metavar="NAME", help="See `tilewright targets`. Repeat it to hold several. [default: host]"),
+    ] = None,
     threads: Threads = None,
     cache: Cache = None,
     objective: Objective = None,
@@ -56,26 +65,35 @@ def compile_source(
     Without -o, --emit graph prints to standard output.
     """
     from tilewright._compile import Compiler
-    from tilewright.compiler.c_names import function_name
-    from tilewright.frontends.models import is_model
+    from tilewright._export import export_blas, export_for_c, listed_targets
 
     from . import emitting
-    from .output import print_rows
+    from .output import note, print_rows
 
     if output is None and emit is not Emit.graph:
         raise Error("say where to write, as in -o out/layer1")
-    if output and emit in (Emit.obj, Emit.shared):
-        function_name(output)
-    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
-    given = source, read_shapes(shape), load_constants(constant)
+    if len(source) > 1 and emit is not Emit.blas:
+        raise Error("only --emit blas takes several sources; run the command once for each")
+    flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
+    compilers = [Compiler.of(db, each, *flags) for each in listed_targets(target)]
+    if len(compilers) > 1 and emit in (Emit.graph, Emit.llvm, Emit.asm):
+        raise Error(f"--emit {emit} shows the code for one target; give --target once")
+    shapes, constants = read_shapes(shape), load_constants(constant)
     if emit is Emit.graph or output is None:
-        row = emitting.graph(*given, compiler, passes, output)
+        exported = emitting.graph(source[0], shapes, constants, compilers[0], passes, output)
+    elif emit is Emit.blas:
+        exported = export_blas(source, output, compilers, threads)
+    elif emit in (Emit.llvm, Emit.asm):
+        exported = emitting.text(source[0], shapes, constants, compilers[0], emit.value, output)
     else:
-        row = (emitting.model if is_model(source) else emitting.kernel)(*given, compiler, emit.value, output)
+        exported = export_for_c(source[0], output, compilers, emit is Emit.shared, shapes, None, constants)
+    for line in exported.notes:
+        note(line)
+    row = exported.facts | {"files": list(map(str, exported.files))}
     if form is not Format.table and output:
         print_rows([row], form, list(row), {})
     elif output:
-        print(*row["files"], sep="\n")
+        print(*exported.files, sep="\n")
 
 
 def profile(

@@ -1,20 +1,16 @@
-"""What `tilewright compile` writes. Each function gives the row that describes its files."""
+"""What `tilewright compile` writes for people to read."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tilewright._compile import Compiler, build
-from tilewright.compiler.export import export_program, export_text, write_beside
+from tilewright._compile import Compiler
+from tilewright._export import Exported, describe_programs, kernel_facts
+from tilewright.compiler.export import export_text, write_beside
 from tilewright.compiler.pipeline import optimise, stages
 from tilewright.frontends.models import Shapes, is_model, open_model, shapes_for
 from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.spec import parse_spec
-from tilewright.ir.units import show_bytes
-
-from .output import note
-
-_TEXT = ("llvm", "asm")
 
 
 def read_graph(source: str, shapes: Shapes, constants: Mapping[str, Any]) -> Graph:
@@ -28,46 +24,27 @@ def read_graph(source: str, shapes: Shapes, constants: Mapping[str, Any]) -> Gra
 
 def graph(
     source: str, shapes: Shapes, constants: Mapping[str, Any], compiler: Compiler, passes: bool, output: Path | None
-) -> dict[str, Any]:
+) -> Exported:
     read = read_graph(source, shapes, constants)
-    text = (
+    listing = (
         "\n\n".join(f"; after {name}\n{each}" for name, each in stages(read))
         if passes
         else str(compiler.allowance.graph(optimise(read)))
     )
     if output is None:
-        print(text)
-    return {"model": source, "files": [str(write_beside(output, ".graph", f"{text}\n".encode()))] if output else []}
+        print(listing)
+    return Exported([write_beside(output, ".graph", f"{listing}\n".encode())] if output else [], [], {"model": source})
 
 
-def kernel(
+def text(
     source: str, shapes: Shapes, constants: Mapping[str, Any], compiler: Compiler, form: str, output: Path
-) -> dict[str, Any]:
+) -> Exported:
+    """The code as `llvm` IR or as `asm`."""
+    target = compiler.setting.target
+    if is_model(source):
+        program = compiler.program(read_graph(source, shapes, constants))
+        written = export_text(list(program.choices.values()), target, form, output, program)
+        return Exported(written, *describe_programs(source, [program]))
     choice = compiler.choose(source, shapes)
-    if form in _TEXT:
-        written = export_text([choice], compiler.setting.target, form, output)
-        note(f"{choice.key.workload} ({choice.origin}): {choice.schedule}")
-    else:
-        compiled = build(choice, constants)
-        written = compiled.export(output, shared=form == "shared")
-        for line in compiled.explain().splitlines():
-            note(line)
-    row = {"workload": str(choice.key.workload), "origin": choice.origin, "schedule": choice.schedule.knobs()}
-    return row | {"files": list(map(str, written))}
-
-
-def model(
-    source: str, shapes: Shapes, constants: Mapping[str, Any], compiler: Compiler, form: str, output: Path
-) -> dict[str, Any]:
-    program = compiler.program(read_graph(source, shapes, constants))
-    if form in _TEXT:
-        written = export_text(list(program.choices.values()), compiler.setting.target, form, output, program)
-    else:
-        written = export_program(program, output, shared=form == "shared")
-    misses = [choice for choice in program.choices.values() if choice.is_miss]
-    for choice in misses:
-        note(f"{choice.key.workload}: {choice.explanation}")
-    workspace = show_bytes(program.workspace_bytes)
-    note(f"{source}: {len(program.choices)} kernels, {len(misses)} missed; {workspace} of workspace")
-    row = {"model": source, "kernels": len(program.choices), "misses": len(misses)}
-    return row | {"workspace_bytes": program.workspace_bytes, "files": list(map(str, written))}
+    note = f"{choice.key.workload} ({choice.origin}): {choice.schedule}"
+    return Exported(export_text([choice], target, form, output), [note], kernel_facts(choice))

@@ -13,7 +13,7 @@ import typer
 from tilewright import __version__
 from tilewright.ir.errors import Error
 
-from . import benching, deploying, querying, serving, tuning
+from . import benching, deploying, programs, querying, serving, tuning
 from .repeats import SingleValuedCommand
 
 app = typer.Typer(
@@ -30,6 +30,8 @@ db = typer.Typer(help="Export and merge tuning databases.", no_args_is_help=True
 _EXAMPLES: dict[Callable[..., None], str] = {
     tuning.tasks: "tasks model.onnx --shape input_ids=1x128",
     tuning.tune: "tune matmul:128x768x768 shapes.csv --time 8h --db tuning.db",
+    programs.record: "record -o calls.jsonl -- python fit.py",
+    programs.run: "run --db tuning.db --stats stats.json -- python fit.py",
     querying.best: "best --threads 2 --format json --db tuning.db",
     querying.log: "log matmul:128x768x768 --status crash --db tuning.db",
     benching.bench: "bench suite:paper --plot paper.png --db tuning.db",
@@ -47,7 +49,10 @@ _EXAMPLES: dict[Callable[..., None], str] = {
 
 for command, example in _EXAMPLES.items():
     group, name = (db if example.startswith("db ") else app), example.removeprefix("db ").split()[0]
-    group.command(name, cls=SingleValuedCommand, epilog=f"\b\nExample:\n  tilewright {example}")(command)
+    # What follows the name of a program belongs to that program, even with no -- before it.
+    settings = {"allow_interspersed_args": " -- " not in example}
+    epilog = f"\b\nExample:\n  tilewright {example}"
+    group.command(name, cls=SingleValuedCommand, epilog=epilog, context_settings=settings)(command)
 app.add_typer(db, name="db")
 
 
@@ -76,7 +81,9 @@ def _stop(number: int, _: FrameType | None) -> None:
 
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
+        # A program that we start must inherit an ignored signal, as a background job of a script does.
+        if signal.getsignal(number) != signal.SIG_IGN or sys.argv[1:2] not in (["record"], ["run"]):
+            signal.signal(number, _stop)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For users' names, in a locale that cannot spell them.
     try:

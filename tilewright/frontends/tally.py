@@ -11,6 +11,7 @@ from tilewright.ir.graph import Graph
 from tilewright.ir.workload import Workload
 
 from .models import ModelSource
+from .recorded import RecordedCall
 
 # These limits bound the memory that reading takes, however long a log is.
 MAX_WORKLOADS = 100_000
@@ -54,6 +55,9 @@ class Tally:
     missed_with: dict[Workload, set[Missed]] = field(default_factory=dict)
     """The settings of each workload that comes from a file of recorded misses."""
 
+    recorded: dict[Workload, list[RecordedCall]] = field(default_factory=dict)
+    """The calls of each workload that comes from a call record, with their libraries and threads."""
+
     models: list[tuple[ModelSource, Graph]] = field(default_factory=list)
     """Each model, with the graph whose steps were counted."""
 
@@ -79,6 +83,13 @@ class Tally:
             assert node.workload
             self.add(node.workload, 1, Path(source.name).name)
 
+    def add_recorded(self, call: RecordedCall) -> None:
+        if call.workload is None:
+            self.skip(f"{call.routine[:MAX_NAME_LENGTH]}: {call.reason[:MAX_NAME_LENGTH]}", call.count, call.seconds)
+        else:
+            self.add(call.workload, call.count * max(call.scattered, 1), seconds=call.seconds)
+            self.recorded.setdefault(call.workload, []).append(call)
+
     def skip(self, reason: str, count: int = 1, seconds: float | None = None) -> None:
         if reason not in self.skipped and len(self.skipped) >= MAX_REASONS:
             reason = "for other reasons"
@@ -103,6 +114,8 @@ class Tally:
         check_workload_count(len(self.counts))
         for original, settings in other.missed_with.items():
             self.missed_with.setdefault(allowance.workload(original), set()).update(settings)
+        for original, calls in other.recorded.items():
+            self.recorded.setdefault(allowance.workload(original), []).extend(calls)
         for reason, count in other.skipped.items():
             self.skip(reason, count, other.skipped_seconds.get(reason))
 

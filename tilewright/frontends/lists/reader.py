@@ -12,13 +12,16 @@ from tilewright.ir.errors import SpecError, quote
 from tilewright.ir.spec import OPERATORS
 from tilewright.ir.text import read_lines
 
+from ..recorded import read_call
 from ..tally import Missed, SkippedError, Tally
 from . import tables, tunableop
 from .logs import LogReader, shows_a_log
 from .onednn import benchdnn
 from .specs import listed_workload
 
-_EXPECTED = "specs, a table with the columns m, n and k, an MKL or oneDNN log, or a TunableOp or benchdnn file"
+_EXPECTED = (
+    "specs, a call record, a table with the columns m, n and k, an MKL or oneDNN log, or a TunableOp or benchdnn file"
+)
 
 # An opening line like these is a mistaken shape, and must not be passed over as a title.
 _LOOKS_LIKE_A_SHAPE = re.compile(
@@ -98,6 +101,8 @@ class _Reader:
                 continue
             if _is_comment(line):
                 self._read_comment(raw, lines)
+            elif line.startswith("{"):
+                self._listed.add_recorded(read_call(raw))
             elif _is_spec(line):
                 self._read_spec(line, raw)
             elif tunableop.is_row(line):

@@ -1,0 +1,151 @@
+"""`tilewright.export`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tilewright.backends.registry import space_for
+from tilewright.blas.deployment import deploy
+from tilewright.compiler.c_names import function_name
+from tilewright.compiler.export import export_variants, kernel_variant, processor, program_variant
+from tilewright.compiler.lookup import Choice
+from tilewright.compiler.operands import checked_constants
+from tilewright.compiler.program import Program
+from tilewright.compiler.tasks import read_sources
+from tilewright.database.files import PathLike, database_path
+from tilewright.database.store import Store
+from tilewright.frontends.models import Shapes, is_model, open_model, shapes_for
+from tilewright.frontends.sources import WorkloadSource
+from tilewright.ir.allowance import EXACT
+from tilewright.ir.arguments import one_of
+from tilewright.ir.errors import Error
+from tilewright.ir.routines import Routine
+from tilewright.ir.units import show_bytes
+from tilewright.schedules.key import Key
+from tilewright.targets.limits import MAX_THREADS
+from tilewright.targets.target import Target
+
+from ._compile import Compiler, build
+
+FORMS = ("obj", "shared", "blas")
+
+
+def export(
+    source: WorkloadSource | Iterable[WorkloadSource],
+    output: PathLike,
+    *,
+    emit: str = "obj",
+    target: str | Sequence[str] | None = None,
+    shapes: Shapes | None = None,
+    inputs: object = None,
+    constants: Mapping[str, object] | None = None,
+    db: PathLike | None = None,
+    threads: int | None = None,
+    cache: str | None = None,
+    objective: str | None = None,
+    max_workspace: int | str | None = None,
+    strict: bool = False,
+    record_misses: PathLike | None = None,
+    fast: bool = False,
+    blas: bool = False,
+) -> list[Path]:
+    """Write code for programs that have no Python, as `tilewright compile` does, and give its path and its header's.
+
+    A CMake package file and a pkg-config file go beside them. The keywords that are not below are `compile`'s.
+
+    Args:
+        source: What `compile` takes. For `blas`, call records and specs of BLAS's routines: one, or a list of them.
+        output: `DIR/NAME`, with no extension. `NAME` also names the C function.
+        emit: `obj` for `NAME.o`, `shared` for `NAME.so`, or `blas` for a `NAME.so` that serves BLAS calls.
+        target: One processor, or a list of them with one architecture. The code chooses among them where it runs.
+    """
+    flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
+    compilers = [Compiler.of(db, each, *flags) for each in listed_targets(target)]
+    stem = Path(output).expanduser()
+    if one_of("emit", emit, FORMS) == "blas":
+        return export_blas(source, stem, compilers, threads).files
+    return export_for_c(source, stem, compilers, emit == "shared", shapes, inputs, constants or {}).files
+
+
+def listed_targets(target: str | Sequence[str] | None) -> Sequence[str | None]:
+    return (list(dict.fromkeys(target)) or [None]) if isinstance(target, list | tuple) else [target]  # type: ignore[list-item]
+
+
+@dataclass(frozen=True)
+class Exported:
+    files: list[Path]
+    notes: list[str]
+    facts: dict[str, Any]
+    """What `--format json` adds to the files."""
+
+
+def export_for_c(
+    source: WorkloadSource,
+    stem: Path,
+    compilers: Sequence[Compiler],
+    shared: bool,
+    shapes: Shapes | None,
+    inputs: object,
+    constants: Mapping[str, object],
+) -> Exported:
+    """A kernel or a model, with code for each compiler's target."""
+    function_name(stem)
+    for compiler in compilers:
+        processor(compiler.setting.target)
+    if is_model(source):
+        return _export_model(source, stem, compilers, shared, shapes, inputs, constants)
+    choices = [compiler.choose(source, shapes, inputs) for compiler in compilers]
+    given, variants = checked_constants(choices[0].key.workload, constants), []
+    for choice in choices:
+        workload, plan = choice.key.workload, space_for(choice.key).plan(choice.schedule)
+        packings = plan.packings(workload.operands)
+        packed = {name: packings[name].apply(x) if name in packings else x for name, x in given.items()}
+        variants.append(kernel_variant(choice, packed, plan.workspace_bytes))
+    notes = [line for choice in choices for line in build(choice, given).explain().splitlines()]
+    return Exported(export_variants(variants, stem, shared), notes, kernel_facts(choices[0]))
+
+
+def kernel_facts(choice: Choice) -> dict[str, Any]:
+    return {"workload": str(choice.key.workload), "origin": choice.origin, "schedule": choice.schedule.knobs()}
+
+
+def _export_model(
+    source: WorkloadSource,
+    stem: Path,
+    compilers: Sequence[Compiler],
+    shared: bool,
+    shapes: Shapes | None,
+    inputs: object,
+    constants: Mapping[str, object],
+) -> Exported:
+    model = open_model(source, inputs, constants)
+    graph = model.specialise(shapes_for([model], shapes, inputs))
+    programs = [compiler.program(graph) for compiler in compilers]
+    files = export_variants(list(map(program_variant, programs)), stem, shared)
+    return Exported(files, *describe_programs(str(source), programs))
+
+
+def describe_programs(name: str, programs: Sequence[Program]) -> tuple[list[str], dict[str, Any]]:
+    choices = [choice for program in programs for choice in program.choices.values()]
+    misses, workspace = [each for each in choices if each.is_miss], max(each.workspace_bytes for each in programs)
+    notes = [f"{choice.key.workload}: {choice.explanation}" for choice in misses]
+    notes.append(f"{name}: {len(choices)} kernels, {len(misses)} missed; {show_bytes(workspace)} of workspace")
+    return notes, {"model": name, "kernels": len(choices), "misses": len(misses), "workspace_bytes": workspace}
+
+
+def export_blas(
+    sources: WorkloadSource | Iterable[WorkloadSource], stem: Path, compilers: Sequence[Compiler], threads: int | None
+) -> Exported:
+    if compilers[0].allowance != EXACT:
+        raise Error("a BLAS library rounds as BLAS does and calls no other; leave out fast and blas")
+    tally, by_target = read_sources(sources), {compiler.setting.target: compiler for compiler in compilers}
+
+    def choose(workload: Routine, target: Target) -> Choice:
+        compiler = by_target[target]
+        recorded = max((call.threads for call in tally.recorded.get(workload, ())), default=compiler.setting.threads)
+        return compiler.look_up([Key(workload, replace(compiler.setting, threads=threads or recorded))])[0]
+
+    with Store.for_reading(database_path(compilers[0].db), missing_ok=True) as store:
+        deployment = deploy(tally, stem, list(by_target), store, threads or MAX_THREADS, choose)
+    return Exported([deployment.library], deployment.notes, {"targets": [str(each) for each in by_target]})
