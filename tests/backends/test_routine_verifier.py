@@ -55,7 +55,11 @@ FAULTS = [
     ("gemm:5x6x7", reads_c_under_beta_0, "differ.*beta=0"),
     ("gemm:5x6x7", add((0, 0), lambda call: 0 * call.a[0, 0]), "differ.*alpha=0"),
     ("gemm:5x6x7", add((0, 0), lambda call: 0 * call.b[0, 0]), "differ.*alpha=0"),
-    ("gemm:5x6x7", add((4, 5), lambda call: -call.alpha * np.nan_to_num(call.a[4, 6] * call.b[6, 5])), "1 of 30"),
+    (
+        "gemm:5x6x7",
+        add((4, 5), lambda call: -call.alpha * np.nan_to_num(call.a[4, 6] * call.b[6, 5])),
+        r"at \(0, 4, 5\)",
+    ),
     ("gemm:5x6x7", add((0, 0), lambda call: call.leading[0] != 7), "differ.*other strides"),
     ("gemm:5x6x7", scales_the_padding, "padding"),
     ("gemm:5x6x7", writes_its_input, "its input a"),
@@ -64,7 +68,7 @@ FAULTS = [
     ("trmm:5x6:unit", add((0, 0), lambda call: 0 * call.old[0, 0]), "differ.*alpha=0"),
     ("hemm:5x6:c64", add((0, 0), lambda call: 0 * call.a[2, 2].imag if call.alpha else 0), "differ"),
     ("herk:5x6:c64", add((0, 1), lambda call: call.beta * call.old[0, 1]), "other triangle"),
-    ("herk:5x6:c64", add((3, 3), lambda _: 1e-12j), "not real"),
+    ("herk:5x6:c64", add((3, 3), lambda _: 1e-12j), r"imaginary part of \(0, 3, 3\)"),
 ]
 
 
