@@ -132,7 +132,8 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
     styles = [resident_rows, resident_columns, short_panel]
     on_tiles = menu.instruction(tile).on_tiles
     # Tile registers are filled fastest from packed panels, so those are what should come from the second level.
-    if product.extents[column_axis] <= 2 * width or (on_tiles and not product.is_scattered):
+    has_few_columns = product.extents[column_axis] <= 2 * width
+    if has_few_columns or (on_tiles and not product.is_scattered) or _suits_streamed_rows(menu, tile):
         styles.insert(0, styles.pop(1))
     if on_tiles:
         return [{**style, "block_k": _TILE_DEPTH} for style in styles[:2]] + [short_panel]
@@ -140,6 +141,18 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
         in_place = not must_pack(product, columns, tile["microkernel"])
         styles.insert(0 if in_place and product.extents[row_axis] <= 12 else len(styles), streamed)
     return styles
+
+
+def _suits_streamed_rows(menu: ProductMenu, tile: Chosen) -> bool:
+    """Whether a BLAS routine should go through its result row by row, as that is stored.
+
+    That pays unless the columns outnumber the rows and the result is small beside them.
+    """
+    product, extents = menu.product, menu.product.extents
+    if not product.update or tile["microkernel"] != "outer-n":
+        return False
+    is_mostly_result = product.nbytes(product.out) > menu.target.caches.l2 and extents["m"] >= extents["k"]
+    return extents["m"] >= extents["n"] or is_mostly_result
 
 
 def _least_traffic(menu: ProductMenu, tile: Chosen, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:

@@ -89,6 +89,13 @@ def test_a_bad_call_names_its_fault():
             call()
 
 
+def test_a_gemm_borrows_the_winner_of_its_matmul(tuned_db):
+    options = {"db": tuned_db, "threads": 1}
+    kernel = tw.compile("gemm:24x40x32:lda=64", **options)
+    assert (kernel.origin, kernel.schedule) == ("borrowed", tw.compile("matmul:24x40x32", **options).schedule)
+    assert "matmul:24x40x32" in kernel.explain()
+
+
 def test_a_gpu_refuses_a_routine():
     with pytest.raises(tw.Error, match="CPUs only"):
         tw.compile("gemm:8x8x8", target="cuda-sm_80")

@@ -13,6 +13,7 @@ from tilewright.database.store import KEY_OF, Store
 from tilewright.ir.contracting import Contracting
 from tilewright.ir.custom import Custom
 from tilewright.ir.errors import Error, MissError, ScheduleError, SpecError
+from tilewright.ir.routines import Gemm
 from tilewright.ir.spec import parse_spec
 from tilewright.ir.units import gflops, show_seconds
 from tilewright.ir.workload import Workload
@@ -70,6 +71,8 @@ class Choice:
 def look_up(store: Store, key: Key, model: str = "") -> Choice:
     """The schedule for a key. `model` is the digest of the graph that the workload is a step of, if any."""
     choice = _Search(store, key).choose()
+    if choice.origin == "default" and isinstance(key.workload, Gemm) and (matmul := key.workload.as_matmul):
+        return _borrowed_across_families(choice, _Search(store, Key(matmul, key.setting)).choose())
     if not model:
         return choice
     choice = _override(store, choice, model) or choice
@@ -79,6 +82,14 @@ def look_up(store: Store, key: Key, model: str = "") -> Choice:
         own_packing = look_up(store, Key(workload.unformatted, key.setting), model)
         return choice if own_packing.is_miss else own_packing
     return choice
+
+
+def _borrowed_across_families(default: Choice, other: Choice) -> Choice:
+    """The winner of the same product under another operator's name, if it has one."""
+    if other.is_miss:
+        return default
+    schedule = space_for(default.key).nearest(other.schedule)
+    return replace(default, schedule=schedule, origin="borrowed", record=other.record)
 
 
 def _override(store: Store, choice: Choice, model: str) -> Choice | None:

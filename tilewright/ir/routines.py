@@ -10,6 +10,7 @@ import numpy as np
 
 from .dtypes import INT64, Array
 from .errors import SpecError
+from .matmul import Matmul
 from .operand import Operand, Role
 from .update import CALL, CALL_BYTES, NUMBERS, SLOTS, Kind, Matrix, Number, Structure, Update, Use, pack_call
 from .workload import Workload, spell_sizes
@@ -144,6 +145,13 @@ class Gemm(Routine):
     tb: bool = False
     conja: bool = False
     conjb: bool = False
+
+    @property
+    def as_matmul(self) -> Matmul | None:
+        """The same product of dense arrays with no scalars, if it is real."""
+        if self.number.is_complex:
+            return None
+        return Matmul(self.m, self.n, self.k, self.batch, self.ta, self.tb, dtype=self.number.part)
 
     def lower(self) -> Update:
         a = self._use("a", self.m, self.k, self.ta, self.conja)

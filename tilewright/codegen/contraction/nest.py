@@ -16,7 +16,7 @@ from .panels import Panel, Panels, window
 from .scaling import update_tile
 from .substitution import solve_tile
 from .tile_kernel import TileKernel
-from .triangle import Pass, blocks_in_order, narrowed, ordered_pass, solved_depth, tiles_in_order
+from .triangle import Pass, blocks_in_order, following_block, narrowed, ordered_pass, solved_depth, tiles_in_order
 
 
 def share(axis: Axis, part: Index, parts: int) -> Span:
@@ -95,8 +95,8 @@ class ThreadNest:
         is_last: Value | bool = True
         for axis in reversed(self.plan.loops[: self.plan.level(source)]) if source.looks_ahead else ():
             span, whole = block[axis.name], self.shares[axis.name]
-            wraps = span.stop >= whole.stop
-            start = choose(is_last, choose(wraps, whole.start, span.stop), span.start)
+            wraps, next_start = following_block(self.plan, axis, span, whole)
+            start = choose(is_last, next_start, span.start)
             following[axis.name] = _block_at(axis, start, whole)
             is_first, is_last = both(is_first, span.start <= whole.start), both(is_last, wraps)
         this, next_ = (Block(spans[source.axis.name], spans["k"]) for spans in (block, following))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tilewright.schedules.contraction.plan import Axis, Plan
 
 from ..builder import Function, Span
-from ..values import Index, Value, maximum, minimum, negated
+from ..values import Index, Value, choose, maximum, minimum, negated
 
 
 def narrowed(plan: Plan, block: Mapping[str, Span], by: str, granule: int | None = None) -> Mapping[str, Span]:
@@ -33,6 +33,15 @@ def blocks_in_order(fn: Function, plan: Plan, axis: Axis, span: Span) -> Iterato
     if plan.product.runs_backwards(axis.name):
         return _backwards(fn, span.start, span.stop, axis.block)
     return fn.loop(span.start, span.stop, axis.block)
+
+
+def following_block(plan: Plan, axis: Axis, block: Span, whole: Span) -> tuple[Value | bool, Index]:
+    """Whether a block is the last in `whole`, and the start of the next one, which after the last is the first."""
+    if plan.product.runs_backwards(axis.name):
+        wraps = block.start <= whole.start
+        return wraps, maximum(choose(wraps, whole.stop, block.start) - axis.block, whole.start)
+    wraps = block.stop >= whole.stop
+    return wraps, choose(wraps, whole.start, block.stop)
 
 
 def tiles_in_order(fn: Function, plan: Plan, axis: Axis, span: Span) -> Iterator[tuple[Index, int]]:
