@@ -66,7 +66,7 @@ KIT := .gpu-kit
 GPU_PYTHON ?= 3.12
 GPU_TIME ?= 9m
 OUT ?= out/gpu
-GPU_CHECK = -m tilewright.experiments.gpu_check "$(OUT)" --time $(GPU_TIME) $(if $(GPU),--target $(GPU))
+GPU_CHECK = -m tilewright.cli.gpu_check "$(OUT)" --time $(GPU_TIME) $(if $(GPU),--target $(GPU))
 
 gpu-kit:
 	$(PYTHON) benchmarks/gpu_kit.py $(KIT) --python-version $(GPU_PYTHON)

@@ -11,9 +11,9 @@ from emulated_gpu import stand_in_environment
 from helpers import ROOT
 
 import tilewright as tw
+from tilewright.cli.gpu_check.report import Report
+from tilewright.cli.gpu_check.session import Session
 from tilewright.database.store import Store
-from tilewright.experiments.gpu_check.report import Report
-from tilewright.experiments.gpu_check.session import Session
 
 NEVER_THERE = ["sqlalchemy", "alembic", "distributed", "torch"]
 ONLY_IN_THE_KIT = ["optuna", "colorlog", "platformdirs", "webencodings"]
@@ -29,7 +29,7 @@ def rehearse(folder, environment, absent, *flags):
     """Gives the exit status, the report, and the rest of each of its rows by the section and the check."""
     (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n")
     environment = environment | {"PYTHONPATH": f"{folder}:{environment['PYTHONPATH']}"}
-    command = [sys.executable, "-P", "-m", "tilewright.experiments.gpu_check", folder / "out", *flags]
+    command = [sys.executable, "-P", "-m", "tilewright.cli.gpu_check", folder / "out", *flags]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert not result.stderr
     report = (folder / "out/report.md").read_text()

@@ -1,4 +1,4 @@
-"""The order of the checks, the most valuable first: `python -m tilewright.experiments.gpu_check --help`."""
+"""The order of the checks, the most valuable first: `python -m tilewright.cli.gpu_check --help`."""
 
 from collections.abc import Sequence
 from contextlib import closing
