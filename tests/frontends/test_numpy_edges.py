@@ -160,6 +160,15 @@ def test_an_array_of_no_dimensions_changes_in_place_and_a_scalar_does_not():
     same_as_numpy(function, SQUARE)
 
 
+def test_code_that_tests_for_an_array_takes_numpys_branch():
+    def function(x):
+        values = x, x * 2, x[0], x.sum(), x[0, 0, ...], x[x[0].argmax()]
+        tests = (lambda v: isinstance(v, np.ndarray), lambda v: isinstance(v, np.floating), np.isscalar)
+        return [value + 1 if test(value) else value for value in values for test in tests]
+
+    same_as_numpy(function, SQUARE)
+
+
 def test_a_constant_that_changes_while_tracing_is_read_again():
     def function(x):
         zeros = np.zeros(2)

@@ -87,6 +87,11 @@ class Traced(NDArrayOperatorsMixin):
         if isinstance(view_of, Traced):
             view_of.is_shared = True
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for this, so code that tests for an array takes the branch that it takes in NumPy."""
+        return self.dtype.type if self.is_scalar else np.ndarray  # type: ignore[no-any-return]
+
     shape = property(lambda self: self.tensor.shape)
     ndim = property(lambda self: self.tensor.rank)
     size = property(lambda self: self.tensor.node.size)
@@ -165,7 +170,7 @@ class Traced(NDArrayOperatorsMixin):
                 x = movement.insert_axes(x, [axis])
             elif isinstance(part, slice):
                 x = movement.take_ranges(x, {axis: range(x.shape[axis])[part]})
-            elif isinstance(part, int | np.integer) and not isinstance(part, bool):
+            elif isinstance(part, int | np.integer) and not isinstance(part, bool | Traced):
                 if not -x.shape[axis] <= part < x.shape[axis]:
                     raise GraphError(f"index {part} is out of range for an axis of size {x.shape[axis]}")
                 x = movement.squeeze(movement.take_ranges(x, {axis: range(x.shape[axis])[int(part) :][:1]}), [axis])
