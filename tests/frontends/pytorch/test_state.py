@@ -1,5 +1,6 @@
 """What was true when a graph was compiled is checked on every call."""
 
+import contextlib
 import copy
 import ctypes
 import gc
@@ -53,7 +54,7 @@ def test_one_changed_element_is_noticed_however_it_is_written(mode):
     with mode():
         x = torch.ones(1, 96)
         for name, prepare in WAYS_IN.items():
-            layer = nn.Linear(96, 96)
+            layer = nn.Linear(96, 192)
             writable, run = prepare(layer), compiled(layer)
             run(x), run(x)
             writable()[5, 7] += 100
@@ -61,7 +62,7 @@ def test_one_changed_element_is_noticed_however_it_is_written(mode):
 
 
 def test_a_change_that_one_graph_has_noticed_is_noticed_by_the_others():
-    layer, x = nn.Linear(96, 96), torch.ones(1, 96)
+    layer, x = nn.Linear(96, 192), torch.ones(1, 96)
     runs = [compiled(lambda x: layer(x)), compiled(lambda x: layer(x) + 0)]
     for _ in range(2):
         close([run(x) for run in runs], [layer(x)] * 2)
@@ -71,12 +72,12 @@ def test_a_change_that_one_graph_has_noticed_is_noticed_by_the_others():
 def test_a_weight_is_read_on_each_call_only_while_it_is_shared_and_not_frozen(monkeypatch):
     reads, checksum = [], weights.xxh3_128_digest
     monkeypatch.setattr(weights, "xxh3_128_digest", lambda memory: (reads.append(len(memory)), checksum(memory))[1])
-    layer, x = nn.Linear(96, 96), torch.ones(1, 96)
+    layer, x = nn.Linear(96, 192), torch.ones(1, 96)
     checked, frozen = compiled(layer), compiled(layer, frozen=True)
 
     def bytes_read(run):
         run(x), run(x), reads.clear(), run(x)
-        return sum(reads)
+        return sum(size for size in reads if size != layer.bias.nbytes)  # A small weight is always read.
 
     assert bytes_read(checked) == 0
     array = layer.weight.detach().numpy()
@@ -87,14 +88,32 @@ def test_a_weight_is_read_on_each_call_only_while_it_is_shared_and_not_frozen(mo
     assert bytes_read(checked) == 0
 
 
+def test_a_small_weight_is_watched_through_an_old_address():
+    layer, x = nn.Linear(8, 8), torch.ones(1, 8)
+    array, run = through_the_address(layer.weight), compiled(layer)
+    run(x), run(x)
+    array[5, 7] += 100
+    close(run(x), layer(x))
+
+
+@pytest.mark.parametrize("size", [8, 1 << 16])
+def test_resizing_a_watched_weight_never_corrupts_it(size):
+    weight = torch.zeros(size)
+    watch = weights.Watch([weight], [0], is_frozen=False)
+    with contextlib.suppress(RuntimeError):
+        weight.untyped_storage().resize_(2 * weight.nbytes)
+    assert weight.add_(1).sum() == size
+    assert watch.changed([weight]) == [0]
+
+
 @pytest.mark.thorough
 def test_watching_leaves_a_module_usable_and_lets_it_die():
-    layer, x = nn.Linear(96, 96), torch.ones(1, 96)
+    layer, x = nn.Linear(96, 192), torch.ones(1, 96)
     address, run = layer.weight.data_ptr(), compiled(layer)
     run(x), run(x)
     close(copy.deepcopy(layer)(x), run(x))
     assert layer.weight.data_ptr() == address
-    other = nn.Linear(96, 96)
+    other = nn.Linear(96, 192)
     compiled(other)(x)
     storage = weakref.ref(other.weight.untyped_storage())
     del other

@@ -7,6 +7,7 @@ A checksum reads the whole weight, so it is computed again only when a write may
 storage as copy-on-write, and it removes the mark whenever it hands out a pointer for writing. With no copy alive, the
 mark moves no memory and serves as a dirty bit. It cannot show a write through an array that existed before it was
 set, or by another process. Memory that is shared in such a way is never marked, and is read on every call.
+So is a small weight, for which that costs little.
 """
 
 import ctypes
@@ -30,6 +31,9 @@ _foreign: WeakSet[Any] = WeakSet()
 
 _OWN_REFERENCES = 2
 """A storage that nothing shares is held by its tensor and by its own Python object."""
+
+_SMALL_BYTES = 1 << 16
+"""A checksum of so many bytes takes a few microseconds."""
 
 
 class Watch:
@@ -88,13 +92,24 @@ def _checksum(weight: Any) -> bytes:
 
 
 def _mark(weight: Any, storage: Any) -> bool:
-    """Marks a weight's storage if the weight is the only way to reach it, and says whether it did."""
+    """Marks a large weight's storage if the weight is the only way to reach it, and says whether it did."""
+    if weight.nbytes <= _SMALL_BYTES:
+        return False
     is_only_holder = weight._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == _OWN_REFERENCES
     if not is_only_holder or weight.nbytes != storage.nbytes() or storage in _foreign:
         return False
+    _forbid_resizing(storage)
     try:
         torch._lazy_clone(weight.detach())  # The clone is dropped at once, and only the mark remains.
     except RuntimeError:
         _foreign.add(storage)
         return False
     return True
+
+
+def _forbid_resizing(storage: Any) -> None:
+    """Resizing a marked storage corrupts it, so that every later write fails an assertion inside PyTorch.
+
+    PyTorch refuses to resize a storage that NumPy has seen, which leaves it intact.
+    """
+    torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
