@@ -21,6 +21,7 @@ from tilewright.frontends.pytorch.eager import InputError, eager_layouts
 from tilewright.frontends.pytorch.floats import Floats
 from tilewright.frontends.pytorch.partition import Partition
 from tilewright.frontends.pytorch.tensors import any_overlap, is_dense_on_cpu
+from tilewright.frontends.pytorch.version import warn_if_too_old
 from tilewright.frontends.pytorch.weights import Watch
 from tilewright.ir.errors import Error, GraphError, UnsupportedError, quote
 from tilewright.ir.graph import Graph
@@ -42,6 +43,7 @@ class _Options:
 
 def backend(graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: object = None) -> Any:
     """The options are the keywords of `tilewright.jit`, `fallback`, `frozen` and `explain`. `mode` changes nothing."""
+    warn_if_too_old()
     given = {"frozen": dynamo.is_freezing_on(), **(options or {})}
     shared, own = (list(inspect.signature(each).parameters) for each in (Compiler.of, _Options))
     for name in given.keys() - {*shared, *own}:

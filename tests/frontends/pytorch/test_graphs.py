@@ -1,4 +1,5 @@
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from eager import F, agree, close, compiled, nn, torch
 
 import tilewright as tw
 from tilewright.frontends import limits
+from tilewright.frontends.pytorch import version
 
 
 def randomised(module):
@@ -59,6 +61,26 @@ def test_transformer_layers_compile_whole_with_fused_attention(first, built):
     model = tw.compile(layer, inputs={"src": x, **masks})
     close(torch.from_numpy(model(x, **masks)), layer(x, **masks))
     assert built[-1] == built[0]
+
+
+def test_a_layer_norm_that_is_written_by_hand_becomes_one_kernel(built):
+    def norms(x, y):
+        variance, mean = torch.var_mean(y, -1, correction=0, keepdim=True)
+        by_var = (x - x.mean(-1, keepdim=True)) / torch.sqrt(x.var(-1, correction=0, keepdim=True) + 1e-5)
+        return by_var, (y - mean) * torch.rsqrt(variance + 1e-5)
+
+    x, y = torch.randn(8, 32), torch.randn(4, 32) + 3
+    close(compiled(norms)(x, y), norms(x, y))
+    assert set(built[0]) == {"layernorm:8x32:const", "layernorm:4x32:const"}
+
+
+def test_an_old_pytorch_gets_a_warning(monkeypatch):
+    assert f"torch>={version.OLDEST}" in (Path(tw.__file__).parents[1] / "pyproject.toml").read_text()
+    monkeypatch.setattr(version, "OLDEST", "99.0")
+    with pytest.warns(UserWarning, match="supports PyTorch 99.0 and later"):
+        compiled(lambda x: x + 1)(torch.ones(2))
+    with pytest.warns(UserWarning, match="supports PyTorch 99.0 and later"):
+        tw.compile(nn.ReLU(), inputs=(torch.ones(2),), threads=1)
 
 
 def test_attention_is_causal_grouped_and_gives_zeros_to_a_query_that_sees_nothing():

@@ -17,12 +17,14 @@ from .capture import capture, first_line
 from .operation import translate
 from .state import refuse_state, restoring
 from .tensors import as_array, as_tensor, stand_in
+from .version import warn_if_too_old
 
 
 class TorchModel(ModelSource):
     """Its tensor arguments are the inputs, and its weights are copied. Its results come flattened, in order."""
 
     def __init__(self, source: Any, examples: object) -> None:
+        warn_if_too_old()
         source = getattr(source, "_orig_mod", source)  # What `torch.compile` wraps.
         self.name = getattr(source, "original_name", getattr(source, "__name__", type(source).__name__))
         if isinstance(source, torch.export.ExportedProgram):

@@ -14,7 +14,7 @@ from ..ops import elementwise as ops
 from ..ops.elementwise import each, fold
 from ..ops.movement import reshape
 from .arithmetic import pointwise, power_by_number
-from .operation import Operation, convert, translates
+from .operation import Operation, convert, name_of, translates
 
 _LONG_SUM = 1 << 14
 """PyTorch sums in a cascade, whose error hardly grows with the length. A longer sum needs f64 to do as well."""
@@ -72,10 +72,25 @@ def _norm(op: Operation, x: Tensor, order: float, dims: object, *_: object) -> T
     return reshape(norm, op.shape)
 
 
+def _is_part_of_a_norm(op: Operation) -> bool:
+    """Whether this is a variance that is only read as `sqrt(variance + eps)`, or as the reciprocal of that."""
+    if not op.name.startswith("var"):
+        return False
+    variances = [user for user in op.node.users if user.args[1] == 0] if op.name == "var_mean" else [op.node]
+    sums = [user for variance in variances for user in variance.users]
+    adds_eps = all(name_of(node.target) == "add" and isinstance(node.args[1], float) for node in sums)
+    readers = {name_of(user.target) for node in sums for user in node.users}
+    return adds_eps and readers in ({"sqrt"}, {"rsqrt"})
+
+
 @translates("var", "var_mean", "std", "std_mean")
 def _spread(op: Operation, x: Tensor, dims: object, correction: float | None, _: bool) -> Tensor | Sequence[Tensor]:
     """A standard deviation takes its root before it is rounded, since its square may not fit the result's type."""
-    axes, terms = _axes(x, dims), convert(x, _running_type(x.dtype))
+    axes = _axes(x, dims)
+    # A norm that is written by hand sums in the precision of `layer_norm`, so that it can become that kernel.
+    terms = (
+        _ready_to_sum(convert(x, x.dtype.wide), axes) if _is_part_of_a_norm(op) else convert(x, _running_type(x.dtype))
+    )
     mean = ops.mean(terms, axes, keepdims=True)
     squares = fold("sum", each(lambda v, m: (v - m) * (v - m), terms, mean), axes)
     freedom = max(0, _count(x, axes) - (1 if correction is None else correction))
