@@ -9,14 +9,14 @@ from typing import Any
 
 from llvmlite import ir
 
-from tilewright.targets.target import CpuTarget
+from tilewright.targets.target import CACHE_LINE, CpuTarget
 
 from .values import I8, I32, I64, PTR, VOID, Index, Pointer, Type, Value, call
 
 
 @dataclass(frozen=True)
 class Span:
-    """A part of an axis of `extent` elements."""
+    """The range from `start` to `stop` of an axis that has `extent` elements."""
 
     start: Index
     stop: Index
@@ -58,23 +58,26 @@ class Module:
         return Function(self, raw)
 
     def external(self, name: str, type_: Type) -> Any:
-        """The address of data that another module defines."""
+        """Declare data that another module defines, and return its address."""
         variable = self.raw.globals.get(name) or ir.GlobalVariable(self.raw, type_, name)
         variable.type = PTR
         return variable
 
     def constant(self, name: str, data: bytes) -> Any:
-        """The address of private read-only bytes. A name that is asked for again gives the same ones."""
+        """Return the address of private read-only bytes. Asking for a name again gives the bytes first given."""
         if name not in self.raw.globals:
             variable = self.external(name, ir.ArrayType(I8, len(data)))
-            variable.linkage, variable.global_constant, variable.align = "internal", True, 64
+            variable.linkage = "internal"
+            variable.global_constant = True
+            variable.align = CACHE_LINE
             variable.initializer = ir.Constant(variable.value_type, bytearray(data) if any(data) else None)
         return self.raw.globals[name]
 
     def variable(self, name: str, type_: Type, count: int, alignment: int) -> Any:
-        """The address of a private array of zeros."""
+        """Define a private array of zeros, and return its address."""
         variable = self.external(name, ir.ArrayType(type_, count))
-        variable.linkage, variable.align = "internal", alignment
+        variable.linkage = "internal"
+        variable.align = alignment
         variable.initializer = ir.Constant(variable.value_type, None)
         return variable
 
@@ -87,7 +90,8 @@ class Function:
     """
 
     def __init__(self, module: Module, raw: Any) -> None:
-        self.module, self.raw = module, raw
+        self.module = module
+        self.raw = raw
         self.builder = ir.IRBuilder(raw.append_basic_block("entry"))
         self.arguments = [self.value(argument) for argument in raw.args]
 
@@ -104,10 +108,11 @@ class Function:
         return self.value(ir.FormattedConstant(PTR, function.raw.get_reference()))
 
     def local(self, element: Type, count: int, alignment: int | None = None) -> Pointer:
-        """An array on the stack."""
+        """Allocate an array on the stack. It is placed in the entry block, so a loop does not allocate it again."""
         with self.builder.goto_entry_block():
             raw = self.builder.alloca(element, I32(count))
-        raw.type, raw.align = PTR, alignment
+        raw.type = PTR
+        raw.align = alignment
         return Pointer(self.value(raw), element)
 
     def call(self, name: str, result: Type, *arguments: Value | Pointer | int) -> Value:
@@ -129,17 +134,19 @@ class Function:
             self.builder.ret(self.raw.ftype.return_type(result) if isinstance(result, int) else result.raw)
 
     def loop(self, start: Index, stop: Index, step: int = 1, carry: list[Value] | None = None) -> Iterator[Index]:
-        """`for index in range(start, stop, step)`. With one trip or none, no loop is emitted."""
+        """Emit `for index in range(start, stop, step)`. If it is known to run at most once, no loop is emitted."""
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
             yield from range(start, stop, step)
             return
         carry = [] if carry is None else carry
         with self.when(start < stop, carry):
-            before, body = self.builder.block, self.builder.append_basic_block("loop")
+            before = self.builder.block
+            body = self.builder.append_basic_block("loop")
             self.builder.branch(body)
             self.builder.position_at_end(body)
             phis = [self._phi((value, before)) for value in (self.index(start), *carry)]
-            index, *carry[:] = phis
+            index = phis[0]
+            carry[:] = phis[1:]
             yield index
             following = index + step
             for phi, value in zip(phis, (following, *carry), strict=True):
@@ -151,7 +158,8 @@ class Function:
     def tiles(self, span: Span, size: int, carry: list[Value] | None = None) -> Iterator[tuple[Index, int]]:
         """Walk a span in tiles, giving each one's start and size: first the whole tiles, then the edge.
 
-        A span starts on a tile, and stops on one or at the end of its axis. So the edge's size is known.
+        A span must start where a tile does, and stop at a tile's end or at the end of the axis. The size of the edge
+        tile is therefore known while generating.
         """
         edge = span.extent % size
         if span.extent >= size:
@@ -163,10 +171,12 @@ class Function:
 
     @contextmanager
     def when(self, condition: Value | bool, carry: list[Value] | None = None) -> Iterator[None]:
+        """Emit the body under an `if`. Where the body is skipped, the values in `carry` stay as they were."""
         if condition is True:
             yield
             return
-        before, skipped = self.builder.block, list(carry or ())
+        before = self.builder.block
+        skipped = list(carry or ())
         body, after = (self.builder.append_basic_block(name) for name in ("then", "endif"))
         self.builder.cbranch(condition.raw if isinstance(condition, Value) else ir.IntType(1)(0), body, after)
         self.builder.position_at_end(body)
@@ -180,7 +190,7 @@ class Function:
 
     @contextmanager
     def forever(self) -> Iterator[Repeat]:
-        """Repeat the body until it calls `leave_if`'s way out."""
+        """Emit a loop that only `Repeat.leave_if` can end."""
         body, after = (self.builder.append_basic_block(name) for name in ("repeat", "leave"))
         self.builder.branch(body)
         self.builder.position_at_end(body)

@@ -33,7 +33,7 @@ _PLAIN: Mapping[str, Callable[..., Value]] = {
 
 
 def evaluate(fn: Function, expr: Expr, read: Callable[[Expr], Value]) -> Value:
-    """An expression of loads and constants alone."""
+    """Emit an expression that has no axes or reductions of its own. `read` supplies the value of each load."""
     values: dict[Expr, Value] = {}
     for node in nodes(expr):
         values[node] = read(node) if node.op == "load" else compute(fn, node, [values[x] for x in node.arguments])
@@ -41,14 +41,14 @@ def evaluate(fn: Function, expr: Expr, read: Callable[[Expr], Value]) -> Value:
 
 
 def constant(fn: Function, value: float, dtype: DType) -> Value:
-    """A vector of one lane."""
+    """Return a constant as a vector of one lane."""
     if dtype.kind == "half":
         value = int(np.array(value).astype(dtype.numpy).view(np.uint16))
     return fn.value(constant_vector(I1 if dtype == BOOL else element_type(dtype), (value,)))
 
 
 def compute(fn: Function, node: Expr, arguments: Sequence[Value]) -> Value:
-    """One node, from its arguments. Those of one lane stand for the same value in all."""
+    """Emit one node, given its arguments' values. An argument of one lane is broadcast to the width of the others."""
     if node.op == "constant":
         return constant(fn, node.detail, node.dtype)
     if node.op == "cast":
@@ -59,13 +59,16 @@ def compute(fn: Function, node: Expr, arguments: Sequence[Value]) -> Value:
 
 
 def function(fn: Function, name: str, dtype: DType, *arguments: Value) -> Value:
-    x, *others = arguments = same_width(*arguments)
+    """Emit the function `name` on arguments of type `dtype`."""
+    arguments = same_width(*arguments)
+    x, *others = arguments
     if name in _PLAIN:
         return _PLAIN[name](*arguments)
     if name in _COMPARISONS:
         return _compare(fn, _COMPARISONS[name], dtype, *arguments)
     if name in ("maximum", "minimum"):
         larger = _compare(fn, ">" if name == "maximum" else "<", dtype, *arguments).select(*arguments)
+        # A comparison with NaN is false, which selects the second argument. A NaN in the first needs its own test.
         return x.equals(x).select(larger, x) if dtype.is_real else larger
     if name == "relu":
         return _compare(fn, "<", dtype, x, x.like(0)).select(0, x)
@@ -88,13 +91,15 @@ def _compare(fn: Function, sign: str, dtype: DType, x: Value, y: Value) -> Value
 def _real(fn: Function, name: str, dtype: DType, x: Value, *others: Value) -> Value:
     if name == "exp":
         target = fn.module.target
-        scale = target.unit.scale if target.unit.scale and x.lanes * dtype.bits == target.vector_bits else None
-        return transcendental.exp(x, scale and scale.format("ps" if dtype == F32 else "pd"))
+        if target.unit.scale and x.lanes * dtype.bits == target.vector_bits:
+            return transcendental.exp(x, target.unit.scale.format("ps" if dtype == F32 else "pd"))
+        return transcendental.exp(x)
     if name in LIBM:
+        symbol = f"{name}f" if dtype == F32 else name
         result = x
         for lane in range(x.lanes):
             scalars = (each.lane(lane) for each in (x, *others))
-            result = result.with_lane(lane, fn.call(name + "f" * (dtype == F32), x.element, *scalars))
+            result = result.with_lane(lane, fn.call(symbol, x.element, *scalars))
         return result
     if name == "fmax":
         return ((others[0] > x) | ~x.equals(x)).select(others[0], x)
@@ -104,19 +109,31 @@ def _real(fn: Function, name: str, dtype: DType, x: Value, *others: Value) -> Va
 
 
 def _whole(fn: Function, name: str, dtype: DType, x: Value, y: Value | None = None) -> Value:
+    """Emit a function of integers: a negation, an absolute value, a shift or a division."""
     is_signed = dtype.kind == "int"
-    if y is None:
-        return 0 - x if name == "neg" else (x < 0).select(0 - x, x) if is_signed else x
-    if name in ("shl", "shr"):
-        return _shift(x, y, "shl" if name == "shl" else "ashr" if is_signed else "lshr", dtype.bits)
-    # The processor would trap on dividing by 0, or the least integer by -1.
-    is_zero, negates = y.equals(0), y.equals(-1) if is_signed else y.equals(0)
+    if name == "neg":
+        return 0 - x
+    if y is None:  # The only other function of one argument is the absolute value.
+        return (x < 0).select(0 - x, x) if is_signed else x
+    if name == "shl":
+        return _shift(x, y, "shl", dtype.bits)
+    if name == "shr":
+        return _shift(x, y, "ashr" if is_signed else "lshr", dtype.bits)
+
+    # The processor traps on dividing by 0, and on dividing the least integer by -1. Both divide by 1 instead.
+    is_zero = y.equals(0)
+    negates = y.equals(-1 if is_signed else 0)
     divisor = (is_zero | negates).select(1, y)
-    quotient, remainder = (x.binary(divisor, "us"[is_signed] + operation) for operation in ("div", "rem"))
+    quotient = x.binary(divisor, "sdiv" if is_signed else "udiv")
+    remainder = x.binary(divisor, "srem" if is_signed else "urem")
     if is_signed and name != "fmod":
+        # The instructions round towards zero, but these functions round down, as Python's do.
         rounds_down = ~remainder.equals(0) & ((remainder ^ y) < 0)
-        quotient, remainder = rounds_down.select(quotient - 1, quotient), rounds_down.select(remainder + y, remainder)
-    return is_zero.select(0, negates.select(0 - x, quotient)) if name == "floordiv" else remainder
+        quotient = rounds_down.select(quotient - 1, quotient)
+        remainder = rounds_down.select(remainder + y, remainder)
+    if name == "floordiv":
+        return is_zero.select(0, negates.select(0 - x, quotient))
+    return remainder
 
 
 def _shift(x: Value, count: Value, instruction: str, bits: int) -> Value:

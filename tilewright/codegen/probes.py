@@ -15,13 +15,15 @@ from .vectors import Vectors
 REPEAT = "tilewright_repeat"
 
 ANCHOR_VERSION = 1
-"""Stored times are ratios to the anchor. Raise this if its work changes."""
+"""Stored times are ratios to the anchor's time, so this must be raised whenever the anchor's work changes."""
 
 PROBE_BYTES = 16384
-"""A probe takes one argument: this many bytes of zeros for each thread."""
+"""A probe takes one argument, which points to this many bytes of zeros for each thread."""
 
 _STEPS = 4096
-"""Rounds of multiply-accumulates in one call of a probe."""
+"""How many times one call of the anchor updates its tile of sums."""
+_PEAK_STEPS = 16 * _STEPS
+_STREAMS = 4
 
 
 def generate_repeat(target: CpuTarget) -> Module:
@@ -38,9 +40,9 @@ def generate_repeat(target: CpuTarget) -> Module:
 
 
 def generate_anchor(target: CpuTarget, threads: int) -> Module:
-    """A microkernel fed from the first-level cache, which a busy machine slows as it slows real ones.
+    """Generate a microkernel that is fed from the first-level cache. A busy machine slows it as it slows real ones.
 
-    Bare arithmetic would not do: a neighbour on the same core takes far less from it.
+    Arithmetic on registers alone would not do, because another thread on the same core slows that far less.
     """
 
     def work(vectors: Vectors, data: Pointer, sums: list[Value]) -> None:
@@ -60,34 +62,36 @@ def generate_anchor(target: CpuTarget, threads: int) -> Module:
 
 
 def generate_peak(target: CpuTarget, dtype: DType, threads: int) -> Module:
-    """Independent multiply-accumulates on registers, and nothing else."""
+    """Generate a kernel of nothing but independent multiply-accumulates on registers."""
 
     def work(vectors: Vectors, data: Pointer, sums: list[Value]) -> None:
         factor = data.load(vectors.lanes)
-        for _ in vectors.fn.loop(0, _STEPS * 16, carry=sums):
+        for _ in vectors.fn.loop(0, _PEAK_STEPS, carry=sums):
             sums[:] = [factor.multiply_add(value, value) for value in sums]
 
     return _probe(target, dtype, threads, work)
 
 
 def generate_stream(target: CpuTarget, threads: int, nbytes: int) -> Module:
-    """Each thread reads its own `nbytes` of the argument once, as several sequential streams."""
+    """Generate a kernel in which each thread reads its own `nbytes` of the argument once, in several streams."""
 
     def work(vectors: Vectors, data: Pointer, sums: list[Value]) -> None:
-        streams, length = 4, nbytes // F32.size // 4
+        length = nbytes // F32.size // _STREAMS
         for start in vectors.fn.loop(0, length, vectors.lanes, carry=sums):
-            for index in range(streams):
+            for index in range(_STREAMS):
                 sums[index] += (data + start + index * length).load(vectors.lanes)
 
     return _probe(target, F32, threads, work, nbytes)
 
 
 def peak_flops(target: CpuTarget, dtype: DType, threads: int) -> int:
-    """The operations in one call of the peak kernel."""
-    return 2 * (target.vector_bits // dtype.bits) * math.prod(_tile(target)) * _STEPS * 16 * threads
+    """Count the operations in one call of the peak kernel."""
+    lanes = target.vector_bits // dtype.bits
+    return 2 * lanes * math.prod(_tile(target)) * _PEAK_STEPS * threads
 
 
 def _tile(target: CpuTarget) -> tuple[int, int]:
+    """Return the rows and the vectors of a tile of sums that leaves registers for the operands."""
     return (6, 4) if target.unit.registers >= 32 else (4, 3)
 
 

@@ -2,8 +2,8 @@
 
     void tilewright_program(void **arguments)
 
-`arguments` holds the inputs, the outputs, then the workspace. That begins with the status: 0, or the number,
-from 1, of the check that stopped the run.
+`arguments` holds the inputs, then the outputs, then the workspace. The workspace begins with a status, which is 0
+after a whole run, and otherwise the number of the check that stopped it. Checks are numbered from 1.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from .values import I8, I32, I64, PTR, VOID, Pointer
 PROGRAM = "tilewright_program"
 CLOCKS = "tilewright_clocks"
 HEADER_BYTES = 4 + CACHE_LINE
-"""The status, and room to reach a cache line."""
+"""The workspace holds the status before the arena, and enough padding to align the arena to a cache line."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class Location:
 class KernelCall:
     kernel: int
     arguments: Sequence[Location]
-    """Its operands, then its workspace."""
+    """The kernel's operands, followed by its workspace."""
     check: int = 0
-    """If not 0, the status with which to stop if its result is true."""
+    """If this is not 0, the kernel is a check: when its result is true, the run stops with this status."""
 
 
 def kernel_symbol(number: int) -> str:
@@ -46,24 +46,29 @@ def constant_symbol(number: int | str) -> str:
 
 
 def generate_program(target: CpuTarget, arrays: int, calls: Sequence[KernelCall], clock: int | None = None) -> Module:
-    """With the id of a `clock`, its time before each call and after the last is written to `CLOCKS`."""
+    """Generate the entry point of a program that has `arrays` inputs and outputs in all.
+
+    Given the id of a `clock`, it also writes the time before each call, and after the last, to `CLOCKS`.
+    """
     module = Module(target)
     fn = module.function(PROGRAM, [PTR], exported=True, baseline=True)
     table = fn.local(PTR, max((len(call.arguments) for call in calls), default=1))
     given = Pointer(fn.arguments[0], PTR)
     status = (given + arrays).follow(I32)
     arena = (status + 1).to(I8)
-    arena += (0 - arena.address.convert("ptrtoint", I64)) & (CACHE_LINE - 1)
+    arena += (0 - arena.address.convert("ptrtoint", I64)) & (CACHE_LINE - 1)  # This rounds up to a cache line.
 
     def pointer(place: Location) -> Pointer:
         if place.space == "constant":
             return Pointer(fn.value(module.external(constant_symbol(place.at), I8)), I8)
-        return arena + place.at if place.space == "arena" else (given + place.at).follow(I8)
+        if place.space == "arena":
+            return arena + place.at
+        return (given + place.at).follow(I8)
 
     def read_clock(number: int) -> None:
         if clock is not None:
             times = Pointer(fn.value(module.external(CLOCKS, I8)), I64)
-            fn.call("clock_gettime", I32, fn.value(I32(clock)), times + 2 * number)
+            fn.call("clock_gettime", I32, fn.value(I32(clock)), times + 2 * number)  # A timespec has two words.
 
     status.store(0)
     for number, call in enumerate(calls):
@@ -72,7 +77,8 @@ def generate_program(target: CpuTarget, arrays: int, calls: Sequence[KernelCall]
             (table + slot).store(pointer(place).address)
         fn.call(kernel_symbol(call.kernel), VOID, table)
         if call.check:
-            with fn.when(~pointer(call.arguments[-2]).load().equals(0)):
+            result = call.arguments[-2]
+            with fn.when(~pointer(result).load().equals(0)):
                 status.store(call.check)
                 fn.ret()
     read_clock(len(calls))

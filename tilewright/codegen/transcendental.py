@@ -11,22 +11,26 @@ from .values import I32, Value, call
 
 @dataclass(frozen=True)
 class _Format:
-    """Fitted coefficients are least-squares fits at Chebyshev nodes, constant term first."""
+    """The constants for one floating-point format.
+
+    Polynomials list their constant term first. Those that are not Taylor series are least-squares fits at Chebyshev
+    nodes.
+    """
 
     bits: int
     fraction_bits: int
     ln2: tuple[float, float]
-    """In two parts. The first is so short that its product with an exponent is exact."""
+    """ln(2) as a sum of two parts. The first has so few bits that its product with an exponent is exact."""
     expm1: Sequence[float]
     """(exp(x) - 1 - x) / x**2 within ln(2) / 2 of zero."""
     exp2: Sequence[float]
     """(2**x - 1) / x on [-1/2, 1/2]."""
     erf_is_one: float
-    """From here on, erf rounds to 1."""
+    """The argument from which erf rounds to 1."""
     log2_erfc: Sequence[float]
     """log2(erfc(x)) / x on [0, erf_is_one], weighted by the error that it causes in erf."""
     series_terms: int
-    """Of the Taylor series of atanh up to 0.18, and of erf up to 1/2."""
+    """How many terms the Taylor series need, for atanh up to 0.18 and for erf up to 1/2."""
 
     @property
     def bias(self) -> int:
@@ -71,23 +75,23 @@ _FORMATS = {
 
 
 def exp(x: Value, scale: str | None = None) -> Value:
-    """`scale` is the target's intrinsic for `x * 2**n` on vectors like `x`, if it has one."""
+    """Compute exp(x). `scale` names the target's intrinsic for `x * 2**n` on such vectors, if it has one."""
     form = _FORMATS[str(x.element)]
-    # Where the result is zero, it is not reached by underflowing, which many processors do in microcode.
+    # A result of zero is selected rather than reached by underflow, which many processors handle in slow microcode.
     is_zero = x < -(form.bias + form.fraction_bits + 0.01) * math.log(2)
     x = is_zero.select(0.0, _at_most(x, (form.bias + 2) * math.log(2)))
     shifted, whole, rest = _reduced(x, form)
     near_one = _polynomial(rest, (1.0, 1.0, *form.expm1))
     if scale:
         return is_zero.select(0.0, _scaled(near_one, whole, scale))
-    # In two steps, since 2**whole itself may lie outside the normal range.
+    # The power of two is applied in two halves, since 2**whole itself may lie outside the normal range.
     exponent = _integers(shifted, form) - _integers(x.like(form.rounder), form) + 2 * form.bias
     half = exponent >> 1
     return is_zero.select(0.0, near_one * _power(half, x, form) * _power(exponent - half, x, form))
 
 
 def decay(x: Value) -> Value:
-    """exp(x) for x up to 0, and quicker. What would not be a normal number is zero. The error grows with |x|."""
+    """Compute exp(x) more quickly, for x <= 0. Results near underflow become zero, and the error grows with |x|."""
     form = _FORMATS[str(x.element)]
     x = x * math.log2(math.e)
     is_zero = x < 2.0 - form.bias
@@ -95,16 +99,17 @@ def decay(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    """With x = 2**e * (1 + f), as e * ln(2) + 2 * atanh(f / (2 + f))."""
+    """Split x into 2**e * (1 + f), and compute its logarithm as e * ln(2) + 2 * atanh(f / (2 + f))."""
     form = _FORMATS[str(x.element)]
-    is_tiny = x < 2.0 ** (1 - form.bias)
+    is_tiny = x < 2.0 ** (1 - form.bias)  # Subnormal numbers are first scaled into the normal range.
     bits = _integers(is_tiny.select(x * 2.0**form.fraction_bits, x), form)
     # The exponent is rounded up from the square root of 2 on, so that f lies around zero.
     biased = (bits + (_integers(x.like(1.0), form) - _integers(x.like(math.sqrt(0.5)), form))) >> form.fraction_bits
     f = (bits - ((biased - form.bias) << form.fraction_bits)).convert("bitcast", x.type) - 1.0
     e = (biased + _integers(x.like(form.rounder - form.bias), form)).convert("bitcast", x.type) - form.rounder
     e = is_tiny.select(e - float(form.fraction_bits), e)
-    s, half_square = f / (f + 2.0), f * f * 0.5
+    s = f / (f + 2.0)
+    half_square = f * f * 0.5
     tail = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(form.series_terms - 2)])
     small = s.multiply_add(half_square + tail, e * form.ln2[1]) - half_square
     result = e.multiply_add(form.ln2[0], small + f)
@@ -113,7 +118,7 @@ def log(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    """As t / (t + 2) with t = exp(2 * |x|) - 1, which keeps its accuracy near zero."""
+    """Compute tanh as t / (t + 2) with t = exp(2 * |x|) - 1, a form that stays accurate near zero."""
     form = _FORMATS[str(x.element)]
     shifted, _, rest = _reduced(_at_most(x.intrinsic("fabs") * 2.0, 0.8 * form.fraction_bits), form)
     power = _power(_integers(shifted, form), x, form)
@@ -132,7 +137,7 @@ def gelu(x: Value) -> Value:
 
 
 def _rough_erf(x: Value) -> Value:
-    """As 1 - 2**log2(erfc(|x|)). Its absolute error is under one epsilon, which is too much only near zero."""
+    """Compute erf as 1 - 2**log2(erfc(|x|)). The absolute error is under one epsilon, which matters only near zero."""
     form = _FORMATS[str(x.element)]
     size = _at_most(x.intrinsic("fabs"), form.erf_is_one)
     erfc = _exp2(size * _polynomial(size, form.log2_erfc), form)
@@ -140,25 +145,28 @@ def _rough_erf(x: Value) -> Value:
 
 
 def _exp2(x: Value, form: _Format) -> Value:
-    """2**x, for results in the normal range."""
+    """Compute 2**x. The result must lie in the normal range."""
     shifted = x + form.rounder
     return _polynomial(x - (shifted - form.rounder), (1.0, *form.exp2)) * _power(_integers(shifted, form), x, form)
 
 
 def _reduced(x: Value, form: _Format) -> tuple[Value, Value, Value]:
-    """x as whole * ln(2) + rest. It gives `whole` plus the rounder, `whole`, and `rest`."""
+    """Split x into `whole * ln(2) + rest`. Return `whole + form.rounder`, `whole` and `rest`."""
     shifted = x.multiply_add(math.log2(math.e), form.rounder)
     whole = shifted - form.rounder
     return shifted, whole, whole.multiply_add(-form.ln2[1], whole.multiply_add(-form.ln2[0], x))
 
 
 def _scaled(x: Value, exponent: Value, intrinsic: str) -> Value:
-    """AVX-512's form also takes a vector to blend with, a mask, and a rounding mode, of which 4 is the usual."""
-    arguments = [x.raw, exponent.raw, x.raw, ir.IntType(x.lanes)(-1), I32(4)]
+    """Call AVX-512's `scalef`, which also takes a vector to blend with, a mask and a rounding mode."""
+    all_lanes = ir.IntType(x.lanes)(-1)
+    current_rounding = I32(4)
+    arguments = [x.raw, exponent.raw, x.raw, all_lanes, current_rounding]
     return call(x.builder, intrinsic, x.type, arguments)
 
 
 def _power(biased: Value, like: Value, form: _Format) -> Value:
+    """Build a power of two from its biased exponent."""
     return (biased << form.fraction_bits).convert("bitcast", like.type)
 
 
@@ -167,7 +175,7 @@ def _integers(x: Value, form: _Format) -> Value:
 
 
 def _at_most(x: Value, limit: float) -> Value:
-    """NaN stays NaN."""
+    """Clamp x from above, in a way that keeps NaN."""
     return (x > limit).select(limit, x)
 
 

@@ -22,7 +22,7 @@ Type: TypeAlias = Any
 
 
 def element_type(dtype: DType) -> Type:
-    """The type in which it is stored. Halves are integers, since LLVM would call a library for their arithmetic."""
+    """Return the LLVM type that stores a dtype. Halves are integers, since LLVM may call a library to use them."""
     if dtype.kind == "float":
         return ir.FloatType() if dtype.bits == 32 else ir.DoubleType()
     return ir.IntType(dtype.bits)
@@ -40,23 +40,26 @@ class _NamedType(ir.Type):  # type: ignore[misc]
 
 @cache
 def arithmetic_type(dtype: DType) -> Type:
-    """The type that an intrinsic takes it as, in which a half is a float."""
+    """Return the LLVM type in which intrinsics take a dtype. Here a half is a floating-point type."""
     return _NamedType(dtype.llvm_name) if dtype.kind == "half" else element_type(dtype)
 
 
 def mangle(type_: Type) -> str:
-    """A type as the name of an overloaded intrinsic spells it."""
+    """Spell a type as it appears in the name of an overloaded intrinsic."""
     if isinstance(type_, ir.VectorType):
         return f"v{type_.count}{type_.element.intrinsic_name}"
     return str(type_.intrinsic_name)
 
 
 def bits_of(type_: Type) -> int:
-    return int(type_.count * bits_of(type_.element) if isinstance(type_, ir.VectorType) else type_.intrinsic_name[1:])
+    if isinstance(type_, ir.VectorType):
+        return int(type_.count) * bits_of(type_.element)
+    return int(type_.intrinsic_name[1:])  # The name is a letter and a width, such as `f32`.
 
 
 def constant_vector(element: Type, values: tuple[float, ...]) -> Any:
-    return _constant_vector(element, values, repr(values[0]))  # Minus zero equals zero, and must not be found as it.
+    # Minus zero equals zero, so the cache would confuse them without the `repr` in its key.
+    return _constant_vector(element, values, repr(values[0]))
 
 
 @lru_cache(maxsize=4096)
@@ -65,10 +68,11 @@ def _constant_vector(element: Type, values: tuple[float, ...], _: str) -> Any:
 
 
 class Value:
-    """A number or a vector. Integer division is for values that are not negative."""
+    """A scalar or a vector in generated code. `//` and `%` are unsigned, so their operands must not be negative."""
 
     def __init__(self, builder: Any, raw: Any) -> None:
-        self.builder, self.raw = builder, raw
+        self.builder = builder
+        self.raw = raw
 
     @property
     def type(self) -> Type:
@@ -87,7 +91,7 @@ class Value:
         return self.type.element if self.is_vector else self.type
 
     def like(self, other: Value | float) -> Value:
-        """`other`, as a constant of this value's type if it is a Python number."""
+        """Turn a Python number into a constant of this value's type. A `Value` is returned as it is."""
         if isinstance(other, Value):
             return other
         if self.is_vector:
@@ -95,6 +99,7 @@ class Value:
         return Value(self.builder, ir.Constant(self.type, other))
 
     def binary(self, other: Value | float, integer: str, floating: str = "") -> Value:
+        """Emit the instruction named `integer` or the one named `floating`, as this value's type requires."""
         emit = getattr(self.builder, integer if isinstance(self.element, ir.IntType) else floating)
         return Value(self.builder, emit(self.raw, self.like(other).raw))
 
@@ -124,7 +129,7 @@ class Value:
         return self.binary(other, "", "fdiv")
 
     def __rshift__(self, other: Value | int) -> Value:
-        """It shifts zeros in."""
+        """Shift right, bringing in zeros."""
         return self.binary(other, "lshr")
 
     def __xor__(self, other: Value | int) -> Value:
@@ -176,11 +181,11 @@ class Value:
         return Value(self.builder, self.builder.insert_element(self.raw, value.raw, I32(number)))
 
     def spread(self, lanes: int) -> Value:
-        """A vector of one lane in every lane. A wider one stays as it is."""
+        """Broadcast a vector of one lane to `lanes`. A vector that is already wide enough is returned as it is."""
         return self if self.lanes >= lanes else self.shuffle(self, (0,) * lanes)
 
     def folded(self, combine: Callable[[Value, Value], Value]) -> Value:
-        """All its lanes as one, combined in halves."""
+        """Reduce a vector to one lane by combining its two halves again and again."""
         total = self
         while half := total.lanes // 2:
             total = combine(total.shuffle(total, range(half)), total.shuffle(total, range(half, 2 * half)))
@@ -224,6 +229,7 @@ def call(builder: Any, name: str, result: Type, arguments: Sequence[Any]) -> Val
 
 
 def choose(condition: Value | bool, if_true: Index, if_false: Index) -> Index:
+    """Select between two indices, while generating if the condition is already known."""
     if isinstance(condition, bool):
         return if_true if condition else if_false
     indices = (Value(condition.builder, I64(x)) if isinstance(x, int) else x for x in (if_true, if_false))
@@ -231,9 +237,12 @@ def choose(condition: Value | bool, if_true: Index, if_false: Index) -> Index:
 
 
 def both(a: Value | bool, b: Value | bool) -> Value | bool:
+    """Return the conjunction of two conditions. No instruction is emitted if either is already known."""
     if isinstance(a, bool):
         return a and b
-    return b and a if isinstance(b, bool) else a & b
+    if isinstance(b, bool):
+        return b and a
+    return a & b
 
 
 def negated(condition: Value | bool) -> Value | bool:
@@ -241,7 +250,7 @@ def negated(condition: Value | bool) -> Value | bool:
 
 
 def even_share(count: int, thread: Index, threads: int) -> tuple[Index, Index]:
-    """Where one thread's part of so many items starts and stops."""
+    """Return the start and the stop of one thread's share of `count` items."""
     return thread * count // threads, (thread + 1) * count // threads
 
 
@@ -260,6 +269,7 @@ class Pointer:
     base: Value
     element: Type
     offset: int = 0
+    """A constant distance from `base`. It is added last, so that it can fold into the instruction's addressing."""
 
     def __add__(self, elements: Index) -> Pointer:
         if isinstance(elements, int):
@@ -289,8 +299,9 @@ class Pointer:
 
     def prefetch(self, level: int, write: bool = False) -> None:
         """Ask for this cache line in cache level 1 or 2. The address need not be valid."""
-        arguments = [self.address.raw, I32(int(write)), I32(4 - level), I32(1)]
-        call(self.base.builder, "llvm.prefetch.p0", VOID, arguments)
+        locality = 4 - level  # LLVM counts from 3, for the nearest cache, downwards.
+        is_data = I32(1)
+        call(self.base.builder, "llvm.prefetch.p0", VOID, [self.address.raw, I32(int(write)), I32(locality), is_data])
 
     def _moved(self, elements: Any) -> Value:
         builder = self.base.builder

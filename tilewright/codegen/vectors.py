@@ -13,7 +13,7 @@ from .values import I1, I32, VOID, Index, Pointer, Type, Value, bits_of, call, c
 
 @dataclass(frozen=True)
 class Vectors:
-    """Vectors of one type, in one function."""
+    """Operations on vectors of one element type and one width, emitted into one function."""
 
     fn: Function
     element: Type
@@ -27,16 +27,16 @@ class Vectors:
         return self.fn.zeros(self.element, self.lanes)
 
     def repeating(self, *numbers: float) -> Value:
-        """A constant whose lanes go through these numbers again and again."""
+        """Return a constant whose lanes cycle through these numbers."""
         return self.fn.value(constant_vector(self.element, tuple(map(float, numbers)) * (self.lanes // len(numbers))))
 
     def counting(self, first: Index, step: int = 1) -> Value:
-        """32-bit integers that count up from lane to lane, for making masks."""
+        """Return 32-bit integers that count up from lane to lane, from which masks can be made."""
         firsts = self.fn.index(first).convert("trunc", I32).splat(self.lanes)
         return firsts + self.fn.value(constant_vector(I32, tuple(lane * step for lane in range(self.lanes))))
 
     def split(self, count: int) -> list[tuple[int, int]]:
-        """The start and the used lanes of each vector that `count` elements take."""
+        """Cut `count` elements into vectors, and return each one's start and its number of used lanes."""
         return [(start, min(self.lanes, count - start)) for start in range(0, count, self.lanes)]
 
     def broadcast(self, pointer: Pointer) -> Value:
@@ -53,7 +53,8 @@ class Vectors:
             piece = (pointer + start).load(size)
             piece = piece.shuffle(piece, [lane % size for lane in range(self.lanes)])
             inside = range(start, start + size)
-            vector = vector.shuffle(piece, [i + self.lanes * (i in inside) for i in range(self.lanes)])
+            picks = [self.lanes + lane if lane in inside else lane for lane in range(self.lanes)]
+            vector = vector.shuffle(piece, picks)
         return vector
 
     def store(self, pointer: Pointer, vector: Value, count: int) -> None:
@@ -67,7 +68,7 @@ class Vectors:
                 (pointer + start).store(vector.shuffle(vector, range(start, start + size)))
 
     def load_where(self, pointer: Pointer, mask: Value) -> Value:
-        """Read only the lanes that are set. The others are zero. A target with no masked loads takes lane by lane."""
+        """Read the lanes that the mask sets, and zero the rest. Without masked loads, LLVM reads lane by lane."""
         zero = self.zero()
         arguments = [pointer.address.raw, mask.raw, zero.raw]
         return call(self.fn.builder, f"llvm.masked.load.{mangle(zero.type)}.p0", zero.type, arguments)
@@ -77,7 +78,10 @@ class Vectors:
         call(self.fn.builder, f"llvm.masked.store.{mangle(vector.type)}.p0", VOID, arguments)
 
     def settle(self, values: Sequence[Value]) -> None:
-        """Compute these before any later load. It emits nothing, but stops LLVM from loading early and spilling."""
+        """Force these values to be computed before any later load.
+
+        The empty `asm` emits no instruction, but it stops LLVM from hoisting loads so far that registers spill.
+        """
         is_emulated = bits_of(values[0].type) > self.fn.module.target.vector_bits
         if is_emulated or not self.unit.constraint:
             return
@@ -86,21 +90,21 @@ class Vectors:
         self.fn.builder.asm(signature, "", constraints, [value.raw for value in values], side_effect=True)
 
     def broadcast_pair(self, pointer: Pointer, count: int) -> Value:
-        """Two neighbouring elements in every pair of lanes. With a `count` of 1, the second is zero."""
+        """Load two neighbouring elements into every pair of lanes. With a `count` of 1, the second is zero."""
         pair = pointer.load(2) if count > 1 else Vectors(self.fn, self.element, 2).load(pointer, 1)
         return pair.shuffle(pair, [lane % 2 for lane in range(self.lanes)])
 
     def interleave(self, x: Value, y: Value, half: int) -> Value:
-        """The lanes of the low (0) or high (1) half of `x`, each followed by the same lane of `y`."""
+        """Alternate the lanes of `x` and `y`, taken from their low halves if `half` is 0 and their high ones if 1."""
         return x.shuffle(y, [(half * self.lanes + lane) // 2 + lane % 2 * self.lanes for lane in range(self.lanes)])
 
     def sum_pairs(self, low: Value, high: Value | None = None) -> Value:
-        """The sums of neighbouring lanes: first those of `low`, then those of `high`."""
+        """Add neighbouring lanes. The sums of `low` fill the result's first half, and those of `high` its second."""
         even, odd = (low.shuffle(high or low, range(first, 2 * self.lanes, 2)) for first in (0, 1))
         return even + odd
 
     def transpose(self, rows: Sequence[Value], parts: int = 1) -> list[Value]:
-        """The columns of a square whose missing rows are zero, and whose every element takes `parts` lanes."""
+        """Transpose a square of elements, each of which takes `parts` lanes. Rows that are not given count as zero."""
         square: dict[int, Value] = dict(enumerate(rows))
         for size in (lanes // parts for lanes in self._block_sizes() if lanes >= parts):
             for low in sorted({row & ~size for row in square}):
@@ -109,7 +113,7 @@ class Vectors:
         return [square[row] for row in range(self.lanes // parts)]
 
     def sum_each(self, vectors: Sequence[Value]) -> Value:
-        """A vector whose lane `i` is the sum of all lanes of `vectors[i]`."""
+        """Return a vector whose lane `i` is the sum of all the lanes of `vectors[i]`."""
         for size in self._block_sizes():
             pairs = zip(vectors[::2], [*vectors[1::2], self.zero()], strict=False)
             vectors = [low + high for low, high in (self._swap_blocks(size, *pair) for pair in pairs)]
@@ -124,11 +128,12 @@ class Vectors:
         return x.shuffle(y, even), x.shuffle(y, [pick + size for pick in even])
 
     def flags(self, lanes: Iterable[bool]) -> Value:
-        """A constant condition. Lanes that are not given are false."""
-        return self.fn.value(constant_vector(I1, (*map(int, lanes), *[0] * self.lanes)[: self.lanes]))
+        """Return a constant mask. Lanes that are not given are false."""
+        padded = (*map(int, lanes), *[0] * self.lanes)
+        return self.fn.value(constant_vector(I1, padded[: self.lanes]))
 
 
 def _pieces(count: int) -> list[tuple[int, int]]:
-    """`count` elements as runs whose sizes are powers of two, longest first."""
+    """Cut `count` elements into runs whose sizes are powers of two, longest first. Return their starts and sizes."""
     sizes = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
     return [(sum(sizes[:index]), size) for index, size in enumerate(sizes)]

@@ -16,7 +16,7 @@ from ..values import I8, I64, PTR, VOID, Index, Pointer, Value, call, constant_v
 
 
 def conditions(*roots: Expr) -> Iterator[tuple[Expr, list[Affine]]]:
-    """The bounds of each load, and each comparison that masks one, as forms that must not be negative."""
+    """Yield each load, and each comparison that masks one, with the affine forms that are >= 0 where it passes."""
     for node in nodes(*roots):
         if node.op == "load":
             below = (Affine.sum([(index, -1), (Affine((), size - 1), 1)]) for index, size in guards(node))
@@ -26,6 +26,7 @@ def conditions(*roots: Expr) -> Iterator[tuple[Expr, list[Affine]]]:
 
 
 def comparisons(mask: Expr) -> Iterator[tuple[Expr, list[Affine]]]:
+    """Yield the integer comparisons that a mask is a conjunction of, each with its form as in `conditions`."""
     if mask.op == "and":
         yield from (each for part in mask.arguments for each in comparisons(part))
     elif mask.op in ("lt", "le") and mask.arguments[0].dtype == INT64:
@@ -35,14 +36,17 @@ def comparisons(mask: Expr) -> Iterator[tuple[Expr, list[Affine]]]:
 
 @dataclass(frozen=True)
 class Lanes:
-    """A value has `count` lanes if it depends on the axis `along`, and otherwise one."""
+    """One vector of points in a block, at which expressions are emitted and then remembered.
+
+    A value has `count` lanes if it depends on the axis `along`, and otherwise one.
+    """
 
     frame: Frame
     places: Mapping[Expr, Index]
     along: Expr | None = None
     count: int = 1
     used: Value | None = None
-    """Which lanes lie within the block, unless all do."""
+    """The mask of the lanes that lie within the block, or None if all of them do."""
     holding: Collection[Expr] = ()
     """Comparisons that are known to be true here, and loads that are known to be in bounds."""
     known: ChainMap[Expr, Value] = field(default_factory=ChainMap)
@@ -51,6 +55,7 @@ class Lanes:
         return replace(self, places={**self.places, axis: index}, known=self.known.new_child())
 
     def hoist(self, axis: Expr, *roots: Expr) -> None:
+        """Emit now whatever does not depend on `axis`, so that the loop along it need not."""
         for node in nodes(*roots):
             if axis not in node.axes:
                 self.of(node)
@@ -61,7 +66,7 @@ class Lanes:
         return self.known[node]
 
     def first(self, form: Affine) -> Index:
-        """Its value in the first lane."""
+        """Return an affine form's value in the first lane."""
         terms = (self.places.get(x, 0) if x.op == "axis" else self.of(x).lane(0) for x, _ in form.terms)
         return sum((value * step for value, (_, step) in zip(terms, form.terms, strict=True)), form.constant)
 
@@ -86,13 +91,11 @@ class Lanes:
             return ~loaded.equals(0) if node.dtype == BOOL else loaded
         if node in self.holding:
             return constant(fn, 1, BOOL)
-        if (
-            node.op == "add"
-            and node.dtype.is_real
-            and (product := next((x for x in node.arguments if x.op == "mul"), None))
-        ):
-            parts = (*product.arguments, node.arguments[node.arguments[0] is product])
-            return Value.multiply_add(*same_width(*map(self.of, parts)))
+        if node.op == "add" and node.dtype.is_real:
+            left, right = node.arguments
+            product, addend = (left, right) if left.op == "mul" else (right, left)
+            if product.op == "mul":
+                return Value.multiply_add(*same_width(*map(self.of, (*product.arguments, addend))))
         return compute(fn, node, list(map(self.of, node.arguments)))
 
     def _holds(self, mask: Expr) -> bool:
@@ -100,7 +103,8 @@ class Lanes:
 
     def _load(self, node: Expr) -> Value:
         count = self.count if self.along in node.axes else 1
-        allowed, place = self._allowed(node, count), self._place(node, count)
+        allowed = self._allowed(node, count)
+        place = self._place(node, count)
         if isinstance(place, Pointer) and not allowed:
             return place.load(count)
         zeros = self.frame.fn.zeros(self.frame.pointer(node.name, node.dtype).element, count)
@@ -109,11 +113,13 @@ class Lanes:
         return call(zeros.builder, name, zeros.type, [address, flags.raw, zeros.raw])
 
     def is_even(self, form: Affine, along: Expr | None) -> bool:
+        """Whether a form changes by the same amount at every step along an axis."""
         return all(atom is along or along not in atom.axes for atom, _ in form.terms)
 
     def _place(self, element: Expr, count: int) -> Pointer | Value:
-        """Where a dense run begins, or a vector of addresses."""
-        form, start = offset(element), self.frame.pointer(element.name, element.dtype)
+        """Return a pointer to the first lane's element if the lanes are dense, and otherwise a vector of addresses."""
+        form = offset(element)
+        start = self.frame.pointer(element.name, element.dtype)
         if count == 1 or (self.along and self.is_even(form, self.along) and form.coefficient(self.along) == 1):
             return start + self.first(form)
         distances = self.of(form.expr).spread(count) * element.dtype.size
@@ -122,9 +128,11 @@ class Lanes:
         return addresses.convert("inttoptr", ir.VectorType(PTR, count))
 
     def _allowed(self, element: Expr, count: int, mask: Value | None = None) -> Value | None:
+        """Return the mask of the lanes that may touch memory, or None if all may."""
         flags = [each for each in (mask, self.used if count == self.count else None) if each]
-        for index, size in () if element in self.holding else guards(element):
-            flags += [self.of(index.expr) >= 0, self.of(index.expr) < size]
+        if element not in self.holding:
+            for index, size in guards(element):
+                flags += [self.of(index.expr) >= 0, self.of(index.expr) < size]
         allowed = None
         for each in flags:
             allowed = allowed & each.spread(count) if allowed else each.spread(count)

@@ -16,18 +16,20 @@ from .thread import Place, Thread
 
 
 def run_product(thread: Thread, step: ProductStep) -> None:
-    schedule, fn, ahead = step.schedule, thread.fn, step.schedule.stages - 1
+    schedule, fn = step.schedule, thread.fn
+    ahead = schedule.stages - 1
     part, batch, first_m, first_n = _block_position(thread, step)
     across = schedule.block_n // schedule.warp_n
-    warp_m, warp_n = thread.warp // across * schedule.warp_m, thread.warp % across * schedule.warp_n
-    multiplier: Multiplier = (Mma if schedule.instruction == "mma" else Fma)(thread, step)
+    warp_m = thread.warp // across * schedule.warp_m
+    warp_n = thread.warp % across * schedule.warp_n
+    multiplier: Multiplier = Mma(thread, step) if schedule.instruction == "mma" else Fma(thread, step)
 
     def tiles(trip: Index) -> tuple[Tile, Tile]:
         memory = thread.shared() + trip % schedule.stages * (step.a.nbytes + step.b.nbytes)
         return Tile.of(step.a, memory), Tile.of(step.b, memory + step.a.nbytes)
 
     def fetch(trip: Index) -> None:
-        """Every trip ends a group, even an empty one, so that waiting can count them."""
+        """Begin a trip's copies. Even a trip past the end closes a group, because `wait` counts groups."""
         with fn.when(trip < step.trips):
             for tile, first in zip(tiles(trip), (first_m, first_n), strict=True):
                 copy_tile(thread, step.threads, tile, batch, first, (part * step.trips + trip) * schedule.block_k)
@@ -43,25 +45,31 @@ def run_product(thread: Thread, step: ProductStep) -> None:
         a, b = tiles(trip)
         multiplier.accumulate(sums, a.moved(warp_m, 0), b.moved(warp_n, 0))
 
-    row, column = first_m + warp_m + multiplier.origin[0], first_n + warp_n + multiplier.origin[1]
+    row = first_m + warp_m + multiplier.origin[0]
+    column = first_n + warp_n + multiplier.origin[1]
     for (down, right), run in zip(multiplier.places, sums, strict=True):
         _write(thread, step, part, batch, row + down, column + right, run)
 
 
 def _block_position(thread: Thread, step: ProductStep) -> tuple[Value, Value, Value, Value]:
-    """Give this block's part of k, its batch, and its first row and column."""
-    rows, columns, group = step.tiles["m"], step.tiles["n"], step.schedule.group
+    """Return this block's part of k, its batch, and its first row and column."""
+    rows, columns = step.tiles["m"], step.tiles["n"]
+    group = step.schedule.group
     matrix, tile = thread.block // (rows * columns), thread.block % (rows * columns)
-    top, within = tile // (group * columns) * group, tile % (group * columns)
+    # Blocks go down each column of a group of rows before they move right. The last group may have fewer rows.
+    top = tile // (group * columns) * group
+    within = tile % (group * columns)
     height = (top + group > rows).select(rows - top, group)
-    row, column = top + within % height, within.binary(height, "udiv")
+    row = top + within % height
+    column = within.binary(height, "udiv")
     batches = step.tiles["batch"]
     return matrix // batches, matrix % batches, row * step.schedule.block_m, column * step.schedule.block_n
 
 
 def _write(thread: Thread, step: ProductStep, part: Value, batch: Value, row: Value, column: Value, run: Value) -> None:
     """Finish and store a run of sums, in the widest vectors that the result and the epilogue's inputs all allow."""
-    c, schedule, parts = step.contraction, step.schedule, step.partial_sums
+    c, schedule = step.contraction, step.schedule
+    parts = step.partial_sums
     extras = {} if parts else {each.name: each for each in c.extras}
     widest = c.types.sum.size if parts else max(each.dtype.size for each in (c.out, *c.extras))
     width = min(run.lanes, ALIGNMENT // widest, *(dense_run(each, c.n) for each in (c.out, *extras.values())))

@@ -11,7 +11,7 @@ from .thread import Thread
 
 @dataclass(frozen=True)
 class Tile:
-    """One stage's tile of one operand."""
+    """One operand's tile in shared memory, for one stage of the pipeline."""
 
     feed: Feed
     start: Pointer
@@ -26,7 +26,7 @@ class Tile:
 
 
 def copy_tile(thread: Thread, threads: int, tile: Tile, batch: Value, first_line: Value, first_k: Value) -> None:
-    """Neighbouring threads read neighbouring memory, whichever way the tile lies."""
+    """Emit this thread's share of a tile's copies. Neighbouring threads read neighbouring global memory."""
     feed, source = tile.feed, tile.feed.source
     is_along_k = (feed.layout if feed.width > 1 else source.along) == "k"
     in_a_run = (feed.depth if is_along_k else feed.lines) // feed.width
@@ -38,7 +38,8 @@ def copy_tile(thread: Thread, threads: int, tile: Tile, batch: Value, first_line
     own_line, own_k = position(thread.number)
     with thread.fn.when(feed.copies >= threads or thread.number < feed.copies):
         for more_lines, more_k in map(position, range(0, feed.copies, threads)):
-            line, k = first_line + own_line + more_lines, first_k + own_k + more_k
+            line = first_line + own_line + more_lines
+            k = first_k + own_k + more_k
             place = (
                 thread.unravel(batch, source.batch) | thread.unravel(line, source.line) | thread.unravel(k, source.k)
             )

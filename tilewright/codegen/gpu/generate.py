@@ -23,20 +23,21 @@ VERSION = 2
 ANCHOR_THREADS = 256
 
 _NARROW = 2**30
-"""Indices up to this leave 32 bits room for the tiles that overhang an edge."""
+"""Indices up to this fit in 32 bits, with room to spare for the tiles that overhang an edge."""
 
 
 def generate(plan: GpuPlan, operands: Sequence[Operand], names: Sequence[str]) -> Module:
-    module, packings = Module(plan.target.core), plan.packings(operands)
+    module = Module(plan.target.core)
+    packings = plan.packings(operands)
     for name, step in zip(names, plan.steps, strict=True):
         thread = Thread(module, name, len(operands) + 1, step.threads, _is_wide(step))
         *arrays, workspace = (Pointer(argument, I8) for argument in thread.fn.arguments)
         for operand, array in zip(operands, arrays, strict=True):
-            packing = packings.get(operand.name)
-            parts = (
-                zip((part.copy for part in packing.parts), packing.offsets, strict=True) if packing else [(operand, 0)]
-            )
-            thread.homes |= {copy.name: array + at for copy, at in parts}
+            if packing := packings.get(operand.name):
+                for part, at in zip(packing.parts, packing.offsets, strict=True):
+                    thread.homes[part.copy.name] = array + at
+            else:
+                thread.homes[operand.name] = array
         thread.homes |= {each.name: workspace + at for each, at in zip(plan.scratch, plan.offsets, strict=False)}
         if isinstance(step, ProductStep):
             run_product(thread, step)
@@ -48,7 +49,7 @@ def generate(plan: GpuPlan, operands: Sequence[Operand], names: Sequence[str]) -
 
 
 def generate_anchor(target: GpuTarget, name: str) -> Module:
-    """Chains of multiply-adds on one f32 for each thread, which follow the GPU's clock."""
+    """Generate chains of multiply-adds on one f32 for each thread. Their time depends only on the GPU's clock."""
     thread = Thread(Module(target.core), name, 1, ANCHOR_THREADS)
     own = Pointer(thread.fn.arguments[0], ir.FloatType()) + (thread.block * ANCHOR_THREADS + thread.number)
     start = thread.read(own, 1)
@@ -61,12 +62,14 @@ def generate_anchor(target: GpuTarget, name: str) -> Module:
 
 
 def _is_wide(step: Step) -> bool:
-    """An index that is read from memory has no bound, so it must be checked in all its 64 bits."""
+    """Whether a step needs indices of 64 bits. One that is read from memory has no bound, so it always does."""
     if isinstance(step, LoopStep):
-        elements, points = loads(step.rows.value), max(step.rows.count, step.rows.length)
+        elements = loads(step.rows.value)
+        points = max(step.rows.count, step.rows.length)
     else:
         assert isinstance(step, ProductStep)
-        elements, points = [step.a.source.element, step.b.source.element], 0
+        elements = [step.a.source.element, step.b.source.element]
+        points = 0
     forms = [form for each in elements for form in (offset(each), *(index for index, _ in guards(each)))]
     ends = [abs(end) for form in forms for end in form.bounds]
     return max(points, *ends, *(each.size for each in step.operands)) > _NARROW

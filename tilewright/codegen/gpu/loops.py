@@ -16,9 +16,10 @@ from .thread import Thread
 
 
 def run_rows(thread: Thread, step: LoopStep) -> None:
-    """A team past the last row repeats that row and stores nothing, so all threads meet at every barrier."""
+    """Emit a loop step. A team past the last row repeats that row without storing, so it meets every barrier."""
     rows, schedule = step.rows, step.schedule
-    member, first = thread.number % schedule.team, thread.block * (step.teams * schedule.items)
+    member = thread.number % schedule.team
+    first = thread.block * (step.teams * schedule.items)
     for item in range(schedule.items):
         row = first + thread.number // schedule.team + item * step.teams
         scope = _Scope(thread, ChainMap(), ChainMap())
@@ -34,10 +35,16 @@ def run_rows(thread: Thread, step: LoopStep) -> None:
 
 
 class _Scope:
-    """What is known inside some loops. Each node is computed in the outermost one that has its axes."""
+    """The indices and values that are known inside some loops.
+
+    Each node is computed in the outermost scope that binds all its axes.
+    """
 
     def __init__(self, thread: Thread, place: ChainMap[Expr, Value], values: ChainMap[Expr, Value]) -> None:
-        self.thread, self.fn, self.place, self.values = thread, thread.fn, place, values
+        self.thread = thread
+        self.fn = thread.fn
+        self.place = place
+        self.values = values
 
     def bind(self, axes: Sequence[Expr], position: Value) -> None:
         self.place.update(self.thread.unravel(position, axes))
@@ -45,6 +52,7 @@ class _Scope:
     def loop(
         self, body: Expr, axes: Sequence[Expr], start: Value, step: int, carry: list[Value] | None = None
     ) -> Iterator["_Scope"]:
+        """Emit one loop over all of `axes`, after the parts of `body` that do not depend on them."""
         known = set(self.place) - set(axes)
         for node in nodes(body, children=lambda each: () if each.axes <= known else _parts(each)):
             if node.axes <= known:
@@ -58,6 +66,7 @@ class _Scope:
             yield inner
 
     def reduce(self, node: Expr, start: Value, step: int) -> Value:
+        """Reduce every `step`th term from `start` on, which is one thread's part of a reduction."""
         low, high = node.dtype.limits
         neutral = {"sum": -0.0 if node.dtype.is_real else 0, "prod": 1, "min": high}.get(node.op, low)
         total = [constant(self.fn, neutral, node.dtype)]
@@ -78,7 +87,8 @@ class _Scope:
         if node.op == "load":
             return self._load(node)[0]
         if node.op == "pad":
-            (value, inside), fill = self._load(node.arguments[0]), self.value(node.arguments[1])
+            value, inside = self._load(node.arguments[0])
+            fill = self.value(node.arguments[1])
             return inside.select(value, fill) if isinstance(inside, Value) else value
         return compute(self.fn, node, list(map(self.value, node.arguments)))
 
@@ -86,7 +96,9 @@ class _Scope:
         atoms = {atom: self.thread.as_index(self.value(atom).lane(0)) for atom in _parts(node)}
         pointer, inside = self.thread.locate(node, self.place.new_child(atoms))
         value = self.thread.read(pointer, 1, inside)
-        return ~value.equals(0) if node.dtype == BOOL else value, inside
+        if node.dtype == BOOL:
+            value = ~value.equals(0)
+        return value, inside
 
 
 def _parts(node: Expr) -> Sequence[Expr]:
@@ -100,7 +112,10 @@ def _combine(thread: Thread, node: Expr, x: Value, y: Value) -> Value:
 
 
 def _join(thread: Thread, node: Expr, part: Value, team: int) -> Value:
-    """Give every member the whole team's result: within each warp by swapping, and then through shared memory."""
+    """Combine a team's partial results, so that every member has the whole.
+
+    A warp combines its own by butterfly shuffles. Several warps then exchange theirs through shared memory.
+    """
     for power in range(min(team, WARP).bit_length() - 1):
         part = _combine(thread, node, part, thread.swap(part, 1 << power))
     if (warps := team // WARP) < 2:

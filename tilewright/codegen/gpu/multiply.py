@@ -1,5 +1,6 @@
 """The two ways in which a warp multiplies its tiles. Each holds a thread's sums as short runs along n."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -17,22 +18,28 @@ from .thread import Thread
 
 class Multiplier(Protocol):
     origin: tuple[Value, Value]
-    """Of this thread's results in its warp's tile."""
+    """The row and the column of this thread's first result in its warp's tile."""
     places: list[tuple[int, int]]
-    """Of each run, from there."""
+    """The row and the column of each run of sums, relative to `origin`."""
     run: int
+    """How many neighbouring columns one run has."""
 
     def accumulate(self, sums: list[Value], a: Tile, b: Tile) -> None:
-        """The tiles start at the warp's first row and column."""
+        """Add one step's product to `sums`. The tiles start at the warp's first row and column."""
 
 
 class Fma:
-    """Outer products. The threads' lines interleave, so that a warp's reads fall on different banks."""
+    """Multiplies by outer products. The threads' lines interleave, so that a warp's reads fall on different banks."""
 
     def __init__(self, thread: Thread, step: ProductStep) -> None:
-        self._thread, self._step, schedule = thread, step, step.schedule
+        schedule = step.schedule
+        self._thread = thread
+        self._step = step
         down, across = schedule.warp_m // schedule.thread_m, schedule.warp_n // schedule.thread_n
-        self._runs = rows, self.run = _run(step.a, schedule.thread_m), _run(step.b, schedule.thread_n)
+        rows = _run(step.a, schedule.thread_m)
+        self.run = _run(step.b, schedule.thread_n)
+        # These pairs have one entry for `a` and one for `b`.
+        self._runs = (rows, self.run)
         self._starts = range(0, schedule.warp_m, down * rows), range(0, schedule.warp_n, across * self.run)
         self.origin = thread.lane // across * rows, thread.lane % across * self.run
         self.places = [(m + i, n) for m in self._starts[0] for i in range(rows) for n in self._starts[1]]
@@ -44,8 +51,10 @@ class Fma:
                 sums[at] = row.multiply_add(column, sums[at])
 
     def _steps(self, tile: Tile, side: int) -> Iterator[list[Value]]:
-        """For each k, this thread's runs. A tile that is dense along k gives several steps in one read."""
-        feed, own, wide = tile.feed, tile.moved(self.origin[side], 0), self._step.contraction.types.sum
+        """Yield this thread's runs for each k. A tile that is dense along k gives several steps in one read."""
+        feed = tile.feed
+        own = tile.moved(self.origin[side], 0)
+        wide = self._step.contraction.types.sum
         together = min(4, ALIGNMENT // feed.size) if feed.layout == "k" else 1
         for k in range(0, feed.depth, together):
             read = (self._thread.read(own.moved(x, k).start, together * self._runs[side]) for x in self._starts[side])
@@ -59,7 +68,7 @@ def _run(feed: Feed, lines: int) -> int:
 
 
 class Mma:
-    """`mma.sync`, fed by `ldmatrix`.
+    """Multiplies on the tensor cores with `mma.sync`, whose operands `ldmatrix` loads.
 
     Operands come as squares of 8 lines by 4 words, in which lane `4 * line + word` holds one word. A product takes
     four squares of `a`, down before across, and two of `b`. That lane gets columns `2 * word` and the next, in the
@@ -69,36 +78,39 @@ class Mma:
     run = 2
 
     def __init__(self, thread: Thread, step: ProductStep) -> None:
-        self._thread, self._schedule, self._dtype = thread, step.schedule, step.contraction.a.dtype
+        self._thread = thread
+        self._schedule = step.schedule
+        self._dtype = step.contraction.a.dtype
         self.origin = thread.lane // 4, thread.lane % 4 * 2
         self.places = [(m, n) for m in range(0, step.schedule.warp_m, 8) for n in range(0, step.schedule.warp_n, 8)]
 
     def accumulate(self, sums: list[Value], a: Tile, b: Tile) -> None:
-        schedule, result = self._schedule, ir.LiteralStructType([element_type(self._dtype.wide)] * 4)
+        schedule = self._schedule
+        instruction = f"mma.{TENSOR_INSTRUCTIONS[self._dtype]}"
+        result = ir.LiteralStructType([element_type(self._dtype.wide)] * 4)
         for k in range(0, schedule.block_k, TENSOR_DEPTH // self._dtype.size):
             rows = {m: self._squares(a, m, k) for m in range(0, schedule.warp_m, 16)}
             squares = {n: self._squares(b, n, k) for n in range(0, schedule.warp_n, 16)}
             columns = {n + 8 * half: four[half::2] for n, four in squares.items() for half in (0, 1)}
-            for m, n in ((m, n) for m in rows for n in columns):
+            for m, n in itertools.product(rows, columns):
                 slots = [(self.places.index((row, n)), lane) for row in (m, m + 8) for lane in (0, 1)]
                 before = (sums[at].lane(lane) for at, lane in slots)
-                after = self._thread.call(
-                    f"mma.{TENSOR_INSTRUCTIONS[self._dtype]}", result, *rows[m], *columns[n], *before
-                )
+                after = self._thread.call(instruction, result, *rows[m], *columns[n], *before)
                 for (at, lane), value in zip(slots, self._thread.members(after), strict=True):
                     sums[at] = sums[at].with_lane(lane, value)
 
     def _squares(self, tile: Tile, line: int, k: int) -> list[Value]:
-        """Four, over 16 lines and 32 bytes. Each eight lanes give the addresses of one square's dense runs."""
-        thread, is_turned = self._thread, tile.feed.layout != "k"
-        lower, later, run = thread.lane // 8 % 2 * 8, thread.lane // 16 * (16 // tile.feed.size), thread.lane % 8
-        own = tile.moved(lower, later + run) if is_turned else tile.moved(lower + run, later)
-        name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * is_turned}.b16.p3"
+        """Load four squares, which cover 16 lines by 32 bytes. Each group of eight lanes addresses one square."""
+        thread = self._thread
+        is_turned = tile.feed.layout != "k"
+        square_line = thread.lane // 8 % 2 * 8
+        square_k = thread.lane // 16 * (16 // tile.feed.size)
+        run = thread.lane % 8
+        own = tile.moved(square_line, square_k + run) if is_turned else tile.moved(square_line + run, square_k)
+        name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' if is_turned else ''}.b16.p3"
         words = thread.members(thread.call(name, ir.LiteralStructType([I32] * 4), own.moved(line, k).start))
         if self._dtype == F32:
             return [thread.call("f2tf32.rna", I32, each.convert("bitcast", ir.FloatType())) for each in words]
-        return (
-            [each.convert("bitcast", ir.VectorType(ir.HalfType(), 2)) for each in words]
-            if self._dtype == F16
-            else words
-        )
+        if self._dtype == F16:
+            return [each.convert("bitcast", ir.VectorType(ir.HalfType(), 2)) for each in words]
+        return words

@@ -23,8 +23,9 @@ def emit_ptx(sources: Sequence[str], target: GpuTarget) -> str:
 
 
 def optimised(sources: Sequence[str], target: GpuTarget) -> Any:
-    """The generators compute each address where it is used, and leave it to LLVM to hoist and share them."""
-    machine, context = _machine(target), llvm.create_context()
+    """Link and optimise modules. The generators compute each address where it is used, and rely on this to hoist it."""
+    machine = _machine(target)
+    context = llvm.create_context()
     module, *others = (llvm.parse_assembly(source, context) for source in sources)
     for each in (module, *others):
         each.data_layout = str(machine.target_data)
@@ -70,13 +71,13 @@ def _link_mathematics(module: Any, context: Any) -> None:
 
 
 def find_libdevice() -> Path | None:
-    """NVIDIA's library of mathematical functions, from the first CUDA toolkit that has it."""
+    """Find NVIDIA's library of mathematical functions in the first CUDA toolkit that has it."""
     found = (path for toolkit in _toolkits() for path in sorted(toolkit.glob("nvvm/libdevice/libdevice.*.bc")))
     return next(found, None)
 
 
 def _toolkits() -> Iterator[Path]:
-    """The one that the user names comes first, then those of pip and conda, then the system's."""
+    """Yield the possible CUDA toolkits: the one that the user names, pip's and conda's, then the system's."""
     yield from (Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name))
     if package := util.find_spec("nvidia"):
         for folder in map(Path, package.submodule_search_locations or ()):

@@ -21,7 +21,10 @@ Place: TypeAlias = Mapping[Expr, Value]
 
 
 class Thread:
-    """Indices have 32 bits unless they are `wide`, since a GPU takes two instructions for each of 64."""
+    """Emits a GPU kernel as one of its threads sees it.
+
+    Indices have 32 bits unless the kernel is `wide`, since a GPU takes two instructions for arithmetic on 64.
+    """
 
     def __init__(self, module: Module, name: str, parameters: int, threads: int, wide: bool = False) -> None:
         self.fn = fn = module.function(name, [GLOBAL] * parameters, exported=True, baseline=True)
@@ -35,7 +38,7 @@ class Thread:
         self.homes: dict[str, Pointer] = {}
 
     def call(self, intrinsic: str, result: object, *arguments: Value | Pointer | int) -> Value:
-        """Python integers pass as 32 bits."""
+        """Call one of NVVM's intrinsics. Python integers pass as 32 bits."""
         values = (self.fn.value(I32(each)) if isinstance(each, int) else each for each in arguments)
         return self.fn.call(f"{_NVVM}.{intrinsic}", result, *values)
 
@@ -49,14 +52,15 @@ class Thread:
         return value.convert("sext" if value.type.width < self.index_type.width else "trunc", self.index_type)
 
     def unravel(self, position: Value, axes: Sequence[Expr]) -> dict[Expr, Value]:
-        """The first axis takes whatever is left, so it is past its end if the position is."""
+        """Split a flat position into indices. The first is not wrapped, so it is out of range if the position is."""
         place = {}
         for each in reversed(axes[1:]):
-            place[each], position = position % each.extent, position // each.extent
+            place[each] = position % each.extent
+            position //= each.extent
         return place | dict.fromkeys(axes[:1], position)
 
     def locate(self, element: Expr, place: Place) -> tuple[Pointer, Value | bool]:
-        """A load's address, and whether that lies in its operand."""
+        """Return a load's address, and whether that lies inside its operand."""
         inside: Value | bool = True
         for form, size in guards(element):
             index = self._sum(form, place)
@@ -67,14 +71,14 @@ class Thread:
         return self.homes[operand.name].to(element_type(operand.dtype))
 
     def read(self, pointer: Pointer, lanes: int, inside: Value | bool = True) -> Value:
-        """An aligned vector, or zeros without touching memory."""
+        """Load an aligned vector. Where `inside` is false, give zeros and do not touch memory."""
         found = [self.fn.zeros(pointer.element, lanes)]
         with self.fn.when(inside, found):
             found[0] = pointer.load(lanes, aligned=True)
         return found[0]
 
     def shared(self) -> Pointer:
-        """The block's shared memory, whose size the launch gives."""
+        """Point to the block's shared memory, whose size is given at launch."""
         raw = self.fn.module.raw
         memory = raw.globals.get("shared") or ir.GlobalVariable(raw, ir.ArrayType(I8, 0), "shared", addrspace=3)
         memory.type, memory.align = SHARED, ALIGNMENT
@@ -84,21 +88,20 @@ class Thread:
         self.call("barrier.cta.sync.aligned.all", VOID, 0)
 
     def copy(self, destination: Pointer, source: Pointer, nbytes: int, inside: Value | bool) -> None:
-        """Begin a copy to shared memory, or of zeros. The widest ones go past the first-level cache."""
+        """Begin a copy to shared memory, which writes zeros where `inside` is false."""
         taken = inside.select(self.fn.value(I32(nbytes)), 0) if isinstance(inside, Value) else nbytes
-        self.call(
-            f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global.{nbytes}.s", VOID, destination, source, taken
-        )
+        caching = "cg" if nbytes == 16 else "ca"  # Only the widest copies may bypass the first-level cache.
+        self.call(f"cp.async.{caching}.shared.global.{nbytes}.s", VOID, destination, source, taken)
 
     def end_group(self) -> None:
         self.call("cp.async.commit.group", VOID)
 
     def wait(self, pending: int) -> None:
-        """Until this thread's copies have all arrived, but for the last `pending` groups."""
+        """Wait until this thread's copies have arrived, except for those in the last `pending` groups."""
         self.call("cp.async.wait.group", VOID, pending)
 
     def swap(self, value: Value, distance: int) -> Value:
-        """A vector of one lane, from the thread of this warp whose number differs in the bit `distance`."""
+        """Exchange a vector of one lane with the thread of this warp whose number is this one's xor `distance`."""
         bits = bits_of(value.element)
         whole = ir.IntType(max(bits, 32))
         words = value.convert("bitcast", ir.IntType(bits)).convert("zext", whole)

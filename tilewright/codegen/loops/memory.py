@@ -1,6 +1,7 @@
 """A loop nest's loads and stores. An element outside its operand is zero, and is never touched.
 
-Most guards are settled while generating, from the bounds of each place. One that is not steers the load to zeros.
+A guard is a test that an index is in range. Most are settled while generating, from the known bounds of each place.
+The others are tested at run time, and point the load at a block of zeros when they fail.
 """
 
 from collections import ChainMap
@@ -25,11 +26,16 @@ class Memory:
         self, frame: Frame, plan: LoopPlan, known: ChainMap[Any, Any], atom: Callable[[Expr, Cell], Value]
     ) -> None:
         """`known` holds what has been emitted and is in scope. `atom` computes an index that is not affine."""
-        self._frame, self._fn, self._plan, self._known, self._atom = frame, frame.fn, plan, known, atom
+        self._frame = frame
+        self._fn = frame.fn
+        self._plan = plan
+        self._known = known
+        self._atom = atom
         self._lanes = plan.schedule.lanes
 
     def load(self, node: Expr, cells: Sequence[Cell]) -> list[Value]:
-        address, axis = self._plan.form.addresses[node], vector_axis(node, cells[0])
+        address = self._plan.form.addresses[node]
+        axis = vector_axis(node, cells[0])
         if self._plan.reading(address, axis) == "transposed" and axis:
             values = self._transposed(address, axis, cells)
         else:
@@ -44,7 +50,9 @@ class Memory:
         vectors.store(pointer, value.spread(vectors.lanes), count or 1)
 
     def prefetch(self, address: Address, cell: Cell, ahead: int) -> None:
-        offset, size = self._position(address.offset, cell), address.operand.dtype.size
+        """Prefetch `ahead` elements past a cell. Of the vectors that share a cache line, only the first does so."""
+        offset = self._position(address.offset, cell)
+        size = address.operand.dtype.size
         if offset.constant * size % CACHE_LINE < self._lanes * size:
             (self._pointer(address, offset) + ahead).prefetch(level=2)
 
@@ -52,7 +60,7 @@ class Memory:
         return self._read(address, cell, axis)
 
     def inside(self, node: Expr, cell: Cell) -> Value | bool:
-        """Which lanes of a load lie in its operand."""
+        """Return which lanes of a load lie inside its operand, as a bool if that is known and the same for all."""
         axis = vector_axis(node, cell)
         guards = [(self._position(index, cell), size) for index, size in self._plan.form.addresses[node].guards]
         varies = axis and any(position.stride or not position.is_regular for position, _ in guards)
@@ -61,7 +69,8 @@ class Memory:
             return lanes[0]
         flags = Vectors(self._fn, I8, self._lanes if varies else 1).flags(lane is True for lane in lanes)
         for number, lane in enumerate(lanes):
-            flags = flags.with_lane(number, lane) if isinstance(lane, Value) else flags
+            if isinstance(lane, Value):
+                flags = flags.with_lane(number, lane)
         return flags
 
     def _read(self, address: Address, cell: Cell, axis: Expr | None) -> Value:
@@ -69,18 +78,15 @@ class Memory:
         guards = [(self._position(index, cell), size) for index, size in address.guards]
         count = cell[axis].count if axis else 1
         open_guards = [(x, size) for x, size in guards if not (x.within(size) and x.within(size, count - 1))]
-        # Overlapping windows reach one element from several cells.
-        identity = (
-            address.operand,
-            bool(axis),
-            count,
-            *((x.terms, x.constant, x.stride, n) for x, n in [(offset, 0), *open_guards]),
-        )
+        # Overlapping windows reach one element from several cells, so a load is remembered by what it reads.
+        positions = ((x.terms, x.constant, x.stride, size) for x, size in [(offset, 0), *open_guards])
+        identity = (address.operand, bool(axis), count, *positions)
         if identity not in self._known:
             vectors = Vectors(self._fn, element_type(address.operand.dtype), self._lanes if axis else 1)
             varying = [(x, size) for x, size in open_guards if x.stride or not x.is_regular]
             settled = [[x.within(size, lane) for x, size in varying] for lane in range(count)]
             is_even = offset.is_regular and (count == 1 or 0 < offset.stride <= MAX_STRIDE)
+            # One load will do if each lane is known to be either outside a guard that varies, or inside them all.
             if is_even and all(False in lane or None not in lane for lane in settled):
                 lanes = [number for number, lane in enumerate(settled) if all(lane)]
                 uniform = [guard for guard in open_guards if guard not in varying]
@@ -93,18 +99,18 @@ class Memory:
     def _run(
         self, vectors: Vectors, address: Address, offset: Position, lanes: list[int], is_inside: Value | bool
     ) -> Value:
-        """Evenly spaced elements for some neighbouring lanes, in one load."""
+        """Fill some neighbouring lanes with evenly spaced elements, using one load and at most one shuffle."""
         if not lanes or is_inside is False:
             return vectors.zero()
-        first, stride = lanes[0], offset.stride if len(lanes) > 1 else 1
+        first = lanes[0]
+        stride = offset.stride if len(lanes) > 1 else 1
         pointer = self._or_zeros(self._pointer(address, offset) + first * offset.stride, is_inside)
         wide = Vectors(self._fn, vectors.element, vectors.lanes << (stride - 1).bit_length())
         loaded = wide.load(pointer, (len(lanes) - 1) * stride + 1)
-        if not first and stride == 1:
+        if first == 0 and stride == 1:
             return loaded
-        return loaded.shuffle(
-            wide.zero(), [(x - first) * stride if x in lanes else wide.lanes for x in range(vectors.lanes)]
-        )
+        picks = [(lane - first) * stride if lane in lanes else wide.lanes for lane in range(vectors.lanes)]
+        return loaded.shuffle(wide.zero(), picks)
 
     def _gather(
         self, vectors: Vectors, address: Address, offset: Position, guards: list[tuple[Position, int]], count: int
@@ -118,41 +124,53 @@ class Memory:
 
     def _transposed(self, address: Address, axis: Expr, cells: Sequence[Cell]) -> list[Value]:
         """Load each lane's rows as a vector, and transpose the square."""
-        row_axis, vectors = self._plan.row_axis, Vectors(self._fn, element_type(address.operand.dtype), self._lanes)
+        row_axis = self._plan.row_axis
+        vectors = Vectors(self._fn, element_type(address.operand.dtype), self._lanes)
+        # Cells that differ only in their row make one square.
         squares: dict[Any, list[Cell]] = {}
         for cell in cells:
             squares.setdefault(tuple(place for each, place in cell.items() if each is not row_axis), []).append(cell)
         values: dict[Any, Value] = {}
         for square in squares.values():
             top = square[0]
-            rows = {row_axis: top[row_axis].moved(0, square[-1][row_axis].offset - top[row_axis].offset + 1)}
+            height = square[-1][row_axis].offset - top[row_axis].offset + 1
+            down_the_rows = {**top, row_axis: top[row_axis].moved(0, height)}
             lines = [
-                self._read(address, {**top, **rows, axis: top[axis].moved(n)}, row_axis) for n in range(top[axis].count)
+                self._read(address, {**down_the_rows, axis: top[axis].moved(lane)}, row_axis)
+                for lane in range(top[axis].count)
             ]
             columns = vectors.transpose(lines)
             values |= {id(cell): columns[cell[row_axis].offset - top[row_axis].offset] for cell in square}
         return [values[id(cell)] for cell in cells]
 
     def _position(self, form: Affine, cell: Cell) -> Position:
-        terms, constant, low, high, stride = [], form.constant, form.constant, form.constant, 0
+        """Evaluate an affine index in one cell, and work out its bounds."""
+        terms: list[tuple[Value, int]] = []
+        constant = low = high = form.constant
+        stride = 0
         for atom, factor in form.terms:
             if atom.op == "axis":
                 place = cell.get(atom, FIRST)
-                terms += [(place.base, factor)] if place.base else []
-                constant, stride = constant + factor * place.offset, stride + factor * bool(place.count)
+                if place.base:
+                    terms.append((place.base, factor))
+                if place.count:
+                    stride += factor
+                constant += factor * place.offset
                 ends = (place.low, place.high)
             else:
-                value, ends = self._atom(atom, cell), bounds(atom)
+                value = self._atom(atom, cell)
                 terms.append((value if value.lanes > 1 else value.lane(0), factor))
-            low, high = low + min(factor * end for end in ends), high + max(factor * end for end in ends)
-        return Position(tuple(terms), constant, low, high, stride, not any(value.is_vector for value, _ in terms))
+                ends = bounds(atom)
+            low += min(factor * end for end in ends)
+            high += max(factor * end for end in ends)
+        is_regular = not any(value.is_vector for value, _ in terms)
+        return Position(tuple(terms), constant, low, high, stride, is_regular)
 
     def _pointer(self, address: Address, offset: Position, lane: int = 0) -> Pointer:
         identity = (address.operand, offset.terms, 0 if offset.is_regular else lane)
         if identity not in self._known:
-            self._known[identity] = self._frame.pointer(address.operand.name, address.operand.dtype) + offset.index(
-                lane
-            )
+            start = self._frame.pointer(address.operand.name, address.operand.dtype)
+            self._known[identity] = start + offset.index(lane)
         pointer: Pointer = self._known[identity]
         return pointer + offset.constant
 

@@ -19,8 +19,9 @@ from .places import Cell, Place
 from .values import TileValues
 
 _MAX_PIECES = 12
+"""The most cuts along one axis. Past this limit or the next, borders are not cut off and guards run as tests."""
 _MAX_COPIES = 60
-"""Of the tile's code. Beyond these limits loops are not cut, and guards are tested as the code runs."""
+"""The most copies of the tile's code that all the cuts together may cause."""
 
 
 def loop_phases(plan: LoopPlan, result: str = "out") -> Phases:
@@ -28,34 +29,36 @@ def loop_phases(plan: LoopPlan, result: str = "out") -> Phases:
 
 
 def run_loops(plan: LoopPlan, result: str, frame: Frame, thread: Index) -> None:
-    """One thread's share of a nest, written to the operand or the staged copy named `result`."""
+    """Emit one thread's share of a nest, which writes the operand or the staged copy named `result`."""
     _Loops(plan, result, frame).emit(thread)
 
 
 class _Loops:
     def __init__(self, plan: LoopPlan, result: str, frame: Frame) -> None:
-        self._plan, self._form, self._fn = plan, plan.form, frame.fn
+        self._plan = plan
+        self._form = plan.form
+        self._fn = frame.fn
         self._result = replace(plan.form.result, operand=replace(plan.form.result.operand, name=result))
         self._values = TileValues(frame, plan, self._result)
         self._cuts: dict[Expr, list[int]] = {}
+        """For each axis, the numbers of the tiles at which one loop ends and the next begins."""
         copies = 1
         for axis in reversed(self._form.axes):
-            plain = sorted({0, self._form.extents[axis] // plan.tile[axis], plan.tiles(axis)})
+            whole_tiles = self._form.extents[axis] // plan.tile[axis]
+            plain = sorted({0, whole_tiles, plan.tiles(axis)})
             cuts = sorted({*plain, *self._borders(axis)})
-            # A short border is written out tile by tile, since lanes are then masked by constants.
-            cuts += [stop - 1 for start, stop in pairwise(cuts) if stop - start == 2 and len(cuts) > len(plain)] * (
-                plan.tile[axis] > 1
-            )
-            self._cuts[axis] = (
-                sorted(cuts) if len(cuts) <= _MAX_PIECES and copies * (len(cuts) - 1) <= _MAX_COPIES else plain
-            )
+            if plan.tile[axis] > 1 and len(cuts) > len(plain):
+                # A border of two tiles is cut once more, since the masks of a single tile are constants.
+                cuts = sorted([*cuts, *(start + 1 for start, stop in pairwise(cuts) if stop - start == 2)])
+            is_affordable = len(cuts) <= _MAX_PIECES and copies * (len(cuts) - 1) <= _MAX_COPIES
+            self._cuts[axis] = cuts if is_affordable else plain
             copies *= len(self._cuts[axis]) - 1
 
     def emit(self, thread: Index) -> None:
-        plan, last = self._plan, self._form.axes[-1]
+        plan = self._plan
+        last = self._form.axes[-1]
         spans: dict[Expr, tuple[Index, Index]] = {axis: (0, plan.tiles(axis)) for axis in self._form.axes}
-        tiles, split = plan.tiles(plan.split_axis), plan.schedule.split
-        spans[plan.split_axis] = even_share(tiles, thread, split)
+        spans[plan.split_axis] = even_share(plan.tiles(plan.split_axis), thread, plan.schedule.split)
         if not (block := plan.schedule.block):
             self._level(self._form.axes, spans, [{}])
             return
@@ -63,7 +66,7 @@ class _Loops:
             self._level(self._form.axes, spans | {last: (start, minimum(start + block, spans[last][1]))}, [{}])
 
     def _level(self, axes: Sequence[Expr], spans: dict[Expr, tuple[Index, Index]], cells: Sequence[Cell]) -> None:
-        """`spans` count tiles."""
+        """Emit the loops over `axes` and the tile inside them. `spans` gives each loop's range, counted in tiles."""
         value = self._form.nest.value
         if not axes:
             for cell, result in zip(cells, self._values.of(value, cells), strict=True):
@@ -75,8 +78,9 @@ class _Loops:
                 self._level(axes[1:], spans, [{**cell, axes[0]: place} for cell in cells for place in places])
 
     def _tiles(self, axis: Expr, start: Index, stop: Index) -> Iterator[list[Place]]:
-        """Emit the loops along one axis, and give the places in each one's tile."""
-        tile, lanes = self._plan.tile[axis], self._plan.schedule.lanes
+        """Emit the loops along one axis, and yield the places of the tile in each."""
+        tile = self._plan.tile[axis]
+        lanes = self._plan.schedule.lanes
         for first, end in pairwise(self._cuts[axis]):
             size = min(tile, self._form.extents[axis] - first * tile)
             if axis is self._plan.vector_axis:
@@ -91,19 +95,25 @@ class _Loops:
                 yield [Place.at(index, first * tile, (end - 1) * tile).moved(*step) for step in steps]
 
     def _borders(self, axis: Expr) -> Iterator[int]:
-        """The tiles at which some guard becomes, or stops being, certain."""
-        tile, tiles = self._plan.tile[axis], range(self._form.extents[axis] // self._plan.tile[axis])
+        """Yield the tiles along an axis at which some guard becomes certain, or stops being so."""
+        tile = self._plan.tile[axis]
+        tiles = range(self._form.extents[axis] // tile)
         for address in self._form.addresses.values():
             for index, size in address.guards:
                 if step := index.coefficient(axis):
+                    # These bound the index over the first tile. Each later tile moves them by `step * tile`.
                     low, high = self._bounds(Affine.sum([(index, 1), (Affine(((axis, step),)), -1)]))
-                    low, high = low + min(0, step * (tile - 1)), high + max(0, step * (tile - 1))
+                    low += min(0, step * (tile - 1))
+                    high += max(0, step * (tile - 1))
                     for end, limit in ((low, 0), (high, 0), (low, size), (high, size)):
                         yield bisect_left(tiles, True, key=lambda t: (end + step * tile * t >= limit) == (step > 0))
 
     def _bounds(self, form: Affine) -> tuple[int, int]:
+        """Bound a form by the extents that the axes have after merging."""
         extents = self._form.extents
-        ends = [
-            [factor * end for end in ((0, extents[x] - 1) if x in extents else bounds(x))] for x, factor in form.terms
-        ]
-        return form.constant + sum(map(min, ends)), form.constant + sum(map(max, ends))
+        low = high = form.constant
+        for atom, factor in form.terms:
+            ends = (0, extents[atom] - 1) if atom in extents else bounds(atom)
+            low += min(factor * end for end in ends)
+            high += max(factor * end for end in ends)
+        return low, high

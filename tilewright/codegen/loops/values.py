@@ -31,14 +31,17 @@ class TileValues:
     """
 
     def __init__(self, frame: Frame, plan: LoopPlan, result: Address) -> None:
-        self._fn, self._plan, self._form, self._result = frame.fn, plan, plan.form, result
+        self._fn = frame.fn
+        self._plan = plan
+        self._form = plan.form
+        self._result = result
         self._lanes = plan.schedule.lanes
         self._known = ChainMap[Any, Any]()
         self.memory = Memory(frame, plan, self._known, lambda atom, cell: self.of(atom, [cell])[0])
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """What is emitted inside a loop or a branch cannot be used after it."""
+        """Forget afterwards the values emitted inside, since those of a loop or a branch cannot be used after it."""
         self._known.maps.insert(0, {})
         yield
         self._known.maps.pop(0)
@@ -50,6 +53,7 @@ class TileValues:
                 self.of(node, cells)
 
     def of(self, node: Expr, cells: Sequence[Cell]) -> list[Value]:
+        """Return a node's value in each cell. Cells that agree on the node's axes share one value."""
         own = [{axis: place for axis, place in cell.items() if axis in node.axes} for cell in cells]
         keys = [(node, frozenset(cell.items())) for cell in own]
         if missing := {key: cell for key, cell in zip(keys, own, strict=True) if key not in self._known}:
@@ -68,11 +72,13 @@ class TileValues:
         if node.op in REDUCTIONS:
             return self._reduce(node, cells)
         if node.op == "add" and node.dtype.is_real and (product := _product_among(node.arguments)):
-            other = node.arguments[node.arguments[0] is product]
+            left, right = node.arguments
+            other = right if left is product else left
             return [_multiply_add(*parts) for parts in self._each((*product.arguments, other), cells)]
         return [compute(self._fn, node, parts) for parts in self._each(node.arguments, cells)]
 
     def _each(self, arguments: Sequence[Expr], cells: Sequence[Cell]) -> list[tuple[Value, ...]]:
+        """Return, for each cell, the values of all the arguments."""
         return list(zip(*(self.of(each, cells) for each in arguments), strict=True)) or [()] * len(cells)
 
     def _indices(self, place: Place) -> Value:
@@ -82,27 +88,31 @@ class TileValues:
 
     def _padded(self, node: Expr, cell: Cell) -> Value:
         inside = self.memory.inside(node.arguments[0], cell)
+        loaded, fill = node.arguments
         if isinstance(inside, bool):
-            value = self.of(node.arguments[not inside], [cell])[0]
+            value = self.of(loaded if inside else fill, [cell])[0]
         else:
             value = Value.select(*same_width(inside, *self._each(node.arguments, [cell])[0]))
         return value.spread(self._lanes if vector_axis(node, cell) else 1)
 
     def _reduce(self, node: Expr, cells: Sequence[Cell]) -> list[Value]:
-        fn, extents, (loops, written, across) = self._fn, self._form.extents, self._plan.loops(node)
+        """Emit a reduction's loops, with all the cells' sums carried through them together."""
+        fn = self._fn
+        extents = self._form.extents
+        loops, unrolled, across = self._plan.loops(node)
         lanes = self._lanes if across or vector_axis(node, cells[0]) else 1
+        # A reduction that has vectors of its own keeps several sums for each cell, to hide the latency of adding.
         spread = min(self._plan.schedule.vectors, ceil_div(extents[across], lanes)) if across else 1
         sums = [constant(fn, identity(node.op, node.dtype), node.dtype).spread(lanes)] * (len(cells) * spread)
 
         def run(depth: int, cells: Sequence[Cell]) -> None:
             self.hoist(node.arguments[0], cells)
             if depth < len(loops):
-                for index in fn.loop(0, extents[loops[depth]], carry=sums):
+                axis = loops[depth]
+                for index in fn.loop(0, extents[axis], carry=sums):
+                    place = Place.at(index, 0, extents[axis] - 1)
                     with self.scope():
-                        run(
-                            depth + 1,
-                            [{**x, loops[depth]: Place.at(index, 0, extents[loops[depth]] - 1)} for x in cells],
-                        )
+                        run(depth + 1, [{**cell, axis: place} for cell in cells])
             elif across:
                 for start, size in fn.tiles(Span.whole(extents[across]), lanes * spread, carry=sums):
                     first = Place.at(start, 0, extents[across] // size * size - size)
@@ -112,12 +122,14 @@ class TileValues:
                             terms = [{**cell, across: place} for cell in cells]
                             sums[number::spread] = self._fold(node, sums[number::spread], terms, place.count)
             else:
-                for tap in itertools.product(*(range(extents[axis]) for axis in written)):
-                    places = dict(zip(written, map(Place.at, tap), strict=True))
+                for tap in itertools.product(*(range(extents[axis]) for axis in unrolled)):
+                    places = dict(zip(unrolled, map(Place.at, tap), strict=True))
                     sums[:] = self._fold(node, sums, [{**cell, **places} for cell in cells], lanes)
 
         run(0, cells)
-        return [self._gathered(node, sums[at : at + spread]) for at in range(0, len(sums), spread)] if across else sums
+        if not across:
+            return sums
+        return [self._gathered(node, sums[at : at + spread]) for at in range(0, len(sums), spread)]
 
     def _fold(self, node: Expr, sums: Sequence[Value], cells: Sequence[Cell], count: int) -> list[Value]:
         """Fold one more term into the first `count` lanes of each sum."""
@@ -125,14 +137,14 @@ class TileValues:
         for (address, ahead), cell in itertools.product(self._plan.prefetches.get(node, ()), cells):
             self.memory.prefetch(address, cell, ahead)
         if node in self._plan.kept:
+            # The terms are stored in the result's row, from where the result's own pass will reload them.
             last = self._form.axes[-1]
             steps = tuple((node.detail[0] if axis is last else axis, step) for axis, step in self._result.offset.terms)
             for cell, value in zip(cells, self.of(term, cells), strict=True):
                 self.memory.store(replace(self._result, offset=Affine(steps)), cell, value)
         if node.op == "sum" and term.op == "mul" and node not in self._plan.kept:
-            folded = [
-                _multiply_add(*parts, x) for parts, x in zip(self._each(term.arguments, cells), sums, strict=True)
-            ]
+            factors = self._each(term.arguments, cells)
+            folded = [_multiply_add(*parts, x) for parts, x in zip(factors, sums, strict=True)]
         else:
             folded = [self._combine(node, x, value) for x, value in zip(sums, self.of(term, cells), strict=True)]
         if count == sums[0].lanes:
@@ -147,7 +159,7 @@ class TileValues:
         return function(self._fn, REDUCTIONS[node.op].combines, node.dtype, total, term)
 
     def _gathered(self, node: Expr, sums: list[Value]) -> Value:
-        """All lanes of all sums, folded in halves."""
+        """Combine all the lanes of all the sums into one value."""
         while len(sums) > 1:
             sums = [*sums[2:], self._combine(node, *sums[:2])]
         return sums[0].folded(partial(self._combine, node))
