@@ -18,6 +18,10 @@ from tilewright.schedules.knobs import Knobs
 from tilewright.schedules.menu import KNOWN_GAIN, Features
 from tilewright.schedules.space import Space
 
+_OTHER_PROCESSOR = 2
+"""The distance between two processors that have the same vector unit."""
+_OTHER_UNIT = 6
+
 
 @dataclass(frozen=True)
 class Table:
@@ -40,12 +44,20 @@ def describe(key: Key, space: Space, schedules: Sequence[Knobs]) -> Table:
 
 
 def distance(a: Key, b: Key) -> float:
-    """About how many doublings of one size lie between two keys. Infinite if their schedules do not carry over."""
+    """Measure how far apart two keys are, in units of about one doubling of a size.
+
+    The distance is infinite if a schedule for one means nothing for the other.
+    """
     ours, theirs = _traits(a), _traits(b)
     if ours.keys() != theirs.keys():
         return math.inf
     x, y = a.setting.target, b.setting.target
-    machines = 0 if x.name == y.name else 2 if getattr(x, "unit", None) == getattr(y, "unit", None) else 6
+    if x.name == y.name:
+        machines = 0
+    elif getattr(x, "unit", None) == getattr(y, "unit", None):
+        machines = _OTHER_PROCESSOR
+    else:
+        machines = _OTHER_UNIT
     return machines + sum(abs(value - theirs[name]) for name, value in ours.items())
 
 

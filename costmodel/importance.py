@@ -10,7 +10,7 @@ MIN_TRIALS = 8
 
 
 def knob_importance(schedules: Sequence[Mapping[str, Any]], times: Sequence[float]) -> dict[str, float]:
-    """Each knob's share of the variation in speed that a forest explains. Empty if there is too little to go by."""
+    """Fit a forest to the speeds, and return each knob's share of what it explains. Too few trials give nothing."""
     if len(schedules) < MIN_TRIALS:
         return {}
     names = sorted({name for schedule in schedules for name in schedule})
@@ -21,6 +21,7 @@ def knob_importance(schedules: Sequence[Mapping[str, Any]], times: Sequence[floa
 
 
 def _ranks(values: Sequence[Any]) -> list[int]:
+    """Turn one knob's values into numbers that keep their order, whether they are integers, words or missing."""
     keys = [(value, "") if isinstance(value, int) else (0, str(value)) for value in values]
     order = {key: rank for rank, key in enumerate(sorted(set(keys)))}
     return [order[key] for key in keys]

@@ -15,7 +15,7 @@ from tilewright.schedules.space import Space
 from .features import Table, describe
 
 FLOOR = math.log(0.4)
-"""Slower schedules all count as this slow. How badly one loses says nothing about which one wins."""
+"""The lowest score. Slower schedules get it too, since how badly one loses says nothing about which one wins."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Lesson:
     key: Key
     table: Table
     times: Array
-    """In any one unit. All are finite, and there is at least one."""
+    """The time of each row, in any one unit. There is at least one, and all are finite."""
 
     @staticmethod
     def of(key: Key, times: Mapping[Knobs, float], space: Space | None = None) -> "Lesson":
@@ -47,17 +47,23 @@ class Course:
     scores: Array
     weights: Array
     groups: Array
-    """Each row's lesson."""
+    """For each row, the number of the lesson that it came from."""
 
     @staticmethod
     def of(lessons: Sequence[Lesson], importance: Sequence[float] | None = None) -> "Course":
         table = replace(lessons[0].table, rows=np.vstack([lesson.table.rows for lesson in lessons]))
         scores = np.concatenate([lesson.scores for lesson in lessons])
         groups = np.repeat(np.arange(len(lessons)), [len(lesson.times) for lesson in lessons])
-        return Course(table, scores, weights_of(scores) * (np.take(importance, groups) if importance else 1), groups)
+        weights = weights_of(scores)
+        if importance:
+            weights = weights * np.take(importance, groups)
+        return Course(table, scores, weights, groups)
 
     def centred(self, values: Array) -> Array:
-        """Less each lesson's mean. Only differences within a workload are known: its best may not have been found."""
+        """Subtract each lesson's weighted mean.
+
+        Only differences within a lesson are meaningful, because its workload's best schedule may not be among them.
+        """
         means = np.bincount(self.groups, self.weights * values) / np.bincount(self.groups, self.weights)
         return np.asarray(values - means[self.groups])
 
@@ -70,10 +76,10 @@ def by_family(lessons: Sequence[Lesson]) -> dict[str, list[Lesson]]:
 
 
 def scores_of(times: Array) -> Array:
-    """The model's label: the logarithm of a schedule's speed over the best on its workload."""
+    """Return the model's labels: the logarithm of each schedule's speed, relative to the best one's."""
     return np.asarray(np.maximum(np.log(times.min()) - np.log(times), FLOOR))
 
 
 def weights_of(scores: Array) -> Array:
-    """Fast schedules count most, since the order among them is what a search needs."""
+    """Weigh fast schedules most, since the order among them is what a search needs."""
     return np.asarray(np.exp(1.5 * scores))

@@ -17,7 +17,7 @@ from .lessons import Course, Lesson
 from .prior import Prior
 
 MIN_ROWS = 32
-"""Fewer stored trials than this correct nothing."""
+"""With fewer stored trials than this, the prior is used uncorrected."""
 _TREES = 20
 _OTHER_TARGET = 0.2
 """The weight of a trial that was measured for another target."""
@@ -28,17 +28,25 @@ class _Standing:
     """How far the prior is believed."""
 
     trials: float
-    """It weighs as much as this many of the user's trials."""
+    """The prior counts as much as this many of the user's trials."""
     doubt: float
-    """The error to expect of it, beyond its members' disagreement."""
+    """The error to expect of the prior, beyond the disagreement among its networks."""
 
 
-_AT_HOME, _ABROAD, _ABSENT = _Standing(300, 0.025), _Standing(50, 0.05), _Standing(0, 0.12)
+_AT_HOME = _Standing(300, 0.025)
+"""The prior was measured on a processor like this one."""
+_ABROAD = _Standing(50, 0.05)
+"""The prior was measured only on other processors."""
+_ABSENT = _Standing(0, 0.12)
+"""The prior knows nothing of this family."""
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """For each row, the logarithm of its speed, up to one offset for the workload, and that one's deviation."""
+    """The predicted logarithm of each row's speed, and its standard deviation.
+
+    All of a workload's scores share an unknown offset, so only their differences mean anything.
+    """
 
     scores: Array
     doubts: Array
@@ -51,10 +59,16 @@ class CostModel:
     """
 
     def __init__(self, prior: Prior, family: str, key: Key, lessons: Sequence[Lesson] = ()) -> None:
-        """`key` stands for the target. `lessons` are of this family, from any workload and target."""
+        """Only the target of `key` matters. `lessons` must be of this family, but may be of any workload and target."""
         self._network = prior.networks.get(family)
-        self._standing = _ABSENT if not self._network else _AT_HOME if prior.has_measured(key) else _ABROAD
-        self._trust, self._share = 1.0, 0.0
+        if not self._network:
+            self._standing = _ABSENT
+        else:
+            self._standing = _AT_HOME if prior.has_measured(key) else _ABROAD
+        self._trust = 1.0
+        """The factor on the prior's scores."""
+        self._share = 0.0
+        """The factor on the trees' corrections. It grows towards 1 with the number of trials."""
         self._trees: list[Any] = []
         self.rows = sum(len(lesson.times) for lesson in lessons)
         if self.rows >= MIN_ROWS:
@@ -68,8 +82,9 @@ class CostModel:
     def predict(self, table: Table) -> Forecast:
         votes = self._votes(table)
         prior = votes.mean(axis=0)
-        # Members differ by an offset that means nothing.
-        variance = self._trust**2 * (votes - votes.mean(axis=1, keepdims=True)).var(axis=0) + self._standing.doubt**2
+        # Each network has an arbitrary offset of its own, which must not count as disagreement.
+        disagreement = (votes - votes.mean(axis=1, keepdims=True)).var(axis=0)
+        variance = self._trust**2 * disagreement + self._standing.doubt**2
         scores = self._trust * prior
         if self._trees:
             corrections = np.array([tree.predict(table.rows, check_input=False) for tree in self._trees])
@@ -85,9 +100,11 @@ class CostModel:
         from sklearn.ensemble import ExtraTreesRegressor
 
         course = Course.of(lessons, importance)
-        expected, scores = course.centred(self._votes(course.table).mean(axis=0)), course.centred(course.scores)
+        expected = course.centred(self._votes(course.table).mean(axis=0))
+        scores = course.centred(course.scores)
         evidence = float(np.take(importance, course.groups).sum())
         self._share = evidence / (evidence + self._standing.trials)
+        # Regressing the measured scores on the expected ones shows how far the prior can be trusted.
         slope = np.dot(course.weights * expected, scores) / (np.dot(course.weights * expected, expected) + 1e-9)
         self._trust = 1 + self._share * (float(np.clip(slope, 0, 1.5)) - 1)
         forest = ExtraTreesRegressor(_TREES, min_samples_leaf=3, max_features=0.3, max_leaf_nodes=8192, random_state=0)
@@ -96,7 +113,7 @@ class CostModel:
 
 @contextmanager
 def on_one_thread() -> Iterator[None]:
-    """A BLAS keeps its threads spinning after a product, and they would take a core from the next timing."""
+    """Hold NumPy's BLAS to one thread. Its others would spin after a product, and take cores from the next timing."""
     with _thread_pools().limit(limits=1):
         yield
 

@@ -19,12 +19,12 @@ _GAIN = 4.0
 
 @dataclass(frozen=True)
 class Network:
-    """Every weight and bias has a leading axis over the members."""
+    """An ensemble's weights and biases. Each array of them has a leading axis over the members."""
 
     names: Array
     least: Array
     most: Array
-    """Each feature's range in training. Beyond it, the networks would extrapolate without evidence."""
+    """Features are clipped to their range in training, since beyond it the networks would extrapolate blindly."""
     first: Array
     first_bias: Array
     second: Array
@@ -32,18 +32,22 @@ class Network:
     last: Array
 
     def votes(self, table: Table) -> Array:
-        """Each member's score for each row. Scores compare only within one workload."""
+        """Return each member's score for each row. Scores can be compared only within one workload."""
         rows = table.rows[:, [table.names.index(name) for name in self.names]]
         hidden = np.maximum(np.clip(rows, self.least, self.most) @ self.first + self.first_bias, 0)
-        return np.asarray((np.maximum(hidden @ self.second + self.second_bias, 0) @ self.last)[..., 0])
+        hidden = np.maximum(hidden @ self.second + self.second_bias, 0)
+        return np.asarray((hidden @ self.last)[..., 0])
 
     @classmethod
     def fit(cls, course: Course, members: int = MEMBERS) -> Self:
         from sklearn.neural_network import MLPRegressor
 
-        rows, scores = course.table.rows, _GAIN * (course.scores - course.table.known_gains)
-        middle, spread = rows.mean(axis=0), rows.std(axis=0) + 1e-2
-        scaled, weights = (rows - middle) / spread, course.weights / course.weights.mean()
+        rows = course.table.rows
+        scores = _GAIN * (course.scores - course.table.known_gains)
+        weights = course.weights / course.weights.mean()
+        middle = rows.mean(axis=0)
+        spread = rows.std(axis=0) + 1e-2
+        scaled = (rows - middle) / spread
         layers = []
         for seed in range(members):
             member = MLPRegressor(
@@ -56,10 +60,14 @@ class Network:
             wanted = course.centred(scores)
             for _ in range(_EPOCHS):
                 member.partial_fit(scaled, wanted.astype(np.float32), sample_weight=weights)
-                # A workload's offset is free: it is set to whatever suits the network so far.
-                wanted = (fitted := member.predict(scaled)) + course.centred(scores - fitted)
-            (first, second, last), (first_bias, second_bias, _) = member.coefs_, member.intercepts_
+                # Each workload's scores have an unknown offset, so it is refitted to the network after every epoch.
+                fitted = member.predict(scaled)
+                wanted = fitted + course.centred(scores - fitted)
+            first, second, last = member.coefs_
+            first_bias, second_bias, _ = member.intercepts_
+            # The scaling of the features is folded into the first layer, and that of the scores into the last.
             first = first / spread[:, None]
-            layers.append((first, (first_bias - middle @ first)[None], second, second_bias[None], last / _GAIN))
+            first_bias = first_bias - middle @ first
+            layers.append((first, first_bias[None], second, second_bias[None], last / _GAIN))
         arrays = (np.array(each, np.float32) for each in zip(*layers, strict=True))
         return cls(np.array(course.table.names), rows.min(axis=0), rows.max(axis=0), *arrays)

@@ -25,12 +25,16 @@ from .lessons import Course, Lesson, by_family
 from .network import Network
 
 FOLDER = Path(__file__).parent / "prior_data"
-_MEASUREMENTS, _NETWORKS = "measurements.jsonl.xz", "networks.npz"
+_MEASUREMENTS = "measurements.jsonl.xz"
+_NETWORKS = "networks.npz"
 
 
 @dataclass(frozen=True)
 class Survey:
-    """One key's trials on one processor, fastest first. A trial is its knobs' values, then its time."""
+    """One key's trials on one processor, fastest first.
+
+    A trial is a row of values for `knobs`, followed by its time as a multiple of the fastest.
+    """
 
     key: Key
     processor: str
@@ -59,8 +63,9 @@ class Survey:
         return json.dumps(row | more | {"knobs": self.knobs, "trials": self.trials}, separators=(",", ":"))
 
     def legal(self) -> Self:
-        """Without the trials that the generator no longer accepts."""
-        space, trials = space_for(self.key), []
+        """Return this survey without the trials that the generator no longer accepts."""
+        space = space_for(self.key)
+        trials = []
         for row in self.trials:
             with contextlib.suppress(ScheduleError):
                 space.read(dict(zip(self.knobs, row, strict=False)))
@@ -103,10 +108,9 @@ class Prior:
         write_file(folder / _NETWORKS, content.getvalue())
 
     def has_measured(self, key: Key) -> bool:
-        """Whether it has run on a processor like this key's."""
-        return any(
-            survey.processor.partition("+")[0] == key.setting.target.name.partition("+")[0] for survey in self.surveys
-        )
+        """Whether any survey ran on this key's processor, leaving aside added and removed features."""
+        processor = key.setting.target.name.partition("+")[0]
+        return any(survey.processor.partition("+")[0] == processor for survey in self.surveys)
 
 
 NO_PRIOR = Prior((), {})

@@ -34,14 +34,18 @@ class Constant:
 
 
 def keys_of(graph: Graph, setting: Setting, is_cache_given: bool) -> dict[Workload, Key]:
-    """Unless the user says otherwise, constant weights count as cold if together they exceed the last cache."""
+    """Return each workload's key.
+
+    Unless the user gave a cache mode, constant weights count as cold if together they exceed the last cache.
+    """
     weights = {node.inputs[1] for node in graph.steps if node.workload and _has_fixed_weights(node.workload)}
     is_cold = not is_cache_given and sum(node.nbytes for node in weights) > setting.target.caches.l3
-    return {
-        each: Key(each, replace(setting, cache="cold") if is_cold and _has_fixed_weights(each) else setting)
-        for each in (node.workload for node in graph.steps)
-        if each
-    }
+    keys = {}
+    for node in graph.steps:
+        if workload := node.workload:
+            reads_cold_weights = is_cold and _has_fixed_weights(workload)
+            keys[workload] = Key(workload, replace(setting, cache="cold") if reads_cold_weights else setting)
+    return keys
 
 
 def _has_fixed_weights(workload: Workload) -> bool:
@@ -49,13 +53,18 @@ def _has_fixed_weights(workload: Workload) -> bool:
 
 
 class Program:
-    """The graph must have been through `own_outputs`."""
+    """A graph's kernel calls, its constants and its arena. The graph must have been through `own_outputs`."""
 
     def __init__(self, graph: Graph, choices: Mapping[Workload, Choice], setting: Setting) -> None:
-        self.graph, self.choices, self.setting, self.steps = graph, choices, setting, graph.steps
+        self.graph = graph
+        self.choices = choices
+        self.setting = setting
+        self.steps = graph.steps
         self._plans = {workload: space_for(each.key).plan(each.schedule) for workload, each in choices.items()}
         arrays = (*graph.inputs.values(), *graph.outputs.values())
         self._places = {tensor.node: Location("argument", number) for number, tensor in enumerate(arrays)}
+
+        # The arena holds the intermediate results, keyed by node, and the kernels' workspaces, keyed by step.
         last_read = {each: step for step, node in enumerate(self.steps) for each in node.inputs}
         self._tensors: dict[Hashable, Lifetime] = {
             node: Lifetime(step, last_read.get(node, step), node.nbytes)
@@ -64,6 +73,7 @@ class Program:
         }
         workspaces = {step: Lifetime(step, step, self.workspace_of(node)) for step, node in enumerate(self.steps)}
         self.arena = lay_out(self._tensors | workspaces)
+
         self.constants: dict[Constant, int] = {}
         self.calls = [self._call(step, node) for step, node in enumerate(self.steps)]
 
@@ -73,14 +83,14 @@ class Program:
 
     @property
     def live_bytes(self) -> int:
-        """The most that intermediate results take at one time."""
+        """The most bytes that intermediate results take at one time."""
         return peak_bytes(self._tensors)
 
     def workspace_of(self, node: Node) -> int:
         return self._plans[node.workload].workspace_bytes if node.workload else 0
 
     def objects(self) -> list[bytes]:
-        """Each kernel's code, by its number."""
+        """Compile each kernel, or take it from the cache. The list is in the order of the kernels' numbers."""
         target = self.setting.target
         assert isinstance(target, CpuTarget)
 

@@ -21,11 +21,11 @@ class Attention(Workload):
     keys: int
     dtype: DType = F32
     causal: bool = False
-    """Query i sees the keys up to i."""
+    """Whether query i sees only the keys up to and including i."""
     mask: tuple[int, ...] | None = None
     """The shape of an additive mask, which broadcasts to (batch, heads, queries, keys)."""
     scale: float | None = None
-    """None for one over the square root of the depth."""
+    """The factor on the scores. None means one over the square root of the depth."""
     bshd: bool = False
     """Whether the heads of one token lie side by side, as a projection leaves them."""
     fast: bool = False
@@ -36,9 +36,7 @@ class Attention(Workload):
         if self.mask and self.causal:
             raise SpecError("options causal and mask exclude each other")
         full = (self.batch, self.heads, self.queries, self.keys)
-        if self.mask and (
-            self.mask[3] != self.keys or any(x not in (1, y) for x, y in zip(self.mask, full, strict=True))
-        ):
+        if self.mask and (self.mask[3] != self.keys or not _broadcasts(self.mask, full)):
             raise SpecError(f"the mask must have the shape {spell_sizes(*full)}, or 1 in any of the first three places")
 
     def __str__(self) -> str:
@@ -61,8 +59,11 @@ class Attention(Workload):
 
     @property
     def flops(self) -> int:
-        seen = min(self.queries, self.keys)
-        pairs = seen * (seen + 1) // 2 + (self.queries - seen) * self.keys if self.causal else self.queries * self.keys
+        pairs = self.queries * self.keys
+        if self.causal:
+            # The first queries see a triangle of keys, and any that outnumber the keys see them all.
+            side = min(self.queries, self.keys)
+            pairs = side * (side + 1) // 2 + (self.queries - side) * self.keys
         return 4 * self.batch * self.heads * pairs * self.depth
 
     @property
@@ -85,3 +86,7 @@ class Attention(Workload):
     def _heads(self, name: str, tokens: int, dtype: DType) -> Operand:
         middle = (tokens, self.heads) if self.bshd else (self.heads, tokens)
         return Operand(name, (self.batch, *middle, self.depth), dtype)
+
+
+def _broadcasts(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+    return all(size in (1, whole) for size, whole in zip(shape, full, strict=True))

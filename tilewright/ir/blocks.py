@@ -16,10 +16,13 @@ from .operand import Operand
 
 @dataclass(frozen=True)
 class Write:
-    """`target = value` for all points of `axes` at which the mask holds. Only `value` itself may be a reduction."""
+    """Store `value` to `target` at every point of `axes` where the mask holds.
+
+    `value` may be a reduction, but none of its parts may.
+    """
 
     target: Expr
-    """A load."""
+    """The element that is stored to, written as a load."""
     axes: tuple[Expr, ...]
     value: Expr
     mask: Expr | None = None
@@ -31,7 +34,10 @@ class Write:
 
 @dataclass(frozen=True)
 class Dot:
-    """`target[m, n]` gains, or becomes, the sum over k of `a[m, k] * b[k, n]`. All three lie evenly and in bounds."""
+    """Store the sum over k of `a[m, k] * b[k, n]` to `target[m, n]`, or add it there if `accumulates`.
+
+    All three have constant strides along their axes, and lie wholly inside their operands.
+    """
 
     target: Expr
     axes: tuple[Expr, Expr, Expr]
@@ -41,12 +47,13 @@ class Dot:
 
     @property
     def reads(self) -> list[Expr]:
-        return [*loads(self.a), *loads(self.b), *[self.target] * self.accumulates]
+        operands = [*loads(self.a), *loads(self.b)]
+        return [*operands, self.target] if self.accumulates else operands
 
 
 @dataclass(frozen=True)
 class Loop:
-    """`variable` counts from 0 to below `count`, which never exceeds its extent."""
+    """Run `body` with `variable` in `range(count)`. The count never exceeds the variable's extent."""
 
     variable: Expr
     count: Expr
@@ -66,7 +73,7 @@ class BlockProgram:
     """The axes that number the programs. The first runs fastest."""
     body: tuple[Statement, ...]
     homes: Mapping[str, Operand]
-    """For each of a program's own arrays, where it is kept. Two may share a home."""
+    """Maps the name of each of a program's local arrays to the buffer that holds it. Two may share a buffer."""
 
     @property
     def programs(self) -> int:
@@ -78,7 +85,7 @@ class BlockProgram:
 
 
 def leaves(body: Sequence[Statement], times: int = 1) -> Iterator[tuple[Write | Dot, int]]:
-    """Each with about how often it runs."""
+    """Yield each statement that is not a loop, with an estimate of how often it runs."""
     for statement in body:
         if isinstance(statement, Loop):
             yield from leaves(statement.body, times * min(statement.variable.extent, 1 << 16))
@@ -89,5 +96,6 @@ def leaves(body: Sequence[Statement], times: int = 1) -> Iterator[tuple[Write | 
 def _operations(statement: Write | Dot) -> int:
     if isinstance(statement, Dot):
         return 2 * math.prod(each.extent for each in statement.axes)
-    over = statement.value.detail if statement.value.op in REDUCTIONS else ()
-    return math.prod(each.extent for each in (*statement.axes, *over)) * max(1, min(operations(statement.value), 30))
+    reduced = statement.value.detail if statement.value.op in REDUCTIONS else ()
+    points = math.prod(each.extent for each in (*statement.axes, *reduced))
+    return points * max(1, min(operations(statement.value), 30))

@@ -31,7 +31,7 @@ class Conv2d(Contracting):
     kernel: Pair
     stride: Pair = (1, 1)
     pad: tuple[int, int, int, int] = (0, 0, 0, 0)
-    """Top, left, bottom and right."""
+    """The padding at the top, the left, the bottom and the right."""
     dilation: Pair = (1, 1)
     groups: int = 1
     layout: str = "nchw"
@@ -52,11 +52,14 @@ class Conv2d(Contracting):
         head = [spell_sizes(self.images, self.channels, *self.size), f"filters={self.filters}"]
         head.append(f"kernel={spell_sizes(*self.kernel)}")
         for name, default in (("stride", 1), ("pad", 0), ("dilation", 1)):
+            # Sizes whose two halves are equal are spelled by one half, so `1x1x1x1` becomes `1`.
             sizes = getattr(self, name)
             while len(sizes) > 1 and sizes[: len(sizes) // 2] == sizes[len(sizes) // 2 :]:
                 sizes = sizes[: len(sizes) // 2]
-            head += [f"{name}={spell_sizes(*sizes)}"] * (sizes != (default,))
-        head += [f"groups={self.groups}"] * (self.groups > 1)
+            if sizes != (default,):
+                head.append(f"{name}={spell_sizes(*sizes)}")
+        if self.groups > 1:
+            head.append(f"groups={self.groups}")
         return self._spell(head, {"nhwc": self.layout == "nhwc", f"layout={self.layout}": self.block > 1})
 
     @property
@@ -112,14 +115,15 @@ class Conv2d(Contracting):
 
     def contraction(self) -> Contraction:
         x, w, *extras = self.inputs
-        image, group = axis("image", self.images), axis("group", self.groups)
+        image = axis("image", self.images)
+        group = axis("group", self.groups)
         row, column = map(axis, ("row", "column"), self.output_size)
         r, s = map(axis, "rs", self.kernel)
         channel_axes, channel = self._blocked("channel", w.shape[1])
         filter_axes, own_filter = self._blocked("filter", self.filters // self.groups)
         filter_ = group * (self.filters // self.groups) + own_filter
         is_pointwise = (*self.kernel, *self.stride, *self.pad) == (1, 1, 1, 1, 0, 0, 0, 0)
-        # Where an image's pixels simply follow those of the last one, all images are one tall matrix.
+        # In a pointwise convolution with channels last, all the images' pixels are the rows of one tall matrix.
         is_tall = is_pointwise and self.layout == "nhwc"
         return Contraction(
             batch=(group,) if is_tall else (image, group),
@@ -135,11 +139,18 @@ class Conv2d(Contracting):
         )
 
     def _depthwise(self) -> Nest:
-        """Vectors run along the layout's last axis. If that holds channels, so must the weights' last."""
+        """Lower a depthwise convolution to a loop nest.
+
+        Vectors run along the layout's last axis. If that holds the channels, the weights are staged to match.
+        """
         x, w, *extras = self.inputs
         axes = axes_for(self.output.shape)
-        image, channel, row, column = (axes[i] for i in ((0, 3, 1, 2) if self.layout == "nhwc" else range(4)))
-        channel = channel * self.block + axes[4] if self.block > 1 else channel
+        if self.layout == "nhwc":
+            image, row, column, channel = axes
+        else:
+            image, channel, row, column = axes[:4]
+        if self.block > 1:
+            channel = channel * self.block + axes[4]
         r, s = map(axis, "rs", self.kernel)
         stages: tuple[Stage, ...] = ()
         weight = cast(load(w, channel, 0, r, s), self.dtype.wide)
@@ -152,11 +163,12 @@ class Conv2d(Contracting):
         return Nest(axes, self.finish(reduce("sum", pixel * weight, r, s), given), stages)
 
     def _window(self, row: Expr, column: Expr, r: Expr, s: Expr) -> list[Expr]:
+        """Return the row and the column of the pixel that tap (r, s) reads for one result."""
         sides = zip((row, column), (r, s), self.stride, self.dilation, self.pad, strict=False)
         return [place * step + tap * gap - before for place, tap, step, gap, before in sides]
 
     def _blocked(self, name: str, count: int) -> tuple[tuple[Expr, ...], Expr]:
-        """The axes that count so many channels in this layout, and the channel that they stand for."""
+        """Return the axes that run over `count` channels in this layout, and the channel's number in terms of them."""
         if self.block == 1:
             return (axis(name, count),), axis(name, count)
         outer, inner = axis(name, count // self.block), axis(f"{name}_in_block", self.block)
@@ -165,15 +177,15 @@ class Conv2d(Contracting):
     def _images(self, name: str, channels: int, size: tuple[int, ...], dtype: DType) -> Operand:
         if self.block > 1:
             return Operand(name, (self.images, channels // self.block, *size, self.block), dtype)
-        return Operand(
-            name, (self.images, *size, channels) if self.layout == "nhwc" else (self.images, channels, *size), dtype
-        )
+        if self.layout == "nhwc":
+            return Operand(name, (self.images, *size, channels), dtype)
+        return Operand(name, (self.images, channels, *size), dtype)
 
     def _at(self, operand: Operand, image: Expr, channel: Expr, row: Expr, column: Expr) -> Expr:
         if len(operand.shape) == 1:
             return load(operand, channel)
         if self.block > 1:
             return load(operand, image, channel // self.block, row, column, channel % self.block)
-        return load(
-            operand, *((image, row, column, channel) if self.layout == "nhwc" else (image, channel, row, column))
-        )
+        if self.layout == "nhwc":
+            return load(operand, image, row, column, channel)
+        return load(operand, image, channel, row, column)

@@ -15,12 +15,17 @@ from .indexing import guards, offset
 from .nest import Nest
 
 ULPS = 4
-"""The error allowed in one function of the kind that is approximated, in epsilons."""
+"""The error allowed in a function that the generator approximates, in epsilons."""
+_MAX_EXACT_COST = 12
+"""Functions that cost more than this are approximated. The others are rounded correctly."""
 _SLOPES = {"erf": 1.13, "gelu": 1.13, "tanh": 1, "relu": 1, "neg": 1, "abs": 1, "add": 1, "sub": 1}
+"""For the functions whose slope is bounded, the most by which they can magnify an argument's error."""
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A value in high precision, and how far from it rounding alone can take a computed result."""
+
     value: Array
     error: Array | float = 0.0
 
@@ -50,15 +55,24 @@ def estimate_epilogue(epilogue: Expr, given: Mapping[str, Estimate]) -> Estimate
 def convert(x: Array, dtype: DType) -> Array:
     if x.dtype.kind in "biu" or dtype.is_real or dtype == BOOL:
         return x.astype(dtype.numpy)
-    (low, high), x = dtype.limits, np.nan_to_num(x.astype(np.float64))
-    return np.where(x >= high, dtype.numpy.type(high), np.where(x >= high, 0, np.maximum(x, low)).astype(dtype.numpy))
+    # Floats saturate on the way to integers, and NaN becomes 0. The upper limit is set after the cast, since a
+    # float64 cannot hold the largest integers of 64 bits exactly.
+    low, high = dtype.limits
+    x = np.nan_to_num(x.astype(np.float64))
+    is_high = x >= high
+    below_high = np.where(is_high, 0, np.maximum(x, low)).astype(dtype.numpy)
+    return np.where(is_high, dtype.numpy.type(high), below_high)
 
 
 class _Grid:
-    """Every axis has a dimension of its own, along which a value that does not depend on it is broadcast."""
+    """Evaluates a nest at all its points at once.
+
+    Every axis has an array dimension of its own, along which a value that does not depend on it is broadcast.
+    """
 
     def __init__(self, nest: Nest, arrays: Mapping[str, Array]) -> None:
-        self._nest, self._arrays = nest, arrays
+        self._nest = nest
+        self._arrays = arrays
         self._axes = list(dict.fromkeys([*nest.axes, *(each for node in nest.reductions for each in node.detail)]))
         self.values: dict[Expr, Array] = {}
 
@@ -69,11 +83,12 @@ class _Grid:
         return self.values[expr]
 
     def spread(self, value: Array) -> Array:
-        """In the result's shape."""
+        """Broadcast a value to the result's shape."""
         ones = (1,) * (len(self._axes) - len(self._nest.axes))
         return np.broadcast_to(value, self._nest.shape + ones).reshape(self._nest.shape)
 
     def _needs(self, node: Expr) -> Sequence[Expr]:
+        """Return the nodes to compute first. A load that is a strided view of its operand needs no indices."""
         return () if node.op == "load" and not guards(node) and offset(node).is_plain else node.arguments
 
     def _shape(self, axes: frozenset[Expr]) -> list[int]:
@@ -123,14 +138,19 @@ class _Grid:
 
 
 class _PreciseGrid(_Grid):
-    """An argument's error reaches a result as the change that it would make there, plus the result's own rounding."""
+    """Evaluates in float64, and bounds each node's error in its own type.
+
+    A node's error is its own rounding, plus the change that each argument's error could make to it.
+    """
 
     def __init__(self, nest: Nest, arrays: Mapping[str, Array]) -> None:
         super().__init__(nest, arrays)
         self.errors: dict[Expr, Array | float] = {}
 
     def _meaning(self, node: Expr) -> Callable[..., Array]:
-        return (lambda x: x.astype(np.float64)) if node.op == "cast" and node.dtype.is_real else super()._meaning(node)
+        if node.op == "cast" and node.dtype.is_real:
+            return lambda x: x.astype(np.float64)
+        return super()._meaning(node)
 
     def _node(self, node: Expr) -> Array:
         value = super()._node(node)
@@ -147,9 +167,11 @@ class _PreciseGrid(_Grid):
 
     def _error(self, node: Expr, value: Array) -> Array | float:
         if node.op in ("constant", "axis", "load"):
+            # If an index is in doubt, a load may give any element at all.
             doubt = sum(self.errors[index] for index in self._needs(node))
             return np.where(doubt, np.inf, 0.0) if np.any(doubt) else 0.0
-        arguments, epsilon = [self.values[each] for each in node.arguments], node.dtype.epsilon
+        arguments = [self.values[each] for each in node.arguments]
+        epsilon = node.dtype.epsilon
         smallest = _underflow(node.dtype)
         error: Array | float = 0.0
         if node.op in ("sum", "prod") and epsilon:
@@ -159,7 +181,7 @@ class _PreciseGrid(_Grid):
             else:
                 error = count * epsilon * np.abs(value) + smallest
         elif epsilon and node.op not in ("where", "pad", "bits"):
-            is_approximate = node.op in FUNCTIONS and FUNCTIONS[node.op].cost > 12
+            is_approximate = node.op in FUNCTIONS and FUNCTIONS[node.op].cost > _MAX_EXACT_COST
             size = np.abs(arguments[0] if node.op == "gelu" else value)
             error = (ULPS if is_approximate else 1) * epsilon * size + smallest
         for place, argument in enumerate(node.arguments):
@@ -168,9 +190,11 @@ class _PreciseGrid(_Grid):
         return error
 
     def _change(self, node: Expr, value: Array, arguments: list[Array], place: int, doubt: Array | float) -> Array:
+        """Bound how far a node's value moves when the argument at `place` moves by `doubt` either way."""
         if node.op in _SLOPES:
             return np.asarray(_SLOPES[node.op] * doubt)
-        x, meaning = arguments[place], self._meaning(node)
+        x = arguments[place]
+        meaning = self._meaning(node)
         if node.op == "prod":
             return np.asarray(meaning(np.abs(x) + doubt) - np.abs(value))
         if x.dtype == bool:
@@ -180,6 +204,7 @@ class _PreciseGrid(_Grid):
         results = (meaning(*arguments[:place], each, *arguments[place + 1 :]) for each in moved)
         change = np.maximum(*(np.where(each == value, 0, np.abs(each.astype(np.float64) - value)) for each in results))
         if node.op in ("eq", "ne"):
+            # The arguments may be equal somewhere between the two ends that were tried.
             change = np.maximum(change, np.abs(arguments[0].astype(np.float64) - arguments[1]) < doubt)
         return np.where(np.isnan(change), np.inf, change)
 

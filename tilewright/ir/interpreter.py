@@ -30,7 +30,7 @@ def interpret(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def example_inputs(graph: Graph) -> dict[str, Array]:
-    """For timing. Integers are 1, which most often is a valid index and an open mask."""
+    """Make inputs for timing. Integers are all 1, which is usually both a valid index and an open mask."""
     rng = np.random.default_rng(0)
     return {
         name: np.array(rng.standard_normal(x.shape) if x.dtype.is_real else np.ones(x.shape), x.dtype.numpy)
@@ -39,15 +39,18 @@ def example_inputs(graph: Graph) -> dict[str, Array]:
 
 
 def constant_value(node: Node) -> Array | None:
-    """Its flat value, or None if that depends on the graph's inputs."""
+    """Return a node's value as a flat array, or None if it depends on the graph's inputs."""
     needed = list(ancestry([node], _constants.__contains__))
+    # Dependence on an input is marked first, so that nothing is computed for a node that is not constant.
     for each in needed:
-        if (each.workload is None and each.value is None) or any(_constants.get(x, 0) is None for x in each.inputs):
+        is_input = each.workload is None and each.value is None
+        if is_input or any(source in _constants and _constants[source] is None for source in each.inputs):
             _constants[each] = None
-    for each in needed if node not in _constants else ():
-        if (
-            each.workload.nest.points if isinstance(each.workload, Loops) else each.size
-        ) > MAX_FOLDED and each.workload:
+    if node in _constants:
+        return _constants[node]
+    for each in needed:
+        elements = each.workload.nest.points if isinstance(each.workload, Loops) else each.size
+        if each.workload and elements > MAX_FOLDED:
             raise GraphError(f"a constant of over {MAX_FOLDED:,} elements would have to be computed")
         _constants[each] = _compute(each, _constants).reshape(-1)
     return _constants[node]

@@ -35,7 +35,7 @@ class Loops(Workload):
 
     @cached_property
     def inputs(self) -> tuple[Operand, ...]:
-        """In the order of their names, with `x2` before `x10`."""
+        """The operands that the nest loads, sorted by name, with `x2` before `x10`."""
         return tuple(sorted(self.nest.operands, key=lambda x: (x.name.rstrip("0123456789"), len(x.name), x.name)))
 
     @property
@@ -47,12 +47,15 @@ class Loops(Workload):
         return self.nest.operations
 
     def lower(self) -> Nest:
-        """A reduction that does not depend on some outer axis would be repeated along it, so it is staged."""
-        axes, stages = [each for each in self.nest.axes if each.extent > 1], list[Stage]()
+        """Move into a stage of its own each reduction that would be repeated along an outer axis that it ignores."""
+        axes = [each for each in self.nest.axes if each.extent > 1]
+        stages: list[Stage] = []
 
         def staged(node: Expr) -> Expr:
             own = [each for each in axes if each in node.axes]
-            if node.op not in REDUCTIONS or own == axes[: len(own)] or not node.axes <= set(self.nest.axes):
+            can_be_hoisted = own == axes[: len(own)]
+            is_inside_reduction = not node.axes <= set(self.nest.axes)
+            if node.op not in REDUCTIONS or can_be_hoisted or is_inside_reduction:
                 return node
             nest = Nest((*own, *(each for each in self.nest.axes if each.extent == 1)), node)
             copy = Operand(f"reduction {len(stages)}", nest.shape, node.dtype)

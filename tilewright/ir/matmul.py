@@ -13,7 +13,7 @@ from .operand import Operand, Role
 from .workload import spell_sizes
 
 _LEAST_HALF = 256
-"""Strassen's algorithm never cuts a side shorter than this."""
+"""Strassen's algorithm halves a side only if the halves are at least this long."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,11 @@ class Matmul(Contracting):
             raise SpecError("options blas and format exclude each other, since a library reads weights unpacked")
 
     def __str__(self) -> str:
-        head = [spell_sizes(self.m, self.n, self.k), *[f"batch={self.batch}"] * (self.batch > 1)]
-        return self._spell(head, {"ta": self.ta, "tb": self.tb}) + ":blas" * self.blas
+        head = [spell_sizes(self.m, self.n, self.k)]
+        if self.batch > 1:
+            head.append(f"batch={self.batch}")
+        spec = self._spell(head, {"ta": self.ta, "tb": self.tb})
+        return f"{spec}:blas" if self.blas else spec
 
     @property
     def flops(self) -> int:
@@ -60,7 +63,7 @@ class Matmul(Contracting):
 
     @property
     def strassen_levels(self) -> list[int]:
-        """How many times it may be cut in halves, under `fast`."""
+        """The numbers of times that Strassen's algorithm may halve this product. There are none without `fast`."""
         if not self.fast or self.dtype.kind != "float" or self.batch > 1:
             return []
 

@@ -23,6 +23,7 @@ class Nest:
     axes: tuple[Expr, ...]
     value: Expr
     stages: tuple["Stage", ...] = ()
+    """The copies and the partial results that `value` reads, which must be made before the nest runs."""
 
     def __post_init__(self) -> None:
         if stray := sorted(each.name for each in self.value.axes.difference(self.axes)):
@@ -51,7 +52,7 @@ class Nest:
 
     @property
     def points(self) -> int:
-        """The most values that any one node takes."""
+        """The most points at which any one node is evaluated."""
         return max(math.prod(self.shape), *map(_points, nodes(self.value)))
 
     @property
@@ -65,7 +66,7 @@ class Stage:
     """A rearranged copy of one operand, which a kernel reads in its place: padded, transposed or widened."""
 
     copy: Operand
-    """If it is constant, it is made at compile time. Otherwise the kernel first makes it in its workspace."""
+    """A constant copy is made at compile time. Any other is made by the kernel, in its workspace, before use."""
     source: Operand
     nest: Nest
 
@@ -75,4 +76,5 @@ class Stage:
 
 
 def _points(node: Expr) -> int:
-    return math.prod(each.extent for each in (*node.axes, *(node.detail if node.op in REDUCTIONS else ())))
+    reduced = node.detail if node.op in REDUCTIONS else ()
+    return math.prod(each.extent for each in (*node.axes, *reduced))

@@ -22,11 +22,12 @@ from .workload import Fused, Workload
 ROUNDINGS = 8
 """The error allowed in a sum, in units of the type's epsilon times the sum of the terms' magnitudes."""
 FAST_ROUNDINGS = 64
-"""Winograd and Strassen mix the terms of different sums, so theirs counts the largest such sum of the whole result."""
+"""The same allowance for Winograd and Strassen. They mix the terms of different sums, so it applies to the largest."""
+_TF32_DROPPED_BITS = 13
 
 
 def expectation(workload: Workload, inputs: Mapping[str, Array], slack: float = 1.0) -> Estimate:
-    """The result, and the error that rounding explains in each element, for inputs whose signs are random.
+    """Return the result, and the error that rounding explains in each element if the inputs' signs are random.
 
     `slack` multiplies the error allowed in an operator's sums, before its epilogue.
     """
@@ -47,12 +48,11 @@ def reference(workload: Workload, inputs: Mapping[str, Array]) -> Array:
 
 
 def agrees(result: Array, expected: Estimate) -> Array:
-    """For each element, whether it is the expected one, or as near as rounding explains."""
+    """Return, for each element, whether it is the expected value or as near to it as rounding explains."""
     with np.errstate(all="ignore"):
         if result.dtype.kind in "biu":
-            return np.asarray(
-                (result == expected.value) | (np.abs(result.astype(float) - expected.value) < 1.01 * expected.error)
-            )
+            distance = np.abs(result.astype(float) - expected.value)
+            return np.asarray((result == expected.value) | (distance < 1.01 * expected.error))
         error = result.astype(np.float64)
         error -= expected.value
         right: Array = np.abs(error, out=error) <= expected.error
@@ -63,25 +63,32 @@ def agrees(result: Array, expected: Estimate) -> Array:
 
 
 def sample_inputs(workload: Workload, seed: int = 0) -> dict[str, Array]:
-    """Random inputs. No term is near zero, so a skipped one shows, and sums lie where activations bend.
+    """Make random inputs. No term is near zero, so a skipped one shows, and sums fall where activations bend.
 
     A user's own kernel gets the examples that came with it.
     """
     rng = np.random.default_rng(seed)
-    scales = {"x": 4.0} if isinstance(workload, Softmax) else {"q": 4.0} if isinstance(workload, Attention) else {}
-    if isinstance(workload, Contracting):
-        scales = {workload.inputs[0].name: 2 / math.sqrt(workload.flops / 2 / workload.output.size)}
+    scales: dict[str, float] = {}
+    if isinstance(workload, Softmax):
+        scales["x"] = 4.0
+    elif isinstance(workload, Attention):
+        scales["q"] = 4.0
+    elif isinstance(workload, Contracting):
+        terms = workload.flops / 2 / workload.output.size
+        scales[workload.inputs[0].name] = 2 / math.sqrt(terms)
     inputs = {operand.name: sample(operand, rng, scales.get(operand.name, 1.0)) for operand in workload.inputs}
     if isinstance(workload, Custom):
         inputs |= workload.examples
     if isinstance(workload, Contracting) and workload.fast and workload.dtype == F32:
-        # tf32 holds these exactly, so it is held to the same small error as any other instruction.
-        inputs |= {x.name: (inputs[x.name].view(np.uint32) >> 13 << 13).view(np.float32) for x in workload.inputs[:2]}
+        # These values are exact in tf32, so tensor cores are held to the same small error as any other instruction.
+        for operand in workload.inputs[:2]:
+            bits = inputs[operand.name].view(np.uint32)
+            inputs[operand.name] = (bits >> _TF32_DROPPED_BITS << _TF32_DROPPED_BITS).view(np.float32)
     return inputs
 
 
 def sample(operand: Operand, rng: np.random.Generator, scale: float = 1.0) -> Array:
-    """Bytes take their whole range. Wider integers are small, since they may be indices."""
+    """Make one random operand. Bytes take their whole range, but wider integers are small, as they may be indices."""
     dtype = operand.dtype
     if not dtype.is_real:
         low, high = dtype.limits if dtype.size == 1 else (0, 7)
@@ -130,8 +137,10 @@ def _(workload: Matmul, values: Mapping[str, Array]) -> Estimate:
 
 @_operator.register
 def _(workload: Conv2d, values: Mapping[str, Array]) -> Estimate:
-    images, groups, (height, width) = workload.images, workload.groups, workload.output_size
-    (top, left, bottom, right), (down, across) = workload.pad, workload.stride
+    images, groups = workload.images, workload.groups
+    height, width = workload.output_size
+    top, left, bottom, right = workload.pad
+    down, across = workload.stride
 
     def convolve(x: Array, w: Array) -> Array:
         x = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)))
@@ -165,7 +174,9 @@ def _softmax(x: Array) -> Array:
 
 @_operator.register
 def _(workload: Softmax, values: Mapping[str, Array]) -> Estimate:
-    x, y = values["x"], _softmax(values["x"])
+    x = values["x"]
+    y = _softmax(x)
+    # An exponential's relative error grows with its argument, until the result underflows.
     roundings = ROUNDINGS + math.sqrt(workload.columns) + np.minimum(x.max(axis=1, keepdims=True) - x, 800)
     return Estimate(y, workload.dtype.wide.epsilon * roundings * y + np.finfo(workload.dtype.wide.numpy).tiny)
 
@@ -176,9 +187,8 @@ def _(workload: LayerNorm, values: Mapping[str, Array]) -> Estimate:
     spread = np.sqrt(x.var(axis=1, keepdims=True) + workload.eps)
     y = (x - x.mean(axis=1, keepdims=True)) / spread
     size = (np.abs(y) + np.abs(x).mean(axis=1, keepdims=True) / spread) * np.abs(scale) + np.abs(bias)
-    return Estimate(
-        y * scale + bias, workload.dtype.wide.epsilon * (ROUNDINGS + math.sqrt(workload.columns) / 2) * size
-    )
+    roundings = ROUNDINGS + math.sqrt(workload.columns) / 2
+    return Estimate(y * scale + bias, workload.dtype.wide.epsilon * roundings * size)
 
 
 @_operator.register
@@ -189,10 +199,9 @@ def _(workload: Attention, values: Mapping[str, Array]) -> Estimate:
     for head in np.ndindex(q.shape[:2]):
         scores = workload.factor * q[head] @ k[head].T + mask[head]
         weights = _softmax(np.where(np.tri(*scores.shape), scores, -np.inf) if workload.causal else scores)
-        # A score's error is a relative one in its weight.
-        sizes = abs(workload.factor) * np.abs(q[head]) @ np.abs(k[head]).T + np.where(
-            weights > 0, np.abs(mask[head]), 0
-        )
+        # An absolute error in a score becomes a relative error in its weight.
+        mask_sizes = np.where(weights > 0, np.abs(mask[head]), 0)
+        sizes = abs(workload.factor) * np.abs(q[head]) @ np.abs(k[head]).T + mask_sizes
         roundings = ROUNDINGS + math.sqrt(workload.keys) + 2 * sizes.max(axis=1, keepdims=True)
         out[head] = weights @ v[head]
         error[head] = workload.dtype.wide.epsilon * roundings * (weights @ np.abs(v[head]))

@@ -14,17 +14,19 @@ from .workload import Fused, spell_sizes
 DEFAULT_EPS = 1e-5
 
 Row = Callable[[Expr], Expr]
-"""From a column to the element there."""
+"""A function that gives a row's element at a column."""
 
 
 def softmax(row: Row, column: Expr, r: Expr) -> Expr:
-    """`r` runs over the row. A NaN needs no place in the maximum, since it spoils the sum."""
+    """Return one column of a row's softmax. `r` is the axis that the reductions run over."""
+    # The maximum may skip a NaN, which is quicker, because the NaN will reach every result through the sum.
     top = reduce("nanmax", row(r), r)
-    return apply("exp", row(column) - top) * (1 / reduce("sum", apply("exp", row(r) - top), r))
+    total = reduce("sum", apply("exp", row(r) - top), r)
+    return apply("exp", row(column) - top) * (1 / total)
 
 
 def standardise(row: Row, column: Expr, r: Expr, eps: float) -> Expr:
-    """The variance is summed about the mean, in a second pass, so a large mean costs no accuracy."""
+    """Scale a row to mean 0 and variance 1. The variance takes a second pass, so a large mean costs no accuracy."""
     mean = reduce("sum", row(r), r) / r.extent
     variance = reduce("sum", (row(r) - mean) * (row(r) - mean), r) / r.extent
     return (row(column) - mean) * (1 / apply("sqrt", variance + eps))
@@ -75,14 +77,17 @@ class Softmax(_RowOperator):
 
 @dataclass(frozen=True)
 class LayerNorm(_RowOperator):
-    """It always has a `scale` and a `bias`, which come before any epilogue."""
+    """Layer normalisation. It always has a `scale` and a `bias`, which are applied before any epilogue."""
 
     operator: ClassVar[str] = "layernorm"
 
     eps: float = DEFAULT_EPS
 
     def __str__(self) -> str:
-        return self._spell([spell_sizes(self.rows, self.columns), *[f"eps={self.eps!r}"] * (self.eps != DEFAULT_EPS)])
+        head = [spell_sizes(self.rows, self.columns)]
+        if self.eps != DEFAULT_EPS:
+            head.append(f"eps={self.eps!r}")
+        return self._spell(head)
 
     @property
     def flops(self) -> int:

@@ -34,7 +34,7 @@ class Workload(ABC):
 
     @abstractmethod
     def lower(self) -> Any:
-        """What a generator is given: a contraction, a loop nest, or an attention."""
+        """Return the form that a generator takes, such as a contraction or a loop nest."""
 
     @property
     def weights(self) -> str | None:
@@ -56,7 +56,7 @@ class Workload(ABC):
         return self
 
     def timing_inputs(self) -> dict[str, Array]:
-        """The inputs whose values decide the time of a call. All others may hold any ordinary numbers."""
+        """Return the inputs whose values affect the time of a call. All others may hold any ordinary numbers."""
         return {}
 
 
@@ -89,7 +89,7 @@ class Fused(Workload):
         return apply(self.activation, value) if self.activation else value
 
     def with_epilogue(self, epilogue: Expr) -> Self:
-        """The same operator with another epilogue, which is spelled with the plain options if they can express it."""
+        """Return this operator with another epilogue, spelled with the plain options if they can express it."""
         if epilogue.dtype != self.dtype.wide:
             raise SpecError(f"the epilogue must give {self.dtype.wide}, not {epilogue.dtype}")
         if any(node.op in (*REDUCTIONS, "axis", "pad") for node in nodes(epilogue)):
@@ -105,11 +105,11 @@ class Fused(Workload):
 
     @property
     def exact(self) -> Self:
-        """The same workload, with nothing allowed but generated code that rounds as usual."""
+        """The same workload without the options that allow other rounding or a call to a library."""
         return replace(self, fast=False)
 
     def extras(self, columns: int) -> tuple[Operand, ...]:
-        """The epilogue's inputs, in the order of their names."""
+        """Return the epilogue's inputs as whole arrays, sorted by name."""
 
         def whole_array(element: Operand) -> Operand:
             if element.role is Role.BIAS:
@@ -120,12 +120,12 @@ class Fused(Workload):
         return tuple(map(whole_array, elements))
 
     def finish(self, result: Expr, extras: tuple[Expr, ...]) -> Expr:
-        """The epilogue of `result`, on these loads of its inputs."""
+        """Apply the epilogue to `result`. `extras` are the loads of the epilogue's other inputs."""
         given = {SUM: result} | {each.name: each for each in extras}
         return substitute(self.epilogue, {each: given[each.name] for each in loads(self.epilogue)})
 
     def _plain(self) -> list[Self]:
-        """This operator with each epilogue that the plain options can spell. The first has none."""
+        """List this operator with each epilogue that the plain options can spell, beginning with no epilogue."""
         activations = (None, *ACTIVATIONS) if self.dtype.is_real else (None, "relu")
         return [
             replace(self, bias=bias, residual=residual, activation=activation, formula=None)

@@ -23,9 +23,10 @@ _ALL_ARM = "neon dotprod i8mm bf16"
 _MACOS = "arm64-apple-macosx11.0.0"
 
 _TABLES = VECTOR_UNITS, INSTRUCTIONS
-_ARM_HWCAPS = ("dotprod", 16, 20), ("i8mm", 26, 13), ("bf16", 26, 14)
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARM_HWCAPS = ("dotprod", _AT_HWCAP, 20), ("i8mm", _AT_HWCAP2, 13), ("bf16", _AT_HWCAP2, 14)
 
-# The first feature of each is always present.
+# Each architecture's first feature is always present, so a target's name cannot remove it.
 X86_64 = Architecture("x86_64", "x86-64", tuple(_ALL_X86.split()), *_TABLES, ("llvm.x86.sse2.pause", ()))
 AARCH64 = Architecture(
     "aarch64", "generic", tuple(_ALL_ARM.split()), *_TABLES, ("llvm.aarch64.isb", (15,)), _ARM_HWCAPS
@@ -39,7 +40,7 @@ class _Processor:
     cache_kib: tuple[int, int, int]
     llvm_name: str | None = None
     triple: str | None = None
-    """If not Linux's."""
+    """LLVM's triple, for a processor whose usual system is not Linux."""
     extensions: frozenset[str] = frozenset()
 
 
@@ -91,7 +92,7 @@ def usual_features(architecture: Architecture, cpu: str) -> frozenset[str]:
 
 
 def describe(architecture: Architecture, cpu: str, features: frozenset[str]) -> CpuTarget:
-    """The target for a processor with these features. An unknown processor counts as `generic`."""
+    """Return the target for a processor with these features. An unknown processor counts as `generic`."""
     if f"{architecture.name}-{cpu}" not in _PROCESSORS:
         cpu = "generic"
     name = f"{architecture.name}-{cpu}"
@@ -122,5 +123,6 @@ def parse_target(name: str) -> CpuTarget:
         if feature not in architecture.features[1:]:
             optional = ", ".join(architecture.features[1:])
             raise TargetError(f"unknown feature {quote(change)} in target {quote(name)}; use {optional}")
-        features = features | {feature} if feature == change else features - {feature}
+        is_removed = change.startswith("no-")
+        features = features - {feature} if is_removed else features | {feature}
     return describe(architecture, cpu, features)

@@ -11,9 +11,10 @@ from .target import Architecture, Caches, CpuTarget, Target
 
 WARP = 32
 BLOCK_THREADS = 1024
-THREAD_REGISTERS, UNIT_REGISTERS = 255, 65536
+THREAD_REGISTERS = 255
+UNIT_REGISTERS = 65536
 ALIGNMENT = 16
-"""Of every array that a kernel is given, in bytes. It is also the widest copy."""
+"""Every array that a kernel is given is aligned to this many bytes, which is also the size of the widest copy."""
 
 TENSOR_INSTRUCTIONS = {
     F32: "m16n8k8.row.col.tf32",
@@ -26,7 +27,7 @@ TENSOR_INSTRUCTIONS = {
 
 @dataclass(frozen=True)
 class GpuTarget(Target):
-    """A *unit* is a streaming multiprocessor."""
+    """An NVIDIA GPU. A *unit* is one of its streaming multiprocessors."""
 
     backend: ClassVar[str] = "cuda"
 
@@ -34,14 +35,15 @@ class GpuTarget(Target):
     units: int
     unit_threads: int
     shared_bytes: int
-    """The most that one block may ask for."""
+    """The most shared memory that one block may ask for."""
     lanes: int
-    """A unit's f32 multiply-adds in a cycle."""
+    """How many f32 multiply-adds one unit does in a cycle."""
 
     @cached_property
     def core(self) -> CpuTarget:
-        """One thread, as LLVM sees it."""
-        name, thread = f"sm_{self.capability}", VectorUnit("PTX", frozenset(), THREAD_REGISTERS)
+        """One of the GPU's threads, described as a processor so that the CPU's emitters can generate code for it."""
+        name = f"sm_{self.capability}"
+        thread = VectorUnit("PTX", frozenset(), THREAD_REGISTERS)
         architecture = Architecture("nvptx64", name, (), (thread,), ())
         return CpuTarget(self.name, self.caches, architecture, name, frozenset({"ptx78"}), "nvptx64-nvidia-cuda")
 

@@ -41,7 +41,7 @@ def processor_name() -> str:
 
 
 def read_caches(folder: Path, fallback: Caches) -> Caches:
-    """Cache sizes from Linux's description of one core. Virtual machines often leave levels out."""
+    """Read cache sizes from Linux's description of one core. Virtual machines often omit levels, hence `fallback`."""
     sizes = {}
     for entry in folder.glob("index*"):
         try:
@@ -55,7 +55,9 @@ def read_caches(folder: Path, fallback: Caches) -> Caches:
 
 def _cpuinfo(field: str) -> str:
     path = Path("/proc/cpuinfo")
-    for line in path.read_text().splitlines() if path.exists() else ():
+    if not path.exists():
+        return ""
+    for line in path.read_text().splitlines():
         name, _, value = line.partition(":")
         if name.strip() == field:
             return value.strip()

@@ -10,7 +10,7 @@ from tilewright.ir.dtypes import BF16, DTYPES, INT8, INT16, UINT8, DType
 
 @dataclass(frozen=True)
 class Instruction:
-    """`sum += a * b` on vectors of one width. That is its portable meaning, which any target can run.
+    """An instruction that computes `sum += a * b` on vectors of one width. Any target can emulate that meaning.
 
     A lane of `a` or `b` is a *word*: as wide as a sum, and holding one `element` or several that follow one
     another along k. Each lane of the sum gains the dot product of its two words.
@@ -20,7 +20,7 @@ class Instruction:
     bits: int
     features: frozenset[str]
     sources: tuple[DType, ...]
-    """The operands' types that it serves. They are widened to `element` beforehand, if that is wider."""
+    """The operand types that it can take. They are widened to `element` beforehand, if that is wider."""
     element: DType | None = None
     """The type that it multiplies, or None if that is the type of the sum."""
     intrinsic: str | None = None
@@ -28,18 +28,19 @@ class Instruction:
     accumulates: bool = True
     """Whether the intrinsic takes the sum. Otherwise an addition follows it."""
     unsigned_a: bool = False
-    """It reads `a` as unsigned, so 128 is added to each element of `a` and taken out of the sums again."""
+    """Whether it reads `a` as unsigned. If so, 128 is added to each signed element and taken out of the sums again."""
     rows: int = 1
     """With 2, a vector is a matrix of two lines by two words, and the sum is their 2x2 product."""
     by_lane: bool = False
-    """One operand is a lane of a register, so one load serves several broadcasts."""
+    """Whether it takes one operand from a lane of a register, so that one load serves several broadcasts."""
     slots: float = 1
-    """Its time on the arithmetic units, in fused multiply-adds."""
+    """How long it occupies the arithmetic units, as a multiple of a fused multiply-add."""
     temporaries: int = 0
     for_one_row: "Instruction | None" = None
-    """It is set if the instruction works on tile registers, which hold as many vectors as a vector has lanes.
+    """For an instruction on tile registers, the vector instruction that gives its meaning.
 
-    Such an instruction means this one on vectors, repeated for each row of `a` and each of its words.
+    A tile register holds as many vectors as a vector has lanes. The tile instruction repeats the vector one for each
+    row of `a` and each word in that row.
     """
 
     @property
@@ -67,7 +68,7 @@ class VectorUnit:
     masked_stores: bool = False
     """Whether a masked store is fast. AVX has one, but AMD's processors run it from microcode."""
     constraint: str = ""
-    """What inline assembly calls its registers. Without it, LLVM is free to reorder a microkernel's loads."""
+    """The inline-assembly constraint for its registers. Without one, LLVM may reorder a microkernel's loads."""
     scale: str | None = None
     """Its intrinsic for `x * 2**n` on its widest vectors, with `{}` for `ps` or `pd`."""
     llvm_options: tuple[str, ...] = ()
@@ -75,16 +76,19 @@ class VectorUnit:
 
 
 def widening(fmas: Sequence[Instruction]) -> Iterator[Instruction]:
-    """The portable forms. Halves stay narrow in memory and are widened in registers. Integers are widened before."""
+    """Derive the portable instructions for narrow types from the plain multiply-adds.
+
+    Halves stay narrow in memory and are widened in registers. Integers are widened before the kernel reads them.
+    """
     for half, each in itertools.product(_HALVES, fmas):
         yield replace(each, name="widen", sources=(half,), element=half, slots=2, temporaries=each.temporaries + 1)
-    yield from (
-        replace(each, name="widen", sources=_INTEGERS, slots=2, temporaries=1) for each in fmas if each.bits == 128
-    )
+    for each in fmas:
+        if each.bits == 128:
+            yield replace(each, name="widen", sources=_INTEGERS, slots=2, temporaries=1)
 
 
 def portable_instructions(feature: str, widths: Sequence[int] = (128,)) -> tuple[Instruction, ...]:
-    """Instructions for every type that use no intrinsic. They are all that a new architecture needs to begin with."""
+    """Return instructions without intrinsics for every type. They are all that a new architecture needs at first."""
     fmas = [Instruction("fma", bits, _needs(feature), _FLOATS) for bits in sorted({128, *widths}, reverse=True)]
     return (*fmas, *widening(fmas))
 
@@ -110,7 +114,8 @@ _BYTES = (INT8, UINT8)
 _X86, _NEON = "llvm.x86", "llvm.aarch64.neon"
 _SCALE = f"{_X86}.avx512.mask.scalef.{{}}.512"
 
-# In both tables, the first row that a target has the features for is the one to use: for each name and width.
+# Order matters in both tables. A target uses the first unit that it has the features for, and likewise the first
+# instruction of each name and width.
 VECTOR_UNITS = (
     VectorUnit("AVX-512", _needs(_AVX512), 32, masked_loads=True, masked_stores=True, constraint="v", scale=_SCALE),
     VectorUnit("AVX2", _needs("avx2"), 16, masked_loads=True, constraint="x"),
@@ -143,7 +148,7 @@ INSTRUCTIONS = (
     *_FMA,
     *_VNNI,
     *_DPBF16,
-    # Exact, where pmaddubsw would saturate.
+    # Bytes are widened to 16 bits for pmaddwd, which is exact. pmaddubsw would take them as they are, but saturates.
     *(
         Instruction("pmaddwd", bits, _needs(features), _BYTES, INT16, f"{_X86}.{name}", False, slots=1.3, temporaries=1)
         for bits, features, name in (

@@ -10,7 +10,7 @@ MAX_THREADS = 256
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores in this process's affinity mask, capped by its control groups' quotas."""
+    """Count the cores in this process's affinity mask, up to what its control groups' quotas allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _control_groups(root, "cpu"):
         quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
@@ -35,9 +35,11 @@ def require_memory(nbytes: int, purpose: str) -> None:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders, of cgroup version 1 or 2, whose limits bind this process."""
+    """Yield the folders of the control groups, of version 1 or 2, whose limits bind this process."""
     membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
@@ -46,6 +48,6 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """The limits in these files. "No limit" is spelled `max` or `-1`, and is left out."""
+    """Read the limits in these files. The absence of a limit is spelled `max` or `-1`, and is left out."""
     words = [word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()]
     return [int(word) for word in words if word.isdigit()]

@@ -14,7 +14,7 @@ from .target import Target
 
 
 def resolve_target(name: str) -> Target:
-    """The target that a user named. This machine's own name means this machine, with its real caches."""
+    """Return the target that a user named. This machine's own name gives this machine, with its real caches."""
     name = str(name).strip().lower()
     if name in ("host", host_target().name):
         return host_target()
@@ -25,7 +25,7 @@ def resolve_target(name: str) -> Target:
 
 
 def known_targets() -> list[Target]:
-    """This machine's comes first."""
+    """List every target that has a name, beginning with this machine's."""
     names = [host_target().name, *TARGET_NAMES, *(each.name for each in GPUS), *_plugged_in()]
     return list(map(resolve_target, dict.fromkeys(names)))
 

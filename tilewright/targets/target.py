@@ -47,9 +47,9 @@ class Architecture:
     spin_hint: tuple[str, tuple[int, ...]] | None = None
     """The intrinsic that a waiting thread repeats, and its arguments."""
     hwcaps: tuple[tuple[str, int, int], ...] = ()
-    """For an optional feature, the entry of Linux's auxiliary vector that tells of it, and the bit there."""
+    """Triples of an optional feature, the entry of Linux's auxiliary vector that reports it, and its bit there."""
     baseline_features: tuple[str, ...] = ()
-    """Those that every program on it assumes, and `baseline_cpu` lacks."""
+    """Features that every program for this architecture may assume, although `baseline_cpu` lacks them."""
     abi: str = ""
 
     @property
@@ -92,7 +92,10 @@ class CpuTarget(Target):
         return self.widths[-1]
 
     def instructions(self, types: Types | DType) -> Mapping[str, Mapping[int, Instruction]]:
-        """Those for a contraction with these types, or with two operands of one type: by name, then by bits."""
+        """Return the instructions that can multiply these types, keyed by name and then by width in bits.
+
+        A single type stands for two operands of that type.
+        """
         return _instructions(self.architecture, self.all_features, types)
 
     def can_run(self, other: Target) -> bool:

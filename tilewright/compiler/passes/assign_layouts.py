@@ -1,7 +1,7 @@
 """Carry channels-last layouts from one convolution to the next.
 
-Each convolution is wrapped in transposes. The one after it sinks through the loop nests that follow, until
-it meets the one before the next convolution, and both vanish.
+Each convolution is rewritten to work with channels last, between two transposes. The transpose after it then sinks
+through the loop nests that follow, until it meets the one before the next convolution, and the two cancel.
 """
 
 from tilewright.ir.contracting import Contracting
@@ -33,7 +33,7 @@ def assign_layouts(graph: Graph) -> Graph:
 
 
 def _wrapped(node: Node, first: Contracting, last: Contracting) -> Node:
-    """The node computed by the workload with channels `last`, between transposes of its images."""
+    """Compute a node with the channels-last workload `last`, transposing its images before and its result after."""
     inputs = [
         transposed(each, operand.shape, _TO_LAST) if operand.role in (Role.DATA, Role.RESIDUAL) else each
         for operand, each in zip(first.inputs, node.inputs, strict=True)
@@ -42,13 +42,17 @@ def _wrapped(node: Node, first: Contracting, last: Contracting) -> Node:
 
 
 def _sink(formula: Formula, transposes: list[Node]) -> Node:
-    """Compute the nest in the order in which its largest transposed input lies, and transpose its result instead."""
+    """Move transposes from a nest's inputs to its result.
+
+    The nest then runs in the order in which the transposed input with the most axes lies in memory.
+    """
     for each in transposes:
         formula = inline(formula, each) or formula
     sources = {each.inputs[0] for each in transposes}
     lead = max((x for x in loads(formula.value) if node_of(x) in sources), key=lambda x: len(x.axes), default=None)
     if lead is None or (formula.value is lead and is_copy(formula.node())):
         return formula.node()
+    # The axes that index the lead are sorted into its order. The other axes keep their places.
     dimension = {each: place for place, index in enumerate(lead.arguments) for each in index.axes}
     moved = iter(sorted((each for each in formula.axes if each in dimension), key=dimension.__getitem__))
     order = [next(moved) if each in dimension else each for each in formula.axes]

@@ -22,12 +22,15 @@ def fuse_epilogues(graph: Graph) -> Graph:
 
 
 def is_open(node: Node) -> bool:
-    """Whether it is a contraction with no epilogue yet."""
+    """Whether a node is a contraction that has no epilogue yet."""
     return isinstance(node.workload, Contracting) and node.workload.epilogue.op == "load"
 
 
 def contraction_in(node: Node, is_sole: Callable[[Node], bool]) -> tuple[Node, Expr, dict[str, Node]] | None:
-    """If a loop nest could be an input's epilogue: that input, the epilogue, and the nodes that this names."""
+    """Find a contraction among a loop nest's inputs that could take the nest as its epilogue.
+
+    Return that contraction, the epilogue, and the epilogue's other inputs by name.
+    """
     if not isinstance(node.workload, Loops) or node.workload.nest.value.reduces:
         return None
     for source in reversed(node.inputs):
@@ -41,7 +44,7 @@ def contraction_in(node: Node, is_sole: Callable[[Node], bool]) -> tuple[Node, E
 
 
 def finished(source: Node, epilogue: Expr, extras: Mapping[str, Node]) -> Node:
-    """A contraction with another epilogue. That one's inputs are given by name, and are numbered afresh."""
+    """Return a contraction with another epilogue. The epilogue's inputs are given by name, and are renumbered."""
     assert isinstance(source.workload, Contracting)
     renamed: dict[Expr, Expr] = {}
     given: dict[str, Node] = {}
@@ -49,37 +52,43 @@ def finished(source: Node, epilogue: Expr, extras: Mapping[str, Node]) -> Node:
     for old in extras_of(epilogue):
         role = old.operand.role
         counts[role] += 1
-        renamed[old] = new = extra(role, old.dtype, counts[role])
+        new = extra(role, old.dtype, counts[role])
+        renamed[old] = new
         given[new.name] = extras[old.name]
     workload = source.workload.with_epilogue(substitute(epilogue, renamed))
     return Node.of(workload, *source.inputs[:2], *(given[each.name] for each in workload.inputs[2:]))
 
 
 def _epilogue(formula: Formula, source: Node, workload: Contracting) -> tuple[Expr, dict[str, Node]] | None:
-    """The formula as an epilogue, if it reads nothing but the source's results, biases and residuals."""
+    """Write a formula as an epilogue, if it reads nothing but the source's results, biases and residuals."""
     if not (columns := workload.result_columns):
         return None
     column = affine(formula.position.expr // columns.stride % columns.count)
     symbols: dict[Expr, Expr] = {}
     extras: dict[str, Node] = {}
     for node in nodes(formula.value, children=lambda node: () if node.op == "load" else node.arguments):
-        if node.op in ("axis", "pad") or (node.op == "load" and (guards(node) or node.dtype != source.dtype)):
+        if node.op in ("axis", "pad"):
             return None
         if node.op != "load":
             continue
-        if node_of(node) is source and formula.is_in_place(node):
+        if guards(node) or node.dtype != source.dtype:
+            return None
+        if node_of(node) is source:
+            if not formula.is_in_place(node):
+                return None
             symbols[node] = symbol(SUM, node.dtype)
             continue
         is_bias = node.operand.size == columns.count and offset(node) == column
-        if node_of(node) is source or not (is_bias or formula.is_in_place(node)) or len(extras) == MAX_EXTRAS:
+        if not (is_bias or formula.is_in_place(node)) or len(extras) == MAX_EXTRAS:
             return None
-        symbols[node] = named = extra(Role.BIAS if is_bias else Role.RESIDUAL, node.dtype, len(extras) + 1)
+        named = extra(Role.BIAS if is_bias else Role.RESIDUAL, node.dtype, len(extras) + 1)
+        symbols[node] = named
         extras[named.name] = node_of(node)
     return _in_order(substitute(formula.value, symbols)), extras
 
 
 def _in_order(epilogue: Expr) -> Expr:
-    """What comes from the sum stands first in each addition and product, so that equal epilogues read alike."""
+    """Put what depends on the sum first in each addition and product, so that equal epilogues are spelled alike."""
     new: dict[Expr, Expr] = {}
     for node in nodes(epilogue):
         arguments = [new[each] for each in node.arguments]

@@ -15,13 +15,20 @@ from tilewright.schedules.loops.form import form_of
 from .fuse_epilogues import contraction_in, is_open
 from .inlining import inline, is_copy
 
-_TRAFFIC, _ROW_TRAFFIC = 6, 16
-"""The operations that storing an element and loading it again are worth, and the passes over a row that follow."""
-_MAX_NODES, _MAX_DEPTH, _MAX_INPUTS, _MAX_SPEC = 160, 50, 16, 3000
+_TRAFFIC = 6
+"""Storing an element and loading it again costs as much as this many operations."""
+_ROW_TRAFFIC = 16
+"""The same cost for the result of a nest with reductions, which also stands for the further passes over its rows."""
+
+# These limits on a fused nest keep its compile time and its spec short.
+_MAX_NODES = 160
+_MAX_DEPTH = 50
+_MAX_INPUTS = 16
+_MAX_SPEC = 3000
 
 
 def fuse_elementwise(graph: Graph) -> Graph:
-    """What could become a contraction's epilogue is only fused into what still could."""
+    """Fuse loop nests, but never so that a nest which could be a contraction's epilogue no longer can."""
     return _until_settled(graph, keeps_epilogues=True)
 
 
@@ -30,7 +37,7 @@ def fuse_loops(graph: Graph) -> Graph:
 
 
 def _until_settled(graph: Graph, keeps_epilogues: bool) -> Graph:
-    """When a node's readers fuse with each other, it has one left, into which it may fuse in turn."""
+    """Fuse until nothing changes. Once a node's readers have fused into one, the node may fuse into that in turn."""
     refused: set[object] = set()
     while (fused := graph.rewrite(partial(_fuse, keeps_epilogues, refused))) is not graph:
         graph = fused
@@ -38,10 +45,12 @@ def _until_settled(graph: Graph, keeps_epilogues: bool) -> Graph:
 
 
 def _fuse(keeps_epilogues: bool, refused: set[object], node: Node, is_sole: Callable[[Node], bool]) -> Node | None:
+    """Fuse into a node each of its producers that is worth it. `refused` remembers the attempts that were not."""
     for producer in dict.fromkeys(node.inputs):
         reader, inner = node.workload, producer.workload
         if not isinstance(reader, Loops) or not isinstance(inner, Loops) or producer not in node.inputs:
             continue
+        # A copy or a constant costs nothing to repeat, so it may fuse into any number of readers.
         is_free = is_copy(producer) or inner.nest.value.op == "constant"
         finishes = keeps_epilogues and not is_free and contraction_in(producer, is_sole) is not None
         if finishes and any(map(is_open, filter(is_sole, node.inputs))):
@@ -61,6 +70,7 @@ def _fuse(keeps_epilogues: bool, refused: set[object], node: Node, is_sole: Call
 
 
 def _try(node: Node, producer: Node, finishes: bool) -> Node | None:
+    """Inline a producer within the limits. If it `finishes` a contraction, the result must stay elementwise in it."""
     formula = Formula.of(node)
     if not formula or len(node.inputs) + len(producer.inputs) > _MAX_INPUTS:
         return None
@@ -68,9 +78,11 @@ def _try(node: Node, producer: Node, finishes: bool) -> Node | None:
     other = producer.workload.nest.value
     if formula.value.depth + other.depth > _MAX_DEPTH or len(nodes(formula.value, other)) > _MAX_NODES:
         return None
-    fused = inline(
-        formula, producer, lambda reader, x: not finishes or (reader.is_in_place(x) and not reader.value.reduces)
-    )
+
+    def may_inline(reader: Formula, element: Expr) -> bool:
+        return not finishes or (reader.is_in_place(element) and not reader.value.reduces)
+
+    fused = inline(formula, producer, may_inline)
     if not fused or len({each.operand for each in loads(fused.value)}) > _MAX_INPUTS:
         return None
     new = fused.node()
@@ -83,14 +95,15 @@ def _work(node: Node) -> float:
 
 @lru_cache(maxsize=1024)
 def _nest_work(nest: Nest) -> float:
-    """Operations as the generator places them: only what holds a reduction is taken out of inner loops."""
+    """Count a nest's operations as the generator places them, which hoists only the nodes that hold a reduction."""
     form = form_of(nest)
 
     def times(node: Expr) -> int:
         own = {*node.axes, *(node.detail if node.op in REDUCTIONS else ())}
         deepest = max((place for place, each in enumerate(nest.axes) if each in own), default=-1)
         is_hoisted = node.reduces or not own <= set(nest.axes) or not own
-        return math.prod(each.extent for each in own.union(nest.axes[: deepest + 1] if is_hoisted else nest.axes))
+        enclosing = nest.axes[: deepest + 1] if is_hoisted else nest.axes
+        return math.prod(each.extent for each in own.union(enclosing))
 
     computed = nodes(nest.value, children=lambda node: () if node in form.kept.values() else form.parts(node))
     return sum(cost(node) * times(node) for node in computed if node not in form.kept.values())

@@ -1,4 +1,7 @@
-"""Give each result a step of its own that writes it. One that is an input, a constant or another result is copied."""
+"""Give each output a step of its own that writes it.
+
+An output that is an input, a constant, a check or another output has no such step, so it gets a copy.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -11,13 +14,15 @@ from tilewright.ir.operand import Operand
 
 
 def own_outputs(graph: Graph) -> Graph:
-    outputs, taken = {}, {check.failed for check in graph.checks}
+    outputs = {}
+    taken = {check.failed for check in graph.checks}
     for name, tensor in graph.outputs.items():
         node = tensor.node
-        if node.size and (not node.workload or node in taken):
-            node = Node.of(Loops(Nest.of((node.size,), partial(load, Operand("x0", (node.size,), node.dtype)))), node)
-        elif not node.size:
-            node = replace(node)
+        if not node.size:
+            node = replace(node)  # An empty output needs no step, only a node that is distinct from all others.
+        elif not node.workload or node in taken:
+            source = Operand("x0", (node.size,), node.dtype)
+            node = Node.of(Loops(Nest.of(source.shape, partial(load, source))), node)
         outputs[name] = Tensor(node, tensor.shape)
         taken.add(node)
     return replace(graph, outputs=outputs)
