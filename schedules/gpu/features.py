@@ -9,7 +9,7 @@ from ..menu import Features
 from .estimate import product_costs
 from .loops import LoopStep
 from .plan import GpuPlan, register_limit, resident_blocks
-from .product import Feed, ProductStep
+from .product import ProductStep, SharedFeed
 
 _LOOP_REGISTERS = 32
 """How many registers a thread of a loop nest is assumed to use."""
@@ -80,7 +80,7 @@ def _product(step: ProductStep, target: GpuTarget) -> Features:
     }
 
 
-def _feed(feed: Feed) -> Features:
+def _feed(feed: SharedFeed) -> Features:
     return {
         "bytes in a copy": log2(feed.width * feed.size),
         "dense along k": feed.layout == "k",

@@ -19,7 +19,7 @@ _DRIVER_SHARED_BYTES = 1024
 _MAX_RESIDENT_BLOCKS = 16
 
 
-class Step(Protocol):
+class LaunchStep(Protocol):
     """One launch on the device."""
 
     @property
@@ -39,8 +39,8 @@ class Step(Protocol):
 @dataclass(frozen=True)
 class GpuPlan:
     target: GpuTarget
-    steps: tuple[Step, ...]
-    main: Step
+    steps: tuple[LaunchStep, ...]
+    main: LaunchStep
     """The step that the schedule describes. The other steps run with default schedules."""
     scratch: tuple[Operand, ...] = ()
     packed: tuple[Stage, ...] = ()
@@ -64,7 +64,7 @@ def register_limit(threads: int) -> int:
     return min(THREAD_REGISTERS, UNIT_REGISTERS // threads)
 
 
-def resident_blocks(target: GpuTarget, step: Step, registers: int) -> int:
+def resident_blocks(target: GpuTarget, step: LaunchStep, registers: int) -> int:
     """Return how many blocks one unit holds at once, if each thread needs this many registers."""
     by_registers = UNIT_REGISTERS // (round_up(registers, 8) * round_up(step.threads, WARP))
     by_memory = (target.shared_bytes + _DRIVER_SHARED_BYTES) // (step.shared_bytes + _DRIVER_SHARED_BYTES)

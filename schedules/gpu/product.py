@@ -89,7 +89,7 @@ class GlobalOperand:
 
 
 @dataclass(frozen=True)
-class Feed:
+class SharedFeed:
     """An operand's tile in shared memory, and how it gets there."""
 
     source: GlobalOperand
@@ -131,8 +131,8 @@ class Feed:
 class ProductStep:
     contraction: Contraction
     schedule: GpuSchedule
-    a: Feed
-    b: Feed
+    a: SharedFeed
+    b: SharedFeed
 
     @property
     def threads(self) -> int:
@@ -192,8 +192,8 @@ def product_step(contraction: Contraction, schedule: GpuSchedule) -> ProductStep
     a, b = sources(contraction, schedule.layout_b)
     copying = (schedule.block_k, schedule.padding, schedule.vector)
     feeds = (
-        Feed(a, schedule.layout_a, schedule.block_m, *copying),
-        Feed(b, schedule.layout_b, schedule.block_n, *copying),
+        SharedFeed(a, schedule.layout_a, schedule.block_m, *copying),
+        SharedFeed(b, schedule.layout_b, schedule.block_n, *copying),
     )
     return ProductStep(contraction, schedule, *feeds)
 

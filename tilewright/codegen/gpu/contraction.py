@@ -10,8 +10,8 @@ from tilewright.targets.gpus import ALIGNMENT
 
 from ..elementwise import evaluate
 from ..values import Index, Value, element_type
-from .copies import Tile, copy_tile
-from .multiply import Fma, Mma, Multiplier
+from .copies import SharedTile, copy_tile
+from .multiply import Fma, Mma, WarpMultiplier
 from .thread import Place, Thread
 
 
@@ -22,11 +22,11 @@ def run_product(thread: Thread, step: ProductStep) -> None:
     across = schedule.block_n // schedule.warp_n
     warp_m = thread.warp // across * schedule.warp_m
     warp_n = thread.warp % across * schedule.warp_n
-    multiplier: Multiplier = Mma(thread, step) if schedule.instruction == "mma" else Fma(thread, step)
+    multiplier: WarpMultiplier = Mma(thread, step) if schedule.instruction == "mma" else Fma(thread, step)
 
-    def tiles(trip: Index) -> tuple[Tile, Tile]:
+    def tiles(trip: Index) -> tuple[SharedTile, SharedTile]:
         memory = thread.shared() + trip % schedule.stages * (step.a.nbytes + step.b.nbytes)
-        return Tile.of(step.a, memory), Tile.of(step.b, memory + step.a.nbytes)
+        return SharedTile.of(step.a, memory), SharedTile.of(step.b, memory + step.a.nbytes)
 
     def fetch(trip: Index) -> None:
         """Begin a trip's copies. Even a trip past the end closes a group, because `wait` counts groups."""

@@ -3,29 +3,29 @@
 from dataclasses import dataclass
 
 from tilewright.schedules.gpu.loops import extent_of
-from tilewright.schedules.gpu.product import Feed
+from tilewright.schedules.gpu.product import SharedFeed
 
 from ..values import Index, Pointer, Value, both, element_type
 from .thread import Thread
 
 
 @dataclass(frozen=True)
-class Tile:
+class SharedTile:
     """One operand's tile in shared memory, for one stage of the pipeline."""
 
-    feed: Feed
+    feed: SharedFeed
     start: Pointer
 
     @staticmethod
-    def of(feed: Feed, memory: Pointer) -> "Tile":
-        return Tile(feed, memory.to(element_type(feed.source.element.dtype)))
+    def of(feed: SharedFeed, memory: Pointer) -> "SharedTile":
+        return SharedTile(feed, memory.to(element_type(feed.source.element.dtype)))
 
-    def moved(self, line: Index, k: Index) -> "Tile":
+    def moved(self, line: Index, k: Index) -> "SharedTile":
         slow, fast = (line, k) if self.feed.layout == "k" else (k, line)
-        return Tile(self.feed, self.start + slow * self.feed.pitch + fast)
+        return SharedTile(self.feed, self.start + slow * self.feed.pitch + fast)
 
 
-def copy_tile(thread: Thread, threads: int, tile: Tile, batch: Value, first_line: Value, first_k: Value) -> None:
+def copy_tile(thread: Thread, threads: int, tile: SharedTile, batch: Value, first_line: Value, first_k: Value) -> None:
     """Emit this thread's share of a tile's copies. Neighbouring threads read neighbouring global memory."""
     feed, source = tile.feed, tile.feed.source
     is_along_k = (feed.layout if feed.width > 1 else source.along) == "k"

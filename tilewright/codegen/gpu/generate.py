@@ -8,7 +8,7 @@ from tilewright.ir.expr import loads
 from tilewright.ir.indexing import guards, offset
 from tilewright.ir.operand import Operand
 from tilewright.schedules.gpu.loops import LoopStep
-from tilewright.schedules.gpu.plan import GpuPlan, Step
+from tilewright.schedules.gpu.plan import GpuPlan, LaunchStep
 from tilewright.schedules.gpu.product import ProductStep
 from tilewright.targets.gpus import GpuTarget
 
@@ -61,7 +61,7 @@ def generate_anchor(target: GpuTarget, name: str) -> Module:
     return thread.fn.module
 
 
-def _is_wide(step: Step) -> bool:
+def _is_wide(step: LaunchStep) -> bool:
     """Whether a step needs indices of 64 bits. One that is read from memory has no bound, so it always does."""
     if isinstance(step, LoopStep):
         elements = loads(step.rows.value)

@@ -7,16 +7,16 @@ from typing import Protocol
 from llvmlite import ir
 
 from tilewright.ir.dtypes import F16, F32
-from tilewright.schedules.gpu.product import TENSOR_DEPTH, Feed, ProductStep
+from tilewright.schedules.gpu.product import TENSOR_DEPTH, ProductStep, SharedFeed
 from tilewright.targets.gpus import ALIGNMENT, TENSOR_INSTRUCTIONS
 
 from ..casts import convert
 from ..values import I32, Value, element_type
-from .copies import Tile
+from .copies import SharedTile
 from .thread import Thread
 
 
-class Multiplier(Protocol):
+class WarpMultiplier(Protocol):
     origin: tuple[Value, Value]
     """The row and the column of this thread's first result in its warp's tile."""
     places: list[tuple[int, int]]
@@ -24,7 +24,7 @@ class Multiplier(Protocol):
     run: int
     """How many neighbouring columns one run has."""
 
-    def accumulate(self, sums: list[Value], a: Tile, b: Tile) -> None:
+    def accumulate(self, sums: list[Value], a: SharedTile, b: SharedTile) -> None:
         """Add one step's product to `sums`. The tiles start at the warp's first row and column."""
 
 
@@ -44,13 +44,13 @@ class Fma:
         self.origin = thread.lane // across * rows, thread.lane % across * self.run
         self.places = [(m + i, n) for m in self._starts[0] for i in range(rows) for n in self._starts[1]]
 
-    def accumulate(self, sums: list[Value], a: Tile, b: Tile) -> None:
+    def accumulate(self, sums: list[Value], a: SharedTile, b: SharedTile) -> None:
         for rows, columns in zip(self._steps(a, 0), self._steps(b, 1), strict=True):
             splats = [each.shuffle(each, [lane] * self.run) for each in rows for lane in range(each.lanes)]
             for at, (row, column) in enumerate((x, y) for x in splats for y in columns):
                 sums[at] = row.multiply_add(column, sums[at])
 
-    def _steps(self, tile: Tile, side: int) -> Iterator[list[Value]]:
+    def _steps(self, tile: SharedTile, side: int) -> Iterator[list[Value]]:
         """Yield this thread's runs for each k. A tile that is dense along k gives several steps in one read."""
         feed = tile.feed
         own = tile.moved(self.origin[side], 0)
@@ -63,7 +63,7 @@ class Fma:
                 yield [each.shuffle(each, [step]) for each in runs] if together > 1 else runs
 
 
-def _run(feed: Feed, lines: int) -> int:
+def _run(feed: SharedFeed, lines: int) -> int:
     return 1 if feed.layout == "k" else min(lines, 4, ALIGNMENT // feed.size)
 
 
@@ -84,7 +84,7 @@ class Mma:
         self.origin = thread.lane // 4, thread.lane % 4 * 2
         self.places = [(m, n) for m in range(0, step.schedule.warp_m, 8) for n in range(0, step.schedule.warp_n, 8)]
 
-    def accumulate(self, sums: list[Value], a: Tile, b: Tile) -> None:
+    def accumulate(self, sums: list[Value], a: SharedTile, b: SharedTile) -> None:
         schedule = self._schedule
         instruction = f"mma.{TENSOR_INSTRUCTIONS[self._dtype]}"
         result = ir.LiteralStructType([element_type(self._dtype.wide)] * 4)
@@ -99,7 +99,7 @@ class Mma:
                 for (at, lane), value in zip(slots, self._thread.members(after), strict=True):
                     sums[at] = sums[at].with_lane(lane, value)
 
-    def _squares(self, tile: Tile, line: int, k: int) -> list[Value]:
+    def _squares(self, tile: SharedTile, line: int, k: int) -> list[Value]:
         """Load four squares, which cover 16 lines by 32 bytes. Each group of eight lanes addresses one square."""
         thread = self._thread
         is_turned = tile.feed.layout != "k"
