@@ -51,7 +51,7 @@ class LoopCosts:
 
 def loop_costs(plan: LoopPlan) -> LoopCosts:
     form, schedule, target = plan.form, plan.schedule, plan.target
-    vector_axes = {plan.vector_axis, *(plan.loops(node).in_vectors for node in form.reductions)}
+    vector_axes = [plan.vector_axis, *(plan.loops(node).in_vectors for node in form.reductions)]
     unrolled_axes = {each for node in form.reductions for each in plan.loops(node).unrolled}
     tiles = math.prod(map(plan.tiles, form.axes))
 
@@ -67,7 +67,8 @@ def loop_costs(plan: LoopPlan) -> LoopCosts:
 
     def width(node: Expr) -> float:
         """Return how many registers one value of a node fills."""
-        return max(1, schedule.lanes * node.dtype.bits / target.vector_bits) if node.axes & vector_axes else 1
+        is_scalar = node.axes.isdisjoint(vector_axes)
+        return 1 if is_scalar else max(1, schedule.lanes * node.dtype.bits / target.vector_bits)
 
     transposing = schedule.lanes / schedule.rows * (1 + schedule.lanes.bit_length()) / 2
     load_cycles = {"single": 0.5, "dense": 0.6, "strided": 2, "transposed": transposing, "gathered": schedule.lanes}
