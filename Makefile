@@ -49,6 +49,7 @@ benchmarks: .venv/.peers
 	$(BIN)/python benchmarks/compiling.py $(RESULTS)/minilm.onnx $(RESULTS)/tuning.db
 	$(BIN)/python benchmarks/cluster.py
 	$(FAIR) $(BIN)/python benchmarks/overheads.py
+	$(FAIR) $(BIN)/python benchmarks/unchanged.py
 	$(BIN)/python benchmarks/campaigns.py seeds
 	$(if $(SEARCH),$(TW) db export --db $(RESULTS)/tuning.db -o benchmarks/winners.jsonl)
 	cp $(RESULTS)/paper-1.png docs/paper.png
