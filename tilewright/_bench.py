@@ -25,7 +25,9 @@ def run_bench(
     given = shapes_for(models, shapes if models else None)
     device_for(setting.target)  # It refuses a target that this machine cannot run.
     programs = [compiler.program(model.specialise(given)) for model in models]
-    keys = usable_keys(tally, lambda _: [setting]) if tally.counts or not models else []
+    keys = []
+    if tally.counts or not models:
+        keys = usable_keys(tally, lambda workload: compiler.settings_for(tally.recorded_threads(workload)))
     for message in tally.notes():
         say(message)
     with Store.for_reading(database_path(compiler.db), missing_ok=True) as store:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,7 @@ class Compiler:
     strict: bool
     misses: PathLike | None
     allowance: Allowance
+    are_threads_given: bool = True
 
     @staticmethod
     def of(
@@ -104,7 +105,13 @@ class Compiler:
         blas: bool = False,
     ) -> "Compiler":
         setting = Setting.resolve(target, threads, cache, objective, max_workspace)
-        return Compiler(setting, cache is not None, db, strict, record_misses, Allowance(bool(fast), bool(blas)))
+        allowance = Allowance(bool(fast), bool(blas))
+        return Compiler(setting, cache is not None, db, strict, record_misses, allowance, threads is not None)
+
+    def settings_for(self, recorded_threads: Sequence[int]) -> list[Setting]:
+        """Unless the user says otherwise, a recorded call runs on the threads that its library had."""
+        counts = () if self.are_threads_given else recorded_threads
+        return [replace(self.setting, threads=count) for count in counts] or [self.setting]
 
     def choose(self, source: WorkloadSource, shapes: Shapes | None = None, inputs: object = None) -> Choice:
         workloads = list(read_sources(source, shapes, inputs, allowance=self.allowance).counts)

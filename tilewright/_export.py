@@ -1,7 +1,7 @@
 """`tilewright.export`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,7 @@ def export(
     compilers = [Compiler.of(db, each, *flags) for each in listed_targets(target)]
     stem = Path(output).expanduser()
     if one_of("emit", emit, FORMS) == "blas":
-        return export_blas(source, stem, compilers, threads).files
+        return export_blas(source, stem, compilers).files
     return export_for_c(source, stem, compilers, emit == "shared", shapes, inputs, constants or {}).files
 
 
@@ -135,17 +135,19 @@ def describe_programs(name: str, programs: Sequence[Program]) -> tuple[list[str]
 
 
 def export_blas(
-    sources: WorkloadSource | Iterable[WorkloadSource], stem: Path, compilers: Sequence[Compiler], threads: int | None
+    sources: WorkloadSource | Iterable[WorkloadSource], stem: Path, compilers: Sequence[Compiler]
 ) -> Exported:
-    if compilers[0].allowance != EXACT:
+    first, by_target = compilers[0], {compiler.setting.target: compiler for compiler in compilers}
+    if first.allowance != EXACT:
         raise Error("a BLAS library rounds as BLAS does and calls no other; leave out fast and blas")
-    tally, by_target = read_sources(sources), {compiler.setting.target: compiler for compiler in compilers}
+    tally = read_sources(sources)
 
     def choose(workload: Routine, target: Target) -> Choice:
         compiler = by_target[target]
-        recorded = max((call.threads for call in tally.recorded.get(workload, ())), default=compiler.setting.threads)
-        return compiler.look_up([Key(workload, replace(compiler.setting, threads=threads or recorded))])[0]
+        *_, most_threaded = compiler.settings_for(tally.recorded_threads(workload))
+        return compiler.look_up([Key(workload, most_threaded)])[0]
 
-    with Store.for_reading(database_path(compilers[0].db), missing_ok=True) as store:
-        deployment = deploy(tally, stem, list(by_target), store, threads or MAX_THREADS, choose)
+    most_threads = first.setting.threads if first.are_threads_given else MAX_THREADS
+    with Store.for_reading(database_path(first.db), missing_ok=True) as store:
+        deployment = deploy(tally, stem, list(by_target), store, most_threads, choose)
     return Exported([deployment.library], deployment.notes, {"targets": [str(each) for each in by_target]})

@@ -131,10 +131,10 @@ def _run(
         in_models = [keys[workload].setting for _, _, keys in models if workload in keys]
         # A recorded call is tuned for the threads that its library had. A program may hold its library to fewer
         # threads than the caller asks for, so those counts are tuned as well.
-        recorded = {call.threads for call in tally.recorded.get(workload, ())}
+        recorded = tally.recorded_threads(workload)
         if recorded and "threads" in given:
-            recorded = {setting.threads, *(count for count in recorded if count < setting.threads)}
-        as_recorded = [replace(setting, threads=count) for count in sorted(recorded)]
+            recorded = [*(count for count in recorded if count < setting.threads), setting.threads]
+        as_recorded = [replace(setting, threads=count) for count in recorded]
         return [*map(as_missed, missed), *in_models, *as_recorded] or [setting]
 
     measures = limit > 0 and not cluster

@@ -12,11 +12,13 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 from tilewright.blas.launch import THREAD_VARIABLES
 from tilewright.frontends.recorded import RecordedCall
 from tilewright.ir.workload import Workload
+from tilewright.measure.timing import LONG_CALL
 from tilewright.schedules.key import Key
 from tilewright.targets.host import host_target
 from tilewright.tuner.progress import Progress
@@ -27,6 +29,7 @@ RACE_SECONDS = 0.3
 START_SECONDS = 3.0
 """About how long a process takes to start and to load a library."""
 
+_COVERED_SHARE = 0.99
 _START = "import sys; sys.path += sys.argv[1:]; from tilewright.tuner.library_racer import main; main()"
 
 
@@ -40,7 +43,8 @@ class Entrant:
     @property
     def seconds(self) -> float:
         """About how long its race takes."""
-        return 2 * RACE_SECONDS + 2.5 * MIN_ROUNDS * self.call.seconds / self.call.count
+        one_call = self.call.seconds / self.call.count
+        return 2 * RACE_SECONDS + 2.5 * MIN_ROUNDS * (one_call + 2 * min(one_call, LONG_CALL))
 
 
 def entrants_of(recorded: Mapping[Workload, Sequence[RecordedCall]], keys: Sequence[Key]) -> list[Entrant]:
@@ -58,9 +62,16 @@ def entrants_of(recorded: Mapping[Workload, Sequence[RecordedCall]], keys: Seque
 
 
 def seconds_for_racing(entrants: Sequence[Entrant], available: float) -> float:
-    """The part of a campaign's time to keep for the races."""
-    starts = START_SECONDS * len(_by_process(entrants))
-    return min(starts + sum(each.seconds for each in entrants), starts + available / 5, available / 2)
+    """The part of a campaign's time to keep for the races. The lightest calls get only what the others leave."""
+    recorded = [each.call.seconds for each in entrants]
+    enough = _COVERED_SHARE * sum(recorded)
+    heavy = [
+        each for each, before in zip(entrants, accumulate(recorded, initial=0.0), strict=False) if before <= enough
+    ]
+    needed = START_SECONDS * len(_by_process(entrants)) + sum(each.seconds for each in heavy)
+    # In a long campaign the lightest cost little beside the whole.
+    ample = min(needed + sum(each.seconds for each in entrants), available / 20)
+    return min(max(needed, ample), available / 2)
 
 
 def race_libraries(entrants: Sequence[Entrant], path: Path, deadline: float, progress: Progress) -> None:

@@ -19,7 +19,7 @@ from tilewright.blas.binding import PREFER
 from tilewright.blas.counts import COUNTS_VARIABLE
 from tilewright.blas.launch import preloadable
 from tilewright.blas.libraries import interposable, serving_library
-from tilewright.blas.races import Conditions, compile_kernel, exact_row, fingerprint_of, stored_races, wins
+from tilewright.blas.races import MARGIN, Conditions, compile_kernel, exact_row, fingerprint_of, stored_races, wins
 from tilewright.blas.replay import Replay
 from tilewright.blas.table import counters_of
 from tilewright.compiler.lookup import look_up
@@ -29,13 +29,15 @@ from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import Error
 from tilewright.ir.routines import Routine
 from tilewright.measure.measurement import Measurement, this_machine
-from tilewright.measure.timing import Stopwatch, turning_order
+from tilewright.measure.timing import LONG_CALL, Stopwatch, turning_order
 from tilewright.measure.verdict import relative_time
 from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs
 from tilewright.tuner.library_race import MAX_ROUNDS, MIN_ROUNDS, RACE_SECONDS, Entrant
 
-SAMPLE_SECONDS = 2e-3
+SAMPLE_SECONDS = 7e-4
+_SAMPLES_IN_A_ROUND = 3
+_OVERTIME = 5
 _RACES_IN_A_LIBRARY = 8
 
 
@@ -163,17 +165,26 @@ def _agree(result: Array, expected: Array, workload: Routine) -> bool:
     return bool(np.all(np.abs(result - expected) <= tolerance))
 
 
-def _alternate(replay: Replay, ours: int, theirs: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _alternate(replay: Replay, ours: int, theirs: int) -> tuple[list[float], list[float]]:
+    """Each side's time in each round. A race in which we lead, but not yet surely, gets more time."""
     watches = [Stopwatch(partial(replay.time, address), SAMPLE_SECONDS) for address in (ours, theirs)]
-    samples: tuple[list[float], list[float]] = ([], [])
-    end = time.monotonic() + RACE_SECONDS
+    times: tuple[list[float], list[float]] = ([], [])
+    start = time.monotonic()
     for turn in range(MAX_ROUNDS):
-        if turn >= MIN_ROUNDS and time.monotonic() > end:
-            break
+        if turn >= MIN_ROUNDS:
+            is_open = relative_time(*times) <= MARGIN and not wins(*times)
+            if time.monotonic() - start > RACE_SECONDS * (_OVERTIME if is_open else 1):
+                break
         for index in turning_order(2, turn):
-            watches[index].warm_up()
-            samples[index].append(float(f"{watches[index].sample():.5g}"))
-    return tuple(samples[0]), tuple(samples[1])
+            times[index].append(float(f"{_undisturbed(watches[index]):.5g}"))
+    return times
+
+
+def _undisturbed(watch: Stopwatch) -> float:
+    """The best of a few samples, since another process may take the core during one. A long call is timed once."""
+    watch.warm_up()
+    first = watch.sample()
+    return first if first > LONG_CALL else min(first, *(watch.sample() for _ in range(_SAMPLES_IN_A_ROUND - 1)))
 
 
 def main() -> None:

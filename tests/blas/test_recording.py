@@ -169,7 +169,7 @@ LINE = {
 
 
 def test_records_can_be_joined_and_say_what_was_skipped(tmp_path):
-    lines = [LINE, LINE | {"threads": 1, "new": 0}, LINE | {"routine": "dsyr2k", "workload": None, "reason": "why"}]
+    lines = [LINE, LINE | {"threads": 1.0, "new": 0}, LINE | {"routine": "dsyr2k", "workload": None, "reason": "why"}]
     (tmp_path / "calls").write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, lines)))
     tally = read_sources(tmp_path / "calls")
     assert [(str(workload), count) for workload, count in tally.counts.items()] == [("gemm:4x5x6:f64", 6)]
@@ -184,7 +184,7 @@ def test_records_can_be_joined_and_say_what_was_skipped(tmp_path):
         (json.dumps(LINE | {"calls_format": 2}), "upgrade Tilewright"),
         ('{"format": 1}', "not a line of a call record"),
         (json.dumps(LINE | {"workload": "softmax:4x4"}), "one of BLAS's routines"),
-        *((json.dumps(LINE | {name: [True]}), f"{name} cannot be") for name in [*list(LINE)[1:], "alignment", "beta"]),
+        *((json.dumps(LINE | {name: [True]}), f"{name} cannot be") for name in [*LINE, "alignment", "beta"]),
         *((json.dumps({x: LINE[x] for x in LINE if x != name}), f"has no {name}") for name in LINE),
     ],
 )

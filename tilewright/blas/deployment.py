@@ -96,6 +96,6 @@ def _as_routine(workload: Workload) -> Routine | None:
         return workload if isinstance(workload, Routine) else None
     sizes = {name: getattr(workload, name) for name in ("m", "n", "k", "batch", "ta", "tb")}
     for number in (NUMBERS["s"], NUMBERS["d"]):
-        if workload == Matmul(**sizes, dtype=number.part):
-            return Gemm(**sizes, number=number)
+        if (gemm := Gemm(**sizes, number=number)).as_matmul == workload:
+            return gemm
     return None

@@ -67,14 +67,21 @@ class StandIn(Launcher):
             child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=in_the_child)
         while child.poll() is None:
             arrived = signal.sigwaitinfo(_RELAYED)
-            # What the terminal sends goes to the whole process group, so the program has it already.
-            if (
-                arrived.si_code != _FROM_THE_KERNEL
-                and arrived.si_pid != child.pid
-                and arrived.si_signo != signal.SIGCHLD
-            ):
+            if _is_for_the_program(arrived, child.pid):
                 child.send_signal(arrived.si_signo)
         return child.returncode
+
+
+def _is_for_the_program(arrived: signal.struct_siginfo, program: int) -> bool:
+    """What a terminal sends goes to the whole process group, so the program has it already.
+
+    The exception is a hang-up, which at first goes only to the leader of the session.
+    """
+    sent_to_groups = [signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH]
+    if os.getsid(0) != os.getpid():
+        sent_to_groups.append(signal.SIGHUP)
+    is_from_the_terminal = arrived.si_code == _FROM_THE_KERNEL and arrived.si_signo in sent_to_groups
+    return not is_from_the_terminal and arrived.si_pid != program and arrived.si_signo != signal.SIGCHLD
 
 
 def end_as(status: int) -> NoReturn:

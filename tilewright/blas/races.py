@@ -6,6 +6,7 @@ databases are merged, and exports carry it.
 """
 
 import json
+import math
 import re
 import statistics
 from collections import defaultdict
@@ -35,6 +36,7 @@ from .words import python_hash_of
 
 MARGIN = 0.97
 """The largest share of the library's time, as the median over rounds, with which our kernel wins."""
+SIGNIFICANCE = 0.05
 
 _LABEL = re.compile(r"blas library=([0-7][0-9a-f]{15}) beta=(0|1|other) scattered=([0-9]{1,18})")
 
@@ -72,10 +74,11 @@ class Race:
 
 
 def wins(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    """Ours must also be ahead in most rounds, and at its best. A busy machine slows a library's threads more."""
+    """Ours must also be ahead in more rounds than chance explains, and at its best, which noise touches least."""
     ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
-    rounds_ahead = sum(ratio < 1 for ratio in ratios)
-    return rounds_ahead > 0.75 * len(ratios) and statistics.median(ratios) <= MARGIN and min(ours) < min(theirs)
+    rounds, ahead = len(ratios), sum(ratio < 1 for ratio in ratios)
+    chance = sum(math.comb(rounds, count) for count in range(ahead, rounds + 1)) / 2**rounds
+    return bool(chance < SIGNIFICANCE) and statistics.median(ratios) <= MARGIN and min(ours) < min(theirs)
 
 
 def fingerprint_of(library: Path) -> int:

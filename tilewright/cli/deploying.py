@@ -82,7 +82,7 @@ def compile_source(
     if emit is Emit.graph or output is None:
         exported = emitting.graph(source[0], shapes, constants, compilers[0], passes, output)
     elif emit is Emit.blas:
-        exported = export_blas(source, output, compilers, threads)
+        exported = export_blas(source, output, compilers)
     elif emit in (Emit.llvm, Emit.asm):
         exported = emitting.text(source[0], shapes, constants, compilers[0], emit.value, output)
     else:

@@ -88,6 +88,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # For users' names, in a locale that cannot spell them.
     try:
         try:
+            programs.run_if_plain(sys.argv[1:])
             app(prog_name="tilewright")
         finally:
             sys.stdout.flush()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -44,6 +45,18 @@ def run(
     from tilewright.blas.serving import serve_program
 
     end_as(serve_program(StandIn(), command, db, threads, stats).returncode)
+
+
+def run_if_plain(arguments: Sequence[str]) -> None:
+    """Do `run` at once if it is spelled in the usual way. Setting up the full parser would double its time to start."""
+    if arguments[:1] != ["run"] or "--" not in arguments[:-1]:
+        return
+    end = arguments.index("--")
+    flags = dict(zip(arguments[1:end:2], arguments[2:end:2], strict=False))
+    is_complete = 2 * len(flags) == end - 1
+    if is_complete and flags.keys() <= {"--db", "--threads", "--stats"} and flags.get("--threads", "1").isdecimal():
+        db, stats = (Path(flags[name]) if name in flags else None for name in ("--db", "--stats"))
+        run(list(arguments[end + 1 :]), db, int(flags["--threads"]) if "--threads" in flags else None, stats)
 
 
 def _start_no_threads() -> None:

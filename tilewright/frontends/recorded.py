@@ -46,12 +46,13 @@ class RecordedCall:
 def read_call(line: str) -> RecordedCall:
     """Fields that it does not know are ignored, and those with a default may be left out."""
     try:
-        stored = json.loads(line)
+        stored = json.loads(line, parse_float=_number)
     except (ValueError, RecursionError) as error:
         raise SpecError(f"a call record has one JSON object on each line, and this is none ({error})") from None
-    version = stored.get(VERSION_FIELD)
-    if not _is_whole(version, 1):
+    if (version := stored.get(VERSION_FIELD)) is None:
         raise SpecError(f"this is not a line of a call record, since it has no {VERSION_FIELD}")
+    if not _is_whole(version, 1):
+        raise SpecError(f"{VERSION_FIELD} cannot be {quote(json.dumps(version))} in a call record")
     if version > VERSION:
         raise SpecError(
             f"this call record has format {version}, and we read formats up to {VERSION}; upgrade Tilewright"
@@ -69,6 +70,12 @@ def read_call(line: str) -> RecordedCall:
     values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     values["workload"] = workload
     return RecordedCall(**values)
+
+
+def _number(text: str) -> int | float:
+    """A tool that filters a record may write 3 as 3.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _is_whole(value: Any, least: int = 0, most: int = 2**62) -> bool:

@@ -119,6 +119,10 @@ class Tally:
         for reason, count in other.skipped.items():
             self.skip(reason, count, other.skipped_seconds.get(reason))
 
+    def recorded_threads(self, workload: Workload) -> list[int]:
+        """The numbers of threads with which a recorded program's library ran a workload, fewest first."""
+        return sorted({call.threads for call in self.recorded.get(workload, ())})
+
     def name(self, workload: Workload) -> str:
         return ", ".join(self.names.get(workload, ()))
 
