@@ -118,8 +118,10 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
         f"prefetch_{rows.name}": beyond_l2(rows) and not is_narrow,
         f"prefetch_{columns.name}": False,
     }
-    if product.update and menu.spills(columns) and not is_narrow:  # Each tile's columns come from the second level.
-        resident_columns = {**resident_columns, "prefetch_steps": 16}
+    if product.update and menu.spills(columns) and not is_narrow:
+        # Each tile's columns come from the second level, and a caller's leading dimension is often a power of two.
+        packed_rows = {f"pack_{rows.name}": packing(rows, "block", crowded and reused)}
+        resident_columns = {**resident_columns, **packed_rows, "prefetch_steps": 16}
     # The column panel is short enough to stay in the first-level cache.
     short_panel: Wish = {**resident_rows, "block_k": caches.l1 * 2 // (3 * width * size)}
     # With few rows nothing is reused, so the columns are read once, in the order in which they are stored.
