@@ -55,7 +55,7 @@ def _extents(update: Update) -> dict[str, int]:
 def _access(update: Update, name: str, use: Use, axes: str) -> Access:
     """`axes` are those of the rows and of the columns, as the product sees the matrix."""
     matrix, parts, extents = use.matrix, update.number.parts, _extents(update)
-    down, across = reversed(axes) if use.transposed else axes
+    down, across = (axes[1], axes[0]) if use.transposed else (axes[0], axes[1])
     # A step along k passes a whole number, and a step along m or n only one of its parts.
     words_per_step = {"m": 1, "n": 1, "k": parts, "batch": parts}
     is_strided = matrix.rows > 1 and matrix.columns > 1

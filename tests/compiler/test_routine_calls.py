@@ -59,7 +59,7 @@ def test_blocks_of_one_matrix_update_each_other_in_place():
     whole = np.random.default_rng(0).integers(-4, 5, (16, 18, 2)).astype(np.float32).view(np.complex64)[..., 0]
     expected = whole.copy()
     expected[7:, 7:] -= whole[7:, :7] @ whole[:7, 7:]
-    compiled("gemm:9x11x7:c64")(whole[7:, :7], whole[:7, 7:], out=whole[7:, 7:], alpha=-1, beta=1)
+    compiled("gemm:9x11x7:c64")(whole[7:, :7], whole[:7, 7:], out=whole[7:, 7:], alpha=np.array(-1), beta=1)
     np.testing.assert_array_equal(whole, expected)
 
 
@@ -78,6 +78,9 @@ def test_a_bad_call_names_its_fault():
         r"shape \(9, 5\)": lambda: rank(a.T),
         "must be a real number": lambda: rank(a, alpha=1j),
         "must be a real number, not 'x'": lambda: rank(a, beta="x"),
+        "too large for c64": lambda: rank(a, alpha=1e39),
+        "too large for f64": lambda: solve(np.eye(11), np.ones((9, 11)), alpha=10**400),
+        "need a gemm spec": lambda: compiled("matmul:9x9x9")(square.real, square.real, alpha=2),
         "pass that array as out=": lambda: rank(a, beta=1),
         "overlaps the input a": lambda: rank(square[:, :5], out=square),
         "read-only": lambda: rank(a, out=np.broadcast_to(square, (9, 9))),

@@ -39,6 +39,7 @@ def test_options_that_change_nothing_are_dropped(spec, canonical):
         ("gemm:3x4x5:ta:lda=2", "lda must be at least 3"),
         ("trmm:3x4:ldb=3", "ldb must be at least 4"),
         ("herk:3x4:f64", "c64 or c128"),
+        ("matmul:3x4x5:c64", "need gemm:3x4x5"),
         ("syrk:3x4x5", "NxK"),
         ("syrk:3x4:batch=2", "unknown option"),
         ("gemm:3x4x5:bf16", "unknown option"),

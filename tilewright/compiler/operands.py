@@ -9,6 +9,7 @@ from tilewright.ir.dtypes import Array, dtype_of
 from tilewright.ir.errors import OperandError, quote
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.operand import Operand
+from tilewright.ir.routines import Routine
 from tilewright.ir.workload import Workload
 
 
@@ -71,7 +72,8 @@ def name_arguments(
     given = dict(zip(names, arrays, strict=False))
     for name in named:
         if name in given or name not in names:
-            raise OperandError(f"{takes}, but got {quote(name)}{' twice' if name in given else ''}")
+            hint = "; alpha and beta need a gemm spec" * (isinstance(workload, Matmul) and name in ("alpha", "beta"))
+            raise OperandError(f"{takes}, but got {quote(name)}{' twice' if name in given else ''}{hint}")
     given |= named
     if missing := [name for name in names if name not in given]:
         raise OperandError(f"{takes}, but {' and '.join(missing)} {'are' if len(missing) > 1 else 'is'} missing")
@@ -83,7 +85,8 @@ def checked_constants(workload: Workload, constants: Mapping[str, object]) -> di
     if not isinstance(constants, Mapping):
         raise OperandError(f"constants must map names to arrays, as in {{'b': w}}, not be {type(constants).__name__}")
     if constants and not operands:
-        raise OperandError(f"{workload} has no constants; add :const to the spec to fix its weights")
+        remedy = "leave them out" if isinstance(workload, Routine) else "add :const to the spec to fix its weights"
+        raise OperandError(f"{workload} has no constants; {remedy}")
     if set(constants) != set(operands):
         given = ", ".join(map(quote, constants)) or "none"
         raise OperandError(

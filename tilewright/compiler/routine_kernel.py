@@ -1,6 +1,7 @@
 """A BLAS routine, compiled. It works on strided views where they lie, and takes alpha and beta with each call."""
 
 import ctypes
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -38,12 +39,13 @@ class RoutineKernel(Kernel):
         self._has_beta, (*self._read, self._result) = routine.has_beta, routine.matrices
         passed = self._read if self._has_beta else routine.matrices
         self._names = {routine.names[matrix.name][0]: matrix for matrix in passed}
+        self._spec, self._largest = str(routine), float(np.finfo(self._dtype).max)
         self._idle: list[Array] = []
         """Workspaces. There are as many as calls have ever overlapped."""
         self._loaded = load(self._artifact.code, ENTRY) if host_target().can_run(self._target) else None
 
     def __call__(self, *arrays: Any, out: Any = None, alpha: complex = 1, beta: complex = 0, **named: Any) -> Array:
-        given = name_arguments(self._routine, list(self._names), arrays, named)
+        given = name_arguments(self._spec, list(self._names), arrays, named)
         inputs = {matrix.name: self._checked(name, matrix, given[name]) for name, matrix in self._names.items()}
         alpha, beta = self._scalar("alpha", alpha), self._scalar("beta", beta)
         if beta and not self._has_beta:
@@ -129,8 +131,14 @@ class RoutineKernel(Kernel):
 
     def _scalar(self, name: str, given: object) -> complex:
         is_real = self._routine.has_real_scalars or not self._routine.number.is_complex
+        if isinstance(given, np.ndarray | np.generic) and not given.ndim:
+            given = given.item()
         if not isinstance(given, numbers.Complex) or (is_real and given.imag):
-            raise self._error(name, f"must be a {'real ' * is_real}number, not {quote(given)}")
+            found = quote(given) if isinstance(given, numbers.Complex | str) else type(given).__name__
+            raise self._error(name, f"must be a {'real ' * is_real}number, not {found}")
+        parts: tuple[Any, Any] = given.real, given.imag
+        if any(self._largest < abs(part) < math.inf for part in parts):
+            raise self._error(name, f"is too large for {self._routine.number}")
         return complex(given)
 
     def _error(self, name: str, complaint: str) -> OperandError:

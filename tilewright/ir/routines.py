@@ -77,8 +77,10 @@ class Routine(Workload):
     @property
     def inputs(self) -> tuple[Operand, ...]:
         call = Operand(CALL, (CALL_BYTES // INT64.size,), INT64, role=Role.CALL)
-        *first, last = map(self._storage, self.matrices[:-1])
-        return (*first, replace(last, role=Role.WEIGHTS), call)
+        read = self.matrices[:-1]
+        weights = [each for each in read if each.name not in self.vectors][-1]
+        roles = (Role.WEIGHTS if each is weights else Role.DATA for each in read)
+        return (*map(self._storage, read, roles), call)
 
     @property
     def output(self) -> Operand:
@@ -122,10 +124,10 @@ class Routine(Workload):
         stored = (columns, rows) if transposed else (rows, columns)
         return Use(self._matrix(slot, *stored), transposed, conjugated)
 
-    def _storage(self, matrix: Matrix) -> Operand:
+    def _storage(self, matrix: Matrix, role: Role = Role.DATA) -> Operand:
         """The memory that a matrix spans at the tuned strides, as an array of its numbers' parts."""
         shape = (self.batches, matrix.rows, matrix.leading * self.number.parts)
-        return Operand(matrix.name, shape, self.number.part)
+        return Operand(matrix.name, shape, self.number.part, role=role)
 
 
 @dataclass(frozen=True)

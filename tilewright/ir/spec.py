@@ -159,6 +159,8 @@ def _sizes(text: str, form: str) -> list[int]:
 def _matmul(sizes: str, options: _Options) -> Workload:
     m, n, k = _sizes(sizes, "MxNxK")
     batch = _size(options.value("batch", "1"), "batch")
+    for name in sorted({"c64", "c128", "lda", "ldb", "ldc", "alpha", "beta"} & set(options.rest())):
+        raise SpecError(f"unknown option {quote(name)}; complex types, strides, alpha and beta need gemm:{m}x{n}x{k}")
     return options.contracting(Matmul, m, n, k, batch, *map(options.flag, ("ta", "tb", "blas")))
 
 

@@ -62,8 +62,9 @@ CALL_BYTES = 80
 def pack_call(
     number: Number, alpha: complex, beta: complex, leading: Sequence[int], batch_strides: Sequence[int]
 ) -> bytes:
-    scalars = (np.array([each if number.is_complex else each.real], number.numpy) for each in (alpha, beta))
-    return struct.pack("=6q16s16s", *leading, *batch_strides, *(each.tobytes() for each in scalars))
+    """Raises `OverflowError` for a scalar that is too large for the type."""
+    scalar = "2d" if number.part is F64 else "2f8x"
+    return struct.pack(f"=6q{scalar}{scalar}", *leading, *batch_strides, alpha.real, alpha.imag, beta.real, beta.imag)
 
 
 class Kind(Enum):

@@ -88,9 +88,8 @@ def update_lines(
             stop = minimum(stop, diagonal + line + product.parts)
         for place in fn.loop(first, stop, vectors.lanes):
             result, *sums = (view.at(**{outer: line, inner: place}).origin for view in (out, *parts))
-            is_inside = is_computed = vectors.counting(0) < vectors.counting(
-                minimum(stop - place, vectors.lanes), step=0
-            )
+            left = minimum(stop - place, vectors.lanes)
+            is_inside = is_computed = vectors.counting(0) < vectors.counting(left, step=0)
             if structure and structure.kind is Kind.HERMITIAN:  # The diagonal has no imaginary parts.
                 is_computed &= ~vectors.counting(place - (diagonal + line)).equals(1)
             total = vectors.zero()
