@@ -6,6 +6,7 @@ Parameters have the names that they have in a row-major call. The result is alwa
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntFlag
+from functools import cached_property
 
 from tilewright.ir.update import NUMBERS, Number
 
@@ -55,7 +56,7 @@ class Family:
     real_scalars: tuple[str, ...] = ()
     """Those that are real even in a complex routine."""
 
-    @property
+    @cached_property
     def parameters(self) -> list[str]:
         return self.signature.split()
 
@@ -153,14 +154,14 @@ class Entry:
     def parts(self, scalar: str) -> int:
         return 1 if scalar in self.family.real_scalars else self.number.parts
 
-    @property
+    @cached_property
     def floats(self) -> list[str]:
         """The parameters that pass in floating-point registers."""
         if not self.spelling.is_cblas or self.family.is_grouped:
             return []
         return [name for name in self.family.parameters if name in SCALARS and self.parts(name) == 1]
 
-    @property
+    @cached_property
     def words(self) -> list[str]:
         """The other parameters. Fortran adds the length of each letter at the end."""
         own = [name for name in self.family.parameters if name not in self.floats]
