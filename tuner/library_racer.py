@@ -122,6 +122,8 @@ class _Racer:
         times = _alternate(replay, ours, theirs)
         store_race(self._store, key, heat.schedule, heat.conditions, *times)
         verdict = "will serve" if wins(*times) else "stays with the library"
+        if not wins(*times) and relative_time(*times) <= MARGIN:
+            verdict += ", since the rounds were too unsteady to tell; tune again on an idle machine"
         speed = f"{1 / relative_time(*times):.2f}x {self._name}"
         return f"{heat.workload} (threads={threads}, beta={call.beta}): {speed}, {verdict}"
 

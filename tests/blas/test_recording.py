@@ -17,6 +17,7 @@ def counts(recording):
     return {(call["symbol"], call["workload"] or call["reason"]): call["count"] for call in recording.calls}
 
 
+@pytest.mark.thorough
 def test_numpy_and_scipy_calls_become_row_major_workloads_with_their_libraries(tmp_path):
     script = """if True:
         import numpy as np
@@ -118,6 +119,7 @@ def command(request, tmp_path, monkeypatch):
         return [*COMMAND, *request.param.split(), "--"]
 
 
+@pytest.mark.thorough
 def test_streams_descriptors_the_environment_and_the_status_pass_through(command):
     reading, writing = os.pipe()
     script = f'cat; echo "$1 ${{LD_PRELOAD##*:}} $LC_CTYPE."; echo own >&2; echo piped >/dev/fd/{writing}; exit 7'

@@ -102,6 +102,7 @@ def test_a_race_counts_only_for_its_library_its_threads_and_its_code(outcome, tm
     assert "served" not in outcome("plain")
 
 
+@pytest.mark.thorough
 def test_the_latest_race_holds_after_merging_in_any_order_and_in_an_export(outcome, tmp_path):
     decree(tmp_path / "first.db", [SPEC], netlib(), is_won=False)
     decree(tmp_path / "second.db", [SPEC], netlib())
@@ -190,6 +191,7 @@ def test_batches_are_recorded_raced_and_served_in_each_form(tool, tmp_path, capf
     assert (stats["served"], stats["passed"], len(stats["workloads"])) == (2, 0, 3)
 
 
+@pytest.mark.thorough
 def test_numpy_is_served_at_the_threads_that_its_library_has_at_the_time_even_after_a_fork(tmp_path):
     script = """if True:
         import os, numpy as np, threadpoolctl
@@ -248,6 +250,7 @@ def test_tuning_a_record_races_every_routine_against_its_own_library_and_they_ag
     assert (stats["served"], stats["passed_because"]["library_won"]) == (told.count("will serve"), told.count("stays"))
 
 
+@pytest.mark.thorough
 def test_a_record_whose_library_is_gone_is_tuned_with_a_warning(tool, tmp_path, capfd):
     copy = shutil.copy(netlib(), tmp_path)
     program = build_c(tool, tmp_path / "cases", CASES, copy, f"-Wl,-rpath,{tmp_path}")
@@ -257,8 +260,28 @@ def test_a_record_whose_library_is_gone_is_tuned_with_a_warning(tool, tmp_path, 
     assert f"cannot race {copy}" in capfd.readouterr().err
 
 
+@pytest.mark.thorough
 def test_a_second_run_from_a_database_starts_without_numpy_or_the_compiler(tmp_path):
     decree(tmp_path / "default.db", [SPEC], netlib())
     command = [sys.executable, "-X", "importtime", "-m", "tilewright", "run", "--", "true"]
     first, second = (subprocess.run(command, capture_output=True, check=True).stderr for _ in range(2))
     assert b"numpy" in first and b"numpy" not in second and b"llvmlite.binding" not in second
+
+
+@pytest.mark.thorough
+def test_cmake_links_a_deployed_library_first_and_recording_sees_the_blas_behind_it(tool, program, tmp_path):
+    tw.export(SPEC, tmp_path / "out" / "tuned", emit="blas")
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.13)\nproject(app C)\nfind_package(tuned REQUIRED)\n"
+        f"add_executable(main cases.c)\ntarget_link_libraries(main tuned::tuned {netlib()} -pthread)\n"
+    )
+    for step in (["-S", ".", "-B", "build", f"-DCMAKE_PREFIX_PATH={tmp_path / 'out'}"], ["--build", "build"]):
+        subprocess.run([tool("cmake"), *step], cwd=tmp_path, check=True)
+    needed = subprocess.check_output([tool("readelf"), "-d", tmp_path / "build" / "main"], text=True)
+    assert needed.index("tuned.so") < needed.index("libblas.so")
+
+    script = tmp_path / "no_interpreter_line"
+    script.write_text(f"{tmp_path}/build/main plain\n")
+    script.chmod(0o755)
+    (call,) = tw.record([script], tmp_path / "calls.jsonl").calls
+    assert (call["library"], call["count"]) == (str(netlib().resolve()), 1)

@@ -193,7 +193,7 @@ def test_a_shared_library_loads_and_a_missing_linker_is_named(tool, tmp_path, mo
     assert tw.compile("matmul:128x768x768", threads=2).export(tmp_path / "small")[0].stat().st_size < 64_000
     monkeypatch.setenv("CC", "no-such-linker")
     with pytest.raises(tw.Error, match="needs the linker no-such-linker"):
-        tw.compile("matmul:2x2x2").export(tmp_path / "other", shared=True)
+        tw.compile("matmul:2x2x2", target="aarch64-apple-m1").export(tmp_path / "other", shared=True)
 
 
 def test_hostile_names_stay_text_in_the_header(tool, tmp_path):

@@ -43,6 +43,7 @@ def test_a_shared_library_needs_no_toolchain_and_exports_only_its_two_functions(
     assert is_right(arrays[1].tobytes())
 
 
+@pytest.mark.thorough
 def test_a_shared_library_for_the_other_architecture_links_and_runs(tool, tmp_path):
     other, target = ("x86_64", "x86_64-v3") if HOST == "aarch64" else ("aarch64", "aarch64-neoverse-v1")
     export_layer(tmp_path / "layer", emit="shared", target=target)

@@ -152,7 +152,9 @@ def _generate_bind(module: Module) -> None:
     fn.call("start", VOID)  # Another library's constructor may call BLAS before ours has run.
 
     preferred = pointer(variable(fn, "preferred", 1)).load()
-    binding["original"] = fn.call("dlsym", I64, is_set(preferred).select(preferred, _RTLD_NEXT), symbol)
+    following = fn.call("dlsym", I64, is_set(preferred).select(preferred, _RTLD_NEXT), symbol)
+    with fn.when(is_set(fn.call("dladdr", I32, following, place.address))):
+        binding["original"] = is_set(fn.call("look_in", I64, place["file"], symbol)).select(following, 0)
     binding["callers_end"] = 2**63 - 1
     with fn.when(binding["original"].equals(0)):
         binding["callers_start"], binding["callers_end"] = caller & ~_PAGE_MASK, caller | _PAGE_MASK
@@ -161,6 +163,8 @@ def _generate_bind(module: Module) -> None:
             binding["original"] = fn.call("look_in", I64, place["file"], symbol)
         with fn.when(binding["original"].equals(0)):
             binding["original"] = fn.call("search", I64, symbol)
+        with fn.when(binding["original"].equals(0)):
+            binding["original"] = following  # Another library of ours is the last resort.
 
     binding["is_wide"] = entry["is_wide"]
     with fn.when(is_set(fn.call("dladdr", I32, binding["original"], place.address))):

@@ -2,22 +2,26 @@
 
 import contextlib
 import ctypes
+import errno
 import hashlib
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from tilewright.compiler.cache import SUFFIX, cache_folder
 from tilewright.database.files import PathLike, output_path
 from tilewright.ir.errors import Error, quote
 from tilewright.ir.text import write_file
+
+T = TypeVar("T")
 
 THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 
@@ -34,8 +38,7 @@ class Launcher:
         return dict(os.environ)
 
     def run(self, command: Sequence[str], environment: Mapping[str, str], is_last_step: bool = False) -> int:
-        with _explained(command):
-            return subprocess.call(command, env=environment)
+        return _start(command, lambda words: subprocess.call(words, env=environment))
 
 
 class StandIn(Launcher):
@@ -54,8 +57,7 @@ class StandIn(Launcher):
         if is_last_step:
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored_by_python, signal.SIG_DFL)
-            with _explained(command):
-                os.execvpe(command[0], list(command), environment)
+            _start(command, lambda words: os.execvpe(words[0], words, environment))
         mask, libc = signal.pthread_sigmask(signal.SIG_BLOCK, _RELAYED), ctypes.CDLL(None)
 
         def in_the_child() -> None:
@@ -63,8 +65,7 @@ class StandIn(Launcher):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        with _explained(command):
-            child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=in_the_child)
+        child = _start(command, partial(subprocess.Popen, env=environment, close_fds=False, preexec_fn=in_the_child))
         while child.poll() is None:
             arrived = signal.sigwaitinfo(_RELAYED)
             if _is_for_the_program(arrived, child.pid):
@@ -144,10 +145,15 @@ def _is_loadable_once_written(path: Path, code: bytes) -> bool:
         return False
 
 
-@contextlib.contextmanager
-def _explained(command: Sequence[str]) -> Iterator[None]:
+def _start(command: Sequence[str], start: Callable[[list[str]], T]) -> T:
+    """A script with no #! line goes to the shell, as it does under `env`."""
     try:
-        yield
+        try:
+            return start(list(command))
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            return start(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]])
     except OSError as error:
         raise Error(f"cannot run {quote(command[0], 300)}: {error.strerror}") from None
 

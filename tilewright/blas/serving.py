@@ -39,7 +39,7 @@ def serve_program(
         threads = whole_number("threads", threads, 1, MAX_THREADS)
         environment |= dict.fromkeys(THREAD_VARIABLES, str(threads))
     code, counters, warning = _prepared(database_path(db), threads, is_counted=stats_path is not None)
-    if warning:
+    if warning and sys.stderr:  # With none, `print` would write to the program's standard output.
         print(f"warning: {warning}", file=sys.stderr, flush=True)
     with preloadable(code) as preload:
         environment = preload.added_to(environment)

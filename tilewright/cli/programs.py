@@ -25,7 +25,8 @@ def record(
 
     recording = record_program(StandIn(), command, output)
     with contextlib.suppress(OSError):  # A closed standard error must not change the program's status.
-        print(recording.summary, file=sys.stderr, flush=True)
+        if sys.stderr:
+            print(recording.summary, file=sys.stderr, flush=True)
     end_as(recording.returncode)
 
 
