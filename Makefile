@@ -25,14 +25,14 @@ demo: .venv/.onednn
 	$(FAIR) $(TW) bench $(DEMO) --db out/demo.db --plot out/demo.png
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 -m "not thorough"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not thorough"
 
 test-thorough: .venv/.dev
-	$(BIN)/pytest -n 2 -m thorough
+	$(BIN)/pytest -n 2 --dist worksteal -m thorough
 
 # All tests, in an environment of its own, with each dependency at the lowest version that pyproject.toml allows.
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -n 2
+	$(LOWEST)/bin/pytest -n 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

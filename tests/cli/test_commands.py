@@ -44,6 +44,7 @@ def test_targets_begin_with_this_machine():
     assert "aarch64-neoverse-v1" in {row["target"] for row in rows}
 
 
+@pytest.mark.thorough
 def test_a_terminal_gets_a_live_table():
     terminal, child = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "LINES": "30"}

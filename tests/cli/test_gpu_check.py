@@ -40,6 +40,7 @@ def rehearse(folder, environment, absent, *flags):
     return result.returncode, report, rows
 
 
+@pytest.mark.thorough
 def test_the_check_goes_on_past_a_fault_and_past_missing_packages(driver, tmp_path):
     flags = ["--verify", "softmax:3x5", "--verify", "layernorm:2x6", "--shape", "matmul:8x8x8:bias"]
     planted = driver | {"STAND_IN_FAULTS": "softmax:3x5"}
@@ -56,7 +57,7 @@ def test_the_check_goes_on_past_a_fault_and_past_missing_packages(driver, tmp_pa
 
 @pytest.mark.thorough
 def test_with_the_kit_every_check_passes_and_the_trials_can_teach_the_cost_model(driver, tmp_path):
-    from tilewright.database.lessons import Archive
+    from tilewright.costmodel.archive import Archive
 
     flags = ["--verify", "softmax:3x5", "--shape", "matmul:16x16x16", "--trials", "3"]
     status, report, rows = rehearse(tmp_path, driver, NEVER_THERE, *flags)

@@ -1,4 +1,5 @@
 import ctypes
+import importlib.util
 import json
 import os
 import shutil
@@ -139,7 +140,8 @@ def test_a_model_is_tuned_deployed_strictly_and_benchmarked(net, tmp_path):
     }
     assert_agrees(tw.compile(net, shapes=SHAPES, db=db, threads=1, strict=True)(IDS, IMAGE))
     (row,) = cli_json("bench", net, *FLAGS, "--db", db, "--rounds", 2, "--plot", tmp_path / "p.png")
-    assert (row["workload"], row["origin"], list(row["peers"])) == (str(net), "tuned", ["ONNX Runtime"])
+    peers = ["ONNX Runtime", "OpenVINO"] if importlib.util.find_spec("openvino") else ["ONNX Runtime"]
+    assert (row["workload"], row["origin"], list(row["peers"])) == (str(net), "tuned", peers)
 
 
 def test_what_helps_the_whole_model_is_stored_for_it_alone(tmp_path, monkeypatch):

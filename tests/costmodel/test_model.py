@@ -73,6 +73,7 @@ def test_the_shipped_networks_fit_the_shipped_measurements_under_todays_features
     assert np.median(agreements) > 0.9
 
 
+@pytest.mark.thorough
 def test_a_prior_is_fitted_saved_and_loaded(tmp_path):
     keys = [lesson.key for lesson in invented_lessons(9)]
     Prior.fit([Survey.of(key, "x86_64-znver3", invented_times(key)) for key in keys[1:]]).save(tmp_path)

@@ -138,6 +138,7 @@ def test_what_torch_mlir_prints_agrees_with_pytorch(library):
     assert [each.split(":")[-1] for each in workloads(model) if "pad=1" in each] == ["relu", "bias"]
 
 
+@pytest.mark.thorough
 def test_one_tuning_serves_a_perceptron_from_every_front_end(library, tmp_path):
     library("torch_mlir"), library("onnx")
     layers, x, options = (

@@ -85,6 +85,7 @@ def test_external_weights_are_read_but_only_from_the_models_folder(tmp_path):
         tw.compile(path, shapes=shapes)
 
 
+@pytest.mark.thorough
 def test_a_damaged_file_gets_an_error_or_still_runs(tmp_path):
     model, rng, path = small_network(), random.Random(0), tmp_path / "bad.onnx"
     whole, refused = model.SerializeToString(), 0

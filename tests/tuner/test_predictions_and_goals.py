@@ -29,6 +29,7 @@ def test_no_trials_stores_a_prediction_that_is_used_and_marked(tmp_path):
     assert tw.tune(LARGE, db=db, trials=0, threads=1, quiet=True) == [row]
 
 
+@pytest.mark.thorough
 def test_a_target_that_is_not_at_hand_gets_predictions_that_export(tmp_path):
     db, options = tmp_path / "t.db", {"target": "aarch64-cortex-a72+i8mm", "threads": 4}
     assert len(tw.tune([LARGE, "matmul:1x999x77"], db=db, trials=0, quiet=True, **options)) == 2
