@@ -197,6 +197,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=f"some of {', '.join(known)}")
     parser.add_argument("--search", action="store_true", help="tune anew, without starting from winners.jsonl")
     parser.add_argument("--scale", type=float, default=1, help="a factor for every tuning budget; 0 tunes nothing")
+    parser.add_argument("--threads", type=int, help="time only the rows with this many threads")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(known):
         parser.error(f"there is no row {unknown.pop()}")
@@ -207,7 +208,7 @@ def main() -> None:
         tilewright("db", "merge", WINNERS)
     measured = {}
     for row in (each for each in ROWS if each.name in names):
-        for threads in row.threads:
+        for threads in (each for each in row.threads if options.threads in (None, each)):
             measured[row.name, threads] = measure(row, threads, options.scale, options.search)
             (FOLDER / "tables.md").write_text(report(measured))  # A run that is stopped leaves what it has so far.
     print(report(measured), end="")
