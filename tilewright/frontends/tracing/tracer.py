@@ -90,7 +90,7 @@ class Traced(NDArrayOperatorsMixin):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks for this, so code that tests for an array takes the branch that it takes in NumPy."""
-        return self.dtype.type if self.is_scalar else np.ndarray  # type: ignore[no-any-return]
+        return self.dtype.type if self.is_scalar else np.ndarray
 
     shape = property(lambda self: self.tensor.shape)
     ndim = property(lambda self: self.tensor.rank)
