@@ -1,6 +1,6 @@
 """Writes the ONNX models that the benchmarks time: `networks.py FOLDER [NAME...]`.
 
-MiniLM is the published file. The others are built here, or exported from their published PyTorch weights.
+MiniLM is the published file. ResNet-18 and the MLP have random weights, and the others have their published ones.
 """
 
 import shutil
@@ -13,9 +13,15 @@ import torch
 from torch import nn
 
 
-def export(module: nn.Module, inputs: dict[str, Any], path: Path) -> None:
+def export(module: nn.Module, inputs: dict[str, Any], path: Path, open_axes: dict[int, str] | None = None) -> None:
     torch.onnx.export(
-        module.eval(), tuple(inputs.values()), path, input_names=list(inputs), opset_version=17, dynamo=False
+        module.eval(),
+        tuple(inputs.values()),
+        path,
+        input_names=list(inputs),
+        dynamic_axes=dict.fromkeys(inputs, open_axes) if open_axes else None,
+        opset_version=17,
+        dynamo=False,
     )
 
 
@@ -35,9 +41,12 @@ class Residual(nn.Module):
         return self.main(x) + self.shortcut(x)
 
 
-def classifier(body: list[nn.Module], channels: int, path: Path) -> None:
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)]
-    export(nn.Sequential(*body, *head), {"x": torch.zeros(1, 3, 224, 224)}, path)
+def classifier(body: list[nn.Module], channels: int) -> nn.Module:
+    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
+
+
+def one_image() -> dict[str, Any]:
+    return {"x": torch.zeros(1, 3, 224, 224)}
 
 
 def resnet18(path: Path) -> None:
@@ -47,20 +56,31 @@ def resnet18(path: Path) -> None:
         main = [*layer(channels, width, 3, stride), nn.ReLU(), *layer(width, width, 3)]
         body += [Residual(main, layer(channels, width, 1, stride) if stride > 1 else []), nn.ReLU()]
         channels = width
-    classifier(body, channels, path)
+    export(classifier(body, channels), one_image(), path)
 
 
 def mobilenet_v2(path: Path) -> None:
-    body, channels = [*layer(3, 32, 3, 2), nn.ReLU6()], 32
+    """With the weights that timm publishes. `names` has timm's name for each layer that has weights, in order."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    body, channels, names = [*layer(3, 32, 3, 2), nn.ReLU6()], 32, ["conv_stem", "bn1"]
     stages = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)]
-    for expansion, width, count, first_stride in stages:
-        for stride in [first_stride] + [1] * (count - 1):
+    for stage, (expansion, width, count, first_stride) in enumerate(stages):
+        for block, stride in enumerate([first_stride] + [1] * (count - 1)):
+            parts = "conv_pw bn1 conv_dw bn2 conv_pwl bn3" if expansion > 1 else "conv_dw bn1 conv_pw bn2"
+            names += [f"blocks.{stage}.{block}.{part}" for part in parts.split()]
             inner = channels * expansion
             main = [*layer(channels, inner, 1), nn.ReLU6()] * (expansion > 1)
             main += [*layer(inner, inner, 3, stride, inner), nn.ReLU6(), *layer(inner, width, 1)]
             body += [Residual(main, [])] if stride == 1 and width == channels else main
             channels = width
-    classifier([*body, *layer(channels, 1280, 1), nn.ReLU6()], 1280, path)
+    model = classifier([*body, *layer(channels, 1280, 1), nn.ReLU6()], 1280)
+    published = load_file(hf_hub_download("timm/mobilenetv2_100.ra_in1k", "model.safetensors"))
+    layers = [each for each in model.modules() if hasattr(each, "weight")]
+    for name, each in zip([*names, "conv_head", "bn2", "classifier"], layers, strict=True):
+        each.load_state_dict({part: published[f"{name}.{part}"] for part in each.state_dict()})
+    export(model, one_image(), path)
 
 
 def mlp(path: Path) -> None:
@@ -88,18 +108,24 @@ def distilgpt2(path: Path) -> None:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", attn_implementation="eager", use_cache=False)
-    export(FirstResult(model), {"input_ids": torch.arange(64)[None]}, path)
+    export(FirstResult(model), {"input_ids": torch.arange(64)[None]}, path, {1: "tokens"})
 
 
 def vit(path: Path) -> None:
     from transformers import AutoModelForImageClassification
 
     model = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224", attn_implementation="eager")
-    export(FirstResult(model), {"x": torch.zeros(1, 3, 224, 224)}, path)
+    export(FirstResult(model), one_image(), path)
+
+
+def resnet50(path: Path) -> None:
+    from transformers import AutoModelForImageClassification
+
+    export(FirstResult(AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")), one_image(), path)
 
 
 NETWORKS: dict[str, Callable[[Path], None]] = {
-    x.__name__: x for x in (minilm, resnet18, mobilenet_v2, mlp, distilgpt2, vit)
+    x.__name__: x for x in (minilm, resnet18, resnet50, mobilenet_v2, mlp, distilgpt2, vit)
 }
 
 if __name__ == "__main__":

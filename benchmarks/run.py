@@ -81,7 +81,7 @@ ROWS = [
     Row("mlp", model_file("mlp"), seconds=40),
     Row("minilm-16", model_file("minilm"), "--shape input_ids=1x16", seconds=35),
     Row("mobilenet-v2", model_file("mobilenet_v2"), seconds=50),
-    Row("distilgpt2", model_file("distilgpt2"), threads=(2,), rounds=7),
+    Row("distilgpt2", model_file("distilgpt2"), "--shape tokens=64", threads=(2,), rounds=7),
     Row("vit-base", model_file("vit"), threads=(2,), rounds=7),
     Row("4096-fast", "matmul:4096x4096x4096:fast", trials=8, threads=(1,), rounds=6),
 ]
