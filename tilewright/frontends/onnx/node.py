@@ -89,6 +89,11 @@ TRANSLATORS = Translators[Translator]()
 translates = TRANSLATORS.translates
 
 
+def operator_of(node: Any) -> str:
+    """A node's key in the table of translators: `Relu`, or outside ONNX's own domain `com.microsoft.QGemm`."""
+    return str(node.op_type) if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
 def label_of(node: Any) -> str:
     return f"the {quote(node.op_type)[1:-1]} node {quote(node.name or next(iter(node.output), ''))}"
 

@@ -16,7 +16,7 @@ from tilewright.ir.graph import Check, Graph, Tensor
 from ..limits import OperationCount, expanded_size
 from ..model_source import MALFORMED, Declared, ModelSource, blaming
 from . import arithmetic, arrays, layers, resize  # noqa: F401  Each fills the table of translators.
-from .node import TRANSLATORS, OnnxNode, element_type, label_of, read_tensor
+from .node import TRANSLATORS, OnnxNode, element_type, label_of, operator_of, read_tensor
 
 OLDEST_OPSET = 11
 MAX_NESTING = 32
@@ -38,6 +38,8 @@ class OnnxModel(ModelSource):
             self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
             OperationCount().add(_expanded_size(model.graph.node, self._functions))
             self._refuse_unsupported(model.graph.node)
+            if self._opset == OLDEST_OPSET - 1 and all(map(_is_unchanged_in_oldest, model.graph.node)):
+                self._opset = OLDEST_OPSET  # The quantised operators date from the opset before.
             if model.graph.node and not OLDEST_OPSET <= self._opset <= onnx.defs.onnx_opset_version() and self._opset:
                 raise GraphError(
                     f"it has opset {self._opset}, and opsets {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()} are "
@@ -77,9 +79,9 @@ class OnnxModel(ModelSource):
                 waiting += [each for attribute in node.attribute for each in attribute.g.node]
             elif (name := (node.domain, node.op_type, node.overload)) in self._functions:
                 waiting += uncalled.pop(name).node if name in uncalled else []
-            elif not is_standard or not (node.op_type in TRANSLATORS or _schema(node.op_type, self._opset)):
-                operator = ".".join(filter(None, (node.domain, node.op_type)))
-                missing.setdefault(quote(operator)[1:-1], []).append(quote(node.name or next(iter(node.output), "")))
+            elif operator_of(node) not in TRANSLATORS and not (is_standard and _schema(node.op_type, self._opset)):
+                names = missing.setdefault(quote(operator_of(node))[1:-1], [])
+                names.append(quote(node.name or next(iter(node.output), "")))
         if missing:
             listed = (
                 f"{operator} (node{'s' * (len(names) > 1)} {', '.join(names[:20])}"
@@ -128,7 +130,7 @@ class _Translation:
             return [_named(inner, each.name) for each in branch.output]
         if not node.opset:
             raise GraphError("the file names no opset, so it is damaged or cut short")
-        if translator := TRANSLATORS.get(proto.op_type):
+        if translator := TRANSLATORS.get(operator_of(proto)):
             results = translator(node)
             return [results] if isinstance(results, Tensor) else results
         if not (schema := _schema(proto.op_type, node.opset)):
@@ -200,6 +202,14 @@ def _schema(operator: str, opset: int) -> Any:
     except (onnx.defs.SchemaError, TypeError):
         return None
     return schema if schema.has_function or schema.has_context_dependent_function else None
+
+
+def _is_unchanged_in_oldest(node: Any) -> bool:
+    """Whether the oldest opset that is supported left a node's operator as the opset before it had it."""
+    try:
+        return bool(onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version < OLDEST_OPSET)
+    except (onnx.defs.SchemaError, TypeError):
+        return node.domain not in ("", "ai.onnx")
 
 
 def _definition(schema: Any, node: OnnxNode) -> Any:
