@@ -77,7 +77,7 @@ class Database:
     def export(
         self, path: PathLike, sources: WorkloadSource | Iterable[WorkloadSource] | None = None, **filters: Any
     ) -> int:
-        """Write the winners as sorted JSON Lines, and count them. It takes the filters of `best`."""
+        """Write the winners and findings as sorted JSON Lines, and count them. It takes the filters of `best`."""
         with Store.for_reading(self.path) as store:
             lines = queries.export_lines(store, make_filter(sources, **filters))
         write_file(output_path(path, may_be_export=True), "".join(lines).encode())

@@ -1,4 +1,4 @@
-"""Exports: winners as sorted JSON Lines, for version control. Each line stands on its own."""
+"""Exports: winners and findings as sorted JSON Lines, for version control. Each line stands on its own."""
 
 import json
 import math
@@ -14,7 +14,11 @@ from tilewright.ir.text import LongLineError, read_lines
 from .files import refuse_newer
 from .records import JSON_COLUMNS, Record, machine_id, to_json
 from .schema import FORMAT
+from .tables import TABLES, Table
 from .uses import Use
+
+WINNER_FORMAT = 1
+"""A line states the oldest format that has its kind, so exports of winners still open in older releases."""
 
 _NUMBER = (float, int, NoneType)
 _FIELDS: Mapping[str, tuple[type, ...]] = {
@@ -53,7 +57,7 @@ _OPTIONAL_FIELDS: Mapping[str, tuple[type, ...]] = {
 
 @dataclass(frozen=True)
 class Line:
-    """What one line of an export holds."""
+    """The line of a winner or of an override."""
 
     promotion: Record
     machine: str
@@ -65,7 +69,7 @@ class Line:
     def __str__(self) -> str:
         fields = self.promotion | {name: json.loads(self.promotion[name]) for name in JSON_COLUMNS}
         fields["machine"] = json.loads(self.machine)
-        known: Record = {"format": FORMAT, **{name: fields[name] for name in _FIELDS}}
+        known: Record = {"format": WINNER_FORMAT, **{name: fields[name] for name in _FIELDS}}
         if self.use.count_stated:
             known |= {"count": self.use.count, "count_stated": self.use.count_stated}
         if self.use.name_stated:
@@ -75,12 +79,24 @@ class Line:
         return json.dumps(known)
 
 
-def read_export(path: Path) -> Iterator[Line]:
+@dataclass(frozen=True)
+class FindingLine:
+    """The line of a row from one of the tables of findings."""
+
+    table: Table
+    values: Record
+
+    def __str__(self) -> str:
+        return json.dumps({"format": FORMAT, "table": self.table.name, **self.values})
+
+
+def read_export(path: Path) -> Iterator[Line | FindingLine]:
     number = 0
     try:
         for number, text in enumerate(read_lines(path), 1):  # noqa: B007
             if text.strip():
-                yield _line(_checked(path, json.loads(text)))
+                fields = _of_known_format(path, json.loads(text))
+                yield _finding_line(fields) if "table" in fields else _line(_checked(fields))
     except (ValueError, RecursionError, LongLineError) as error:
         raise DatabaseError(f"{path}, line {number or 1}: not a line of a Tilewright export ({error})") from None
 
@@ -97,10 +113,22 @@ def _line(fields: Record) -> Line:
     return Line(fields | texts | {"machine": machine_id(machine)}, machine, use, fields.get("flops"))
 
 
-def _checked(path: Path, fields: Any) -> Record:
+def _finding_line(fields: Record) -> FindingLine:
+    if not isinstance(fields["table"], str) or fields["table"] not in TABLES:
+        raise ValueError(f"there is no table {quote(fields['table'])}")
+    table = TABLES[fields["table"]]
+    table.row(fields)  # It checks the values while the line's number is known.
+    return FindingLine(table, fields)
+
+
+def _of_known_format(path: Path, fields: Any) -> Record:
     if not isinstance(fields, dict) or type(fields.get("format")) is not int:
         raise ValueError("it has no format number")
     refuse_newer(path, fields["format"])
+    return fields
+
+
+def _checked(fields: Record) -> Record:
     present = {name: types for name, types in _OPTIONAL_FIELDS.items() if name in fields}
     for name, types in {**_FIELDS, **present}.items():
         if name not in fields:

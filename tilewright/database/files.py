@@ -12,7 +12,7 @@ import platformdirs
 
 from tilewright.ir.errors import DatabaseError
 
-from .schema import APPLICATION_ID, FORMAT, STATEMENTS
+from .schema import APPLICATION_ID, FORMAT, FORMAT_1, LATER_TABLES
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -93,12 +93,14 @@ def connect(path: Path | None, writable: bool) -> sqlite3.Connection:
     connection = sqlite3.connect(location, uri=True, timeout=BUSY_SECONDS, isolation_level=None)
     try:
         connection.row_factory = sqlite3.Row
+        connection.execute("PRAGMA temp_store = MEMORY")
         with transaction(connection, writable):
             if writable and not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
-                for statement in STATEMENTS:
+                for statement in FORMAT_1:
                     connection.execute(statement)
             elif path:
                 _check(connection, path)
+            _migrate(connection, writable)
         connection.execute(f"PRAGMA query_only = {int(not writable)}")
     except BaseException:
         connection.close()
@@ -166,6 +168,19 @@ def _require_sqlite() -> None:
             probe.execute("SELECT * FROM json_each('[]')")
         except sqlite3.OperationalError:
             raise DatabaseError(f"this Python's SQLite was built without JSON; {remedy}") from None
+
+
+def _migrate(connection: sqlite3.Connection, writable: bool) -> None:
+    """Bring a database up to the present format, inside the transaction that found which one it has.
+
+    A reader leaves the file alone: the tables that it lacks are made in memory, for this connection only.
+    """
+    present = {row["name"] for row in connection.execute("SELECT name FROM sqlite_master")}
+    for name, definition in LATER_TABLES.items():
+        if name not in present:
+            connection.execute(f"CREATE TABLE {'main' if writable else 'temp'}.{name} {definition}")
+    if writable and connection.execute("PRAGMA user_version").fetchone()[0] < FORMAT:
+        connection.execute(f"PRAGMA user_version = {FORMAT}")
 
 
 def _check(connection: sqlite3.Connection, path: Path) -> None:

@@ -16,10 +16,11 @@ from tilewright.schedules.key import CACHE_MODES
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.lookup import resolve_target
 
-from .exports import Line
+from .exports import FindingLine, Line
 from .records import STATUSES, KeyValues, Record, key_values, timestamp, to_json
 from .schema import counts_within
 from .store import Store
+from .tables import TABLES, Table
 from .uses import Use, latest_uses
 
 BEST_COLUMNS = (
@@ -111,7 +112,7 @@ def overrides(store: Store, where: Filter) -> list[Record]:
 
 
 def export_lines(store: Store, where: Filter) -> list[str]:
-    """The winners and the models' overrides, sorted."""
+    """The winners, the models' overrides and the findings that hold, sorted."""
     described, known_uses, flops = machines(store), uses(store, where), store.kernel_flops()
     lines = (
         Line(
@@ -119,7 +120,15 @@ def export_lines(store: Store, where: Filter) -> list[str]:
         )
         for row in (*winners(store, where), *overrides(store, where))
     )
-    return sorted(f"{line}\n" for line in lines)
+    found = (FindingLine(table, values) for table in TABLES.values() for values in findings(store, table, where))
+    return sorted(f"{line}\n" for line in (*lines, *found))
+
+
+def findings(store: Store, table: Table, where: Filter) -> list[Record]:
+    """A part of the filter applies only if the table has its column. So a model's findings go with any workloads."""
+    columns = {"workloads": "workload", "operator": "workload", "since": "created", "until": "created"}
+    applying = {name: value for name, value in vars(where).items() if columns.get(name, name) in table.columns}
+    return store.findings_where(table, *Filter(**applying).sql(store, of_winners=True))
 
 
 def best(store: Store, where: Filter, is_stale: Callable[[Record], bool]) -> list[Record]:

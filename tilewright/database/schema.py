@@ -1,9 +1,11 @@
 """The tables of a tuning database. docs/database.md describes them for users of plain SQL."""
 
+from .tables import TABLES
+
 APPLICATION_ID = 0x54575254
 """The bytes `TWRT`, which tell our files from other SQLite databases."""
 
-FORMAT = 1
+FORMAT = 2
 
 _MEASUREMENT = """
     id TEXT NOT NULL UNIQUE,
@@ -21,7 +23,7 @@ _MEASUREMENT = """
     created TEXT NOT NULL
 """
 
-STATEMENTS = (
+FORMAT_1 = (
     """CREATE TABLE keys (
         key INTEGER PRIMARY KEY,
         workload TEXT NOT NULL,
@@ -80,11 +82,15 @@ STATEMENTS = (
                 AND later.max_workspace IS own.max_workspace AND (later.created, later.id) > (own.created, own.id)
         )""",
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT}",
 )
+"""The statements that make a database of the first format. A new one starts so, and is then migrated like any other."""
 
-KERNELS_TABLE = "CREATE TABLE IF NOT EXISTS kernels (workload TEXT PRIMARY KEY, flops INTEGER NOT NULL)"
-"""What the spec of a user's own kernel does not say. A database gets this table with its first such kernel."""
+LATER_TABLES = {
+    # What the spec of a user's own kernel does not say. Format 1 has this table only if it has such a kernel.
+    "kernels": "(workload TEXT PRIMARY KEY, flops INTEGER NOT NULL)",
+    **{name: table.definition for name, table in TABLES.items()},
+}
+"""The definitions of the tables that format 2 adds, by name. It changes nothing else."""
 
 RECORD_TABLES = ("trials", "retimings", "promotions", "uses")
 KEY_COLUMNS = ("workload", "target", "threads", "cache")

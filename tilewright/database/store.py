@@ -3,15 +3,17 @@
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
 from tilewright.ir.errors import DatabaseError
 
-from .exports import Line, read_export
+from .exports import FindingLine, Line, read_export
 from .files import connect, explained, kind_of, transaction
-from .records import Record, machine_id
-from .schema import KERNELS_TABLE, KEY_COLUMNS, RECORD_TABLES
+from .records import Record, machine_id, timestamp
+from .schema import KEY_COLUMNS, RECORD_TABLES
+from .tables import TABLES, Table, stored
 
 _IS_KEY = " AND ".join(f"{column} = :{column}" for column in KEY_COLUMNS)
 KEY_OF = f"(SELECT key FROM keys WHERE {_IS_KEY})"
@@ -113,14 +115,30 @@ class Store:
         insert = """INSERT INTO kernels VALUES (?, ?)
             ON CONFLICT (workload) DO UPDATE SET flops = min(flops, excluded.flops)"""
         with self.writing():
-            if flops:
-                self._connection.execute(KERNELS_TABLE)
-                self._connection.executemany(insert, flops.items())
+            self._connection.executemany(insert, flops.items())
 
     def kernel_flops(self) -> dict[str, int]:
-        if not self.select("SELECT 1 FROM sqlite_master WHERE name = 'kernels'"):
-            return {}
         return {row["workload"]: row["flops"] for row in self.select("SELECT * FROM kernels")}
+
+    def put(self, table: Table, **values: Any) -> None:
+        """Store a finding. From now on it is the one that holds for its subject."""
+        self._add_rows(table, [table.row({"created": timestamp(datetime.now(UTC)), **values})])
+
+    def findings(self, table: Table, **wanted: Any) -> list[Record]:
+        """The latest finding about each subject whose columns have the wanted values, oldest first."""
+        condition = " AND ".join(f'"{name}" IS :{name}' for name in wanted) or "1"
+        parameters = {name: stored(name, table.subject[name], value) for name, value in wanted.items()}
+        return self.findings_where(table, condition, parameters)
+
+    def findings_where(self, table: Table, condition: str, parameters: Record) -> list[Record]:
+        """The same for a condition in SQL. A row that someone has damaged counts as none."""
+        latest: dict[tuple[Any, ...], Record] = {}
+        for row in self.select(f"SELECT * FROM {table.name} WHERE {condition} ORDER BY created, id", parameters):
+            if values := table.values(row):
+                subject = tuple(row[name] for name in table.subject)
+                latest.pop(subject, None)
+                latest[subject] = values
+        return list(latest.values())
 
     def merge(self, others: Sequence["Store"]) -> dict[str, int]:
         """Add all that the others hold, and count the new records. The order of merging makes no difference."""
@@ -134,9 +152,23 @@ class Store:
                 self.add_kernel_flops(other.kernel_flops())
                 for table in RECORD_TABLES:
                     added[table] += self.add(table, other.scan(table))
+                for name, findings in TABLES.items():
+                    if count := self._add_rows(findings, other.select(f"SELECT * FROM {name}")):
+                        added[name] = added.get(name, 0) + count
         return added
 
-    def _add_line(self, line: Line) -> None:
+    def _add_rows(self, table: Table, rows: Sequence[Record]) -> int:
+        """Store the rows of findings whose ids are new, and count them."""
+        columns = ["id", *table.columns]
+        names = ", ".join(f'"{name}"' for name in columns)
+        insert = f"INSERT INTO {table.name} ({names}) VALUES (:{', :'.join(columns)}) ON CONFLICT (id) DO NOTHING"
+        with self.writing():
+            return sum(self._connection.execute(insert, row).rowcount for row in rows)
+
+    def _add_line(self, line: Line | FindingLine) -> None:
+        if isinstance(line, FindingLine):
+            self._add_rows(line.table, [line.table.row(line.values)])
+            return
         self.add_machine(line.machine)
         self.add("promotions", [line.promotion])
         self.add("uses", line.use.records(line.promotion))
