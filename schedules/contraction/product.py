@@ -14,7 +14,7 @@ from tilewright.ir import expr as ex
 from tilewright.ir.contraction import SUM, Axes, Contraction, Types
 from tilewright.ir.dtypes import DTYPES, INT32, UINT8, UINT32, DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.indexing import Affine, affine, guards, load, offset, substitute
+from tilewright.ir.indexing import Affine, affine, guards, load, offset, pad, substitute
 from tilewright.ir.nest import Nest, Stage, axes_for
 from tilewright.ir.update import Structure, Update
 from tilewright.ir.weight_format import WeightFormat
@@ -221,8 +221,11 @@ class _Words:
             if (access.is_even(line, "k") and is_dense) or (name == "a" and access.stride("k") == 1):
                 return access, []
 
+        fill = self._contraction.fill if name == "a" else None
+
         def word(moved: Expr) -> Expr:
-            value = (viewed and self._viewed(moved)) or self._gathered(moved, dtype)
+            whole = viewed and self._viewed(moved)
+            value = self._filled(whole, fill) if whole else self._gathered(moved, dtype, fill)
             return value ^ 0x80808080 if is_shifted else value
 
         stage, staged = self._staged(f"{name}_words", element, self.roles[line], word)
@@ -273,20 +276,35 @@ class _Words:
         stage = _stage(name, element, order, word(element))
         return stage, load(stage.copy, *(windows.get(each, each) for each in order))
 
-    def _gathered(self, element: Expr, dtype: DType) -> Expr:
+    def _filled(self, word: Expr, fill: Expr | None) -> Expr:
+        """The load of a whole word, all of whose elements are `fill` outside the operand."""
+        if not fill or self._group == 1:
+            return _padded(word, fill)
+        ones = sum(1 << place * fill.dtype.bits for place in range(self._group))
+        return pad(word, _as_word(fill) * ones)
+
+    def _gathered(self, element: Expr, dtype: DType, fill: Expr | None) -> Expr:
         """A word, put together from its elements. Those beyond the end of k are zero."""
         if self._group == 1:
-            return ex.cast(element, dtype)
+            return ex.cast(_padded(element, fill), dtype)
         parts = []
         for place in range(min(self._group, self._last.extent)):
             index = self._group * self._word + place
-            part = ex.cast(substitute(element, {self._last: index}), dtype)
-            part = ex.cast(ex.bits(part, DTYPES[f"uint{part.dtype.bits}"]), UINT32)
+            part = _as_word(ex.cast(_padded(substitute(element, {self._last: index}), fill), dtype))
             ends_with_k = (self._last, self._last.extent) in zip(element.arguments, element.operand.shape, strict=True)
-            if affine(index).bounds[1] >= self._last.extent and not ends_with_k:
+            if affine(index).bounds[1] >= self._last.extent and (fill or not ends_with_k):
                 part = ex.where(index < self._last.extent, part, 0)
             parts.append(ex.apply("shl", part, place * dtype.bits) if place else part)
         return reduce(lambda word, part: word | part, parts)
+
+
+def _padded(element: Expr, fill: Expr | None) -> Expr:
+    return pad(element, fill) if fill else element
+
+
+def _as_word(element: Expr) -> Expr:
+    """A word whose low bits are those of an element, and whose other bits are zero."""
+    return ex.cast(ex.bits(element, DTYPES[f"uint{element.dtype.bits}"]), UINT32)
 
 
 def _stage(name: str, element: Expr, order: Sequence[Expr], value: Expr) -> Stage:

@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import Any, ClassVar
 
 from tilewright.ir.contraction import Contraction
+from tilewright.ir.errors import UnsupportedError
 from tilewright.targets.gpus import ALIGNMENT, WARP, GpuTarget
 
 from ..knobs import Knobs
@@ -27,6 +28,8 @@ class GpuProductMenu:
     hints = Hints(most_stays=frozenset({"block_k"}))
 
     def __init__(self, contraction: Contraction, target: GpuTarget, fast: bool) -> None:
+        if contraction.fill:
+            raise UnsupportedError(f"{target} pads a convolution only with zeros; run one with fill on a CPU")
         self._contraction, self._target, self._fast = contraction, target, fast
         self._size = min(contraction.a.dtype.size, contraction.b.dtype.size)
         self._choices = cache(self._find_choices)

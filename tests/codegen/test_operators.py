@@ -37,7 +37,7 @@ def run(spec, **inputs):
 
 
 @seeds(7)
-@pytest.mark.parametrize("family", ["matmul", "conv2d", "depthwise", "rows", "attention"])
+@pytest.mark.parametrize("family", ["matmul", "conv2d", "depthwise", "quantised", "rows", "attention"])
 def test_random_schedules_of_random_shapes_match_the_reference(family, seed):
     rng = random.Random(seed)
     check_at_random(workloads.FAMILIES[family](rng), rng)

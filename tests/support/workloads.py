@@ -6,8 +6,12 @@ import random
 import tilewright as tw
 from tilewright.ir.spec import parse_spec
 
+QUANTISED = ("quantised",)
+
 
 def _options(rng, types, epilogues=True):
+    if types == QUANTISED:
+        return _quantised(rng)
     options = [rng.choice(types)] + ["const"] * (rng.random() < 0.5 and epilogues)
     if epilogues and rng.random() < 0.1:
         return [*options, "epilogue=minimum(relu(sum+bias),6)*residual-bias2"]
@@ -15,6 +19,26 @@ def _options(rng, types, epilogues=True):
         options += [name for name in ("bias", "residual") if rng.random() < 0.35]
         options += rng.choice([[], [], ["relu"], ["relu" if options[0] == "int8" else "gelu"]])
     return options
+
+
+_REQUANTISING = [
+    "bias=f32:bias2=f32:epilogue={narrow}(round(f32(sum)*bias+bias2))",
+    "bias2=f32:residual={narrow}:scalar=f32:epilogue={narrow}(round(relu(f32(sum+bias)*bias2+f32(residual)*scalar))+3)",
+    "bias2=f32:row2=f32:scalar=f32:residual=f32:epilogue=f32(sum-row*bias)*(bias2*scalar)*row2+residual",
+    "bias=f32:epilogue=bf16(gelu(f32(sum)*bias))",
+    "relu",
+]
+
+
+def _quantised(rng):
+    """The options of a product of bytes of either sign, most often with an epilogue that changes type."""
+    data, weights, narrow = (rng.choice(["uint8", "int8"]) for _ in range(3))
+    return [
+        data,
+        f"weights={weights}",
+        *["const"] * (rng.random() < 0.7),
+        rng.choice(_REQUANTISING).format(narrow=narrow),
+    ]
 
 
 def _size(rng, most=70):
@@ -45,6 +69,7 @@ def conv2d(rng: random.Random, types=("f32", "f32", "f32", "f64", "bf16", "int8"
         ]
         window += rng.choice([[], ["pad=1"], ["pad=1"], ["pad=" + "x".join(str(rng.randint(0, 6)) for _ in range(4))]])
         window = ["kernel=1"] if rng.random() < 0.15 else window
+        window += ["fill"] * (types == QUANTISED and "pad=1" in window)
         sizes = f"{rng.choice([1, 1, 2])}x{channels}x{_size(rng, 12)}x{_size(rng, 40)}"
         with contextlib.suppress(tw.Error):  # The kernel may be larger than the image.
             shape = [f"filters={filters}", f"groups={groups}", f"layout={layout}", *window]
@@ -53,6 +78,11 @@ def conv2d(rng: random.Random, types=("f32", "f32", "f32", "f64", "bf16", "int8"
 
 def depthwise(rng: random.Random):
     return conv2d(rng, depthwise=True)
+
+
+def quantised(rng: random.Random):
+    kind = rng.choice(["matmul", "conv2d", "conv2d", "depthwise"])
+    return matmul(rng, QUANTISED) if kind == "matmul" else conv2d(rng, QUANTISED, depthwise=kind == "depthwise")
 
 
 def rows(rng: random.Random):
@@ -105,4 +135,4 @@ def loops(rng: random.Random, number=None):
     return _spec("loops", nest.format(a=a, b=b, c=c, fold=rng.choice(["sum", "max", "min", "prod"]), **types))
 
 
-FAMILIES = {each.__name__: each for each in (matmul, conv2d, depthwise, rows, attention, loops)}
+FAMILIES = {each.__name__: each for each in (matmul, conv2d, depthwise, quantised, rows, attention, loops)}

@@ -19,18 +19,21 @@ class Aspect(IntEnum):
     ALLOWANCE = 1
     """The wanted workload allows more algorithms."""
     EPILOGUE = 2
-    STRIDES = 3
+    FILL = 3
+    """The value of a convolution's padding."""
+    STRIDES = 4
     """The gaps between the rows of a BLAS routine's matrices."""
-    WEIGHTS = 4
+    WEIGHTS = 5
     """The wanted workload's weights are constant. They are packed at compile time, however they were given."""
-    LAYOUT = 5
-    PACKING = 6
+    LAYOUT = 6
+    PACKING = 7
     """Only the stored workload's weights are constant."""
 
 
 _ASPECTS = {
     **dict.fromkeys(("fast", "blas"), Aspect.ALLOWANCE),
     **dict.fromkeys(("bias", "residual", "activation", "formula"), Aspect.EPILOGUE),
+    "fill": Aspect.FILL,
     "leading": Aspect.STRIDES,
     **dict.fromkeys(("const", "weight_format"), Aspect.WEIGHTS),
     **dict.fromkeys(("ta", "tb", "layout", "bshd"), Aspect.LAYOUT),

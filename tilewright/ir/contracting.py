@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from .contraction import Contraction
+from .dtypes import OPERATOR_DTYPES, DType
 from .errors import SpecError
 from .indexing import offset
 from .operand import Operand
@@ -24,21 +25,38 @@ class Columns:
 class Contracting(Fused):
     """An operator that is a contraction. Its inputs are the data, the weights, and then those of its epilogue."""
 
+    weight_dtype: DType | None = None
+    """The type of the weights, if it is not that of the data. `weight_type` gives it in either case."""
     weight_format: WeightFormat | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.weight_dtype == self.dtype:
+            object.__setattr__(self, "weight_dtype", None)
+        weights = self.weight_type
+        if not weights.is_operator_type or weights.wide != self.dtype.wide:
+            fitting = [name for name, each in OPERATOR_DTYPES.items() if each.wide == self.dtype.wide]
+            raise SpecError(f"{self.dtype} data takes weights of type {' or '.join(fitting)}, not {weights}")
         if not (chosen := self.weight_format):
             return
         if not self.const or self.fast:
             raise SpecError("option format needs const, and excludes fast, whose algorithms pack in their own ways")
-        holds_weights = chosen.element.is_real == self.dtype.is_real and chosen.element.size >= self.dtype.size
+        holds_weights = chosen.element.is_real == weights.is_real and chosen.element.size >= weights.size
         if not holds_weights or chosen.interleave * chosen.element.size != self.dtype.wide.size:
-            usual = WeightFormat(self.dtype, self.dtype.wide.size // self.dtype.size, chosen.panel)
-            raise SpecError(f"format={chosen} cannot hold {self.dtype} weights; try format={usual}")
+            usual = WeightFormat(weights, weights.wide.size // weights.size, chosen.panel)
+            raise SpecError(f"format={chosen} cannot hold {weights} weights; try format={usual}")
 
     @abstractmethod
     def contraction(self) -> Contraction: ...
+
+    @property
+    def weight_type(self) -> DType:
+        return self.weight_dtype or self.dtype
+
+    @property
+    def is_plain_float(self) -> bool:
+        """Whether it works in f32 or f64 throughout, with a plain epilogue. Only such a one takes other algorithms."""
+        return self.dtype.kind == "float" and not self.weight_dtype and self.has_plain_epilogue
 
     @property
     def takes_format(self) -> bool:
@@ -52,7 +70,7 @@ class Contracting(Fused):
 
     def allowing(self, fast: bool, blas: bool) -> Self:
         """The same workload, with those of these options that apply to it."""
-        return replace(self, fast=True, weight_format=None) if fast and self.dtype.kind == "float" else self
+        return replace(self, fast=True, weight_format=None) if fast and self.is_plain_float else self
 
     def reading_transposed(self, operand: Operand) -> Self | None:
         """The same workload on an operand whose last two axes are swapped, if it can read one where it lies."""
@@ -86,6 +104,9 @@ class Contracting(Fused):
         position = offset(getattr(contraction, operand))
         strides = {position.coefficient(axis) / step for axis, step in offset(bias).terms} or {1}
         return Columns(bias.operand.size, int(strides.pop())) if len(strides) == 1 else None
+
+    def _spell_types(self) -> list[str]:
+        return super()._spell_types() + ([f"weights={self.weight_dtype}"] if self.weight_dtype else [])
 
     def _spell(self, head: list[str], layouts: dict[str, bool] | None = None) -> str:
         return super()._spell(head, layouts) + (f":format={self.weight_format}" if self.weight_format else "")

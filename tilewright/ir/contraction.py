@@ -54,6 +54,8 @@ class Contraction:
     """Whether the sum begins with what `out` holds, which must then have the sum's type."""
     weight_format: WeightFormat | None = None
     """How a constant `b` is packed. Without one, each schedule packs it to suit its own tile."""
+    fill: Expr | None = None
+    """The load of the value that `a` has outside its operand. Without one, that value is zero."""
 
     @cached_property
     def types(self) -> Types:

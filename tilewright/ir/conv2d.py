@@ -7,12 +7,13 @@ from typing import ClassVar, Self, TypeAlias
 from .contracting import Contracting
 from .contraction import Contraction
 from .dtypes import DType
+from .epilogue import extra
 from .errors import SpecError
 from .expr import Expr, axis, cast, reduce
-from .indexing import load
+from .indexing import load, pad
 from .nest import Nest, Stage, axes_for
 from .operand import Operand, Role
-from .workload import spell_sizes
+from .workload import load_extra, spell_sizes
 
 Pair: TypeAlias = tuple[int, int]
 
@@ -35,6 +36,8 @@ class Conv2d(Contracting):
     dilation: Pair = (1, 1)
     groups: int = 1
     layout: str = "nchw"
+    fill: bool = False
+    """Whether the padding holds the value of a last input, `fill`, in place of zero. That is a quantised zero point."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +48,8 @@ class Conv2d(Contracting):
         parts = 1 if self.is_depthwise else self.groups
         if self.channels // parts % self.block or self.filters // parts % self.block:
             raise SpecError(f"layout={self.layout} needs channels and filters in multiples of {self.block * parts}")
+        if self.fill and not any(self.pad):
+            raise SpecError("option fill gives the value of the padding, so it needs pad")
         if self.weight_format and not self.takes_format:
             raise SpecError("a depthwise convolution has no panels of weights, so it takes no format")
 
@@ -60,6 +65,8 @@ class Conv2d(Contracting):
                 head.append(f"{name}={spell_sizes(*sizes)}")
         if self.groups > 1:
             head.append(f"groups={self.groups}")
+        if self.fill:
+            head.append("fill")
         return self._spell(head, {"nhwc": self.layout == "nhwc", f"layout={self.layout}": self.block > 1})
 
     @property
@@ -73,7 +80,7 @@ class Conv2d(Contracting):
     @property
     def suits_winograd(self) -> bool:
         is_plain = self.stride == self.dilation == (1, 1) and self.groups == 1 and self.layout == "nhwc"
-        is_allowed = self.fast and self.const and self.dtype.kind == "float"
+        is_allowed = self.fast and self.const and self.is_plain_float and not self.fill
         return is_allowed and is_plain and self.kernel == (3, 3) and min(self.channels, self.filters) >= 8
 
     @property
@@ -103,18 +110,27 @@ class Conv2d(Contracting):
     @property
     def inputs(self) -> tuple[Operand, ...]:
         shape = (self.filters, self.channels // self.groups, *self.kernel)
-        w = Operand("w", shape, self.dtype, self.const, Role.WEIGHTS)
-        return (self._images("x", self.channels, self.size, self.dtype), w, *self.extras(self.filters))
+        w = Operand("w", shape, self.weight_type, self.const, Role.WEIGHTS)
+        fills = [self._fill.operand] if self._fill else []
+        return (self._images("x", self.channels, self.size, self.dtype), w, *self.extras(self.filters), *fills)
 
     @property
     def output(self) -> Operand:
-        return self._images("out", self.filters, self.output_size, self.dtype.wide)
+        return self._images("out", self.filters, self.output_size, self.result_dtype)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return (self.images, *self.output_size)
+
+    @property
+    def _fill(self) -> Expr | None:
+        return extra(Role.FILL, self.dtype) if self.fill else None
 
     def lower(self) -> Contraction | Nest:
         return self._depthwise() if self.is_depthwise else self.contraction()
 
     def contraction(self) -> Contraction:
-        x, w, *extras = self.inputs
+        (x, w), extras = self.inputs[:2], self.extras(self.filters)
         image = axis("image", self.images)
         group = axis("group", self.groups)
         row, column = map(axis, ("row", "column"), self.output_size)
@@ -136,6 +152,7 @@ class Conv2d(Contracting):
             epilogue=self.epilogue,
             extras=tuple(self._at(each, image, filter_, row, column) for each in extras),
             weight_format=self.weight_format,
+            fill=self._fill,
         )
 
     def _depthwise(self) -> Nest:
@@ -143,7 +160,7 @@ class Conv2d(Contracting):
 
         Vectors run along the layout's last axis. If that holds the channels, the weights are staged to match.
         """
-        x, w, *extras = self.inputs
+        (x, w), extras = self.inputs[:2], self.extras(self.filters)
         axes = axes_for(self.output.shape)
         if self.layout == "nhwc":
             image, row, column, channel = axes
@@ -158,7 +175,8 @@ class Conv2d(Contracting):
             taps = Nest.of((*self.kernel, self.channels), lambda i, j, k: cast(load(w, k, 0, i, j), self.dtype.wide))
             stages = (Stage.of("taps", w, taps),)
             weight = load(stages[0].copy, r, s, channel)
-        pixel = cast(self._at(x, image, channel, *self._window(row, column, r, s)), self.dtype.wide)
+        pixel = self._at(x, image, channel, *self._window(row, column, r, s))
+        pixel = cast(pad(pixel, self._fill) if self._fill else pixel, self.dtype.wide)
         given = tuple(self._at(each, image, channel, row, column) for each in extras)
         return Nest(axes, self.finish(reduce("sum", pixel * weight, r, s), given), stages)
 
@@ -182,8 +200,8 @@ class Conv2d(Contracting):
         return Operand(name, (self.images, channels, *size), dtype)
 
     def _at(self, operand: Operand, image: Expr, channel: Expr, row: Expr, column: Expr) -> Expr:
-        if len(operand.shape) == 1:
-            return load(operand, channel)
+        if operand.role not in (Role.DATA, Role.RESIDUAL):
+            return load_extra(operand, image, row, column, channel)
         if self.block > 1:
             return load(operand, image, channel // self.block, row, column, channel % self.block)
         if self.layout == "nhwc":

@@ -7,7 +7,7 @@ from .operand import Operand, Role
 SUM = "sum"
 """The name of the finished sum of products."""
 
-EXTRA_ROLES = (Role.BIAS, Role.RESIDUAL)
+EXTRA_ROLES = (Role.BIAS, Role.RESIDUAL, Role.ROW, Role.SCALAR)
 MAX_EXTRAS = 9
 """The most inputs of one role that an epilogue can have."""
 

@@ -20,6 +20,8 @@ _MAX_EXACT_COST = 12
 """Functions that cost more than this are approximated. The others are rounded correctly."""
 _SLOPES = {"erf": 1.13, "gelu": 1.13, "tanh": 1, "relu": 1, "neg": 1, "abs": 1, "add": 1, "sub": 1}
 """For the functions whose slope is bounded, the most by which they can magnify an argument's error."""
+_KEEP_WHOLE = ("round", "floor", "ceil", "add", "sub", "maximum", "minimum", "relu", "cast")
+"""Where these give a whole number that their type holds, they add no error. So a quantised result has none."""
 
 
 @dataclass(frozen=True)
@@ -184,10 +186,14 @@ class _PreciseGrid(_Grid):
             is_approximate = node.op in FUNCTIONS and FUNCTIONS[node.op].cost > _MAX_EXACT_COST
             size = np.abs(arguments[0] if node.op == "gelu" else value)
             error = (ULPS if is_approximate else 1) * epsilon * size + smallest
+        moved: Array | float = 0.0
         for place, argument in enumerate(node.arguments):
             if np.any(doubt := self.errors[argument]):
-                error = error + self._change(node, value, arguments, place, doubt)
-        return error
+                moved = moved + self._change(node, value, arguments, place, doubt)
+        if epsilon and node.op in _KEEP_WHOLE:
+            is_exact = (moved == 0) & (value == np.rint(value)) & (np.abs(value) * epsilon <= 1)
+            error = np.where(is_exact, 0, error)
+        return error + moved
 
     def _change(self, node: Expr, value: Array, arguments: list[Array], place: int, doubt: Array | float) -> Array:
         """Bound how far a node's value moves when the argument at `place` moves by `doubt` either way."""

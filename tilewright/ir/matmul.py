@@ -10,7 +10,7 @@ from .errors import SpecError
 from .expr import Expr, axis
 from .indexing import load
 from .operand import Operand, Role
-from .workload import spell_sizes
+from .workload import load_extra, spell_sizes
 
 _LEAST_HALF = 256
 """Strassen's algorithm halves a side only if the halves are at least this long."""
@@ -33,6 +33,8 @@ class Matmul(Contracting):
         super().__post_init__()
         if self.blas and self.dtype.kind != "float":
             raise SpecError(f"option blas needs f32 or f64, not {self.dtype}")
+        if self.blas and not self.is_plain_float:
+            raise SpecError("option blas needs one type throughout, and an epilogue of biases and residuals only")
         if self.blas and self.weight_format:
             raise SpecError("options blas and format exclude each other, since a library reads weights unpacked")
 
@@ -50,12 +52,12 @@ class Matmul(Contracting):
     @property
     def inputs(self) -> tuple[Operand, ...]:
         a = self._matrix("a", (self.k, self.m) if self.ta else (self.m, self.k), self.dtype)
-        b = self._matrix("b", (self.n, self.k) if self.tb else (self.k, self.n), self.dtype)
+        b = self._matrix("b", (self.n, self.k) if self.tb else (self.k, self.n), self.weight_type)
         return (a, replace(b, constant=self.const, role=Role.WEIGHTS), *self.extras(self.n))
 
     @property
     def output(self) -> Operand:
-        return self._matrix("out", (self.m, self.n), self.dtype.wide)
+        return self._matrix("out", (self.m, self.n), self.result_dtype)
 
     @property
     def exact(self) -> Self:
@@ -64,7 +66,7 @@ class Matmul(Contracting):
     @property
     def strassen_levels(self) -> list[int]:
         """The numbers of times that Strassen's algorithm may halve this product. There are none without `fast`."""
-        if not self.fast or self.dtype.kind != "float" or self.batch > 1:
+        if not self.fast or not self.is_plain_float or self.batch > 1:
             return []
 
         def can_halve(times: int) -> bool:
@@ -78,7 +80,7 @@ class Matmul(Contracting):
 
     def allowing(self, fast: bool, blas: bool) -> Self:
         allowed = super().allowing(fast, blas)
-        return replace(allowed, blas=True, weight_format=None) if blas and self.dtype.kind == "float" else allowed
+        return replace(allowed, blas=True, weight_format=None) if blas and self.is_plain_float else allowed
 
     def reading_transposed(self, operand: Operand) -> Self | None:
         if operand.role is Role.WEIGHTS:
@@ -104,7 +106,7 @@ class Matmul(Contracting):
             b=at(b, n, k) if self.tb else at(b, k, n),
             out=at(self.output, m, n),
             epilogue=self.epilogue,
-            extras=tuple(at(each, m, n) for each in extras),
+            extras=tuple(load_extra(each, *(batch, m, n)[-len(self.output.shape) :]) for each in extras),
             weight_format=self.weight_format,
         )
 

@@ -11,11 +11,12 @@ from .contracting import Contracting
 from .conv2d import Conv2d
 from .custom import Custom
 from .dtypes import BOOL, F32, Array
-from .epilogue import EXTRA_ROLES, SUM
+from .epilogue import EXTRA_ROLES, SUM, extras_of
 from .evaluate import Estimate, estimate, estimate_epilogue
+from .expr import loads, nodes
 from .loops import Loops
 from .matmul import Matmul
-from .operand import Operand
+from .operand import Operand, Role
 from .rows import LayerNorm, Softmax
 from .workload import Fused, Workload
 
@@ -24,6 +25,7 @@ ROUNDINGS = 8
 FAST_ROUNDINGS = 64
 """The same allowance for Winograd and Strassen. They mix the terms of different sums, so it applies to the largest."""
 _TF32_DROPPED_BITS = 13
+_REQUANTISED_SIZE = 64
 
 
 def expectation(workload: Workload, inputs: Mapping[str, Array], slack: float = 1.0) -> Estimate:
@@ -40,7 +42,7 @@ def expectation(workload: Workload, inputs: Mapping[str, Array], slack: float = 
         result = _operator(workload, values)
     if not isinstance(workload, Fused):
         return result
-    return _finish(workload, Estimate(result.value, slack * result.error), values)
+    return _finish(workload, Estimate(result.value, slack * result.error), inputs)
 
 
 def reference(workload: Workload, inputs: Mapping[str, Array]) -> Array:
@@ -74,8 +76,7 @@ def sample_inputs(workload: Workload, seed: int = 0) -> dict[str, Array]:
     elif isinstance(workload, Attention):
         scales["q"] = 4.0
     elif isinstance(workload, Contracting):
-        terms = workload.flops / 2 / workload.output.size
-        scales[workload.inputs[0].name] = 2 / math.sqrt(terms)
+        scales = _scales_of_sums(workload)
     inputs = {operand.name: sample(operand, rng, scales.get(operand.name, 1.0)) for operand in workload.inputs}
     if isinstance(workload, Custom):
         inputs |= workload.examples
@@ -87,34 +88,62 @@ def sample_inputs(workload: Workload, seed: int = 0) -> dict[str, Array]:
     return inputs
 
 
+def _scales_of_sums(workload: Contracting) -> dict[str, float]:
+    """Scale one input so that sums are of a moderate size, as they are in a model.
+
+    For floats that is the data. Bytes take their whole range, so it is the first float that the epilogue multiplies
+    their sums by. Otherwise nearly every requantised result would saturate, and would hide a wrong sum.
+    """
+    terms = workload.flops / 2 / workload.output.size
+    if workload.dtype.is_real:
+        return {workload.inputs[0].name: 2 / math.sqrt(terms)}
+    data, weights = (np.arange(each.limits[0], each.limits[1] + 1) for each in (workload.dtype, workload.weight_type))
+    mean, variance = terms * data.mean() * weights.mean(), terms * np.mean(data**2) * np.mean(weights**2)
+    wanted = 2 if workload.result_dtype.is_real else _REQUANTISED_SIZE
+    for product in (node for node in nodes(workload.epilogue) if node.op == "mul" and node.dtype.is_real):
+        for sums, factor in (product.arguments, product.arguments[::-1]):
+            floats = [each.name for each in extras_of(factor) if each.dtype.is_real]
+            if floats and any(each.name == SUM for each in loads(sums)):
+                return {floats[0]: wanted / math.sqrt(mean**2 + variance)}
+    return {}
+
+
 def sample(operand: Operand, rng: np.random.Generator, scale: float = 1.0) -> Array:
     """Make one random operand. Bytes take their whole range, but wider integers are small, as they may be indices."""
     dtype = operand.dtype
     if not dtype.is_real:
         low, high = dtype.limits if dtype.size == 1 else (0, 7)
         return rng.integers(int(low), int(high), operand.shape, bool if dtype == BOOL else dtype.numpy, endpoint=True)
-    values = rng.random(operand.shape, dtype.wide.numpy)
+    values = np.asarray(rng.random(operand.shape, dtype.wide.numpy))
     values -= 0.5
     values += np.copysign(0.5, values)
     values *= scale
     return values.astype(dtype.numpy, copy=False)
 
 
-def _finish(workload: Fused, result: Estimate, values: Mapping[str, Array]) -> Estimate:
+def _finish(workload: Fused, result: Estimate, inputs: Mapping[str, Array]) -> Estimate:
     dtype = workload.dtype.wide
-    extras = {each.name: values[each.name] for each in workload.inputs if each.role in EXTRA_ROLES}
-    if isinstance(workload, Conv2d) and workload.layout != "nhwc":
-        shape = (-1, 1, 1, workload.block) if workload.block > 1 else (-1, 1, 1)
-        extras = {name: array.reshape(shape) if array.ndim == 1 else array for name, array in extras.items()}
+    extras = {x.name: _beside_results(workload, x, inputs[x.name]) for x in workload.inputs if x.role in EXTRA_ROLES}
     if not dtype.is_real:
         result = Estimate(result.value.astype(np.int64).astype(dtype.numpy))
-        extras = {name: array.astype(dtype.numpy) for name, array in extras.items()}
     given = {name: Estimate(array) for name, array in extras.items()}
     if workload.formula:
         return estimate_epilogue(workload.formula, given | {SUM: result})
     value = estimate_epilogue(workload.epilogue, given | {SUM: Estimate(result.value)}).value
     error = result.error + ROUNDINGS * dtype.epsilon * sum(map(np.abs, extras.values()))
     return Estimate(value, error)
+
+
+def _beside_results(workload: Fused, operand: Operand, given: Array) -> Array:
+    """An epilogue's input, in a shape that broadcasts to the result's. Floats are in float64."""
+    array = np.asarray(given).astype(np.float64 if operand.dtype.is_real else operand.dtype.numpy)
+    if not isinstance(workload, Conv2d) or workload.layout == "nhwc":
+        return array[..., None] if operand.role is Role.ROW else array
+    if operand.role is Role.BIAS:
+        return array.reshape((-1, 1, 1, workload.block) if workload.block > 1 else (-1, 1, 1))
+    if operand.role is Role.ROW:
+        return array[:, None, :, :, None] if workload.block > 1 else array[:, None]
+    return array
 
 
 @singledispatch
@@ -143,7 +172,7 @@ def _(workload: Conv2d, values: Mapping[str, Array]) -> Estimate:
     down, across = workload.stride
 
     def convolve(x: Array, w: Array) -> Array:
-        x = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)))
+        x = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)), constant_values=values.get("fill", 0))
         out = np.zeros((images, groups, workload.filters // groups, height * width))
         for r, s in np.ndindex(workload.kernel):
             seen = x[:, :, r * workload.dilation[0] :: down, s * workload.dilation[1] :: across][:, :, :height, :width]

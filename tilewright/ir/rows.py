@@ -9,7 +9,7 @@ from .expr import Expr, apply, axis, cast, reduce
 from .indexing import load
 from .nest import Nest, axes_for
 from .operand import Operand, Role
-from .workload import Fused, spell_sizes
+from .workload import Fused, load_extra, spell_sizes
 
 DEFAULT_EPS = 1e-5
 
@@ -50,12 +50,12 @@ class _RowOperator(Fused):
 
     @property
     def output(self) -> Operand:
-        return Operand("out", (self.rows, self.columns), self.dtype.wide)
+        return Operand("out", (self.rows, self.columns), self.result_dtype)
 
     def lower(self) -> Nest:
         i, j = axes_for(self.output.shape)
         x, *others = self.inputs
-        given = {each.name: load(each, *(i, j)[-len(each.shape) :]) for each in others}
+        given = {each.name: load_extra(each, i, j) for each in others}
         value = self._normalise(lambda at: cast(load(x, i, at), self.dtype.wide), j, axis("r", self.columns), given)
         return Nest((i, j), self.finish(value, tuple(given.values())))
 

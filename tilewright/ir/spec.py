@@ -14,7 +14,7 @@ from .contracting import Contracting
 from .conv2d import LAYOUTS, Conv2d, Pair
 from .custom import Custom
 from .dtypes import DTYPES, OPERATOR_DTYPES, DType
-from .epilogue import EXTRA_ROLES, MAX_EXTRAS, SUM, extra
+from .epilogue import EXTRA_ROLES, MAX_EXTRAS, SUM, extra, extras_of
 from .errors import SpecError, quote
 from .expr import Expr, symbol
 from .loops import Loops
@@ -110,9 +110,19 @@ class _Options:
     def dtype(self) -> DType:
         return DTYPES[self.one_of(list(OPERATOR_DTYPES)) or "f32"]
 
+    def type_of(self, name: str, default: DType) -> DType:
+        """The type that an option such as `weights=int8` gives."""
+        if not self.has(name):
+            return default
+        if (text := self._given[name] or "") not in DTYPES:
+            raise SpecError(f"option {name} takes a type, not {quote(text)}; the types are {', '.join(DTYPES)}")
+        return DTYPES[text]
+
     def fused(self, kind: Callable[..., F], *arguments: Any) -> F:
         """The workload, with the options that operators share."""
-        flags = {name: self.flag(name) for name in ("const", "bias", "residual", "fast")}
+        # Beside `epilogue=`, a value of `bias` or `residual` is the type of that input.
+        typed = [name for name in ("bias", "residual") if "epilogue" in self._given and self._given.get(name)]
+        flags = {name: self.flag(name) for name in ("const", "bias", "residual", "fast") if name not in typed}
         workload = kind(*arguments, dtype=self.dtype(), activation=self.one_of(list(ACTIVATIONS)), **flags)
         if not self.has("epilogue"):
             return workload
@@ -122,13 +132,16 @@ class _Options:
         known = {SUM: symbol(SUM, dtype)}
         for role, number in itertools.product(EXTRA_ROLES, range(1, MAX_EXTRAS + 1)):
             # An error lists the known names, so a numbered one is known only if the text has it.
-            if (each := extra(role, dtype, number)).name in text or number == 1:
-                known[each.name] = each
-        return workload.with_epilogue(parse(text, known))
+            if (name := extra(role, dtype, number).name) in text or number == 1:
+                known[name] = extra(role, self.type_of(name, dtype), number)
+        epilogue = parse(text, known)
+        for name in sorted(known.keys() & self._given.keys() - {SUM} - {each.name for each in extras_of(epilogue)}):
+            raise SpecError(f"option {name} gives the type of an input that the epilogue does not use")
+        return workload.with_epilogue(epilogue)
 
     def contracting(self, kind: Callable[..., C], *arguments: Any) -> C:
         """The workload, with the options that products and convolutions share."""
-        workload = self.fused(kind, *arguments)
+        workload = self.fused(partial(kind, weight_dtype=self.type_of("weights", self.dtype())), *arguments)
         if not self.has("format"):
             return workload
         return replace(
@@ -180,7 +193,7 @@ def _conv2d(sizes: str, options: _Options) -> Workload:
         Conv2d,
         *(images, channels, (height, width), _size(options.value("filters"), "filters")),
         *(pair("kernel"), pair("stride", "1"), tuple(pads * (4 // len(pads))), pair("dilation", "1")),
-        *(_size(options.value("groups", "1"), "groups"), layout),
+        *(_size(options.value("groups", "1"), "groups"), layout, options.flag("fill")),
     )
 
 

@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from .dtypes import F32, Array, DType
+from .dtypes import BOOL, F32, Array, DType
 from .epilogue import SUM, extra, extras_of
 from .errors import SpecError, quote
 from .expr import Expr, apply, loads, nodes, symbol
 from .functions import REDUCTIONS
-from .indexing import substitute
+from .indexing import load, substitute
 from .notation import show
 from .operand import Operand, Role
 
@@ -62,7 +62,7 @@ class Workload(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Fused(Workload):
-    """An operator with the options that specs share. Its results have the type `dtype.wide`."""
+    """An operator with the options that specs share. Its epilogue begins with a value of type `dtype.wide`."""
 
     dtype: DType = F32
     const: bool = False
@@ -88,13 +88,24 @@ class Fused(Workload):
             value += extra(Role.RESIDUAL, self.dtype.wide)
         return apply(self.activation, value) if self.activation else value
 
+    @property
+    def result_dtype(self) -> DType:
+        return self.epilogue.dtype
+
+    @property
+    def has_plain_epilogue(self) -> bool:
+        """Whether the epilogue reads only biases and residuals, and these and its result have the type of the sum."""
+        inputs = extras_of(self.epilogue)
+        keeps_type = all(each.dtype == self.dtype.wide for each in (self.epilogue, *inputs))
+        return keeps_type and all(each.operand.role in (Role.BIAS, Role.RESIDUAL) for each in inputs)
+
     def with_epilogue(self, epilogue: Expr) -> Self:
         """Return this operator with another epilogue, spelled with the plain options if they can express it."""
-        if epilogue.dtype != self.dtype.wide:
-            raise SpecError(f"the epilogue must give {self.dtype.wide}, not {epilogue.dtype}")
+        if any(each.dtype == BOOL for each in (epilogue, *loads(epilogue))):
+            raise SpecError("an epilogue must give and read numbers, not bool; convert it, as in uint8(sum>0)")
         if any(node.op in (*REDUCTIONS, "axis", "pad") for node in nodes(epilogue)):
             raise SpecError("an epilogue is elementwise, so it cannot hold a reduction, an axis or pad")
-        if symbol(SUM, epilogue.dtype) not in loads(epilogue):
+        if symbol(SUM, self.dtype.wide) not in loads(epilogue):
             raise SpecError(f"the epilogue {quote(show(epilogue))} does not use {SUM}")
         plain = next((each for each in self._plain() if each.epilogue is epilogue), None)
         return plain or replace(self, bias=False, residual=False, activation=None, formula=epilogue)
@@ -108,13 +119,17 @@ class Fused(Workload):
         """The same workload without the options that allow other rounding or a call to a library."""
         return replace(self, fast=False)
 
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """The shape of the result without its columns."""
+        return self.output.shape[:-1]
+
     def extras(self, columns: int) -> tuple[Operand, ...]:
         """Return the epilogue's inputs as whole arrays, sorted by name."""
+        shapes = {Role.BIAS: (columns,), Role.RESIDUAL: self.output.shape, Role.ROW: self.row_shape, Role.SCALAR: ()}
 
         def whole_array(element: Operand) -> Operand:
-            if element.role is Role.BIAS:
-                return replace(element, shape=(columns,), constant=self.const)
-            return replace(element, shape=self.output.shape)
+            return replace(element, shape=shapes[element.role], constant=self.const and element.role is Role.BIAS)
 
         elements = sorted((each.operand for each in extras_of(self.epilogue)), key=lambda each: each.name)
         return tuple(map(whole_array, elements))
@@ -132,18 +147,29 @@ class Fused(Workload):
             for bias, residual, activation in itertools.product((False, True), (False, True), activations)
         ]
 
+    def _spell_types(self) -> list[str]:
+        return [] if self.dtype == F32 else [self.dtype.name]
+
     def _spell(self, head: list[str], layouts: dict[str, bool] | None = None) -> str:
+        inputs = sorted(extras_of(self.epilogue), key=lambda each: each.name)
         flags = {
-            self.dtype.name: self.dtype != F32,
+            **dict.fromkeys(self._spell_types(), True),
             **(layouts or {}),
             "const": self.const,
             "bias": self.bias,
             "residual": self.residual,
             str(self.activation): self.activation is not None,
+            **{f"{each.name}={each.dtype}": each.dtype != self.dtype.wide for each in inputs},
             f"epilogue={self.formula and show(self.formula)}": self.formula is not None,
             "fast": self.fast,
         }
         return ":".join([self.operator, *head, *(flag for flag, is_set in flags.items() if is_set)])
+
+
+def load_extra(operand: Operand, *place: Expr) -> Expr:
+    """The load of an epilogue's input for the result at `place`, whose last index is the column."""
+    indices = {Role.RESIDUAL: place, Role.ROW: place[:-1], Role.SCALAR: ()}.get(operand.role, place[-1:])
+    return load(operand, *indices)
 
 
 def spell_sizes(*sizes: int) -> str:

@@ -109,7 +109,7 @@ _TILE_SLOTS = 1 / 8
 _AVX512 = "avx512f avx512vl"
 _FLOATS = tuple(each for each in DTYPES.values() if each.is_real)
 _HALVES = tuple(each for each in _FLOATS if each.kind == "half")
-_INTEGERS = (*(each for each in DTYPES.values() if each.is_operator_type and not each.is_real), UINT8)
+_INTEGERS = tuple(each for each in DTYPES.values() if each.is_operator_type and not each.is_real)
 _BYTES = (INT8, UINT8)
 _X86, _NEON = "llvm.x86", "llvm.aarch64.neon"
 _SCALE = f"{_X86}.avx512.mask.scalef.{{}}.512"

@@ -26,7 +26,7 @@ def fold_scales(graph: Graph) -> Graph:
 @np.errstate(all="ignore")  # What leaves the range of a type is found afterwards.
 def _fold(node: Node) -> Node | None:
     workload = node.workload
-    if not isinstance(workload, Contracting) or not workload.formula or workload.dtype.kind != "float":
+    if not isinstance(workload, Contracting) or not workload.formula or not workload.is_plain_float:
         return None
     weights, named, order = node.inputs[1].value, node.named, nodes(workload.formula)
     if not (columns := workload.weight_columns):

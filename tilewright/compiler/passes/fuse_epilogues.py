@@ -1,14 +1,18 @@
 """Apply elementwise steps to a contraction's results while they are still in registers."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from tilewright.ir.contracting import Contracting
+import numpy as np
+
+from tilewright.ir.contracting import Columns, Contracting
+from tilewright.ir.dtypes import BOOL, INT32
 from tilewright.ir.epilogue import MAX_EXTRAS, SUM, extra, extras_of
-from tilewright.ir.expr import Expr, loads, nodes, symbol
+from tilewright.ir.expr import Expr, cast, loads, nodes, symbol
 from tilewright.ir.formula import Formula, node_of
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.indexing import affine, guards, offset, substitute
+from tilewright.ir.indexing import Affine, affine, guards, offset, substitute
 from tilewright.ir.loops import Loops
 from tilewright.ir.operand import Role
 
@@ -35,7 +39,7 @@ def contraction_in(node: Node, is_sole: Callable[[Node], bool]) -> tuple[Node, E
         return None
     for source in reversed(node.inputs):
         workload = source.workload
-        fits = (source.size, source.dtype) == (node.size, node.dtype) and is_sole(source)
+        fits = source.size == node.size and node.dtype != BOOL and is_sole(source)
         if fits and isinstance(workload, Contracting) and is_open(source):
             formula = Formula.of(node)
             if formula and (found := _epilogue(formula, source, workload)):
@@ -47,7 +51,7 @@ def finished(source: Node, epilogue: Expr, extras: Mapping[str, Node]) -> Node:
     """Return a contraction with another epilogue. The epilogue's inputs are given by name, and are renumbered."""
     assert isinstance(source.workload, Contracting)
     renamed: dict[Expr, Expr] = {}
-    given: dict[str, Node] = {}
+    given = dict(source.named)  # An input that is no part of the epilogue stays as it is.
     counts = Counter[Role]()
     for old in extras_of(epilogue):
         role = old.operand.role
@@ -60,31 +64,72 @@ def finished(source: Node, epilogue: Expr, extras: Mapping[str, Node]) -> Node:
 
 
 def _epilogue(formula: Formula, source: Node, workload: Contracting) -> tuple[Expr, dict[str, Node]] | None:
-    """Write a formula as an epilogue, if it reads nothing but the source's results, biases and residuals."""
+    """Write a formula as an epilogue, if all that it reads beside the source's results has one of the roles.
+
+    A plain float contraction takes only a plain epilogue, since any other would cost it its other algorithms.
+    """
     if not (columns := workload.result_columns):
         return None
-    column = affine(formula.position.expr // columns.stride % columns.count)
     symbols: dict[Expr, Expr] = {}
     extras: dict[str, Node] = {}
+    counts = Counter[Role]()
+
+    def new_input(role: Role, node: Node) -> Expr:
+        counts[role] += 1
+        named = extra(role, node.dtype, counts[role])
+        extras[named.name] = node
+        return named
+
     for node in nodes(formula.value, children=lambda node: () if node.op == "load" else node.arguments):
         if node.op in ("axis", "pad"):
             return None
         if node.op != "load":
             continue
-        if guards(node) or node.dtype != source.dtype:
+        if guards(node) or node.dtype == BOOL:
             return None
         if node_of(node) is source:
             if not formula.is_in_place(node):
                 return None
             symbols[node] = symbol(SUM, node.dtype)
             continue
-        is_bias = node.operand.size == columns.count and offset(node) == column
-        if not (is_bias or formula.is_in_place(node)) or len(extras) == MAX_EXTRAS:
+        if not (role := _role(node, formula, columns)) or counts[role] == MAX_EXTRAS:
             return None
-        named = extra(Role.BIAS if is_bias else Role.RESIDUAL, node.dtype, len(extras) + 1)
-        symbols[node] = named
-        extras[named.name] = node_of(node)
-    return _in_order(substitute(formula.value, symbols)), extras
+        symbols[node] = new_input(role, node_of(node))
+    epilogue = substitute(formula.value, symbols)
+    if workload.is_plain_float and not workload.with_epilogue(epilogue).is_plain_float:
+        return None
+    if not workload.dtype.is_real:
+        numbers = [each for each in nodes(epilogue) if _is_particular(each)][: MAX_EXTRAS - counts[Role.SCALAR]]
+        inputs = {each: cast(new_input(Role.SCALAR, _scalar(each)), each.dtype) for each in numbers}
+        epilogue = substitute(epilogue, inputs)
+    return _in_order(epilogue), extras
+
+
+def _role(element: Expr, formula: Formula, columns: Columns) -> Role | None:
+    """The role of an input that a formula loads in this way."""
+    position, (count, stride) = formula.position.expr, (columns.count, columns.stride)
+    results = math.prod(formula.shape)
+    ways = {
+        Role.BIAS: (count, affine(position // stride % count)),
+        Role.RESIDUAL: (results, formula.position),
+        Role.SCALAR: (1, Affine()),
+        Role.ROW: (results // count, affine(position // (stride * count) * stride + position % stride)),
+    }
+    return next((role for role, way in ways.items() if way == (element.operand.size, offset(element))), None)
+
+
+def _is_particular(node: Expr) -> bool:
+    """Whether it is a number that is likely to differ between layers, as scales and zero points do.
+
+    Such a number becomes an input, so that layers of one shape share their kernel and its tuning.
+    """
+    return node.op == "constant" and node.dtype.kind == "float" and node.detail not in (0, 0.5, 1, -1)
+
+
+def _scalar(number: Expr) -> Node:
+    """A whole number is held as an integer, which tells the generator that adding it needs no rounding."""
+    is_whole = float(number.detail).is_integer() and abs(number.detail) < 2**24
+    return Node.constant(np.array([number.detail], (INT32 if is_whole else number.dtype).numpy))
 
 
 def _in_order(epilogue: Expr) -> Expr:

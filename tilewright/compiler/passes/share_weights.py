@@ -51,4 +51,4 @@ def _packing_workload(node: Node) -> Contracting | None:
     contraction = workload.contraction()
     fills_a_panel = contraction.extent("n") * workload.dtype.size >= PANEL_BYTES
     is_worthwhile = fills_a_panel and contraction.b.operand.nbytes >= LEAST_BYTES
-    return workload if is_worthwhile and workload.dtype.kind == "float" else None
+    return workload if is_worthwhile and workload.weight_type.kind == "float" else None
