@@ -7,7 +7,8 @@ from typing import ClassVar, Self
 from .dtypes import F32, DType
 from .errors import SpecError
 from .operand import Operand, Role
-from .workload import Workload, spell_sizes
+from .sizes import minimum
+from .workload import Workload, spell_sizes, with_ranges
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Attention(Workload):
             "fast": self.fast,
         }
         sizes = spell_sizes(self.batch, self.heads, self.queries, self.depth)
-        return ":".join([self.operator, sizes, *(option for option, is_set in options.items() if is_set)])
+        spelled = [sizes, *(option for option, is_set in options.items() if is_set)]
+        return ":".join([self.operator, *with_ranges(spelled, self.symbols)])
 
     @property
     def factor(self) -> float:
@@ -62,7 +64,7 @@ class Attention(Workload):
         pairs = self.queries * self.keys
         if self.causal:
             # The first queries see a triangle of keys, and any that outnumber the keys see them all.
-            side = min(self.queries, self.keys)
+            side = minimum(self.queries, self.keys)
             pairs = side * (side + 1) // 2 + (self.queries - side) * self.keys
         return 4 * self.batch * self.heads * pairs * self.depth
 

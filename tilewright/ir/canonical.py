@@ -10,6 +10,7 @@ from .expr import Expr, axis, constant, nodes
 from .functions import REDUCTIONS
 from .indexing import Affine, affine, guards, load, offset, rewrite, substitute, unravel
 from .nest import Nest, axes_for
+from .sizes import exact_quotient, typical
 
 _ZERO = constant(0, INT64)
 
@@ -19,7 +20,7 @@ def canonical(axes: tuple[Expr, ...], value: Expr) -> Nest:
     """No axis of one index, no two axes that every load treats as one, and operands shaped as they are read."""
     value = substitute(value, {each: _ZERO for each in value.axes if each.extent == 1})
     value = rewrite(value, _without_trivia)
-    axes = tuple(each for each in axes if each.extent > 1)
+    axes = tuple(each for each in axes if each.extent != 1)
     regular = [node for node in nodes(value) if node.op == "load" and not guards(node) and offset(node).is_plain]
     reductions = [node for node in nodes(value) if node.op in REDUCTIONS]
     pinned = set(nodes(value, children=lambda node: () if node in regular else node.arguments))
@@ -59,7 +60,7 @@ def _without_trivia(node: Expr) -> Expr:
     """Reductions over one term, padding that is never reached, and dimensions of one element."""
     if node.op in REDUCTIONS and any(each.extent == 1 for each in node.detail):
         term = substitute(node.arguments[0], {each: _ZERO for each in node.detail if each.extent == 1})
-        over = tuple(each for each in node.detail if each.extent > 1)
+        over = tuple(each for each in node.detail if each.extent != 1)
         return Expr(node.op, (term,), node.dtype, over) if over else term
     if node.op == "pad" and not guards(node.arguments[0]):
         return node.arguments[0]
@@ -67,7 +68,7 @@ def _without_trivia(node: Expr) -> Expr:
         kept = [
             (size, index)
             for size, index in zip(node.operand.shape, node.arguments, strict=True)
-            if size > 1 or index is not _ZERO
+            if size != 1 or index is not _ZERO
         ]
         shape, indices = zip(*kept or [(1, _ZERO)], strict=True)
         return load(replace(node.operand, shape=shape), *indices)
@@ -77,8 +78,9 @@ def _without_trivia(node: Expr) -> Expr:
 def _as_read(element: Expr, position: Affine) -> Expr:
     """The load at a flat position, with a dimension for each stride if they nest."""
     sizes = [element.operand.size]
-    for stride in sorted({1, *(abs(step) for _, step in position.terms)}, reverse=True):
-        sizes += [stride] * (stride < sizes[-1] and sizes[-1] % stride == 0)
+    strides = dict.fromkeys([1, *(step if typical(step) > 0 else -step for _, step in position.terms)])
+    for stride in sorted(strides, key=typical, reverse=True):
+        sizes += [stride] * (exact_quotient(sizes[-1], stride) not in (None, 1))
     shape = tuple(outer // inner for outer, inner in pairwise(sizes)) or (1,)
     indices = unravel(position.expr, shape)
     if not all(affine(index).is_plain for index in indices):

@@ -9,6 +9,7 @@ from .dtypes import OPERATOR_DTYPES, DType
 from .errors import SpecError
 from .indexing import offset
 from .operand import Operand
+from .sizes import exact_quotient
 from .weight_format import WeightFormat
 from .workload import Fused
 
@@ -102,8 +103,9 @@ class Contracting(Fused):
         contraction = replace(self.bare, bias=True).contraction()
         (bias,) = contraction.extras
         position = offset(getattr(contraction, operand))
-        strides = {position.coefficient(axis) / step for axis, step in offset(bias).terms} or {1}
-        return Columns(bias.operand.size, int(strides.pop())) if len(strides) == 1 else None
+        strides = {exact_quotient(position.coefficient(axis), step) for axis, step in offset(bias).terms} or {1}
+        stride = strides.pop()
+        return None if strides or stride is None else Columns(bias.operand.size, stride)
 
     def _spell_types(self) -> list[str]:
         return super()._spell_types() + ([f"weights={self.weight_dtype}"] if self.weight_dtype else [])

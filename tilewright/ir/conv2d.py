@@ -13,6 +13,7 @@ from .expr import Expr, axis, cast, reduce
 from .indexing import load, pad
 from .nest import Nest, Stage, axes_for
 from .operand import Operand, Role
+from .sizes import greatest
 from .workload import load_extra, spell_sizes
 
 Pair: TypeAlias = tuple[int, int]
@@ -43,7 +44,7 @@ class Conv2d(Contracting):
         super().__post_init__()
         if self.channels % self.groups or self.filters % self.groups:
             raise SpecError(f"groups={self.groups} must divide both the channels and the filters")
-        if min(self.output_size) < 1:
+        if min(map(greatest, self.output_size)) < 1:
             raise SpecError("the kernel is larger than the padded image")
         parts = 1 if self.is_depthwise else self.groups
         if self.channels // parts % self.block or self.filters // parts % self.block:
@@ -80,7 +81,7 @@ class Conv2d(Contracting):
     @property
     def suits_winograd(self) -> bool:
         is_plain = self.stride == self.dilation == (1, 1) and self.groups == 1 and self.layout == "nhwc"
-        is_allowed = self.fast and self.const and self.is_plain_float and not self.fill
+        is_allowed = self.fast and self.const and self.is_plain_float and not self.fill and not self.symbols
         return is_allowed and is_plain and self.kernel == (3, 3) and min(self.channels, self.filters) >= 8
 
     @property

@@ -16,6 +16,7 @@ from .errors import SpecError
 from .forks import fork_safe_lock
 from .functions import FUNCTIONS, REDUCTIONS
 from .operand import Operand
+from .sizes import Size
 
 MAX_DEPTH = 120
 
@@ -27,6 +28,7 @@ class Expr:
     """`op` is a function, a reduction, or one of these, which say what `detail` holds.
 
     - `constant`: its value. `axis`: its name and extent. A reduction: the axes that it runs over.
+    - `size`: a `Size`, which is an int64 that the call gives.
     - `load`: the operand. The arguments are indices, and an element outside the operand is zero.
     - `pad`: a load, and what stands in for it outside its operand.
     - `where`, `cast`, and `bits`, which keeps a value's bits under another type.
@@ -79,7 +81,8 @@ class Expr:
 
     @property
     def extent(self) -> int:
-        return int(self.detail[1])
+        extent: int = self.detail[1]
+        return extent
 
     @property
     def operand(self) -> Operand:
@@ -146,6 +149,8 @@ Term: TypeAlias = Expr | float
 
 
 def constant(value: float, dtype: DType) -> Expr:
+    if isinstance(value, Size):
+        return cast(Expr("size", (), INT64, value), dtype)
     if dtype.is_real:
         with np.errstate(over="ignore"):
             return Expr("constant", (), dtype, float(np.array(value, np.float64).astype(dtype.numpy)))
@@ -155,7 +160,7 @@ def constant(value: float, dtype: DType) -> Expr:
 
 
 def axis(name: str, extent: int) -> Expr:
-    return Expr("axis", (), INT64, (name, int(extent)))
+    return Expr("axis", (), INT64, (name, extent if isinstance(extent, Size) else int(extent)))
 
 
 def symbol(name: str, dtype: DType) -> Expr:
@@ -234,7 +239,7 @@ def loads(expr: Expr) -> list[Expr]:
 
 def cost(node: Expr) -> int:
     """Roughly how many instructions this node takes, without its arguments."""
-    return FUNCTIONS[node.op].cost if node.op in FUNCTIONS else int(node.op not in ("constant", "load", "bits"))
+    return FUNCTIONS[node.op].cost if node.op in FUNCTIONS else int(node.op not in ("constant", "size", "load", "bits"))
 
 
 def operations(expr: Expr) -> int:

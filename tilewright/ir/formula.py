@@ -44,10 +44,10 @@ def node_of(element: Expr) -> Node:
 
 def loops(shape: Sequence[int], element: Callable[..., Expr]) -> Tensor:
     """The tensor whose elements `element` gives from their indices."""
-    axes = tuple(fresh(max(size, 1)) for size in shape)
+    axes = tuple(fresh(size or 1) for size in shape)
     value = element(*axes)
     if 0 in shape:
-        return Tensor.constant(np.empty(shape, value.dtype.numpy))
+        return Tensor(Node.constant(np.empty(0, value.dtype.numpy)), tuple(shape))
     return Tensor(Formula(axes, value).node(), tuple(shape))
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from .dtypes import Array, DType, dtype_of
 from .errors import GraphError
 from .operand import Operand, Role
+from .sizes import Dim, Symbol, greatest, least, symbols_in, value_of
 from .workload import Workload
 
 MAX_BYTES = 2**46
@@ -30,11 +31,13 @@ class Node:
     workload: Workload | None = None
     inputs: tuple["Node", ...] = ()
     value: Array | None = None
+    sizes: tuple[Dim, ...] = ()
+    """The values of a generic workload's symbols. Until the last pass there are none: workloads use the graph's own."""
 
     def __post_init__(self) -> None:
-        if self.nbytes > MAX_BYTES:
+        if least(self.nbytes) > MAX_BYTES:
             raise GraphError(f"an array of {self.size:,} elements is too large for any machine's memory")
-        wanted = [(each.size, each.dtype) for each in self.workload.inputs] if self.workload else []
+        wanted = [(self.sized(each.size), each.dtype) for each in self.workload.inputs] if self.workload else []
         if (given := [(each.size, each.dtype) for each in self.inputs]) != wanted:
             listed = ", ".join(f"{size} of {dtype}" for size, dtype in given)
             raise GraphError(f"{self.workload} cannot take {listed or 'nothing'}")
@@ -52,6 +55,12 @@ class Node:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.size
+
+    def sized(self, size: Dim) -> Dim:
+        """Express a size of its workload in the graph's symbols."""
+        if not self.sizes or not self.workload:
+            return size
+        return value_of(size, {each.name: x for each, x in zip(self.workload.symbols, self.sizes, strict=True)})
 
     @property
     def weights(self) -> "Node | None":
@@ -73,7 +82,7 @@ class Tensor:
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        if math.prod(self.shape) != self.node.size or min(self.shape, default=0) < 0:
+        if math.prod(self.shape) != self.node.size or min(map(greatest, self.shape), default=0) < 0:
             raise GraphError(f"{self.node.size} elements cannot have the shape {self.shape}")
 
     @staticmethod
@@ -116,6 +125,11 @@ class Graph:
     @property
     def roots(self) -> list[Node]:
         return [*(check.failed for check in self.checks), *(tensor.node for tensor in self.outputs.values())]
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The sizes that a call gives through its inputs' shapes, in the order in which a program takes them."""
+        return tuple(sorted(symbols_in(*(size for x in self.inputs.values() for size in x.shape)), key=str))
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -184,7 +198,8 @@ class Graph:
     def _lines(self) -> Iterator[str]:
         for node in self.nodes:
             if node.workload:
-                yield f"{self.labels[node]} = {node.workload} ({', '.join(self.labels[each] for each in node.inputs)})"
+                arguments = [*(self.labels[each] for each in node.inputs), *map(str, node.sizes)]
+                yield f"{self.labels[node]} = {node.workload} ({', '.join(arguments)})"
             elif node.value is not None:
                 yield f"{self.labels[node]} = constant {node.dtype}[{node.size}]"
 

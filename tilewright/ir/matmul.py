@@ -40,7 +40,7 @@ class Matmul(Contracting):
 
     def __str__(self) -> str:
         head = [spell_sizes(self.m, self.n, self.k)]
-        if self.batch > 1:
+        if self.batch != 1:
             head.append(f"batch={self.batch}")
         spec = self._spell(head, {"ta": self.ta, "tb": self.tb})
         return f"{spec}:blas" if self.blas else spec
@@ -66,7 +66,7 @@ class Matmul(Contracting):
     @property
     def strassen_levels(self) -> list[int]:
         """The numbers of times that Strassen's algorithm may halve this product. There are none without `fast`."""
-        if not self.fast or not self.is_plain_float or self.batch > 1:
+        if not self.fast or not self.is_plain_float or self.symbols or self.batch > 1:
             return []
 
         def can_halve(times: int) -> bool:
@@ -80,7 +80,8 @@ class Matmul(Contracting):
 
     def allowing(self, fast: bool, blas: bool) -> Self:
         allowed = super().allowing(fast, blas)
-        return replace(allowed, blas=True, weight_format=None) if blas and self.is_plain_float else allowed
+        may_call = self.is_plain_float and not self.symbols
+        return replace(allowed, blas=True, weight_format=None) if blas and may_call else allowed
 
     def reading_transposed(self, operand: Operand) -> Self | None:
         if operand.role is Role.WEIGHTS:
@@ -111,4 +112,4 @@ class Matmul(Contracting):
         )
 
     def _matrix(self, name: str, shape: tuple[int, int], dtype: DType) -> Operand:
-        return Operand(name, (self.batch, *shape) if self.batch > 1 else shape, dtype)
+        return Operand(name, (self.batch, *shape) if self.batch != 1 else shape, dtype)

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from .errors import SpecError
 from .expr import Expr, axis, cost, loads, nodes
 from .functions import REDUCTIONS
+from .indexing import resized
 from .operand import Operand
+from .sizes import Dim, typical
 
 AXIS_NAMES = "ijklmnopquvw"
 
@@ -53,12 +55,17 @@ class Nest:
     @property
     def points(self) -> int:
         """The most points at which any one node is evaluated."""
-        return max(math.prod(self.shape), *map(_points, nodes(self.value)))
+        return max(math.prod(self.shape), *map(_points, nodes(self.value)), key=typical)
 
     @property
     def operations(self) -> int:
         computed = nodes(self.value, children=lambda node: () if node.op == "load" else node.arguments)
-        return max(math.prod(self.shape), sum(cost(node) * _points(node) for node in computed))
+        return max(math.prod(self.shape), sum(cost(node) * _points(node) for node in computed), key=typical)
+
+    def resized(self, change: Callable[[Dim], Dim]) -> "Nest":
+        """Pass every size through `change`. The nest must have no stages."""
+        assert not self.stages
+        return Nest(tuple(resized(each, change) for each in self.axes), resized(self.value, change))
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,18 @@ import ast
 import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from .dtypes import DTYPES, F32, INT64
 from .errors import SpecError, quote
-from .expr import Expr, Term, apply, axis, bits, cast, nodes, reduce, typed, where
+from .expr import Expr, Term, apply, axis, bits, cast, constant, nodes, reduce, typed, where
 from .functions import FUNCTIONS, REDUCTIONS
 from .indexing import load, pad
 from .operand import Operand
+from .sizes import Size, Symbol, read_size
 
 # Each infix function's node in Python's syntax, its sign, and how tightly it binds.
 _INFIX: Mapping[str, tuple[type, str, int]] = {
@@ -73,6 +75,8 @@ def _show(node: Expr, texts: Mapping[Expr, tuple[str, int]]) -> tuple[str, int]:
 
     if node.op == "constant":
         return f"{node.dtype}({_number(node)})", _WHOLE
+    if node.op == "size":
+        return str(node.detail.symbol or f"size({node.detail})"), _WHOLE
     if node.op == "axis" or (node.op == "load" and not node.arguments):
         return node.name, _WHOLE
     if node.op in _INFIX:
@@ -93,12 +97,12 @@ def _number(node: Expr) -> str:
     return text if text == "-0.0" else text.removesuffix(".0")
 
 
-def parse(text: str, known: Mapping[str, Expr | Operand]) -> Expr:
-    """`known` gives the axes, operands and symbols that the text may name."""
+def parse(text: str, known: Mapping[str, Expr | Operand], sizes: Sequence[Symbol] = ()) -> Expr:
+    """`known` gives the axes, operands and values that the text may name, and `sizes` the symbols of its sizes."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text.strip())
-        return _Reader(tree, known).read()
+        return _Reader(tree, known, sizes).read()
     except (SyntaxError, ValueError) as error:
         raise SpecError(f"cannot read the expression {quote(text)}: {getattr(error, 'msg', error)}") from None
     except (RecursionError, MemoryError):
@@ -108,13 +112,18 @@ def parse(text: str, known: Mapping[str, Expr | Operand]) -> Expr:
 
 
 class _Reader:
-    def __init__(self, tree: ast.Module, known: Mapping[str, Expr | Operand]) -> None:
+    def __init__(self, tree: ast.Module, known: Mapping[str, Expr | Operand], sizes: Sequence[Symbol]) -> None:
+        self._sizes = {each.name: each for each in sizes}
         self._steps = tree.body
         self._names: dict[str, Term | Operand] = {**_NUMBERS, **known}
+        self._names |= {each.name: constant(each.size, INT64) for each in sizes}
         # A named step may use a reduction's axis before that reduction appears.
         for keyword in (each for each in ast.walk(tree) if isinstance(each, ast.keyword)):
-            extent = keyword.value.value if isinstance(keyword.value, ast.Constant) else None
-            if not keyword.arg or type(extent) is not int or not 0 < extent < 2**31:
+            extent: Any = keyword.value.value if isinstance(keyword.value, ast.Constant) else None
+            if sizes and extent is None:
+                extent = read_size(keyword.value, self._sizes)
+            is_valid = isinstance(extent, Size) or (type(extent) is int and 0 < extent < 2**31)
+            if not keyword.arg or not is_valid:
                 raise SpecError("a reduction gives each of its axes a size, as in sum(x[i,r],r=64)")
             declared = axis(keyword.arg, extent)
             if keyword.arg in known or self._names.setdefault(keyword.arg, declared) is not declared:
@@ -164,6 +173,8 @@ class _Reader:
         match name, arguments:
             case _, [value] if name in DTYPES:
                 return cast(self._term(value), DTYPES[name])
+            case "size", [size]:
+                return constant(read_size(size, self._sizes), INT64)
             case "bits", [value, ast.Name(dtype)] if dtype in DTYPES:
                 return bits(self._expr(value), DTYPES[dtype])
             case "where", [condition, if_true, if_false]:

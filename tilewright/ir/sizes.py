@@ -11,6 +11,7 @@ import ast
 import itertools
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
@@ -21,6 +22,8 @@ from .errors import GraphError, SpecError, quote
 
 OPEN = 2**31 - 1
 """The upper end of a range that has none of its own."""
+TYPICAL = 128
+"""The value that heuristics take a symbol to have, if its range holds it."""
 
 if TYPE_CHECKING:
     # A size goes wherever an int does, so the type checker takes it for one, as it does PyTorch's symbolic integers.
@@ -182,7 +185,7 @@ def value_of(size: Dim, values: Mapping[str, Dim]) -> Dim:
 
     def atom_value(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
-            return values[atom.name] if atom.name in values else atom.size
+            return values.get(atom.name, atom.size)
         return _STEPS[atom.op](value_of(atom.left, values), value_of(atom.right, values))
 
     return sum(math.prod(map(atom_value, atoms), start=coefficient) for atoms, coefficient in size.terms)
@@ -198,9 +201,23 @@ def greatest(size: Dim) -> int:
     return -_least(-size) if isinstance(size, Size) else size
 
 
+def typical(size: Dim) -> int:
+    """A number to weigh choices by. Nothing that decides a result may rest on it."""
+    return value_of(size, {each.name: max(each.low, min(each.high, TYPICAL)) for each in symbols_in(size)})
+
+
+def is_polynomial(size: Dim) -> bool:
+    return all(isinstance(atom, Symbol) for atom in _atoms(size))
+
+
 def at_most(left: Dim, right: Dim) -> bool:
     """Whether `left <= right` is certain. Unlike the operator, it answers False where the ranges leave that open."""
     return least(right - left) >= 0
+
+
+def may_exceed(left: Dim, right: Dim) -> bool:
+    """Whether `left > right` is possible."""
+    return not at_most(left, right)
 
 
 def minimum(left: Dim, right: Dim) -> Dim:
@@ -217,6 +234,16 @@ def exact_quotient(size: Dim, divisor: Dim) -> Dim | None:
         return None if not divisor or size % divisor else size // divisor
     whole, rest = _long_division(size, divisor)
     return None if rest else whole
+
+
+def parse_range(name: str, text: str) -> Symbol | None:
+    """Read what `Symbol.range` gives, or return None if the text is not a range."""
+    if not (found := re.fullmatch(r"([0-9]{1,12})\.\.([0-9]{0,12})", text.strip())):
+        return None
+    low, high = int(found[1]), int(found[2] or OPEN)
+    if not low <= high <= OPEN or not high:
+        raise SpecError(f"the range {text} must run upwards, to a number from 1 to {OPEN}, as in 1..512")
+    return Symbol(name, low, high)
 
 
 def parse_size(text: str, symbols: Iterable[Symbol]) -> Dim:
@@ -361,7 +388,7 @@ def _least(size: Dim) -> int:
 
 
 def _least_of_independent(size: Dim) -> int:
-    """Write each atom as its least value plus an excess. Then only the terms with negative coefficients can lower it."""
+    """Write each atom as its least value plus an excess. Then only terms with negative coefficients can lower it."""
     ranges = {atom: _range(atom) for atom in _atoms(size)}
     shifted = sum(
         math.prod((_of(atom) + ranges[atom][0] for atom in atoms), start=coefficient)

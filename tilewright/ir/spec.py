@@ -24,6 +24,7 @@ from .notation import parse
 from .operand import Operand
 from .routines import ROUTINES, Gemm, Routine
 from .rows import DEFAULT_EPS, LayerNorm, Softmax
+from .sizes import Dim, greatest, is_fixed, least, parse_range, parse_size
 from .update import NUMBERS, SLOTS
 from .weight_format import WeightFormat
 from .workload import ACTIVATIONS, Fused, Workload
@@ -54,10 +55,13 @@ def _parse(spec: str) -> Workload:
     options = _Options(fields[1:])
     workload = _OPERATORS[operator](fields[0], options)
     options.refuse_the_rest()
+    if unused := [each for each in options.symbols if each.low < each.high and each not in workload.symbols]:
+        raise SpecError(f"the size {unused[0]} is not used")
+    workload = workload.generic()[0]
     if len(str(workload)) > MAX_LENGTH:
         raise SpecError(f"its canonical spelling is longer than {MAX_LENGTH} characters")
-    if workload.nbytes > MAX_BYTES:
-        raise SpecError(f"its operands take {workload.nbytes:.3g} bytes, too large for any machine's memory")
+    if (nbytes := least(workload.nbytes)) > MAX_BYTES:
+        raise SpecError(f"its operands take {nbytes:.3g} bytes, too large for any machine's memory")
     return workload
 
 
@@ -72,6 +76,26 @@ class _Options:
             if name in self._given:
                 raise SpecError(f"option {quote(name)} is given twice")
             self._given[name] = value if equals else None
+        ranges = (parse_range(name, value or "") for name, value in self._given.items() if re.fullmatch(r"s\d+", name))
+        self.symbols = list(filter(None, ranges))
+        """The sizes that options such as `s0=1..512` declare, and then the ranges that are written in place."""
+        for each in self.symbols:
+            del self._given[each.name]
+
+    def size(self, text: str, what: str) -> Dim:
+        """A size that may be a range, or an expression of the declared ones."""
+        if in_place := parse_range(f"range{len(self.symbols)}", text):
+            self.symbols.append(in_place)
+            return in_place.size
+        if not re.search(r"s\d", text):
+            return _size(text, what)
+        size = parse_size(text, self.symbols)
+        if least(size) < 0 or greatest(size) < 1:
+            raise SpecError(f"{what} must be positive, but {size} can be {least(size)}")
+        return size
+
+    def sizes(self, text: str, form: str) -> list[Dim]:
+        return _sizes(text, form, self.size)
 
     def flag(self, name: str) -> bool:
         self._known.append(name)
@@ -162,16 +186,20 @@ def _size(text: str, what: str, least: int = 1) -> int:
     return int(text)
 
 
-def _sizes(text: str, form: str) -> list[int]:
-    parts, names = text.split("x"), form.split("x")
+def _split_sizes(text: str) -> list[str]:
+    return re.split(r"(?<!ma)x", text)  # A size may hold `max`.
+
+
+def _sizes(text: str, form: str, read: Callable[[str, str], Dim] = _size) -> list[Dim]:
+    parts, names = _split_sizes(text), form.split("x")
     if len(parts) != len(names):
         raise SpecError(f"expected {len(names)} sizes, {form}, but found {quote(text)}")
-    return [_size(part, f"size {name}") for part, name in zip(parts, names, strict=True)]
+    return [read(part, f"size {name}") for part, name in zip(parts, names, strict=True)]
 
 
 def _matmul(sizes: str, options: _Options) -> Workload:
-    m, n, k = _sizes(sizes, "MxNxK")
-    batch = _size(options.value("batch", "1"), "batch")
+    m, n, k = options.sizes(sizes, "MxNxK")
+    batch = options.size(options.value("batch", "1"), "batch")
     for name in sorted({"c64", "c128", "lda", "ldb", "ldc", "alpha", "beta"} & set(options.rest())):
         raise SpecError(f"unknown option {quote(name)}; complex types, strides, alpha and beta need gemm:{m}x{n}x{k}")
     return options.contracting(Matmul, m, n, k, batch, *map(options.flag, ("ta", "tb", "blas")))
@@ -182,7 +210,9 @@ def _conv2d(sizes: str, options: _Options) -> Workload:
         height, cross, width = options.value(name, default).partition("x")
         return _size(height, name), _size(width if cross else height, name)
 
-    images, channels, height, width = _sizes(sizes, "NxCxHxW")
+    images, channels, height, width = options.sizes(sizes, "NxCxHxW")
+    if not is_fixed(channels):
+        raise SpecError("the number of channels cannot be a range")
     pads = [_size(each, "pad", least=0) for each in options.value("pad", "0").split("x")]
     if len(pads) not in (1, 2, 4):
         raise SpecError("pad is one number, HxW, or TOPxLEFTxBOTTOMxRIGHT")
@@ -198,22 +228,24 @@ def _conv2d(sizes: str, options: _Options) -> Workload:
 
 
 def _softmax(sizes: str, options: _Options) -> Workload:
-    return options.fused(Softmax, *_sizes(sizes, "ROWSxCOLS"))
+    return options.fused(Softmax, *options.sizes(sizes, "ROWSxCOLS"))
 
 
 def _layernorm(sizes: str, options: _Options) -> Workload:
     if (eps := options.number("eps")) is not None and eps < 0:
         raise SpecError("eps must not be negative")
     return replace(
-        options.fused(LayerNorm, *_sizes(sizes, "ROWSxCOLS"), DEFAULT_EPS if eps is None else eps), bias=False
+        options.fused(LayerNorm, *options.sizes(sizes, "ROWSxCOLS"), DEFAULT_EPS if eps is None else eps), bias=False
     )
 
 
 def _attention(sizes: str, options: _Options) -> Workload:
-    batch, heads, queries, depth = _sizes(sizes, "BxHxSxD")
-    keys, mask = _size(options.value("keys", str(queries)), "keys"), None
+    batch, heads, queries, depth = options.sizes(sizes, "BxHxSxD")
+    keys, mask = options.size(options.value("keys"), "keys") if options.has("keys") else queries, None
     if options.has("mask"):
-        mask = (1, 1, queries, keys) if options.is_bare("mask") else tuple(_sizes(options.value("mask"), "BxHxSxT"))
+        mask = (1, 1, queries, keys)
+        if not options.is_bare("mask"):
+            mask = tuple(options.sizes(options.value("mask"), "BxHxSxT"))
     flags = {name: options.flag(name) for name in ("causal", "bshd", "fast")}
     return Attention(
         batch, heads, queries, depth, keys, options.dtype(), mask=mask, scale=options.number("scale"), **flags
@@ -236,14 +268,14 @@ def _routine(kind: type[Routine], sizes: str, options: _Options) -> Workload:
 def _loops(sizes: str, options: _Options) -> Workload:
     if not options.has("out") or options.is_bare("out"):
         raise SpecError("it needs a result, as in loops:8x4:x=f32[4,8]:out=x[j,i]")
-    axes = axes_for([_size(each, "a size") for each in sizes.split("x")])
+    axes = axes_for([options.size(each, "a size") for each in _split_sizes(sizes)])
     known: dict[str, Expr | Operand] = {each.name: each for each in axes}
     for name in options.rest():
         operand = _declared(name, options)
         if not re.fullmatch(r"[a-z][a-z0-9_]{0,30}", name) or keyword.iskeyword(name) or name in (*known, "inf", "nan"):
             raise SpecError(f"{quote(name)} cannot name an input")
         known[name] = operand
-    workload = Loops(Nest(axes, parse(options.value("out"), known)))
+    workload = Loops(Nest(axes, parse(options.value("out"), known, options.symbols)))
     if unused := [name for name, each in known.items() if isinstance(each, Operand) and each not in workload.inputs]:
         raise SpecError(f"the input {unused[0]} is not used")
     return workload
@@ -253,8 +285,17 @@ def _declared(name: str, options: _Options) -> Operand:
     declared = None if options.is_bare(name) else re.fullmatch(r"(\w+)\s*\[(.*)\]", options.value(name))
     if not declared or declared[1] not in DTYPES:
         raise SpecError(f"declare the input {quote(name)} as in x=f32[4,8]; the types are {', '.join(DTYPES)}")
-    shape = tuple(_size(each, f"a size of {name}") for each in declared[2].split(","))
+    shape = tuple(options.size(each, f"a size of {name}") for each in _split_at_commas(declared[2]))
     return Operand(name, tuple(each.extent for each in axes_for(shape)), DTYPES[declared[1]])
+
+
+def _split_at_commas(text: str) -> list[str]:
+    """Split at the commas that are outside all parentheses."""
+    parts: list[str] = []
+    for piece in text.split(","):
+        is_inside = parts and parts[-1].count("(") > parts[-1].count(")")
+        parts.append(f"{parts.pop()},{piece}" if is_inside else piece)
+    return parts
 
 
 def _kernel(identity: str, options: _Options) -> Workload:

@@ -1,8 +1,11 @@
 """Workloads: an operator with all its sizes, types and fused steps. `str()` gives the canonical spec."""
 
 import itertools
+import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from .dtypes import BOOL, F32, Array, DType
@@ -13,6 +16,7 @@ from .functions import REDUCTIONS
 from .indexing import load, substitute
 from .notation import show
 from .operand import Operand, Role
+from .sizes import OPEN, Dim, Size, Symbol, greatest, least, symbols_in, typical, value_of
 
 ACTIVATIONS = ("relu", "gelu")
 
@@ -59,6 +63,56 @@ class Workload(ABC):
         """Return the inputs whose values affect the time of a call. All others may hold any ordinary numbers."""
         return {}
 
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The sizes that a call gives, in the order in which a kernel takes them. A fixed workload has none."""
+        return tuple(sorted(symbols_in(*self.varying), key=str))
+
+    @cached_property
+    def varying(self) -> tuple[Size, ...]:
+        """Each distinct size in it that is not fixed, in the order of their first appearance."""
+        found: dict[Size, None] = {}
+
+        def note(size: Dim) -> Dim:
+            if isinstance(size, Size):
+                found[size] = None
+            return size
+
+        self.resized(note)
+        return tuple(found)
+
+    def resized(self, change: Callable[[Dim], Dim]) -> Self:
+        """Pass each size that is not fixed through `change`."""
+
+        def changed(value: object) -> object:
+            if type(value) is tuple:
+                return tuple(map(changed, value))
+            return change(value) if isinstance(value, Size) else value
+
+        own: Any = self
+        new = {each.name: changed(getattr(own, each.name)) for each in fields(own) if each.compare}
+        result: Self = own if all(getattr(own, name) == new[name] for name in new) else replace(own, **new)
+        return result
+
+    def at(self, values: Mapping[str, Dim]) -> Self:
+        """Give symbols values, by name. With a number for each symbol, the result is a fixed workload."""
+        return self.resized(lambda size: value_of(size, values)) if self.symbols else self
+
+    @property
+    def typical(self) -> Self:
+        """A fixed workload from its range, to weigh choices by."""
+        return self.at({each.name: typical(each.size) for each in self.symbols})
+
+    def generic(self) -> tuple[Self, tuple[Dim, ...]]:
+        """Return this workload as a key spells it, and the values of that one's symbols in terms of this one's.
+
+        Each distinct size becomes a symbol of its own, so a product over `batch*length` rows is one over `s0` rows.
+        """
+        stand_ins = {size: stand_in(number, size) for number, size in enumerate(self.varying)}
+        generic = self.resized(lambda size: stand_ins[size].size if isinstance(size, Size) else size)
+        values = {symbol: size for size, symbol in stand_ins.items()}
+        return generic, tuple(values[each] for each in generic.symbols)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fused(Workload):
@@ -103,7 +157,7 @@ class Fused(Workload):
         """Return this operator with another epilogue, spelled with the plain options if they can express it."""
         if any(each.dtype == BOOL for each in (epilogue, *loads(epilogue))):
             raise SpecError("an epilogue must give and read numbers, not bool; convert it, as in uint8(sum>0)")
-        if any(node.op in (*REDUCTIONS, "axis", "pad") for node in nodes(epilogue)):
+        if any(node.op in (*REDUCTIONS, "axis", "size", "pad") for node in nodes(epilogue)):
             raise SpecError("an epilogue is elementwise, so it cannot hold a reduction, an axis or pad")
         if symbol(SUM, self.dtype.wide) not in loads(epilogue):
             raise SpecError(f"the epilogue {quote(show(epilogue))} does not use {SUM}")
@@ -163,6 +217,7 @@ class Fused(Workload):
             f"epilogue={self.formula and show(self.formula)}": self.formula is not None,
             "fast": self.fast,
         }
+        head = with_ranges(head, self.symbols)
         return ":".join([self.operator, *head, *(flag for flag, is_set in flags.items() if is_set)])
 
 
@@ -174,3 +229,24 @@ def load_extra(operand: Operand, *place: Expr) -> Expr:
 
 def spell_sizes(*sizes: int) -> str:
     return "x".join(map(str, sizes))
+
+
+def stand_in(number: int, size: Dim) -> Symbol:
+    """The symbol that stands for a size in a key. No dimension is longer than `OPEN`, whatever its factors allow."""
+    return Symbol(f"s{number}", min(max(least(size), 0), OPEN - 1), min(greatest(size), OPEN))
+
+
+def spell_ranges(symbols: Sequence[Symbol]) -> list[str]:
+    return [f"{each}={each.range}" for each in symbols]
+
+
+def with_ranges(spelled: Sequence[str], symbols: Sequence[Symbol]) -> list[str]:
+    """Complete a spec's fields. A symbol that they name once, as a whole size, gives way to its range."""
+    text, named = ":".join(spelled), []
+    for each in symbols:
+        whole_size = rf"(?<![^:x=]){re.escape(each.name)}(?![^:x])"
+        if len(re.findall(rf"{re.escape(each.name)}(?![0-9])", text)) == 1 and re.search(whole_size, text):
+            text = re.sub(whole_size, each.range, text)
+        else:
+            named.append(each)
+    return [*text.split(":"), *spell_ranges(named)]
