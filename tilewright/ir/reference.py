@@ -14,10 +14,12 @@ from .dtypes import BOOL, F32, Array
 from .epilogue import EXTRA_ROLES, SUM, extras_of
 from .evaluate import Estimate, estimate, estimate_epilogue
 from .expr import loads, nodes
+from .grouped import LARGEST_CODE, LEAST_PEAK, Embedding, GroupedMatmul
 from .loops import Loops
 from .matmul import Matmul
 from .operand import Operand, Role
 from .rows import LayerNorm, Softmax
+from .weight_format import Groups
 from .workload import Fused, Workload
 
 ROUNDINGS = 8
@@ -26,6 +28,8 @@ FAST_ROUNDINGS = 64
 """The same allowance for Winograd and Strassen. They mix the terms of different sums, so it applies to the largest."""
 _TF32_DROPPED_BITS = 13
 _REQUANTISED_SIZE = 64
+_DECODED_COLUMNS = 256
+"""Weights by group are decoded so many columns at a time, since float64 takes up to 32 times their memory."""
 
 
 def expectation(workload: Workload, inputs: Mapping[str, Array], slack: float = 1.0) -> Estimate:
@@ -95,6 +99,8 @@ def _scales_of_sums(workload: Contracting) -> dict[str, float]:
     their sums by. Otherwise nearly every requantised result would saturate, and would hide a wrong sum.
     """
     terms = workload.flops / 2 / workload.output.size
+    if isinstance(workload, GroupedMatmul):
+        return {"a": 2 / math.sqrt(terms), "scales": 1 / workload.groups.middle}
     if workload.dtype.is_real:
         return {workload.inputs[0].name: 2 / math.sqrt(terms)}
     data, weights = (np.arange(each.limits[0], each.limits[1] + 1) for each in (workload.dtype, workload.weight_type))
@@ -162,6 +168,43 @@ def _sums(workload: Contracting, product: Callable[[Array, Array], Array], a: Ar
 def _(workload: Matmul, values: Mapping[str, Array]) -> Estimate:
     a, b = values["a"], values["b"]
     return _sums(workload, np.matmul, a.mT if workload.ta else a, b.mT if workload.tb else b)
+
+
+def _decoded(groups: Groups, depth: int, values: Mapping[str, Array]) -> tuple[Array, Array]:
+    """The weights that codes stand for, and the sizes of their terms: a kernel may apply zero points after the sum."""
+    bits = np.unpackbits(values["b"].astype(np.uint8), axis=1, bitorder="little")
+    codes = np.packbits(bits.reshape(len(bits), -1, groups.bits), axis=2, bitorder="little")
+    codes = codes.reshape(len(bits), -1, groups.length(depth))
+    scales, zeros = values["scales"][..., None], np.asarray(values.get("zeros", float(groups.middle)))[..., None]
+    weights, sizes = (codes - zeros) * scales, (codes + np.abs(zeros)) * np.abs(scales)
+    return weights.reshape(len(bits), -1)[:, :depth], sizes.reshape(len(bits), -1)[:, :depth]
+
+
+def _rounded_by_block(a: Array, block: int) -> Array:
+    blocks = np.pad(a, ((0, 0), (0, -a.shape[1] % block))).astype(np.float32).reshape(len(a), -1, block)
+    peak = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(LEAST_PEAK))
+    codes = np.rint(blocks * (np.float32(LARGEST_CODE) / peak))
+    return (codes * peak.astype(np.float64) / LARGEST_CODE).reshape(len(a), -1)[:, : a.shape[1]]
+
+
+@_operator.register
+def _(workload: GroupedMatmul, values: Mapping[str, Array]) -> Estimate:
+    a = _rounded_by_block(values["a"], workload.block) if workload.block else values["a"]
+    names = [each.name for each in workload.groups.operands(workload.n, workload.k)]
+    sums, magnitudes = np.empty((2, workload.m, workload.n))
+    for part in (slice(start, start + _DECODED_COLUMNS) for start in range(0, workload.n, _DECODED_COLUMNS)):
+        weights, sizes = _decoded(workload.groups, workload.k, {name: values[name][part] for name in names})
+        sums[:, part], magnitudes[:, part] = a @ weights.T, np.abs(a) @ sizes.T
+    return Estimate(sums, ROUNDINGS * F32.epsilon * magnitudes)
+
+
+@_operator.register
+def _(workload: Embedding, values: Mapping[str, Array]) -> Estimate:
+    indices = values["indices"].astype(np.int64)
+    rows = {name: array[indices.clip(0, workload.n - 1)] for name, array in values.items() if name != "indices"}
+    is_inside = (indices >= 0) & (indices < workload.n)
+    weights = np.where(is_inside[:, None], _decoded(workload.groups, workload.k, rows)[0], 0)
+    return Estimate(weights, 2 * F32.epsilon * np.abs(weights))
 
 
 @_operator.register

@@ -13,10 +13,11 @@ from .attention import Attention
 from .contracting import Contracting
 from .conv2d import LAYOUTS, Conv2d, Pair
 from .custom import Custom
-from .dtypes import DTYPES, OPERATOR_DTYPES, DType
+from .dtypes import DTYPES, F32, OPERATOR_DTYPES, UINT8, DType
 from .epilogue import EXTRA_ROLES, MAX_EXTRAS, SUM, extra, extras_of
 from .errors import SpecError, quote
 from .expr import Expr, symbol
+from .grouped import Embedding, GroupedMatmul
 from .loops import Loops
 from .matmul import Matmul
 from .nest import Nest, axes_for
@@ -26,7 +27,7 @@ from .routines import ROUTINES, Gemm, Routine
 from .rows import DEFAULT_EPS, LayerNorm, Softmax
 from .sizes import Dim, greatest, is_fixed, least, parse_range, parse_size
 from .update import NUMBERS, SLOTS
-from .weight_format import WeightFormat
+from .weight_format import Groups, WeightFormat
 from .workload import ACTIVATIONS, Fused, Workload
 
 MAX_LENGTH = 4000
@@ -166,11 +167,15 @@ class _Options:
     def contracting(self, kind: Callable[..., C], *arguments: Any) -> C:
         """The workload, with the options that products and convolutions share."""
         workload = self.fused(partial(kind, weight_dtype=self.type_of("weights", self.dtype())), *arguments)
-        if not self.has("format"):
-            return workload
-        return replace(
-            workload, weight_format=WeightFormat.parse("" if self.is_bare("format") else self.value("format"))
-        )
+        return replace(workload, weight_format=self.weight_format())
+
+    def weight_format(self) -> WeightFormat | None:
+        return WeightFormat.parse(self._given["format"] or "") if self.has("format") else None
+
+    def groups(self) -> Groups:
+        size = _size(self.value("group"), "group") if self.has("group") else 0
+        zeros = self.type_of("zeros", UINT8) if self.has("zeros") else None
+        return Groups(_size(self.value("bits"), "bits"), size, self.type_of("scales", F32), zeros)
 
     def rest(self) -> list[str]:
         return [name for name in self._given if name not in self._known]
@@ -199,10 +204,18 @@ def _sizes(text: str, form: str, read: Callable[[str, str], Dim] = _size) -> lis
 
 def _matmul(sizes: str, options: _Options) -> Workload:
     m, n, k = options.sizes(sizes, "MxNxK")
+    if options.has("bits"):
+        block = _size(options.value("block"), "block") if options.has("block") else 0
+        return options.contracting(GroupedMatmul, m, n, k, options.groups(), block)
     batch = options.size(options.value("batch", "1"), "batch")
     for name in sorted({"c64", "c128", "lda", "ldb", "ldc", "alpha", "beta"} & set(options.rest())):
         raise SpecError(f"unknown option {quote(name)}; complex types, strides, alpha and beta need gemm:{m}x{n}x{k}")
     return options.contracting(Matmul, m, n, k, batch, *map(options.flag, ("ta", "tb", "blas")))
+
+
+def _embedding(sizes: str, options: _Options) -> Workload:
+    m, n, k = options.sizes(sizes, "INDICESxROWSxCOLS")
+    return Embedding(m, n, k, options.groups(), options.weight_format())
 
 
 def _conv2d(sizes: str, options: _Options) -> Workload:
@@ -308,6 +321,7 @@ def _kernel(identity: str, options: _Options) -> Workload:
 _OPERATORS: dict[str, Callable[[str, _Options], Workload]] = {
     "matmul": _matmul,
     "conv2d": _conv2d,
+    "embedding": _embedding,
     "softmax": _softmax,
     "layernorm": _layernorm,
     "attention": _attention,
