@@ -63,6 +63,17 @@ class Contraction:
         return Types(self.a.dtype, self.b.dtype, total.dtype, self.out.dtype)
 
     @property
+    def has_half_weights(self) -> bool:
+        """Whether `b` is a constant of halves under floats, and stays so in memory: two steps along k share a word.
+
+        That needs pairs which do not straddle the axes of k.
+        """
+        last, wanted = self.k[-1].extent, self.weight_format
+        has_types = self.a.dtype.kind == "float" and self.b.dtype.kind == "half" and self.b.operand.constant
+        is_wanted = wanted is None or wanted.element == self.b.dtype
+        return has_types and is_wanted and (last % 2 == 0 or 1 < last == self.extent("k"))
+
+    @property
     def roles(self) -> Mapping[str, Axes]:
         return {"batch": self.batch, "m": self.m, "n": self.n, "k": self.k}
 
