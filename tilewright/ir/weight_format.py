@@ -23,8 +23,8 @@ SCALE_TYPES, ZERO_TYPES = (F32, F16, BF16), (UINT8, F32)
 class Groups:
     """Weights as unsigned codes, which stand for `(code - zero) * scale`.
 
-    Each column is cut along k into groups, and each group has its own scale and zero point. A column's codes lie side by
-    side, the first in the lowest bits of the first byte, and are padded to whole groups.
+    Each column is cut along k into groups, and each group has its own scale and zero point. A column's codes lie side
+    by side, the first in the lowest bits of the first byte, and are padded to whole groups.
     """
 
     bits: int
