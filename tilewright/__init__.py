@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright.ir import forks as _forks  # noqa: F401  It registers its fork handlers before any lazy import begins.
 
 if TYPE_CHECKING:
+    from tilewright.compiler.cpu_model import load
     from tilewright.compiler.kernel import Kernel
     from tilewright.compiler.model import Model
     from tilewright.frontends.tracing.function import take
@@ -37,6 +38,7 @@ __all__ = [
     "compile",
     "export",
     "jit",
+    "load",
     "record",
     "run",
     "take",
@@ -52,6 +54,7 @@ _HOMES = {
     "compile": "._compile",
     "export": "._export",
     "jit": "._jit",
+    "load": ".compiler.cpu_model",
     "record": "._programs",
     "run": "._programs",
     "take": ".frontends.tracing.function",

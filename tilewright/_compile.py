@@ -199,10 +199,18 @@ class DynamicModel:
             raise GraphError(f"an export has fixed shapes; compile {self._source.name} with shapes=, or call it first")
         return self._models.latest.export(path, shared)
 
+    def save(self, path: PathLike) -> Path:
+        """For the shapes that were last used."""
+        if not self._models.latest:
+            raise GraphError(f"{self._source.name} has open sizes; give them in shapes=, or call it first")
+        return self._models.latest.save(path)
+
     def __repr__(self) -> str:
         return f"<tilewright.DynamicModel {self._source.name}>"
 
     def _for_call(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> Model:
-        given = name_arguments(self._source.name, list(self._source.inputs), arrays, named)
+        names = list(self._source.inputs)
+        inputs = {name: array for name, array in named.items() if name != "out" or name in names}
+        given = name_arguments(self._source.name, names, arrays, inputs)
         shapes = {name: np.shape(given[name]) for name in self._source.inputs}
         return self._models.get(tuple(shapes.values()), lambda: self.for_shapes(shapes))

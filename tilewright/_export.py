@@ -8,10 +8,11 @@ from typing import Any
 from tilewright.backends.registry import space_for
 from tilewright.blas.deployment import deploy
 from tilewright.compiler.c_names import function_name
-from tilewright.compiler.export import export_variants, kernel_variant, processor, program_variant
+from tilewright.compiler.export import export_variants, kernel_variant, program_variant
 from tilewright.compiler.lookup import Choice
 from tilewright.compiler.operands import checked_constants
-from tilewright.compiler.program import Program
+from tilewright.compiler.outline import processor
+from tilewright.compiler.program import Constant, Program
 from tilewright.compiler.tasks import read_sources
 from tilewright.database.files import PathLike, database_path
 from tilewright.database.store import Store
@@ -122,7 +123,8 @@ def _export_model(
     model = open_model(source, inputs, constants)
     graph = model.specialise(shapes_for([model], shapes, inputs))
     programs = [compiler.program(graph) for compiler in compilers]
-    files = export_variants(list(map(program_variant, programs)), stem, shared)
+    variants = [program_variant(each.outline, map(Constant.make, each.constants)) for each in programs]
+    files = export_variants(variants, stem, shared)
     return Exported(files, *describe_programs(str(source), programs))
 
 

@@ -14,7 +14,7 @@ from tilewright.ir.matmul import Matmul
 from tilewright.ir.reference import agrees, expectation, sample_inputs
 from tilewright.measure.rig import Rig
 from tilewright.runtime.buffers import address_of, aligned_copy
-from tilewright.runtime.loader import Loaded
+from tilewright.runtime.loaded import Loaded
 from tilewright.runtime.timer import NativeTimer
 
 from .contestant import Contestant, native_kernel

@@ -10,7 +10,8 @@ from tilewright.codegen.kernel import ENTRY, Frame
 from tilewright.codegen.values import PTR
 from tilewright.ir.dtypes import Array, DType
 from tilewright.ir.workload import Workload
-from tilewright.runtime.loader import Loaded, load_module
+from tilewright.runtime.loaded import Loaded
+from tilewright.runtime.loader import load_module
 from tilewright.schedules.storage import Storage
 from tilewright.targets.host import host_target
 

@@ -17,7 +17,8 @@ from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import TargetError, UnsupportedError
 from tilewright.ir.workload import Workload
 from tilewright.runtime.buffers import address_of, allocate, allocate_fenced
-from tilewright.runtime.loader import Loaded, load, load_module
+from tilewright.runtime.loaded import Loaded
+from tilewright.runtime.loader import load, load_module
 from tilewright.runtime.timer import NativeTimer
 from tilewright.schedules.knobs import Knobs
 from tilewright.schedules.menu import CpuPlan

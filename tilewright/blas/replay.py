@@ -14,7 +14,8 @@ from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import SpecError, quote
 from tilewright.ir.update import SLOTS, Matrix
 from tilewright.runtime.buffers import address_of, allocate
-from tilewright.runtime.loader import Loaded, load_module
+from tilewright.runtime.loaded import Loaded
+from tilewright.runtime.loader import load_module
 from tilewright.targets.host import host_target
 from tilewright.targets.limits import require_memory
 from tilewright.targets.target import CACHE_LINE

@@ -43,7 +43,7 @@ def text(
     target = compiler.setting.target
     if is_model(source):
         program = compiler.program(read_graph(source, shapes, constants))
-        written = export_text(list(program.choices.values()), target, form, output, program)
+        written = export_text(list(program.choices.values()), target, form, output, program.outline)
         return Exported(written, *describe_programs(source, [program]))
     choice = compiler.choose(source, shapes)
     note = f"{choice.key.workload} ({choice.origin}): {choice.schedule}"

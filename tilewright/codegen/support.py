@@ -1,4 +1,4 @@
-"""The run-time test, in an export, of whether this processor has the features that the code needs."""
+"""The run-time test, in an export or a saved model, of whether this processor has the features that the code needs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -36,7 +36,6 @@ _OSXSAVE = (1, 0, _ECX, 1 << 27)
 
 # The leaf, subleaf, register and bits that must be set, in an order in which each query is safe.
 _X86_TESTS: Mapping[str, tuple[tuple[int, int, int, int], ...]] = {
-    "sse2": (),
     "sse4.2": ((1, 0, _ECX, 1 << 20),),
     "avx": ((1, 0, _ECX, 1 << 28), _OSXSAVE, (_XGETBV, 0, _EAX, 0x06)),
     "f16c": ((1, 0, _ECX, 1 << 29),),
@@ -67,7 +66,10 @@ def generate_choice(targets: Sequence[CpuTarget], name: str) -> list[str]:
     The answer is kept, since under a hypervisor each question to the processor takes microseconds.
     """
     module = Module(targets[0])
-    tests = [_generate_test(module, target, f"tilewright_can_run{place}") for place, target in enumerate(targets)]
+    tests = [
+        _generate_test(module, required_features(target), f"tilewright_can_run{place}")
+        for place, target in enumerate(targets)
+    ]
     fn = module.function(name, [], I32, exported=True, baseline=True)
     # The word holds the answer plus 2, so that 0 means not asked yet. Threads that race to it write the same.
     kept = Pointer(fn.value(module.variable("tilewright_chosen", I32, 1, 4)), I32)
@@ -77,24 +79,46 @@ def generate_choice(targets: Sequence[CpuTarget], name: str) -> list[str]:
             chosen = fn.call(test, I32).equals(1).select(place, chosen)
         kept.store(chosen + 2, aligned=True)
     fn.ret(kept.load(aligned=True) - 2)
-    if targets[0].architecture != X86_64:
+    return _with_cpuid(module)
+
+
+def required_features(target: CpuTarget) -> list[str]:
+    """Those that the code needs, and that some processors of its architecture lack."""
+    return [feature for feature in target.architecture.features[1:] if feature in target.features]
+
+
+def generate_missing_features(target: CpuTarget, name: str) -> list[str]:
+    """Modules that define `uint64_t name(void)`. Bit `i` is set if this processor lacks required feature `i`."""
+    module = Module(target)
+    features = required_features(target)
+    tests = [_generate_test(module, [feature], f"tilewright_has{bit}") for bit, feature in enumerate(features)]
+    fn = module.function(name, [], I64, exported=True, baseline=True)
+    missing = fn.index(0)
+    for bit, test in enumerate(tests):
+        missing |= fn.call(test, I32).equals(0).convert("zext", I64) << bit
+    fn.ret(missing)
+    return _with_cpuid(module)
+
+
+def _with_cpuid(module: Module) -> list[str]:
+    if module.target.architecture != X86_64:
         return [str(module)]
     code = "".join(f"\\{byte:02x}" for byte in _CPUID_CODE)
     cpuid = (
-        f'target triple = "{targets[0].triple}"\n'
+        f'target triple = "{module.target.triple}"\n'
         f"define void @{_CPUID}(i64 %leaf, i64 %subleaf, ptr %registers) naked noinline "
         f'prologue [{len(_CPUID_CODE)} x i8] c"{code}" {{ unreachable }}'
     )
     return [str(module), cpuid]
 
 
-def _generate_test(module: Module, target: CpuTarget, name: str) -> str:
+def _generate_test(module: Module, features: list[str], name: str) -> str:
     fn = module.function(name, [], I32, baseline=True)
-    features = [feature for feature in target.architecture.features if feature in target.features]
+    target = module.target
     if target.architecture == X86_64:
         _test_x86(fn, features)
     elif "apple" in target.triple:
-        _test_macos(fn, features[1:])
+        _test_macos(fn, features)
     else:
         for feature, entry, bit in target.architecture.hwcaps:
             if feature in features:

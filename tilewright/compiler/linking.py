@@ -1,68 +1,74 @@
 """Loading a program into this process: its kernels, its constants, and the entry point that joins them."""
 
 import time
-from collections.abc import MutableMapping
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from tilewright.backends.registry import device_for
 from tilewright.codegen.kernel import ENTRY
-from tilewright.codegen.machine import emit_object
-from tilewright.codegen.program import CLOCKS, PROGRAM, constant_symbol, generate_program, kernel_symbol
+from tilewright.codegen.program import CLOCKS, PROGRAM, constant_symbol, kernel_symbol
 from tilewright.ir.dtypes import Array
-from tilewright.runtime.buffers import address_of, allocate
-from tilewright.runtime.loader import Loaded, load
-from tilewright.schedules.layout import round_up
+from tilewright.ir.errors import GraphError
+from tilewright.ir.operand import Operand
+from tilewright.runtime.buffers import address_of
+from tilewright.runtime.loaded import Loaded
+from tilewright.runtime.loader import load
+from tilewright.runtime.pycall import MAX_SLOTS, Parameter, bind
+from tilewright.targets.host import host_target
 from tilewright.targets.limits import require_memory
-from tilewright.targets.target import CACHE_LINE, CpuTarget
 
-from .cache import cached
-from .program import Constant, Program
+from .cpu_model import CpuModel
+from .export import export_program
+from .model_file import Contents
+from .native import TINY_FLOPS, refusal
+from .program import Program
+from .saving import contents_of
+from .weights import place
 
-_LARGE = 1 << 20
-"""A constant of this size that needs no packing is read where it lies."""
 
-_placed: MutableMapping[Constant, Array] = WeakValueDictionary()
-"""Programs that were built from one graph's nodes share their packed weights."""
+def cpu_model(program: Program, name: str) -> CpuModel:
+    description = program.outline.description
+    if len(description.inputs) + len(description.outputs) > MAX_SLOTS:
+        raise GraphError(f"{name} has more than {MAX_SLOTS} inputs and outputs")
+    return CpuModel(description, name, Linked(program))
 
 
 class Linked:
+    """A program's code and its packed weights. It holds nothing of the graph, so the weights as given can be freed.
+
+    Code for another processor is not loaded. It can be saved and exported, but not called.
+    """
+
     def __init__(self, program: Program) -> None:
-        self._program = program
-        require_memory(program.workspace_bytes + sum(each.nbytes for each in program.constants), "this model")
-        self._kernels = [load(code, ENTRY) for code in program.objects()]
-        self._constants = _place(list(program.constants))
-        self.entry = self._link()
+        self._outline = outline = program.outline
+        self._runs_here = host_target().can_run(outline.target)
+        about = outline.description
+        require_memory(about.constant_bytes + about.workspace_bytes * self._runs_here, "this model")
+        self._kernels = [load(code, ENTRY) for code in outline.kernel_objects] if self._runs_here else []
+        self._constants = place(list(program.constants))
+
+    def bind(self, operands: Sequence[Operand]) -> Callable[..., bool]:
+        if not self._runs_here:
+            return refusal(self._outline.target)
+        parameters = [Parameter(operand, slot) for slot, operand in enumerate(operands)]
+        return bind(self._link(), parameters, {}, self._outline.description.flops >= TINY_FLOPS)
 
     def with_clocks(self) -> tuple[Loaded, Array]:
-        """An entry point that notes the time around each step, and where: as seconds and nanoseconds."""
-        clocks = np.zeros((len(self._program.calls) + 1, 2), np.int64)
+        device_for(self._outline.target)  # It raises if this machine cannot run the code.
+        clocks = np.zeros((len(self._outline.calls) + 1, 2), np.int64)
         return self._link(clocks), clocks
 
+    def contents(self, name: str) -> Contents:
+        return contents_of(self._outline, self._constants, name)
+
+    def export(self, stem: Path, shared: bool) -> list[Path]:
+        return export_program(self._outline, self._constants, stem, shared)
+
     def _link(self, clocks: Array | None = None) -> Loaded:
-        graph, target, calls = self._program.graph, self._program.setting.target, self._program.calls
-        assert isinstance(target, CpuTarget)
-        arrays, clock = len(graph.inputs) + len(graph.outputs), None if clocks is None else time.CLOCK_MONOTONIC
-
-        def make() -> bytes:
-            return emit_object([str(generate_program(target, arrays, calls, clock))], target)
-
         imports = {kernel_symbol(number): each.address for number, each in enumerate(self._kernels)}
         imports |= {constant_symbol(number): address_of(each) for number, each in enumerate(self._constants)}
         imports |= {} if clocks is None else {CLOCKS: address_of(clocks)}
-        code = cached(f"{target} {target.triple} {arrays} {calls} {clock}", make)
+        code = self._outline.entry_object(None if clocks is None else time.CLOCK_MONOTONIC)
         return load(code, PROGRAM, imports, keep=(self._kernels, self._constants, clocks))
-
-
-def _place(constants: list[Constant]) -> list[Array]:
-    """In one buffer, in the order of their use, so that they fill whole huge pages and are read as one stream."""
-    placed = {each: array for each in constants if (array := _placed.get(each)) is not None}
-    placed |= {each: each.make() for each in constants if not each.packing and each.nbytes >= _LARGE}
-    missing = [each for each in constants if each not in placed]
-    memory, start = allocate(sum(round_up(each.nbytes, CACHE_LINE) for each in missing)), 0
-    for each in missing:
-        placed[each] = memory[start : start + each.nbytes]
-        placed[each][:] = each.make()
-        _placed[each] = placed[each]
-        start += round_up(each.nbytes, CACHE_LINE)
-    return [placed[each] for each in constants]

@@ -1,35 +1,41 @@
-"""A compiled model: the callable that `tilewright.compile` returns for a graph."""
+"""A compiled model: the callable that `tilewright.compile` returns for a graph, and `tilewright.load` for a file.
 
+Loading a model imports this module, so it must not import LLVM.
+"""
+
+import os
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from tilewright.database.files import PathLike
 from tilewright.ir.arguments import whole_number
 from tilewright.ir.dtypes import Array
 from tilewright.ir.units import gflops, show_bytes
-from tilewright.ir.workload import Workload
 
-from .export import export_program
-from .program import Program
+from .description import Description
 
 
 class Model(ABC):
     """A graph, compiled for one set of shapes. Call it with its inputs, by position or name. Threads may share it."""
 
-    def __init__(self, program: Program, name: str) -> None:
-        self._program, self._name = program, name
-        self._inputs = [tensor.operand(name) for name, tensor in program.graph.inputs.items()]
-        self._outputs = [tensor.operand(name) for name, tensor in program.graph.outputs.items()]
+    def __init__(self, description: Description, name: str) -> None:
+        self._description, self._name = description, name
+        self._inputs, self._outputs = description.inputs, description.outputs
+        self._takes_out = all(each.name != "out" for each in self._inputs)
         self.overriding: Callable[[Mapping[str, Any]], Callable[..., Any] | None] = lambda named: None
         """If these keywords override inputs that have defaults, it gives the model that takes them too."""
 
     @abstractmethod
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
-        """Compute the results: one array, or a tuple if the model has several."""
+        """Compute the results: one array, or a tuple if the model has several.
+
+        `out=` gives arrays to write them to: one, a sequence, or a dict by the outputs' names. A result that has
+        none there gets a new array. If the model has an input called `out`, the keyword means that input.
+        """
 
     @property
     def inputs(self) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
@@ -43,47 +49,44 @@ class Model(ABC):
     @property
     def workspace_bytes(self) -> int:
         """The arena that each concurrent call needs."""
-        return self._program.workspace_bytes
+        return self._description.workspace_bytes
 
     @property
     def flops(self) -> int:
-        return sum(node.workload.flops for node in self._program.steps if node.workload)
+        return self._description.flops
 
     def kernels(self) -> list[dict[str, Any]]:
         """Each distinct kernel, in the order of first use."""
-        program = self._program
-        rows: dict[Workload, dict[str, Any]] = {}
-        for node in program.steps:
-            assert node.workload
-            if node.workload not in rows:
-                choice = program.choices[node.workload]
-                rows[node.workload] = {
-                    "workload": str(node.workload),
-                    "count": 0,
-                    "cache": choice.key.setting.cache,
-                    "origin": choice.origin,
-                    "schedule": choice.schedule.knobs(),
-                    "result_bytes": node.nbytes,
-                    "workspace_bytes": program.workspace_of(node),
-                }
-            rows[node.workload]["count"] += 1
-        return list(rows.values())
+        counts = Counter(self._description.steps)
+        return [
+            {
+                "workload": kernel.workload,
+                "count": counts[number],
+                "cache": kernel.cache,
+                "origin": kernel.origin,
+                "schedule": dict(kernel.knobs),
+                "result_bytes": kernel.result_bytes,
+                "workspace_bytes": kernel.workspace_bytes,
+            }
+            for number, kernel in enumerate(self._description.kernels)
+        ]
 
     def explain(self) -> str:
         """Each kernel's workload, schedule, and where that came from; and where the memory goes."""
-        program, rows = self._program, self.kernels()
-        misses = sum(choice.is_miss for choice in program.choices.values())
+        about, rows = self._description, self.kernels()
+        misses = sum(kernel.origin != "tuned" for kernel in about.kernels)
         lines = [
-            f"{self._name} on {program.setting.machine}",
-            f"  steps:     {len(program.steps)}, of {len(rows)} kernels, of which {misses} missed the database",
-            f"  arena:     {show_bytes(self.workspace_bytes)}; live tensors peak at {show_bytes(program.live_bytes)}",
-            f"  constants: {show_bytes(sum(each.nbytes for each in program.constants))}",
+            f"{self._name} on {about.machine}",
+            f"  steps:     {len(about.steps)}, of {len(rows)} kernels, of which {misses} missed the database",
+            f"  arena:     {show_bytes(self.workspace_bytes)}; live tensors peak at {show_bytes(about.live_bytes)}",
+            f"  constants: {show_bytes(about.constant_bytes)}",
+            *about.notes,
         ]
-        for row, choice in zip(rows, program.choices.values(), strict=True):
+        for row, kernel in zip(rows, about.kernels, strict=True):
             lines += [
-                f"{row['count']} x {row['workload']}",
-                f"  schedule:  {choice.schedule}",
-                f"  source:    {choice.explanation}",
+                f"{row['count']} x {kernel.workload}",
+                f"  schedule:  {kernel.schedule}",
+                f"  source:    {kernel.explanation}",
                 f"  memory:    {show_bytes(row['result_bytes'])} result, "
                 f"{show_bytes(row['workspace_bytes'])} workspace",
             ]
@@ -94,21 +97,35 @@ class Model(ABC):
         rounds = whole_number("rounds", rounds, 1, 100_000)
         samples = self._time_calls(arrays, named, 1 + rounds)[1:]  # The first round only warms the caches.
         of_calls = np.median(samples, axis=0)
-        of_kernels = np.bincount([call.kernel for call in self._program.calls], of_calls) if len(of_calls) else of_calls
+        of_kernels = np.bincount(self._description.steps, of_calls) if len(of_calls) else of_calls
         rows = self.kernels()
-        for row, workload, seconds in zip(rows, self._program.choices, of_kernels, strict=True):
+        for row, kernel, seconds in zip(rows, self._description.kernels, of_kernels, strict=True):
             row["seconds"] = float(seconds)
             row["share"] = float(seconds / of_kernels.sum())
-            row["gflops"] = gflops(row["count"] * workload.flops, max(float(seconds), 1e-9))
+            row["gflops"] = gflops(row["count"] * kernel.flops, max(float(seconds), 1e-9))
         return sorted(rows, key=lambda row: -row["seconds"])
 
-    def export(self, path: PathLike, shared: bool = False) -> list[Path]:
+    def export(self, path: str | os.PathLike[str], shared: bool = False) -> list[Path]:
         """Write `PATH.o`, or if `shared` `PATH.so`, and `PATH.h`. The last part of the path names the function."""
-        return export_program(self._program, Path(path).expanduser(), shared)
+        return self._export(Path(path).expanduser(), shared)
+
+    @abstractmethod
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the code and the packed weights to one file, which `tilewright.load` opens. Give the file's path."""
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{name} {tensor}" for name, tensor in self._program.graph.inputs.items())
+        inputs = ", ".join(f"{x.name} {x.dtype}[{','.join(map(str, x.shape))}]" for x in self._inputs)
         return f"<tilewright.Model {self._name}: {inputs}>"
+
+    def __copy__(self) -> Self:
+        """A model never changes, so it serves as its own copy."""
+        return self
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    @abstractmethod
+    def _export(self, stem: Path, shared: bool) -> list[Path]: ...
 
     @abstractmethod
     def _time_calls(self, arrays: tuple[Any, ...], named: dict[str, Any], rounds: int) -> Array:

@@ -1,9 +1,11 @@
 """Kernels and models on a device with its own memory. Constants and intermediate results stay there."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,13 +21,17 @@ from tilewright.ir.workload import Workload
 from tilewright.runtime.dlpack import DeviceArray, borrow, is_on_device
 from tilewright.targets.target import CpuTarget, Target
 
+from .export import export_program
 from .kernel import Kernel
+from .linking import cpu_model
 from .lookup import Choice
 from .model import Model
-from .native import CpuKernel, CpuModel
+from .native import CpuKernel
 from .operands import checked, checked_output, dense, name_arguments
 from .program import Program
+from .results import destinations
 from .routine_kernel import RoutineKernel
+from .saving import unsaveable
 
 
 def kernel_for(choice: Choice, constants: Mapping[str, Array]) -> Kernel:
@@ -39,7 +45,7 @@ def kernel_for(choice: Choice, constants: Mapping[str, Array]) -> Kernel:
 
 def model_for(program: Program, name: str) -> Model:
     is_cpu = isinstance(program.setting.target, CpuTarget)
-    return CpuModel(program, name) if is_cpu else DeviceModel(program, name)
+    return cpu_model(program, name) if is_cpu else DeviceModel(program, name)
 
 
 @dataclass(frozen=True)
@@ -179,11 +185,30 @@ class DeviceKernel(Kernel):
 class DeviceModel(Model):
     """Its kernels are compiled, and loaded on its device, by the first call."""
 
+    def __init__(self, program: Program, name: str) -> None:
+        super().__init__(program.outline.description, name)
+        self._program = program
+
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         if named and (other := self.overriding(named)):
             return other(*arrays, **named)
+        out = named.pop("out", None) if self._takes_out else None
+        wanted = {} if out is None else destinations(self._name, self._outputs, out, {})
         results = self._resident.run(arrays, named)
+        for place, operand in enumerate(self._outputs):
+            if (destination := wanted.get(operand.name)) is not None:
+                destination[...] = results[place]
+                results[place] = destination
         return results[0] if len(results) == 1 else tuple(results)
+
+    def save(self, path: str | os.PathLike[str]) -> NoReturn:
+        raise unsaveable(self._program.setting.target)
+
+    def __reduce__(self) -> NoReturn:
+        raise unsaveable(self._program.setting.target)
+
+    def _export(self, stem: Path, shared: bool) -> list[Path]:
+        return export_program(self._program.outline, [], stem, shared)  # It raises, since only CPUs have exports.
 
     def _time_calls(self, arrays: tuple[Any, ...], named: dict[str, Any], rounds: int) -> Array:
         return self._resident.time_calls(arrays, named, rounds)

@@ -1,6 +1,7 @@
 """Checking the arrays that users pass, and saying what is wrong with them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,14 +41,20 @@ def dense(operand: Operand, array: Array) -> Array:
     return usable.reshape(-1).view(operand.dtype.numpy).reshape(operand.shape)
 
 
-def checked_output(workload: Workload, out: object, inputs: Mapping[str, Array]) -> Array:
+def checked_destination(owner: Workload | str, operand: Operand, out: object, label: str) -> Array:
+    """An array that a result can be written to. `label` says in messages which one it is."""
     if not isinstance(out, np.ndarray):
-        raise OperandError(f"out of {workload} must be a NumPy array, not {type(out).__name__}")
-    array = checked(workload, workload.output, out)
+        raise OperandError(f"{label} of {owner} must be a NumPy array, not {type(out).__name__}")
+    array = checked(owner, replace(operand, name=label), out)
     if not array.flags.writeable:
-        raise OperandError(f"out of {workload} is read-only; pass a writeable array")
-    if any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)):
-        raise OperandError(f"out of {workload} overlaps itself; pass an array that is not broadcast")
+        raise OperandError(f"{label} of {owner} is read-only; pass a writeable array")
+    if array.size and any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)):
+        raise OperandError(f"{label} of {owner} overlaps itself; pass an array that is not broadcast")
+    return array
+
+
+def checked_output(workload: Workload, out: object, inputs: Mapping[str, Array]) -> Array:
+    array = checked_destination(workload, workload.output, out, "out")
     for name, other in inputs.items():
         if overlap(array, other):
             raise OperandError(f"out of {workload} overlaps the input {name}; pass a separate array")

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilewright.backends.registry import backend_for, space_for
+from tilewright.backends.registry import space_for
 from tilewright.codegen.program import HEADER_BYTES, KernelCall, Location
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Graph, Node
@@ -12,11 +12,11 @@ from tilewright.ir.operand import Role
 from tilewright.ir.workload import Workload
 from tilewright.schedules.key import Key, Setting
 from tilewright.schedules.storage import Packing
-from tilewright.targets.target import CpuTarget
 
 from .arena import Lifetime, lay_out, peak_bytes
-from .cache import cached
+from .description import Description, KernelDescription
 from .lookup import Choice
+from .outline import Outline
 
 
 @dataclass(frozen=True)
@@ -89,18 +89,34 @@ class Program:
     def workspace_of(self, node: Node) -> int:
         return self._plans[node.workload].workspace_bytes if node.workload else 0
 
-    def objects(self) -> list[bytes]:
-        """Compile each kernel, or take it from the cache. The list is in the order of the kernels' numbers."""
-        target = self.setting.target
-        assert isinstance(target, CpuTarget)
+    @cached_property
+    def outline(self) -> Outline:
+        description = Description(
+            machine=self.setting.machine,
+            inputs=[tensor.operand(name) for name, tensor in self.graph.inputs.items()],
+            outputs=[tensor.operand(name) for name, tensor in self.graph.outputs.items()],
+            checks=[check.message for check in self.graph.checks],
+            kernels=list(map(self._describe, self.choices.values())),
+            steps=[call.kernel for call in self.calls],
+            workspace_bytes=self.workspace_bytes,
+            live_bytes=self.live_bytes,
+            constant_bytes=sum(each.nbytes for each in self.constants),
+        )
+        return Outline(description, self.setting.target, list(self.choices.values()), self.calls)
 
-        def compiled(choice: Choice) -> bytes:
-            def make() -> bytes:
-                return backend_for(target).compile(choice.key.workload, choice.schedule, target).code
-
-            return cached(f"{choice.key.workload} {choice.schedule!r} {target} {target.caches} {target.triple}", make)
-
-        return list(map(compiled, self.choices.values()))
+    def _describe(self, choice: Choice) -> KernelDescription:
+        workload = choice.key.workload
+        return KernelDescription(
+            workload=str(workload),
+            cache=choice.key.setting.cache,
+            origin=choice.origin,
+            explanation=choice.explanation,
+            schedule=str(choice.schedule),
+            knobs=choice.schedule.knobs(),
+            flops=workload.flops,
+            result_bytes=workload.output.nbytes,
+            workspace_bytes=self._plans[workload].workspace_bytes,
+        )
 
     @cached_property
     def _kernels(self) -> dict[Workload, tuple[int, Mapping[str, Packing]]]:

@@ -45,6 +45,10 @@ class DatabaseError(Error):
     """A tuning database cannot be read or written."""
 
 
+class ModelFileError(Error):
+    """A saved model cannot be read."""
+
+
 class MissError(Error):
     """Strict compilation found no exact winner in the tuning database."""
 

@@ -1,7 +1,6 @@
 """Reading and writing users' files."""
 
 import io
-import secrets
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import webencodings
 
 from .errors import Error
+from .files import replacing
 
 MAX_LINE = 1 << 20
 """In characters. Reading holds one line and one block at a time, so a long file takes no more memory."""
@@ -55,17 +55,5 @@ def _split_lines(text: Iterable[str]) -> Iterator[str]:
 
 def write_file(path: Path, content: bytes) -> None:
     """Replace a file all at once, so that a failure leaves the old one as it was."""
-    try:
-        if path.exists() and not path.is_file():
-            path.write_bytes(content)
-            return
-        real = path.resolve()
-        real.parent.mkdir(parents=True, exist_ok=True)
-        draft = real.with_name(f".{secrets.token_hex(8)}.tmp")
-        try:
-            draft.write_bytes(content)
-            draft.replace(real)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+    with replacing(path) as file:
+        file.write(content)

@@ -1,11 +1,9 @@
 """Loading object code into this process."""
 
-import ctypes
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -16,7 +14,7 @@ from tilewright.codegen.pool import PARALLEL, generate_pool
 from tilewright.ir.forks import fork_safe_lock
 from tilewright.targets.host import host_target
 
-T = TypeVar("T")
+from .loaded import Loaded, immortal
 
 LIBRARIES_PER_JIT = 32
 """A JIT keeps about 9 KB for each library that it has ever loaded, even after unloading it, and frees that only when
@@ -24,14 +22,6 @@ it ends. So a new JIT takes over after this many, and the old one ends with its 
 
 _library_numbers = itertools.count()
 _lock = fork_safe_lock()
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """A function in memory. Its code is unloaded when this object is collected."""
-
-    address: int
-    _owners: Any
 
 
 def load(code: bytes, symbol: str, imports: Mapping[str, int] | None = None, keep: object = None) -> Loaded:
@@ -58,12 +48,6 @@ def load(code: bytes, symbol: str, imports: Mapping[str, int] | None = None, kee
 
 def load_module(module: Module, symbol: str, imports: Mapping[str, int] | None = None) -> Loaded:
     return load(emit_object([str(module)], module.target), symbol, imports)
-
-
-def immortal(value: T) -> T:
-    """Keep `value` even while Python shuts down, since other threads may still be running its code."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return value
 
 
 @lru_cache(maxsize=1)

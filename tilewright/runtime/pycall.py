@@ -19,7 +19,8 @@ from tilewright.ir.dtypes import Array
 from tilewright.ir.operand import Operand
 from tilewright.targets.host import host_target
 
-from .loader import Loaded, immortal, load_module
+from .loaded import Loaded, immortal
+from .loader import load_module
 
 _SYMBOL = "tilewright_call"
 _METH_FASTCALL = 0x80

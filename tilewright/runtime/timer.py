@@ -11,7 +11,8 @@ from tilewright.codegen.probes import REPEAT, generate_repeat
 from tilewright.targets.host import host_target
 
 from .buffers import address_of
-from .loader import Loaded, load_module
+from .loaded import Loaded
+from .loader import load_module
 
 _REPEAT_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 

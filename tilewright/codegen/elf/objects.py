@@ -1,4 +1,4 @@
-"""Reading a relocatable object in the 64-bit, little-endian ELF format."""
+"""Reading a relocatable object, or a shared library, in the 64-bit, little-endian ELF format."""
 
 import struct
 from collections.abc import Iterator, Mapping
@@ -49,17 +49,20 @@ class Relocation(NamedTuple):
 
 
 class Object:
-    """`renamed` gives some symbols other names, so that kernels with the same entry point link side by side."""
+    """`renamed` gives some symbols other names, so that kernels with the same entry point link side by side.
 
-    def __init__(self, code: bytes, renamed: Mapping[str, str] | None = None) -> None:
+    `table` is the type of the section that lists the symbols, which in a shared library is `SHT_DYNSYM`.
+    """
+
+    def __init__(self, code: bytes, renamed: Mapping[str, str] | None = None, table: int = SHT_SYMTAB) -> None:
         self._code = code
         _, _, self.machine, *_, start, _, _, _, _, _, count, self._names = FILE_HEADER.unpack_from(code)
         headers = code[start : start + count * SECTION_HEADER.size]
         self.sections = [SectionHeader(*fields) for fields in SECTION_HEADER.iter_unpack(headers)]
-        table = next(section for section in self.sections if section.type == SHT_SYMTAB)
+        listed = next(section for section in self.sections if section.type == table)
         self.symbols = []
-        for name_offset, info, _, section, offset, size in SYMBOL.iter_unpack(self.content(table)):
-            name = self._string(table.link, name_offset)
+        for name_offset, info, _, section, offset, size in SYMBOL.iter_unpack(self.content(listed)):
+            name = self._string(listed.link, name_offset)
             self.symbols.append(Symbol((renamed or {}).get(name, name), info, section, offset, size))
 
     def name(self, section: SectionHeader) -> str:
@@ -74,8 +77,17 @@ class Object:
         """Those of the sections that are loaded."""
         for table in self.sections:
             if table.type == SHT_RELA and self.sections[table.info].flags & SHF_ALLOC:
-                for offset, info, addend in RELOCATION.iter_unpack(self.content(table)):
-                    yield Relocation(table.info, offset, info & 0xFFFFFFFF, self.symbols[info >> 32], addend)
+                yield from self._relocations_in(table)
+
+    def dynamic_relocations(self) -> Iterator[Relocation]:
+        """Those that a shared library leaves to its loader. Their offsets count from the library's start."""
+        for table in self.sections:
+            if table.type == SHT_RELA and table.flags & SHF_ALLOC:
+                yield from self._relocations_in(table)
+
+    def _relocations_in(self, table: SectionHeader) -> Iterator[Relocation]:
+        for offset, info, addend in RELOCATION.iter_unpack(self.content(table)):
+            yield Relocation(table.info, offset, info & 0xFFFFFFFF, self.symbols[info >> 32], addend)
 
     def _string(self, table: int, offset: int) -> str:
         start = self.sections[table].offset + offset

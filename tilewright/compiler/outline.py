@@ -1,0 +1,63 @@
+"""A program without its graph and its weights: the kernels, and the calls that join them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.backends.registry import backend_for
+from tilewright.codegen.builder import Module
+from tilewright.codegen.machine import emit_object
+from tilewright.codegen.program import KernelCall, generate_program
+from tilewright.ir.errors import Error
+from tilewright.targets.target import CpuTarget, Target
+
+from .cache import cached
+from .description import Description
+from .lookup import Choice
+
+
+@dataclass(frozen=True)
+class Outline:
+    description: Description
+    target: Target
+    choices: Sequence[Choice]
+    """In the order of the kernels' numbers."""
+    calls: Sequence[KernelCall]
+
+    @property
+    def is_threaded(self) -> bool:
+        return any(choice.schedule.threads > 1 for choice in self.choices)
+
+    @cached_property
+    def kernel_objects(self) -> list[bytes]:
+        """Compile each kernel, or take it from the cache."""
+        target = processor(self.target)
+
+        def compiled(choice: Choice) -> bytes:
+            def make() -> bytes:
+                return backend_for(target).compile(choice.key.workload, choice.schedule, target).code
+
+            return cached(f"{choice.key.workload} {choice.schedule!r} {target} {target.caches} {target.triple}", make)
+
+        return list(map(compiled, self.choices))
+
+    def entry_module(self, clock: int | None = None) -> Module:
+        """The entry point. Given the id of a `clock`, it notes the time around each step."""
+        return generate_program(processor(self.target), self._arrays, self.calls, clock)
+
+    def entry_object(self, clock: int | None = None) -> bytes:
+        target = processor(self.target)
+        identity = f"{target} {target.triple} {self._arrays} {self.calls} {clock}"
+        return cached(identity, lambda: emit_object([str(self.entry_module(clock))], target))
+
+    @property
+    def _arrays(self) -> int:
+        return len(self.description.inputs) + len(self.description.outputs)
+
+
+def processor(target: Target) -> CpuTarget:
+    if not isinstance(target, CpuTarget):
+        raise Error(
+            f"only code for a CPU is exported for C; call it from Python, or see it for {target} with --emit asm"
+        )
+    return target

@@ -1,0 +1,49 @@
+"""The arrays that a model's caller gives as `out=`."""
+
+from collections.abc import Mapping, Sequence
+
+from numpy.lib.array_utils import byte_bounds
+
+from tilewright.ir.dtypes import Array
+from tilewright.ir.errors import OperandError, quote
+from tilewright.ir.operand import Operand
+
+from .operands import checked_destination, overlap
+
+
+def destinations(model: str, outputs: Sequence[Operand], out: object, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """Check `out`, and give its arrays by the names of their outputs. A result that it leaves out is missing there."""
+    given = _by_name(model, [each.name for each in outputs], out)
+    arrays = {
+        each.name: checked_destination(model, each, given[each.name], f"out for {each.name}")
+        for each in outputs
+        if given.get(each.name) is not None
+    }
+    _refuse_overlaps(model, arrays, inputs)
+    return arrays
+
+
+def _by_name(model: str, names: Sequence[str], out: object) -> Mapping[str, object]:
+    gives = f"{model} gives the result{'s' * (len(names) > 1)} {', '.join(names)}"
+    if isinstance(out, Mapping):
+        if unknown := [name for name in out if name not in names]:
+            raise OperandError(f"{gives}, but out has {quote(unknown[0])}")
+        return out
+    listed = out if isinstance(out, tuple | list) else [out]
+    if len(listed) != len(names):
+        raise OperandError(f"{gives}, but out has {len(listed)}; pass an array or None for each, or a dict by name")
+    return dict(zip(names, listed, strict=True))
+
+
+def _refuse_overlaps(model: str, written: Mapping[str, Array], read: Mapping[str, Array]) -> None:
+    """A decoder has hundreds of arrays, so only those whose spans of memory meet are compared."""
+    arrays = [(f"out for {name}", array) for name, array in written.items()]
+    arrays += [(f"the input {name}", array) for name, array in read.items()]
+    spans = sorted((*byte_bounds(array), place) for place, (_, array) in enumerate(arrays) if array.size)
+    unfinished: list[tuple[int, int]] = []
+    for start, stop, place in spans:
+        unfinished = [(end, other) for end, other in unfinished if end > start]
+        for first, second in (sorted((place, other)) for _, other in unfinished):
+            if first < len(written) and overlap(arrays[first][1], arrays[second][1]):
+                raise OperandError(f"{arrays[first][0]} of {model} overlaps {arrays[second][0]}; pass a separate array")
+        unfinished.append((stop, place))
