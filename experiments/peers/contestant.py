@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.codegen.builder import Module
-from tilewright.codegen.kernel import ENTRY, Frame
+from tilewright.codegen.kernel import ENTRY, Frame, Signature
 from tilewright.codegen.values import PTR
 from tilewright.ir.dtypes import Array, DType
 from tilewright.ir.workload import Workload
@@ -45,6 +45,6 @@ def native_kernel(workload: Workload, emit: Callable[[Frame], object], imports: 
     """Calls into a library, compiled with our kernels' signature so that the same native loop times both."""
     module = Module(host_target())
     fn = module.function(ENTRY, [PTR], exported=True)
-    emit(Frame(fn, workload.operands, Storage([]), {}))
+    emit(Frame(fn, Signature(workload.operands, Storage([]), {})))
     fn.ret()
     return load_module(module, ENTRY, imports)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tilewright.backends.registry import backend_for, space_for
 from tilewright.codegen.builder import Module
 from tilewright.codegen.contraction.phases import operand_views
-from tilewright.codegen.kernel import ENTRY, Frame
+from tilewright.codegen.kernel import ENTRY, Frame, Signature
 from tilewright.codegen.machine import emit_object
 from tilewright.codegen.values import I32, PTR, VOID, Pointer
 from tilewright.schedules.storage import Storage
@@ -65,7 +65,7 @@ def plant(key, schedule, fault):
     backend = backend_for(target)
     module = Module(target)
     fn = module.function(ENTRY, [PTR], exported=True)
-    frame = Frame(fn, key.workload.operands, Storage([]), {})
+    frame = Frame(fn, Signature(key.workload.operands, Storage([]), {}))
     fault(
         fn,
         operand_views(frame, space_for(key).plan(schedule).product),

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from llvmlite import ir
 
 from tilewright.targets.target import CACHE_LINE, CpuTarget
 
-from .values import I8, I32, I64, PTR, VOID, Index, Pointer, Type, Value, call
+from .values import I8, I32, I64, PTR, VOID, Index, Pointer, Type, Value, call, maximum
+
+_EDGE_SIZES = (24, 16, 12, 8, 6, 5, 4, 3, 2, 1)
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,10 @@ class Span:
 
     start: Index
     stop: Index
-    extent: int
+    extent: Index
 
     @staticmethod
-    def whole(extent: int) -> Span:
+    def whole(extent: Index) -> Span:
         return Span(0, extent, extent)
 
 
@@ -133,9 +136,9 @@ class Function:
         else:
             self.builder.ret(self.raw.ftype.return_type(result) if isinstance(result, int) else result.raw)
 
-    def loop(self, start: Index, stop: Index, step: int = 1, carry: list[Value] | None = None) -> Iterator[Index]:
+    def loop(self, start: Index, stop: Index, step: Index = 1, carry: list[Value] | None = None) -> Iterator[Index]:
         """Emit `for index in range(start, stop, step)`. If it is known to run at most once, no loop is emitted."""
-        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and stop - start <= step:
             yield from range(start, stop, step)
             return
         carry = [] if carry is None else carry
@@ -159,8 +162,21 @@ class Function:
         """Walk a span in tiles, giving each one's start and size: first the whole tiles, then the edge.
 
         A span must start where a tile does, and stop at a tile's end or at the end of the axis. The size of the edge
-        tile is therefore known while generating.
+        tile is therefore known while generating. If the extent is only known at run time, the edge is made of smaller
+        tiles, whose sizes are powers of two.
         """
+        if isinstance(span.extent, Value):
+            first = span.start
+            for this in [size, *(1 << bit for bit in reversed(range((size - 1).bit_length())))]:
+                stop = first + maximum(span.stop - first, 0) // this * this
+                if this == size:
+                    for start in self.loop(first, stop, size, carry):
+                        yield start, size
+                else:
+                    with self.when(first < stop, carry):
+                        yield first, this
+                first = stop
+            return
         edge = span.extent % size
         if span.extent >= size:
             for start in self.loop(span.start, span.stop - edge, size, carry):
@@ -168,6 +184,36 @@ class Function:
         if edge and (reaches_edge := span.stop >= span.extent) is not False:
             with self.when(reaches_edge, carry):
                 yield span.extent - edge, edge
+
+    def masked_tiles(self, span: Span, size: int, carry: list[Value] | None = None) -> Iterator[tuple[Index, Index]]:
+        """Like `tiles`, but an edge is always one tile, even if its size is then only known at run time."""
+        if not isinstance(span.extent, Value):
+            yield from self.tiles(span, size, carry)
+            return
+        edge = self.index(maximum(span.stop - span.start, 0)) % size
+        for start in self.loop(span.start, span.stop - edge, size, carry):
+            yield start, size
+        with self.when(edge > 0, carry):
+            yield span.stop - edge, edge
+
+    def even_tiles(self, span: Span, size: int) -> Iterator[tuple[Index, int]]:
+        """Walk a span of any length in tiles of at most `size`, which may start anywhere.
+
+        Seven rows become tiles of four and three, and not of six and one, since a tile of one row mostly waits for its
+        own sums. Not every size of a taller tile gets code of its own, so its edge may take several.
+        """
+        sizes = [size, *(each for each in _EDGE_SIZES if each < size)]
+        start = span.start
+        for this, following in pairwise([*sizes, 0]):
+            left = maximum(span.stop - start, 0)
+            count = left // this
+            if following == this - 1:
+                # So many tiles must have this size for the rest to be one row shorter and no more in number.
+                count = maximum(left - (left + following) // this * following, 0)
+            stop = start + count * this
+            for first in self.loop(start, stop, this):
+                yield first, this
+            start = stop
 
     @contextmanager
     def when(self, condition: Value | bool, carry: list[Value] | None = None) -> Iterator[None]:

@@ -3,18 +3,26 @@
 from collections.abc import Sequence
 
 from tilewright.ir.operand import Operand
+from tilewright.ir.sizes import Symbol
 from tilewright.schedules.loops.menu import default_plan
 from tilewright.schedules.menu import CpuPlan
 from tilewright.targets.target import CpuTarget
 
 from .builder import Module
-from .kernel import Phases, kernel_module
+from .kernel import Phases, Signature, kernel_module
 from .loops.nest import loop_phases
 
 
-def generate(plan: CpuPlan, phases: Phases, operands: Sequence[Operand], host: CpuTarget | None = None) -> Module:
+def generate(
+    plan: CpuPlan,
+    phases: Phases,
+    operands: Sequence[Operand],
+    host: CpuTarget | None = None,
+    symbols: Sequence[Symbol] = (),
+) -> Module:
     """With a `host`, the code is for that, and runs what it lacks of the plan's target by its portable meaning."""
     copying: Phases = []
     for stage in plan.storage.stages:
         copying += loop_phases(default_plan(stage.nest, plan.target, plan.schedule.threads), stage.copy.name)
-    return kernel_module(host or plan.target, operands, plan.storage, plan.packings(operands), [*copying, *phases])
+    signature = Signature(operands, plan.storage, plan.packings(operands), symbols)
+    return kernel_module(host or plan.target, signature, [*copying, *phases])

@@ -16,7 +16,7 @@ from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import CACHE_LINE, CpuTarget
 
 from .builder import Function, Module
-from .values import I32, I64, PTR, VOID, Index, Pointer, Value
+from .values import I32, I64, PTR, VOID, Index, Pointer, Value, negated
 
 PARALLEL = "tilewright_parallel"
 
@@ -46,12 +46,15 @@ class _Slot:
         self.mutex, self.wake = start + 8, start + 16
 
 
-def call_on_threads(caller: Function, task: Function, threads: int) -> None:
+def call_on_threads(caller: Function, task: Function, threads: Index) -> None:
     """Run `task` once on each thread, with the caller's first argument as its context."""
-    if threads == 1:
-        caller.call(task.raw.name, VOID, caller.arguments[0], 0)
-    else:
-        caller.call(PARALLEL, VOID, caller.address_of(task), caller.arguments[0], threads)
+    is_shared = threads > 1
+    if is_shared is not True:
+        with caller.when(negated(is_shared)):
+            caller.call(task.raw.name, VOID, caller.arguments[0], 0)
+    if is_shared is not False:
+        with caller.when(is_shared):
+            caller.call(PARALLEL, VOID, caller.address_of(task), caller.arguments[0], threads)
 
 
 def generate_pool(target: CpuTarget) -> Module:

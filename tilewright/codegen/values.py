@@ -122,8 +122,14 @@ class Value:
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __floordiv__(self, other: int) -> Value:
+    def __floordiv__(self, other: Value | int) -> Value:
         return self if other == 1 else self.binary(other, "udiv")
+
+    def __rfloordiv__(self, other: int) -> Value:
+        return self.like(other) // self
+
+    def __rmod__(self, other: int) -> Value:
+        return self.like(other) % self
 
     def __truediv__(self, other: Value | float) -> Value:
         return self.binary(other, "", "fdiv")
@@ -249,7 +255,7 @@ def negated(condition: Value | bool) -> Value | bool:
     return not condition if isinstance(condition, bool) else ~condition
 
 
-def even_share(count: int, thread: Index, threads: int) -> tuple[Index, Index]:
+def even_share(count: Index, thread: Index, threads: Index) -> tuple[Index, Index]:
     """Return the start and the stop of one thread's share of `count` items."""
     return thread * count // threads, (thread + 1) * count // threads
 

@@ -8,7 +8,7 @@ from llvmlite import ir
 from tilewright.targets.instructions import VectorUnit
 
 from .builder import Function
-from .values import I1, I32, VOID, Index, Pointer, Type, Value, bits_of, call, constant_vector, mangle
+from .values import I1, I32, VOID, Index, Pointer, Type, Value, bits_of, call, constant_vector, mangle, maximum, minimum
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class Vectors:
         firsts = self.fn.index(first).convert("trunc", I32).splat(self.lanes)
         return firsts + self.fn.value(constant_vector(I32, tuple(lane * step for lane in range(self.lanes))))
 
+    def first(self, count: Index) -> Value:
+        """Return the mask of the first `count` lanes. It is empty if `count` is negative, and full if it is large."""
+        clipped = self.fn.index(maximum(minimum(count, self.lanes), 0)).convert("trunc", I32)
+        return self.fn.value(constant_vector(I32, tuple(range(self.lanes)))) < clipped.splat(self.lanes)
+
     def split(self, count: int) -> list[tuple[int, int]]:
         """Cut `count` elements into vectors, and return each one's start and its number of used lanes."""
         return [(start, min(self.lanes, count - start)) for start in range(0, count, self.lanes)]
@@ -42,8 +47,10 @@ class Vectors:
     def broadcast(self, pointer: Pointer) -> Value:
         return pointer.load().splat(self.lanes)
 
-    def load(self, pointer: Pointer, count: int) -> Value:
+    def load(self, pointer: Pointer, count: Index) -> Value:
         """Read exactly `count` elements. The other lanes are zero."""
+        if isinstance(count, Value):
+            return self.load_where(pointer, self.first(count))
         if count == self.lanes:
             return pointer.load(count)
         vector = self.zero()
@@ -57,9 +64,11 @@ class Vectors:
             vector = vector.shuffle(piece, picks)
         return vector
 
-    def store(self, pointer: Pointer, vector: Value, count: int) -> None:
+    def store(self, pointer: Pointer, vector: Value, count: Index) -> None:
         """Write exactly the first `count` lanes."""
-        if count == self.lanes:
+        if isinstance(count, Value):
+            self.store_where(pointer, vector, self.first(count))
+        elif count == self.lanes:
             pointer.store(vector)
         elif self.unit.masked_stores and count.bit_count() > 1:
             self.store_where(pointer, vector, self.flags([True] * count))
