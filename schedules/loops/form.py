@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from tilewright.ir.expr import Expr, nodes, operations
@@ -10,6 +10,7 @@ from tilewright.ir.functions import REDUCTIONS
 from tilewright.ir.indexing import Affine, guards, load, offset, substitute
 from tilewright.ir.nest import Nest
 from tilewright.ir.operand import Operand
+from tilewright.ir.sizes import is_fixed
 
 RESULT = "out"
 _WORTH_KEEPING = 8
@@ -64,18 +65,26 @@ class LoopForm:
                     self.extents[inner] *= self.extents[outer]
                     self.extents[outer] = 1
         self.axes = self.live(nest.axes) or nest.axes[-1:]
+        self.has_rows = any(self.axes[-1] not in node.axes and self.live(node.detail) for node in self.reductions)
+        """Whether some reduction has one value for a whole row of results, as the sum in a softmax has."""
         self.kept = self._kept()
         """Maps a reduction to the node that would compute its terms a second time, as a softmax's exponentials are.
 
         The reduction stores such terms in the result's memory, from where the last pass reads them back.
         """
 
+    @cached_property
+    def is_fixed(self) -> bool:
+        """Whether every extent, stride and border is known while generating."""
+        shapes = (size for address in self.addresses.values() for size in address.operand.shape)
+        return is_fixed(*self.extents.values(), *shapes)
+
     def parts(self, node: Expr) -> Iterable[Expr]:
         return self.addresses[node].atoms if node.op == "load" else node.arguments
 
     def live(self, axes: Iterable[Expr]) -> tuple[Expr, ...]:
         """Return those of the axes that still need a loop after merging."""
-        return tuple(each for each in axes if self.extents[each] > 1)
+        return tuple(each for each in axes if self.extents[each] != 1)
 
     def strides(self, node: Expr, axis: Expr) -> list[int | None]:
         """Return the stride along `axis` of each load in `node` that depends on it."""
@@ -101,7 +110,7 @@ class LoopForm:
         for node in sorted(self.reductions, key=lambda each: -operations(each.arguments[0])):
             (term,) = node.arguments
             reduced = node.detail[0]
-            spans_row = self.extents[reduced] == reduced.extent == self.extents[last] == last.extent > 1
+            spans_row = self.extents[reduced] == reduced.extent == self.extents[last] == last.extent != 1
             is_per_row = len(node.detail) == 1 and set(self.live(node.axes)) == set(outer)
             fits_result = term.dtype.is_real and term.dtype == self.nest.value.dtype
             if not (spans_row and is_per_row and fits_result):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from tilewright.ir.expr import cost
@@ -13,14 +14,13 @@ from ..layout import ceil_div
 from ..menu import Chosen, Wish
 from .estimate import loop_costs
 from .form import form_of
-from .plan import LANES, LoopPlan, LoopSchedule
+from .plan import LANES, WORK_PER_THREAD, LoopPlan, LoopSchedule
 
 _MAX_TILE_OPERATIONS = 600
 """A larger tile gains nothing, and is slow to compile."""
 _MAX_UNROLLED_TERMS = 49
 """The most terms that the search may unroll, which is enough for a window of 7 by 7."""
 _DEFAULT_UNROLLED_TERMS = 9
-_WORK_PER_THREAD = 1 << 14
 _NO_ROWS = -1
 """The choice of `row_axis` for a tile of one row."""
 _ONE_THREAD = (0, 1)
@@ -37,12 +37,10 @@ class LoopMenu:
         self._threads = threads
         self._last = form.axes[-1]
         self._operations = sum(min(cost(node), 40) + (node.op == "load") for node in form.nodes)
-        self._has_rows = any(self._last not in node.axes and form.live(node.detail) for node in form.reductions)
-        """Whether some reduction has one value for a whole row of results, as the sum in a softmax has."""
         self._columns = [form.live(node.detail) for node in form.reductions if self._last in node.axes]
         """The reduced axes of each reduction that varies along the row, as a pooling window does."""
         is_large = sum(operand.nbytes for operand in nest.operands) > target.caches.l2 // 4
-        self._prefetches = self._has_rows and is_large and len(form.axes) > 1
+        self._prefetches = self._form.has_rows and is_large and len(form.axes) > 1
 
     @property
     def knobs(self) -> dict[str, Callable[[Chosen], Sequence[Any]]]:
@@ -169,14 +167,14 @@ class LoopMenu:
         form = self._form
         tiles = ceil_div(form.extents[self._last], chosen["lanes"] * chosen["vectors"])
         is_strided = any(self._columns) or any(x not in (0, 1) for x in form.strides(form.nest.value, self._last))
-        can_cut = chosen["along"] == "result" and len(form.axes) > 1 and is_strided and not self._has_rows
+        can_cut = chosen["along"] == "result" and len(form.axes) > 1 and is_strided and not self._form.has_rows
         return [0, *(block for block in (1, 4, 16) if can_cut and block < tiles)]
 
     def _shares(self, chosen: Chosen) -> list[tuple[int, int]]:
         """Offer one thread, and for each axis all the threads that have enough work and half of them."""
         plan = self.plan(self.schedule({**chosen, "share": _ONE_THREAD}))
-        most = min(self._threads, self._form.nest.operations // _WORK_PER_THREAD)
-        first = 1 if self._has_rows else 0  # A row that is reduced as a whole stays on one thread.
+        most = min(self._threads, self._form.nest.operations // WORK_PER_THREAD)
+        first = 1 if self._form.has_rows else 0  # A row that is reduced as a whole stays on one thread.
         shares = [_ONE_THREAD]
         for at, axis in list(enumerate(reversed(self._form.axes)))[first:]:
             counts = dict.fromkeys(min(threads, plan.tiles(axis)) for threads in (most // 2, most))
@@ -186,5 +184,22 @@ class LoopMenu:
 
 def default_plan(nest: Nest, target: CpuTarget, threads: int) -> LoopPlan:
     """Plan a nest that is part of another kernel, and so has no schedule of its own."""
-    menu = LoopMenu(nest, target, threads)
-    return menu.plan(menu.schedule(next(menu.starting_points())))
+    form = form_of(nest)
+    menu = LoopMenu(nest if form.is_fixed else nest.typical, target, threads)
+    schedule = menu.schedule(next(menu.starting_points()))
+    return menu.plan(schedule) if form.is_fixed else stretched_plan(nest, schedule, target, threads)
+
+
+def stretched_plan(nest: Nest, schedule: LoopSchedule, target: CpuTarget, threads: int) -> LoopPlan:
+    """Plan a nest whose sizes are only known at run time, by a schedule that was chosen for some values of them."""
+    form = form_of(nest)
+    outermost = len(form.axes) - 1
+    # At one set of sizes, axes may merge or vanish that in general do not. So the schedule's numbers are only a guide.
+    row_axis = min(schedule.row_axis, outermost)
+    rows = 1 if row_axis == 0 and schedule.along == "result" else schedule.rows
+    split_axis = min(schedule.split_axis, outermost) if schedule.split > 1 else outermost
+    if form.has_rows and split_axis == 0:  # A row that is reduced as a whole stays on one thread.
+        split_axis, threads = outermost, threads if outermost else 1
+    block = 0 if form.has_rows else schedule.block
+    stretched = replace(schedule, rows=rows, row_axis=row_axis, block=block, split_axis=split_axis, split=threads)
+    return LoopPlan(form, stretched, target)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tilewright.ir.errors import ScheduleError
 from tilewright.ir.expr import Expr, nodes, operations
 from tilewright.ir.operand import Operand
+from tilewright.ir.sizes import Dim, is_fixed, maximum, minimum
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import CpuTarget
 
@@ -23,6 +24,8 @@ MAX_UNROLLED = 2048
 """The most terms of reductions that one tile may unroll."""
 MAX_STRIDE = 4
 """Up to this stride, a vector is read with dense loads and a shuffle that drops the elements between."""
+WORK_PER_THREAD = 1 << 14
+"""Fewer operations than these take no longer than handing them to another thread."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,8 @@ class LoopPlan:
             self.tile[self.vector_axis] = schedule.lanes * schedule.vectors
         self.kept = form.kept if self.vector_axis else {}
 
-        require(1 <= schedule.split <= min(MAX_THREADS, self.tiles(self.split_axis)), "a thread has no work")
+        most_threads = min(MAX_THREADS, self.tiles(self.split_axis)) if form.is_fixed else MAX_THREADS
+        require(1 <= schedule.split <= most_threads, "a thread has no work")
         is_cut = schedule.block > 0 or (schedule.split > 1 and schedule.split_axis == 0)
         require(not (self.kept and is_cut), "a row whose terms are kept must be done in one piece")
         unrolled = sum(math.prod(form.extents[x] for x in self.loops(node).unrolled) - 1 for node in form.reductions)
@@ -116,6 +120,21 @@ class LoopPlan:
 
     def tiles(self, axis: Expr) -> int:
         return ceil_div(self.form.extents[axis], self.tile[axis])
+
+    @cached_property
+    def threads(self) -> Dim:
+        """Where sizes are only known at run time, a call takes no more threads than it has work for."""
+        if self.form.is_fixed:
+            return self.schedule.split
+        return minimum(self.schedule.split, maximum(1, self.form.nest.operations // WORK_PER_THREAD))
+
+    @cached_property
+    def split_axes(self) -> list[Expr]:
+        """The axes that threads may share, the preferred one first. A call takes the first that is long enough."""
+        if self.form.is_fixed:
+            return [self.split_axis]
+        others = self.form.axes[:-1] if self.form.has_rows else self.form.axes
+        return list(dict.fromkeys([self.split_axis, *others]))
 
     def loops(self, reduction: Expr) -> ReductionLoops:
         """Decide how a reduction runs. If its terms are not vectors yet, it gets vectors along an axis of its own."""
@@ -128,6 +147,8 @@ class LoopPlan:
             return ReductionLoops(tuple(each for each in axes if each is not in_vectors), (), in_vectors)
         unroll = self.schedule.unroll if has_result_vectors else 0
         looped = max(0, len(axes) - unroll)
+        while not is_fixed(*(self.form.extents[each] for each in axes[looped:])):
+            looped += 1
         return ReductionLoops(axes[:looped], axes[looped:], None)
 
     def reading(self, address: Address, axis: Expr | None) -> str:
@@ -140,7 +161,7 @@ class LoopPlan:
         is_square = axis is self.vector_axis and 4 <= self.schedule.rows <= self.schedule.lanes
         if stride and is_square and address.stride(self.row_axis) == 1:
             return "transposed"
-        return "strided" if stride and 1 < stride <= MAX_STRIDE else "gathered"
+        return "strided" if stride and is_fixed(stride) and 1 < stride <= MAX_STRIDE else "gathered"
 
     @cached_property
     def prefetches(self) -> dict[Expr, list[tuple[Address, int]]]:

@@ -37,6 +37,8 @@ class Vectors:
 
     def first(self, count: Index) -> Value:
         """Return the mask of the first `count` lanes. It is empty if `count` is negative, and full if it is large."""
+        if isinstance(count, int):
+            return self.flags([True] * count)
         clipped = self.fn.index(maximum(minimum(count, self.lanes), 0)).convert("trunc", I32)
         return self.fn.value(constant_vector(I32, tuple(range(self.lanes)))) < clipped.splat(self.lanes)
 

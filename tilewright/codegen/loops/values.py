@@ -11,6 +11,7 @@ from typing import Any
 from tilewright.ir.expr import Expr, nodes
 from tilewright.ir.functions import REDUCTIONS, identity
 from tilewright.ir.indexing import Affine
+from tilewright.ir.sizes import Dim, greatest, is_fixed
 from tilewright.schedules.layout import ceil_div
 from tilewright.schedules.loops.form import Address
 from tilewright.schedules.loops.plan import LoopPlan
@@ -18,10 +19,10 @@ from tilewright.schedules.loops.plan import LoopPlan
 from ..builder import Span
 from ..elementwise import compute, constant, function, same_width
 from ..kernel import Frame
-from ..values import I64, Value, constant_vector
+from ..values import I64, Index, Value, constant_vector
 from ..vectors import Vectors
 from .memory import Memory
-from .places import FIRST, Cell, Place, vector_axis
+from .places import FIRST, Cell, Place, vector_axis, vector_places
 
 
 class TileValues:
@@ -31,6 +32,7 @@ class TileValues:
     """
 
     def __init__(self, frame: Frame, plan: LoopPlan, result: Address) -> None:
+        self._frame = frame
         self._fn = frame.fn
         self._plan = plan
         self._form = plan.form
@@ -65,6 +67,8 @@ class TileValues:
             return [self.memory.reload(self._result, cell, self._form.axes[-1]) for cell in cells]
         if node.op == "axis":
             return [self._indices(cell.get(node, FIRST)) for cell in cells]
+        if node.op == "size":
+            return [self._fn.index(self._frame.size(node.detail)).splat(1)] * len(cells)
         if node.op == "load":
             return self.memory.load(node, cells)
         if node.op == "pad":
@@ -102,25 +106,25 @@ class TileValues:
         loops, unrolled, across = self._plan.loops(node)
         lanes = self._lanes if across or vector_axis(node, cells[0]) else 1
         # A reduction that has vectors of its own keeps several sums for each cell, to hide the latency of adding.
-        spread = min(self._plan.schedule.vectors, ceil_div(extents[across], lanes)) if across else 1
+        spread = min(self._plan.schedule.vectors, ceil_div(greatest(extents[across]), lanes)) if across else 1
         sums = [constant(fn, identity(node.op, node.dtype), node.dtype).spread(lanes)] * (len(cells) * spread)
 
         def run(depth: int, cells: Sequence[Cell]) -> None:
             self.hoist(node.arguments[0], cells)
             if depth < len(loops):
                 axis = loops[depth]
-                for index in fn.loop(0, extents[axis], carry=sums):
+                for index in fn.loop(0, self._frame.size(extents[axis]), carry=sums):
                     place = Place.at(index, 0, extents[axis] - 1)
                     with self.scope():
                         run(depth + 1, [{**cell, axis: place} for cell in cells])
             elif across:
-                for start, size in fn.tiles(Span.whole(extents[across]), lanes * spread, carry=sums):
-                    first = Place.at(start, 0, extents[across] // size * size - size)
+                for vectors in self._along(extents[across], spread, sums):
                     with self.scope():
-                        for number, at in enumerate(range(0, size, lanes)):
-                            place = first.moved(at, min(lanes, size - at))
+                        for number, place in enumerate(vectors):
                             terms = [{**cell, across: place} for cell in cells]
-                            sums[number::spread] = self._fold(node, sums[number::spread], terms, place.count)
+                            sums[number::spread] = self._fold(
+                                node, sums[number::spread], terms, place.limit or place.count
+                            )
             else:
                 for tap in itertools.product(*(range(extents[axis]) for axis in unrolled)):
                     places = dict(zip(unrolled, map(Place.at, tap), strict=True))
@@ -131,7 +135,17 @@ class TileValues:
             return sums
         return [self._gathered(node, sums[at : at + spread]) for at in range(0, len(sums), spread)]
 
-    def _fold(self, node: Expr, sums: Sequence[Value], cells: Sequence[Cell], count: int) -> list[Value]:
+    def _along(self, extent: Dim, vectors: int, sums: list[Value]) -> Iterator[list[Place]]:
+        """Emit the loops along a reduced axis, and yield the vectors that each takes at a time."""
+        lanes, span = self._lanes, Span.whole(self._frame.size(extent))
+        if not is_fixed(extent):
+            yield from vector_places(self._frame, span, extent, lanes, vectors, sums)
+            return
+        for start, size in self._fn.tiles(span, lanes * vectors, carry=sums):
+            first = Place.at(start, 0, extent // size * size - size)
+            yield [first.moved(at, min(lanes, size - at)) for at in range(0, size, lanes)]
+
+    def _fold(self, node: Expr, sums: Sequence[Value], cells: Sequence[Cell], count: Index) -> list[Value]:
         """Fold one more term into the first `count` lanes of each sum."""
         term = node.arguments[0]
         for (address, ahead), cell in itertools.product(self._plan.prefetches.get(node, ()), cells):
@@ -149,7 +163,7 @@ class TileValues:
             folded = [self._combine(node, x, value) for x, value in zip(sums, self.of(term, cells), strict=True)]
         if count == sums[0].lanes:
             return folded
-        used = Vectors(self._fn, sums[0].element, sums[0].lanes).flags([True] * count)
+        used = Vectors(self._fn, sums[0].element, sums[0].lanes).first(count)
         return [used.select(new, old) for new, old in zip(folded, sums, strict=True)]
 
     def _combine(self, node: Expr, total: Value, term: Value) -> Value:
