@@ -82,6 +82,7 @@ class Rig:
             if name == weights:
                 column += np.take(places, turns, mode="wrap")
             columns.append(column)
+        columns += [np.full(len(turns), size) for size in (artifact.sizes if artifact else ())]
         return np.column_stack(columns)
 
     def release(self) -> None:

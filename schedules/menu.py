@@ -71,6 +71,7 @@ class Menu(Protocol):
     narrower than legality: it leaves out what cannot be fast.
 
     It may also have `hints`, and a `name` and a number of `kinds`, which `Space.family` and `Space.kinds` describe.
+    If its schedules are not flat, it has `read`, which makes one from stored knobs.
     """
 
     family: ClassVar[type[Knobs]]

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tilewright.ir.errors import Error, ScheduleError
+from tilewright.ir.sizes import greatest
 
 from .goal import Goal
 from .knobs import Knobs
@@ -58,7 +59,7 @@ class Space:
         """The part of the space that can meet a goal."""
         if goal == Goal():
             return self
-        least = self.menu.plan(self._most_frugal).workspace_bytes
+        least = self._workspace(self._most_frugal)
         if goal.max_workspace is not None and least > goal.max_workspace:
             raise Error(f"no schedule fits in {goal.max_workspace:,} bytes of workspace; the least is {least:,}")
         cap = least if goal.objective == "memory" else goal.max_workspace
@@ -67,8 +68,8 @@ class Space:
     def plan(self, schedule: Knobs) -> AnyPlan:
         """Raises `ScheduleError` if the schedule is illegal or over the cap. It need not be on the menu."""
         plan = self.menu.plan(schedule)
-        if self.max_workspace is not None and plan.workspace_bytes > self.max_workspace:
-            raise ScheduleError(f"it needs {plan.workspace_bytes:,} bytes of workspace")
+        if self.max_workspace is not None and greatest(plan.workspace_bytes) > self.max_workspace:
+            raise ScheduleError(f"it needs {greatest(plan.workspace_bytes):,} bytes of workspace")
         return plan
 
     def features(self, schedule: Knobs, cold: bool) -> Features:
@@ -77,7 +78,7 @@ class Space:
 
     def read(self, knobs: Mapping[str, Any]) -> Knobs:
         """The schedule with these stored knobs. Raises as `plan` does."""
-        schedule = self.menu.family.from_knobs(knobs)
+        schedule: Knobs = getattr(self.menu, "read", self.menu.family.from_knobs)(knobs)
         self.plan(schedule)
         return schedule
 
@@ -184,7 +185,11 @@ class Space:
         return path
 
     def _fits(self, schedule: Knobs) -> bool:
-        return self.max_workspace is None or self.menu.plan(schedule).workspace_bytes <= self.max_workspace
+        return self.max_workspace is None or self._workspace(schedule) <= self.max_workspace
+
+    def _workspace(self, schedule: Knobs) -> int:
+        """For a range of sizes, what the greatest of them needs."""
+        return greatest(self.menu.plan(schedule).workspace_bytes)
 
     def _economies(self, schedule: Knobs) -> Iterator[Knobs]:
         return map(self._grant, self.menu.economies(self.menu.chosen(schedule)))
@@ -193,7 +198,7 @@ class Space:
     def _most_frugal(self) -> Knobs:
         starts = map(self._grant, self.menu.starting_points())
         candidates = (each for start in starts for each in (start, *self._economies(start)))
-        return min(candidates, key=lambda schedule: self.menu.plan(schedule).workspace_bytes)
+        return min(candidates, key=self._workspace)
 
     def _closest(self, choices: Sequence[Any], wanted: Any) -> Any:
         if wanted in choices:

@@ -5,8 +5,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tilewright.ir.operand import Operand
+from tilewright.ir.sizes import greatest
 from tilewright.ir.weight_format import WeightFormat
 from tilewright.targets.instructions import TILE_REGISTERS, Instruction
 from tilewright.targets.target import CACHE_LINE, CpuTarget
@@ -15,6 +17,9 @@ from ..layout import Layout, PanelPacking, ceil_div, round_up
 from ..storage import Packing, Storage
 from .product import Access, Product, word_format
 from .schedule import VECTOR_AXES, Schedule
+
+if TYPE_CHECKING:
+    from .stretch import Grids
 
 
 class Axis:
@@ -181,6 +186,9 @@ def must_pack(product: Product, access: Access, microkernel: str) -> bool:
 class Plan:
     """A tile has `rows` by `vectors` sums. An outer product broadcasts its rows and loads its columns."""
 
+    grids: "Grids | None" = None
+    """Set if some extent is only known at run time. The axes then have the greatest extents, and one thread each."""
+
     def __init__(self, product: Product, schedule: Schedule, target: CpuTarget) -> None:
         self.product, self.schedule, self.target = product, schedule, target
         self.vector_axis = VECTOR_AXES[schedule.microkernel]
@@ -189,7 +197,7 @@ class Plan:
         self.line_elements = CACHE_LINE // product.dtype.size
         self.step = step_of(schedule.microkernel, schedule.lanes)
 
-        extents = product.extents
+        extents = {name: greatest(extent) for name, extent in product.extents.items()}
         packs = schedule.pack_a != "none" or schedule.pack_b != "none"
         tile_k = depth_tile(schedule.microkernel, schedule.lanes, schedule.unroll, packs)
         tile_k = math.lcm(tile_k, product.diagonal_steps(schedule.tile_m, schedule.tile_n))
@@ -271,7 +279,8 @@ class Plan:
         for source in self.sources:
             if source.packs_blocks:
                 reserve(source.name, source.workspace)
-        total = (shared + (end - shared) * self.schedule.threads) * self.product.dtype.size
+        threads = greatest(self.grids.threads) if self.grids else self.schedule.threads
+        total = (shared + (end - shared) * threads) * self.product.dtype.size
         return Scratch(offsets, end - shared, total)
 
     @cached_property
@@ -284,7 +293,7 @@ class Plan:
 
     @property
     def result_elements(self) -> int:
-        return self.batch.extent * self.m.extent * self.n.extent
+        return math.prod(self.product.extents[axis] for axis in ("batch", "m", "n"))
 
     @property
     def panels(self) -> dict[str, PanelPacking]:

@@ -16,6 +16,7 @@ from tilewright.ir.dtypes import DTYPES, INT32, UINT8, UINT32, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import Affine, affine, guards, load, offset, pad, substitute
 from tilewright.ir.nest import Nest, Stage, axes_for
+from tilewright.ir.sizes import greatest, may_exceed, typical
 from tilewright.ir.update import Structure, Update
 from tilewright.ir.weight_format import WeightFormat
 from tilewright.targets.instructions import Instruction
@@ -203,7 +204,7 @@ class _Words:
         form, found = offset(element), {}
         for role, axes in self.roles.items():
             digits: list[tuple[int, int]] = []
-            for extent, stride in ((each.extent, form.coefficient(each)) for each in axes if each.extent > 1):
+            for extent, stride in ((each.extent, form.coefficient(each)) for each in axes if each.extent != 1):
                 merges = digits and digits[-1][1] == extent * stride
                 digits.append((extent * digits.pop()[0] if merges else extent, stride))
             if any(stride for _, stride in digits) or role in own:
@@ -268,7 +269,7 @@ class _Words:
         form = offset(element)
         # The copy keeps the order of the original, so that making it needs no transposition.
         line_stride = form.coefficient(places[-1] if places else lines[-1])
-        along_lines = not windows and 0 < line_stride < form.coefficient(self._last)
+        along_lines = not windows and 0 < typical(line_stride) < typical(form.coefficient(self._last))
         batch = [each for each in self.roles["batch"] if each in element.axes]
         order = [*batch, *depth, *places] if along_lines else [*batch, *places, *depth]
 
@@ -288,11 +289,11 @@ class _Words:
         if self._group == 1:
             return ex.cast(_padded(element, fill), dtype)
         parts = []
-        for place in range(min(self._group, self._last.extent)):
+        for place in range(min(self._group, greatest(self._last.extent))):
             index = self._group * self._word + place
             part = _as_word(ex.cast(_padded(substitute(element, {self._last: index}), fill), dtype))
             ends_with_k = (self._last, self._last.extent) in zip(element.arguments, element.operand.shape, strict=True)
-            if affine(index).bounds[1] >= self._last.extent and (fill or not ends_with_k):
+            if may_exceed(affine(index).bounds[1], self._last.extent - 1) and (fill or not ends_with_k):
                 part = ex.where(index < self._last.extent, part, 0)
             parts.append(ex.apply("shl", part, place * dtype.bits) if place else part)
         return reduce(lambda word, part: word | part, parts)

@@ -27,7 +27,7 @@ _SKINNY = 32
 """With no more lines than this on one side, the other operand is streamed rather than reused."""
 _MAX_UNROLLED = 224
 """Multiply-accumulates in one loop body. More would fall out of the decoded-instruction cache."""
-_FLOPS_PER_THREAD = 1 << 17
+FLOPS_PER_THREAD = 1 << 17
 """Less work than this takes no longer than handing it to another thread."""
 _MAX_SPLIT_RESULTS = 1 << 16
 _MIN_SPLIT_DEPTH = 256
@@ -200,11 +200,11 @@ class ProductMenu:
 
     def _grids_of(self, count: int, limits: Sequence[int]) -> list[tuple[int, ...]]:
         """The grids of exactly so many threads."""
-        return _factorisations(count, limits)
+        return factorisations(count, limits)
 
     def _grids(self, chosen: Chosen) -> list[tuple[int, ...]]:
         extents, limits = self.product.extents, tuple(self._most_threads(chosen).values())
-        worthwhile = 2 * math.prod(extents.values()) // _FLOPS_PER_THREAD
+        worthwhile = 2 * math.prod(extents.values()) // FLOPS_PER_THREAD
         count = max(1, min(self.threads, worthwhile, math.prod(limits)))
         while not (grids := self._grids_of(count, limits)):
             count -= 1
@@ -305,7 +305,7 @@ def _balanced(axis: Axis, tiles: int) -> int:
     return round_up(ceil_div(axis.share, ceil_div(axis.share, tiles * axis.tile)), axis.tile)
 
 
-def _factorisations(count: int, limits: Sequence[int]) -> list[tuple[int, ...]]:
+def factorisations(count: int, limits: Sequence[int]) -> list[tuple[int, ...]]:
     divisors = [d for d in range(1, count + 1) if count % d == 0]
     heads = itertools.product(*([d for d in divisors if d <= limit] for limit in limits[:-1]))
     return [

@@ -77,7 +77,7 @@ class LoopForm:
     def is_fixed(self) -> bool:
         """Whether every extent, stride and border is known while generating."""
         shapes = (size for address in self.addresses.values() for size in address.operand.shape)
-        return is_fixed(*self.extents.values(), *shapes)
+        return is_fixed(*self.extents.values(), *shapes) and all(x.op != "size" for x in nodes(self.nest.value))
 
     def parts(self, node: Expr) -> Iterable[Expr]:
         return self.addresses[node].atoms if node.op == "load" else node.arguments

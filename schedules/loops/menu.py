@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from tilewright.ir.expr import cost
 from tilewright.ir.nest import Nest
+from tilewright.ir.sizes import typical
 from tilewright.targets.target import CpuTarget
 
 from ..knobs import Knobs
@@ -185,12 +186,12 @@ class LoopMenu:
 def default_plan(nest: Nest, target: CpuTarget, threads: int) -> LoopPlan:
     """Plan a nest that is part of another kernel, and so has no schedule of its own."""
     form = form_of(nest)
-    menu = LoopMenu(nest if form.is_fixed else nest.typical, target, threads)
+    menu = LoopMenu(nest if form.is_fixed else nest.resized(typical), target, threads)
     schedule = menu.schedule(next(menu.starting_points()))
-    return menu.plan(schedule) if form.is_fixed else stretched_plan(nest, schedule, target, threads)
+    return menu.plan(schedule) if form.is_fixed else stretched_loops(nest, schedule, target, threads)
 
 
-def stretched_plan(nest: Nest, schedule: LoopSchedule, target: CpuTarget, threads: int) -> LoopPlan:
+def stretched_loops(nest: Nest, schedule: LoopSchedule, target: CpuTarget, threads: int) -> LoopPlan:
     """Plan a nest whose sizes are only known at run time, by a schedule that was chosen for some values of them."""
     form = form_of(nest)
     outermost = len(form.axes) - 1

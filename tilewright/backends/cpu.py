@@ -22,6 +22,7 @@ from tilewright.runtime.loader import load, load_module
 from tilewright.runtime.timer import NativeTimer
 from tilewright.schedules.knobs import Knobs
 from tilewright.schedules.menu import CpuPlan
+from tilewright.schedules.ranges.cover import Cover
 from tilewright.schedules.space import Space
 from tilewright.targets.host import host_target
 from tilewright.targets.target import CpuTarget
@@ -65,6 +66,8 @@ class CpuBackend:
     def _family(self, workload: Workload) -> CpuFamily:
         if not (family := family_of(workload, self.families)):
             raise UnsupportedError(f"no family of CPU kernels takes {workload}")
+        if workload.symbols and family.schedule is not Cover:
+            raise UnsupportedError(f"{workload} needs fixed sizes, since its kernels take no range")
         return family
 
     def _generate(
@@ -72,7 +75,7 @@ class CpuBackend:
     ) -> tuple[CpuPlan, Module]:
         family = self._family(workload)
         plan = cast(CpuPlan, family.space(workload, target, schedule.threads).plan(schedule))
-        return plan, generate(plan, family.generate(plan), workload.operands, host)
+        return plan, generate(plan, family.generate(plan), workload.operands, host, workload.symbols)
 
 
 @dataclass(frozen=True)

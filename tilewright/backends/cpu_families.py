@@ -1,5 +1,6 @@
 """The families of kernels for CPUs. docs/extending.md says how to add one."""
 
+from functools import partial
 from typing import TypeAlias
 
 from tilewright.codegen.attention import attention_phases
@@ -7,6 +8,7 @@ from tilewright.codegen.blocks.statements import block_phases
 from tilewright.codegen.contraction.algorithms import algorithm_phases
 from tilewright.codegen.contraction.phases import contraction_phases
 from tilewright.codegen.contraction.updates import update_phases
+from tilewright.codegen.cover import cover_phases
 from tilewright.codegen.kernel import Phases
 from tilewright.codegen.loops.nest import loop_phases
 from tilewright.ir.attention import Attention
@@ -25,9 +27,12 @@ from tilewright.schedules.choices import Choices
 from tilewright.schedules.contraction.features import contraction_features, contraction_traits
 from tilewright.schedules.contraction.menu import ContractionMenu
 from tilewright.schedules.contraction.schedule import Schedule
+from tilewright.schedules.contraction.stretch import contraction_switch, stretched_plan
 from tilewright.schedules.loops.features import loop_features, loop_traits
-from tilewright.schedules.loops.menu import LoopMenu
+from tilewright.schedules.loops.menu import LoopMenu, stretched_loops
 from tilewright.schedules.loops.plan import LoopSchedule
+from tilewright.schedules.ranges.cover import Cover
+from tilewright.schedules.ranges.menu import CoverMenu
 from tilewright.schedules.space import own_features
 from tilewright.schedules.updates.features import update_features, update_traits
 from tilewright.schedules.updates.menu import UpdateMenu
@@ -52,6 +57,8 @@ CONTRACTIONS = CpuFamily(
     features=contraction_features,
     traits=contraction_traits,
     generate=contraction_phases,
+    stretch=stretched_plan,
+    switch=contraction_switch,
 )
 ROUTINES = CpuFamily(
     form=Update,
@@ -68,6 +75,7 @@ LOOPS = CpuFamily(
     features=loop_features,
     traits=loop_traits,
     generate=loop_phases,
+    stretch=lambda workload, *rest: stretched_loops(workload.lower(), *rest),
 )
 ATTENTION = CpuFamily(
     form=Attention,
@@ -79,4 +87,22 @@ ATTENTION = CpuFamily(
 )
 OWN_KERNELS = CpuFamily(form=Custom, schedule=Choices, menu=BlockMenu, features=own_features, generate=block_phases)
 
-FAMILIES = (ALGORITHMS, CONTRACTIONS, ROUTINES, LOOPS, ATTENTION, OWN_KERNELS)
+_FIXED = (ALGORITHMS, CONTRACTIONS, ROUTINES, LOOPS, ATTENTION, OWN_KERNELS)
+
+
+def _covering(family: CpuFamily) -> CpuFamily:
+    """The family that serves ranges of sizes with a few of this one's kernels."""
+    assert family.stretch
+    menu = partial(CoverMenu, space=family.space, schedule=family.schedule, stretch=family.stretch)
+    return CpuFamily(
+        form=family.form,
+        suits=lambda workload: bool(workload.symbols) and family.suits(workload),
+        schedule=Cover,
+        menu=lambda workload, target, threads: menu(workload, target, threads, switch=family.switch(workload)),
+        features=lambda plan, cold: {},
+        traits=lambda workload: family.traits(workload.typical),
+        generate=partial(cover_phases, family.generate),
+    )
+
+
+FAMILIES = (*(_covering(family) for family in _FIXED if family.stretch), *_FIXED)

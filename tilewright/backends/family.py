@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from math import log2
 from typing import Any, Generic, TypeVar
 
+from tilewright.ir.sizes import typical
 from tilewright.ir.workload import Workload
 from tilewright.schedules.knobs import Knobs
 from tilewright.schedules.menu import Features, Menu
+from tilewright.schedules.ranges.menu import Stretch, Switch, widest_range
 from tilewright.schedules.space import Space
 
 Code = TypeVar("Code", covariant=True)
@@ -15,7 +17,9 @@ Code = TypeVar("Code", covariant=True)
 
 def operand_sizes(workload: Workload) -> Features:
     """The traits of a workload about which nothing else is known."""
-    return {f"{x.name} {axis}": log2(size) for x in workload.operands for axis, size in enumerate(x.shape)}
+    return {
+        f"{x.name} {axis}": log2(max(1, typical(size))) for x in workload.operands for axis, size in enumerate(x.shape)
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,10 @@ class Family(Generic[Code]):
     """From a workload to what makes two of them want the same schedule. A difference of 1 is like doubling a size."""
     generate: Callable[[Any], Code]
     """From a plan to the code, in the form that the backend assembles into a kernel."""
+    stretch: Stretch | None = None
+    """Plans a schedule for sizes that are only known at run time. Without it, the family takes fixed sizes only."""
+    switch: Callable[[Any], Switch] = widest_range
+    """From a workload with ranges to the size by which it changes schedules."""
 
     def space(self, workload: Workload, target: Any, threads: int) -> Space:
         return Space(self.menu(workload, target, threads), features=self.features)

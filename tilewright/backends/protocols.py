@@ -2,19 +2,20 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import ArrayLike
 
 from tilewright.ir.dtypes import Array
+from tilewright.ir.sizes import value_of
 from tilewright.ir.workload import Workload
 from tilewright.schedules.knobs import Knobs
 from tilewright.schedules.space import Space
 from tilewright.schedules.storage import Packing
 
 Executable: TypeAlias = Callable[[Sequence[int]], None]
-"""Starts a kernel on the addresses of the workload's inputs, its output, then the workspace."""
+"""Starts a kernel on the addresses of the workload's inputs, its output, then the workspace, then any sizes."""
 
 Timer: TypeAlias = Callable[[int], float]
 """Makes so many calls, and gives the seconds that they took in all."""
@@ -41,6 +42,12 @@ class Artifact:
     """The constants that it expects already packed."""
     launches: tuple[Launch, ...] = ()
     """On a device, what one call runs, in order."""
+    sizes: tuple[int, ...] = ()
+    """The values that follow the workspace among the arguments, once `at` has given a range's kernel some."""
+
+    def at(self, values: Mapping[str, int]) -> "Artifact":
+        """A range's kernel as one for fixed sizes. `values` must be in the order of the workload's symbols."""
+        return replace(self, workspace_bytes=value_of(self.workspace_bytes, values), sizes=tuple(values.values()))
 
     @property
     def code_hash(self) -> str:

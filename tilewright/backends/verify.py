@@ -31,7 +31,7 @@ class Verifier:
         outputs = {name: self._guarded(_poison(nbytes + GUARD_BYTES)) for name, nbytes in written.items()}
         buffers = [buffer for _, buffer in inputs.values()] + list(outputs.values())
         executable = executable or self.device.load(artifact)
-        executable([buffer.address + GUARD_BYTES for buffer in buffers])
+        executable([*(buffer.address + GUARD_BYTES for buffer in buffers), *artifact.sizes])
 
         for name, buffer in outputs.items():
             if not _is_poison(buffer.read(0, GUARD_BYTES)) or not _is_poison(buffer.read(GUARD_BYTES + written[name])):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.ir.operand import Operand
-from tilewright.ir.sizes import Symbol
+from tilewright.ir.sizes import Symbol, greatest
 from tilewright.schedules.loops.menu import default_plan
 from tilewright.schedules.menu import CpuPlan
 from tilewright.targets.target import CpuTarget
@@ -21,8 +21,14 @@ def generate(
     symbols: Sequence[Symbol] = (),
 ) -> Module:
     """With a `host`, the code is for that, and runs what it lacks of the plan's target by its portable meaning."""
+    signature = Signature(operands, plan.storage, plan.packings(operands), symbols)
+    return kernel_module(host or plan.target, signature, with_staging(plan, phases))
+
+
+def with_staging(plan: CpuPlan, phases: Phases) -> Phases:
+    # Where sizes are open, the schedule does not tell how many threads a call may use, but the phases do.
+    threads = max([plan.schedule.threads, *(greatest(count) for _, count in phases)])
     copying: Phases = []
     for stage in plan.storage.stages:
-        copying += loop_phases(default_plan(stage.nest, plan.target, plan.schedule.threads), stage.copy.name)
-    signature = Signature(operands, plan.storage, plan.packings(operands), symbols)
-    return kernel_module(host or plan.target, signature, [*copying, *phases])
+        copying += loop_phases(default_plan(stage.nest, plan.target, threads), stage.copy.name)
+    return [*copying, *phases]

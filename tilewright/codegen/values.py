@@ -260,6 +260,10 @@ def even_share(count: Index, thread: Index, threads: Index) -> tuple[Index, Inde
     return thread * count // threads, (thread + 1) * count // threads
 
 
+def quotient_up(a: Index, b: Index) -> Index:
+    return (a + (b - 1)) // b
+
+
 def minimum(a: Index, b: Index) -> Index:
     return choose(a < b, a, b)
 

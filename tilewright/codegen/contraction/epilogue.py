@@ -45,7 +45,7 @@ class Strip:
 
     position: dict[str, Index]
     axis: str
-    count: int
+    count: Index
 
     def load(self, vectors: Vectors, view: View) -> Value:
         pointer = view.at(**self.position).origin

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tilewright.schedules.contraction.lookahead import lookahead, pieces_per_pause
+from tilewright.schedules.contraction.lookahead import lookahead
 from tilewright.schedules.contraction.plan import PanelSource, Plan
 
 from ..builder import Span
@@ -53,10 +53,10 @@ class Feed:
         pack_source(self.vectors, self.plan, self.source, home, packed, turn.block.lines, turn.ready)
         return packed
 
-    def pause(self, stretch: int) -> None:
+    def pause(self, pieces: Index) -> None:
         """Do one pause's share of the work on the next block."""
         ahead, done = lookahead(self.plan, self.source, self.home.layout), self.progress.load()
-        stop = done + pieces_per_pause(self.plan, self.source, stretch)
+        stop = done + pieces
         origin = self.home.at(self.following.lines.start, self.following.depth.start)
         with self.fn.when(done < ahead.pieces):
             for piece in self.fn.loop(done, stop):
@@ -97,9 +97,9 @@ class AheadFeed(Feed):
         self.progress.store(choose(turn.is_last, turn.following.depth.stop, turn.following.depth.start))
         return packed
 
-    def pause(self, stretch: int) -> None:
+    def pause(self, pieces: Index) -> None:
         lines, depth = self.following.lines, self.following.depth
-        rows, done = pieces_per_pause(self.plan, self.source, stretch), self.progress.load()
+        rows, done = pieces, self.progress.load()
         with self.fn.when(done < depth.stop):
             stop = done + 1 if rows == 1 else minimum(done + rows, depth.stop)
             for row in [done] if rows == 1 else self.fn.loop(done, stop):

@@ -36,6 +36,8 @@ class Tile:
     """Whether there are sums from earlier blocks along k."""
     completes: Value | bool
     """Whether these are the last sums, so that the epilogue is due."""
+    limit: Value | None = None
+    """If this is set, the tile is one vector wide and may cross the end of its axis. So many columns exist."""
 
 
 def microkernel(vectors: Vectors, plan: Plan, tile: Tile) -> None:
@@ -136,6 +138,9 @@ class _Iteration:
             return self._along(self.columns, j, step, layout)
         line = j // plan.step * vectors.lanes
         count = self.tile.columns - line
+        if limit := self.tile.limit:
+            pointer = self.columns(line, step)
+            return vectors.load(pointer, vectors.lanes if layout.padded else limit)
         if plan.step == 1:
             return self._load(self.columns(line, step), layout, count)
         first, second = (
@@ -178,7 +183,7 @@ def strips_of(vectors: Vectors, plan: Plan, tile: Tile) -> list[Strip]:
     for line in range(0, lines, plan.product.parts):
         for start, count in vectors.split(length):
             position: dict[str, Index] = {outer: line, inner: start}
-            strips.append(Strip(position, inner, count))
+            strips.append(Strip(position, inner, tile.limit or count))
     return strips
 
 

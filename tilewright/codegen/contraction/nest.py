@@ -2,8 +2,8 @@
 
 import struct
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from tilewright.schedules.contraction.lookahead import stretch
 from tilewright.schedules.contraction.plan import Axis, PanelSource, Plan, stored_layout
 
 from ..builder import Function, Span
@@ -12,6 +12,7 @@ from ..vectors import Vectors
 from .epilogue import View
 from .feeds import AheadFeed, Block, Feed, Turn
 from .microkernel import Tile, microkernel
+from .pace import Pace
 from .panels import Panel, Panels, window
 from .scaling import update_tile
 from .substitution import solve_tile
@@ -49,6 +50,7 @@ class ThreadNest:
         """`buffers` says where this thread finds, or puts, each packed operand."""
         self.vectors, self.plan, self.buffers, self.fn = vectors, plan, buffers, vectors.fn
         self.shares = narrowed(plan, narrowed(plan, shares, by="m"), by="n")
+        self.pace = Pace(plan, self.shares)
         self.feeds = [
             (AheadFeed if source.packing == "ahead" else Feed)(vectors, plan, source, buffers.get(source.name))
             for source in (plan.row_source, plan.column_source)
@@ -58,6 +60,7 @@ class ThreadNest:
         self.tile_kernel = TileKernel(vectors, plan) if plan.instruction.on_tiles else None
 
     def emit(self, operands: Mapping[str, View]) -> None:
+        self.windows = operands[self.plan.a.name].access
         for batch in self.fn.loop(self.shares["batch"].start, self.shares["batch"].stop):
             views = {name: view.at(batch=batch) for name, view in operands.items()}
             for source in self.plan.sources:
@@ -81,8 +84,8 @@ class ThreadNest:
             self._tiles(block, views)
             return
         axis = self.plan.loops[level]
-        for start in blocks_in_order(self.fn, self.plan, axis, block[axis.name]):
-            inner = {**block, axis.name: _block_at(axis, start, block[axis.name])}
+        for start in blocks_in_order(self.fn, self.plan, axis, block[axis.name], self.pace.blocks[axis.name]):
+            inner = {**block, axis.name: self._block_at(axis, start, block[axis.name])}
             self._blocks(level + 1, narrowed(self.plan, inner, by=axis.name), views)
 
     def _turn(self, source: PanelSource, block: Mapping[str, Span]) -> Turn:
@@ -97,7 +100,7 @@ class ThreadNest:
             span, whole = block[axis.name], self.shares[axis.name]
             wraps, next_start = following_block(self.plan, axis, span, whole)
             start = choose(is_last, next_start, span.start)
-            following[axis.name] = _block_at(axis, start, whole)
+            following[axis.name] = self._block_at(axis, start, whole)
             is_first, is_last = both(is_first, span.start <= whole.start), both(is_last, wraps)
         this, next_ = (Block(spans[source.axis.name], spans["k"]) for spans in (block, following))
         is_solution = self.plan.product.solves and not source.access.structure
@@ -108,12 +111,12 @@ class ThreadNest:
         inner = plan.axes[plan.schedule.sweep]
         outer = plan.n if inner is plan.m else plan.m
         rows, columns = plan.row_source, plan.column_source
-        for outer_start, outer_size in tiles_in_order(self.fn, plan, outer, block[outer.name]):
+        for outer_start, outer_size, outer_limit in self._tiles_along(outer, block[outer.name]):
             across = block[inner.name]
             if plan.product.out.structure:
                 line = Span(outer_start, outer_start + outer_size, outer.extent)
                 across = narrowed(plan, {**block, outer.name: line}, by=outer.name)[inner.name]
-            for inner_start, inner_size in tiles_in_order(self.fn, plan, inner, across):
+            for inner_start, inner_size, inner_limit in self._tiles_along(inner, across):
                 start = {outer.name: outer_start, inner.name: inner_start}
                 size = {outer.name: outer_size, inner.name: inner_size}
                 work = self._pass(block["k"], start, size)
@@ -130,8 +133,27 @@ class ThreadNest:
                     views={name: view.at(**start) for name, view in views.items() if name not in ("a", "b")},
                     continues=work.continues,
                     completes=work.completes,
+                    limit=outer_limit or inner_limit,
                 )
                 self._compute(tile)
+
+    def _tiles_along(self, axis: Axis, span: Span) -> Iterator[tuple[Index, int, Value | None]]:
+        """Each tile's start and size, and if it is a masked vector, how many of its columns exist."""
+        fn, plan = self.fn, self.plan
+        source, lanes = plan.a if axis is plan.m else plan.b, plan.schedule.lanes
+        if isinstance(span.extent, Value) and axis.name == plan.vector_axis:
+            edge = span.stop - (span.stop - span.start) % axis.tile
+            for start in fn.loop(span.start, edge, axis.tile) if axis.extent >= axis.tile else ():
+                yield start, axis.tile, None
+            for start in fn.loop(edge, span.stop, lanes):
+                yield start, lanes, fn.index(span.stop - start)
+        elif isinstance(span.extent, Value) and source.packing == "none" and source.access.is_even(axis.name):
+            yield from ((start, size, None) for start, size in fn.even_tiles(span, min(axis.tile, axis.extent)))
+        else:
+            yield from ((start, size, None) for start, size in tiles_in_order(fn, plan, axis, span))
+
+    def _block_at(self, axis: Axis, start: Index, within: Span) -> Span:
+        return Span(start, minimum(start + self.pace.blocks[axis.name], within.stop), within.extent)
 
     def _pass(self, depth: Span, start: Mapping[str, Index], size: Mapping[str, int]) -> Pass:
         plan = self.plan
@@ -151,20 +173,19 @@ class ThreadNest:
 
     def _panel(self, source: PanelSource, line: Index, count: int, depth: Span) -> Panel:
         if source is self.plan.a and self.plan.product.is_scattered:
-            return window(self.homes[source.name].origin, source.access, line, count, source.axis.tile)
-        return self.panels[source.name].panel(line, depth.start)
+            return window(self.homes[source.name].origin, self.windows, line, count, source.axis.tile)
+        panels = self.panels[source.name]
+        if count < source.axis.tile and source.packs_blocks and isinstance(self.shares[source.axis.name].extent, Value):
+            panels = replace(panels, is_subdivided=True)  # The edge of a packed panel takes several tiles.
+        return panels.panel(line, depth.start)
 
     def _stretches(self, depth: Span, sums: list[Value]) -> Iterator[Span]:
-        steps = stretch(self.plan)
+        steps = self.pace.stretch
         if steps is None:
             yield depth
             return
         for start in self.fn.loop(depth.start, depth.stop, steps, carry=sums):
             for feed in self.feeds:
                 if feed.source.looks_ahead:
-                    feed.pause(steps)
+                    feed.pause(self.pace.pieces[feed.source.name])
             yield Span(start, minimum(start + steps, depth.stop), depth.extent)
-
-
-def _block_at(axis: Axis, start: Index, within: Span) -> Span:
-    return Span(start, minimum(start + axis.block, within.stop), axis.extent)

@@ -1,6 +1,6 @@
 """Addressing an operand's panels, and copying them from one layout into another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
@@ -9,7 +9,7 @@ from tilewright.schedules.contraction.product import Access
 from tilewright.schedules.layout import Layout
 
 from ..builder import Span
-from ..values import Index, Pointer, Value
+from ..values import Index, Pointer, Value, minimum
 from ..vectors import Vectors
 
 Lines: TypeAlias = Callable[[int, int], Pointer]
@@ -80,32 +80,57 @@ def pack(vectors: Vectors, source: Panels, packed: Panels, lines: Span, depth: S
 def copy_step(vectors: Vectors, source: Panels, packed: Panels, lines: Span, step: Index) -> None:
     """Copy one step along k, where lines lie side by side in both layouts."""
     width = packed.layout.width
-    for line, size in vectors.fn.tiles(lines, width):
+    for line, size in vectors.fn.masked_tiles(lines, width):
         read, write = source.at(line, step), packed.at(line, step)
-        for offset, count in vectors.split(size):
+        for offset, count in _vectors_of(vectors, size, width):
             vector = vectors.load(read + offset, count)
             vectors.store(write + offset, vector, min(vectors.lanes, width - offset))
+
+
+def _vectors_of(vectors: Vectors, size: Index, most: int) -> Sequence[tuple[int, Index]]:
+    """Cut `size` elements into vectors. If only `most` is known of that number, the later vectors may be empty."""
+    return vectors.split(size) if isinstance(size, int) else [(at, size - at) for at, _ in vectors.split(most)]
 
 
 def _copy_squares(vectors: Vectors, source: Panels, packed: Panels, lines: Span, depth: Span) -> None:
     """Move up to a vector's worth of lines by as many steps at a time, transposed if the layouts differ."""
     fn, old, new = vectors.fn, source.layout, packed.layout
     read_along, write_along, parts = old.is_along, new.line_stride != 1, 2 if old.paired else 1
-    for line, size in fn.tiles(lines, new.width):
-        for offset, count in fn.tiles(Span.whole(size), vectors.lanes):
-            for step, steps in fn.tiles(depth, vectors.lanes // parts):
+
+    def each(count: Index, most: int) -> list[Index]:
+        """The first `count` numbers. If that is only known at run time, the last is repeated up to `most`."""
+        return list(range(count)) if isinstance(count, int) else [minimum(count - 1, i) for i in range(most)]
+
+    for line, size in fn.masked_tiles(lines, new.width):
+        for offset, count in _lines_of(vectors, size, new.width):
+            for step, steps in fn.masked_tiles(depth, vectors.lanes // parts):
+                own_lines, own_steps = each(count, min(vectors.lanes, new.width)), each(steps, vectors.lanes)
                 read = source.at(line, step) + offset * old.line_stride
                 write = packed.at(line, step) + offset * new.line_stride
                 if read_along:
-                    square = [vectors.load(read + i * old.line_stride, steps * parts) for i in range(0, count, parts)]
+                    square = [vectors.load(read + i * old.line_stride, steps * parts) for i in own_lines[::parts]]
                 else:
-                    square = [vectors.load(read + i * old.depth_stride, count) for i in range(steps)]
+                    square = [vectors.load(read + i * old.depth_stride, count) for i in own_steps]
                 if read_along != write_along:
                     square = vectors.transpose(square, parts)
                 if write_along:
-                    for i in range(count):
-                        (write + i * new.line_stride).store(square[i])
+                    for i, vector in _in_writing_order(own_lines, square):
+                        (write + i * new.line_stride).store(vector)
                 else:
                     used = vectors.lanes if new.width % vectors.lanes == 0 else count
-                    for i in range(steps):
-                        vectors.store(write + i * new.depth_stride, square[i], used)
+                    for i, vector in _in_writing_order(own_steps, square):
+                        vectors.store(write + i * new.depth_stride, vector, used)
+
+
+def _lines_of(vectors: Vectors, size: Index, most: int) -> Iterator[tuple[Index, Index]]:
+    """Emit the loop over a panel's `size` lines, a vector's worth at a time."""
+    if isinstance(size, int):
+        return vectors.fn.tiles(Span.whole(size), vectors.lanes)
+    starts = vectors.fn.loop(0, size, vectors.lanes) if most > vectors.lanes else [0]
+    return ((start, minimum(size - start, vectors.lanes)) for start in starts)
+
+
+def _in_writing_order(places: Sequence[Index], square: Sequence[Value]) -> list[tuple[Index, Value]]:
+    """Where a place may be repeated, the vector that belongs there comes first, so it must be written last."""
+    pairs = list(zip(places, square, strict=False))
+    return pairs if isinstance(places[0], int) else pairs[::-1]

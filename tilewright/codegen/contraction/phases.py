@@ -14,6 +14,7 @@ from ..kernel import Frame, Phases
 from ..values import Index, Pointer, element_type
 from ..vectors import Vectors
 from .epilogue import UNFINISHED, View, epilogue_pass
+from .grid import open_shares
 from .nest import ThreadNest, share, stored_panels, thread_share
 from .panels import Panels
 from .scaling import update_pass
@@ -21,6 +22,8 @@ from .structured import pack_source
 
 
 def contraction_phases(plan: Plan) -> Phases:
+    if plan.grids:
+        return [(partial(_compute, plan), plan.grids.threads)]
     packs = any(source.packing == "once" and not source.prepacked for source in plan.sources)
     phases: Phases = [(partial(_pack_once, plan), plan.schedule.threads)] if packs else []
     phases.append((partial(_compute, plan), plan.schedule.threads))
@@ -34,11 +37,18 @@ def operand_views(frame: Frame, product: Product) -> dict[str, View]:
 
 
 def _view(frame: Frame, access: Access) -> View:
+    return View(frame.pointer(access.home, access.dtype), _sized(frame, access))
+
+
+def _sized(frame: Frame, access: Access) -> Access:
     """An operand with the strides that this call supplies, which are values of the generated code."""
-    digits: dict[str, Any] = dict(access.digits)
+    digits: dict[str, Any] = {
+        axis: tuple((frame.size(extent), frame.size(stride)) for extent, stride in own)
+        for axis, own in access.digits.items()
+    }
     for axis, (word, factor) in access.supplied.items():
         digits[axis] = ((access.run(axis), (frame.pointer(CALL, INT64) + word).load() * factor),)
-    return View(frame.pointer(access.home, access.dtype), replace(access, digits=digits))
+    return replace(access, digits=digits)
 
 
 def _pack_once(plan: Plan, frame: Frame, thread: Index) -> None:
@@ -58,6 +68,8 @@ def _compute(plan: Plan, frame: Frame, thread: Index) -> None:
         shares[axis.name] = thread_share(frame.fn, axis, part)
         if axis is plan.k and plan.keeps_sums_apart:
             views[UNFINISHED] = _partial_sums(plan, frame, part if axis.threads > 1 else 0)
+    if plan.grids:
+        shares = open_shares(frame, plan, plan.grids, thread)
     buffers = {}
     for source in plan.sources:
         if source.prepacked:
@@ -79,8 +91,9 @@ def _vectors(plan: Plan, frame: Frame) -> Vectors:
 
 
 def _scratch(plan: Plan, frame: Frame, name: str) -> Pointer:
-    return frame.scratch.to(element_type(plan.product.dtype)) + plan.scratch.offsets[name]
+    return frame.scratch.to(element_type(plan.product.dtype)) + frame.size(plan.scratch.offsets[name])
 
 
 def _partial_sums(plan: Plan, frame: Frame, part: Index) -> View:
-    return View(_scratch(plan, frame, "out") + part * plan.result_elements, plan.product.waiting or plan.product.out)
+    start = _scratch(plan, frame, "out") + part * frame.size(plan.result_elements)
+    return View(start, plan.product.waiting or _sized(frame, plan.product.out))

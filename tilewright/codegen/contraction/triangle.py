@@ -8,6 +8,7 @@ that axis, so the square in which a tile meets the diagonal lies within one bloc
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from tilewright.ir.sizes import least
 from tilewright.schedules.contraction.plan import Axis, Plan
 
 from ..builder import Function, Span
@@ -28,11 +29,13 @@ def narrowed(plan: Plan, block: Mapping[str, Span], by: str, granule: int | None
     return {**block, name: Span(maximum(span.start, start), span.stop, span.extent)}
 
 
-def blocks_in_order(fn: Function, plan: Plan, axis: Axis, span: Span) -> Iterator[Index]:
+def blocks_in_order(fn: Function, plan: Plan, axis: Axis, span: Span, step: Index) -> Iterator[Index]:
     """The start of each block in a span."""
     if plan.product.runs_backwards(axis.name):
         return _backwards(fn, span.start, span.stop, axis.block)
-    return fn.loop(span.start, span.stop, axis.block)
+    # Even a sum of no terms has a result to write.
+    may_be_empty = axis is plan.k and least(plan.product.extents["k"]) == 0
+    return fn.loop(span.start, maximum(span.stop, 1) if may_be_empty else span.stop, step)
 
 
 def following_block(plan: Plan, axis: Axis, block: Span, whole: Span) -> tuple[Value | bool, Index]:

@@ -1,0 +1,1 @@
+"""Schedules for workloads whose sizes are only known at run time."""

@@ -1,0 +1,151 @@
+"""The menu of a workload with ranges. The search never walks it: it tunes fixed sizes, and the winners are joined."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, TypeAlias, cast
+
+from tilewright.ir.contracting import Contracting
+from tilewright.ir.errors import ScheduleError, SpecError, UnsupportedError, quote
+from tilewright.ir.sizes import OPEN, Symbol, typical
+from tilewright.ir.weight_format import WeightFormat
+from tilewright.ir.workload import Workload
+from tilewright.targets.limits import MAX_THREADS
+from tilewright.targets.target import CpuTarget
+
+from ..knobs import Knobs
+from ..menu import Chosen, CpuPlan, Wish
+from ..space import Space
+from .cover import Cover, CoverPlan, Piece
+
+Stretch: TypeAlias = Callable[[Any, Any, CpuTarget, int], CpuPlan]
+"""From a workload with ranges, a schedule for one of its sizes, a target and the most threads, to a plan for all sizes.
+
+It raises `ScheduleError` if the schedule only works at a fixed size.
+"""
+
+
+@dataclass(frozen=True)
+class Switch:
+    """The symbol that bears most on a workload's schedule, and the values at which the default ones are chosen.
+
+    Each default serves the sizes up to its own, and the last one all the rest.
+    """
+
+    symbol: Symbol
+    sizes: tuple[int, ...]
+
+
+def widest_range(workload: Workload) -> Switch:
+    """Of equal ranges it takes the last, which usually belongs to an inner axis."""
+    symbol = max(reversed(workload.symbols), key=lambda each: each.high - each.low)
+    return Switch(symbol, (typical(symbol.size),))
+
+
+class CoverMenu:
+    family: ClassVar[type[Knobs]] = Cover
+
+    def __init__(
+        self,
+        workload: Workload,
+        target: CpuTarget,
+        threads: int,
+        *,
+        space: Callable[[Workload, CpuTarget, int], Space],
+        schedule: type[Knobs],
+        stretch: Stretch,
+        switch: Switch,
+    ) -> None:
+        """`space`, `schedule` and `stretch` are those of the family that the pieces come from."""
+        # Other algorithms and libraries only run at fixed sizes.
+        self._workload = workload.exact if isinstance(workload, Contracting) else workload
+        self._target, self._threads = target, threads
+        self._space, self._schedule, self._stretch = space, schedule, stretch
+        self.symbol = switch.symbol
+        self._sizes = sorted({max(self.symbol.low, min(size, self.symbol.high)) for size in switch.sizes})
+
+    @property
+    def knobs(self) -> dict[str, Callable[[Chosen], Sequence[Any]]]:
+        return {"cover": lambda _: [self.default]}
+
+    def schedule(self, chosen: Chosen) -> Cover:
+        return cast(Cover, chosen["cover"])
+
+    def chosen(self, schedule: Cover) -> dict[str, Any]:
+        return {"cover": self.default}
+
+    def starting_points(self) -> Iterator[Wish]:
+        yield {"cover": self.default}
+
+    def economies(self, chosen: Chosen) -> Iterator[Wish]:
+        return iter(())
+
+    def read(self, knobs: Mapping[str, Any]) -> Cover:
+        return Cover.read(knobs, self._schedule.from_knobs)
+
+    def plan(self, cover: Cover) -> CoverPlan:
+        workload = self._formatted(cover.format)
+        symbol = next((each for each in workload.symbols if each.name == cover.by), None)
+        if not symbol:
+            raise ScheduleError(f"it switches by {quote(cover.by)}, which is not one of the workload's sizes")
+        if not all(1 <= piece.threads <= MAX_THREADS for piece in cover.pieces):
+            raise ScheduleError(f"a piece must have from 1 to {MAX_THREADS} threads")
+        parts = [(part, self._plan(workload.at({part.name: part.size}), piece)) for part, piece in cover.parts(symbol)]
+        first, *others = (plan.packings(workload.operands) for _, plan in parts)
+        if any(each != first for each in others):
+            raise ScheduleError("its pieces would each need their own copy of the weights")
+        return CoverPlan(cover, self._target, workload.operands, workload.symbols, parts)
+
+    @cached_property
+    def default(self) -> Cover:
+        """The piece for the most sizes comes first, and the others must read the weights as it does."""
+        *smaller, largest = self._sizes
+        for schedule in self._space_at(largest, "").starting_points():
+            if cover := self.alone(schedule):
+                break
+        else:
+            raise UnsupportedError(f"no kernel for {self._target} runs {self._workload} at every size")
+        for size in reversed(smaller):
+            pieces = (Piece(size, each, self._threads) for each in self._space_at(size, cover.format).starting_points())
+            covers = (replace(cover, pieces=(piece, *cover.pieces)) for piece in pieces)
+            cover = next(filter(self.admits, covers), cover)
+        return cover
+
+    def alone(self, schedule: Knobs) -> Cover | None:
+        """The cover that has one schedule serve every size, if that is legal."""
+        cover = Cover(self.symbol.name, (Piece(OPEN, schedule, self._threads),))
+        try:
+            plan = self._plan(self._workload, cover.pieces[0])
+        except ScheduleError:
+            return None
+        return replace(cover, format=str(getattr(plan, "weight_format", None) or ""))
+
+    def admits(self, cover: Cover) -> bool:
+        try:
+            self.plan(cover)
+        except ScheduleError:
+            return False
+        return True
+
+    def fixed(self, size: int, weights: str, others: Mapping[str, int] | None = None) -> Workload:
+        """The workload at one size, with weights in this format. Other symbols are typical, unless they are given."""
+        return self._formatted(weights).at({**(others or {}), self.symbol.name: size}).typical
+
+    def _space_at(self, size: int, weights: str) -> Space:
+        return self._space(self.fixed(max(size, 1), weights), self._target, self._threads)
+
+    def _formatted(self, weights: str) -> Workload:
+        workload = self._workload
+        if not weights or not isinstance(workload, Contracting) or workload.weight_format:
+            return workload
+        try:
+            return replace(workload, weight_format=WeightFormat.parse(weights))
+        except SpecError as error:
+            raise ScheduleError(str(error)) from None
+
+    def _plan(self, workload: Workload, piece: Piece) -> CpuPlan:
+        if not isinstance(piece.schedule, self._schedule):
+            raise ScheduleError("a piece is for another family of kernels")
+        if workload.symbols:
+            return self._stretch(workload, piece.schedule, self._target, piece.threads)
+        return cast(CpuPlan, self._space(workload, self._target, piece.threads).plan(piece.schedule))
