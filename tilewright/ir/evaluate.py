@@ -122,6 +122,8 @@ class _Grid:
 
     def _load(self, node: Expr) -> Array:
         flat = np.ascontiguousarray(self._arrays[node.name]).reshape(-1).view(np.uint8).view(node.dtype.numpy)
+        if not flat.size:
+            return np.zeros(self._shape(node.axes), flat.dtype)
         if not self._needs(node):
             form = offset(node)
             strides = [form.coefficient(each) * flat.itemsize for each in self._axes]

@@ -98,7 +98,7 @@ def _scales_of_sums(workload: Contracting) -> dict[str, float]:
     For floats that is the data. Bytes take their whole range, so it is the first float that the epilogue multiplies
     their sums by. Otherwise nearly every requantised result would saturate, and would hide a wrong sum.
     """
-    terms = workload.flops / 2 / workload.output.size
+    terms = max(1, workload.flops / 2 / workload.output.size)
     if isinstance(workload, GroupedMatmul):
         return {"a": 2 / math.sqrt(terms), "scales": 1 / workload.groups.middle}
     if workload.dtype.is_real:
