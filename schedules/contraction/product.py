@@ -138,6 +138,11 @@ class Product:
         return self.epilogue.op != "load"
 
     @property
+    def changes_type(self) -> bool:
+        """Whether the result, or an input of the epilogue, has another type than the sums."""
+        return any(each.dtype != self.dtype for each in (*self.extras, self.out))
+
+    @property
     def is_scattered(self) -> bool:
         """Whether `a` is a window on an image. Then it can only be broadcast from where it lies."""
         return not self.a.is_even("m", "k")

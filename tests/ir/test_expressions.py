@@ -67,7 +67,7 @@ def test_an_epilogue_is_spelled_with_options_where_they_can():
         ("loops:3:i=f32[3]:out=i", "cannot name"),
         ("loops:3", "needs a result"),
         ("matmul:2x3x4:epilogue=bias", "does not use sum"),
-        ("matmul:2x3x4:epilogue=sum<0", "must give f32"),
+        ("matmul:2x3x4:epilogue=sum<0", "not bool"),
         ("matmul:2x3x4:epilogue=sum+pad(bias,0)", "elementwise"),
         ("matmul:2x3x4:relu:epilogue=sum", "replaces"),
         ("matmul:2x3x4:int8:gelu", "floating-point"),

@@ -75,6 +75,16 @@ class VectorUnit:
     """LLVM features that steer its code generator, and ask nothing of the hardware."""
 
 
+@dataclass(frozen=True)
+class Pack:
+    """Instructions that narrow two vectors of integers into one, and saturate. LLVM finds ARM's by itself."""
+
+    bits: int
+    features: frozenset[str]
+    intrinsic: str
+    """With `{}` for the kind of saturation and the two widths, as in `ssdw`."""
+
+
 def widening(fmas: Sequence[Instruction]) -> Iterator[Instruction]:
     """Derive the portable instructions for narrow types from the plain multiply-adds.
 
@@ -122,6 +132,12 @@ VECTOR_UNITS = (
     VectorUnit("AVX", _needs("avx"), 16, masked_loads=True, constraint="x"),
     VectorUnit("SSE", _needs("sse2"), 16, constraint="x"),
     VectorUnit("NEON", _needs("neon"), 32, constraint="w", llvm_options=("disable-latency-sched-heuristic",)),
+)
+
+PACKS = (
+    Pack(512, _needs(f"{_AVX512} avx512bw"), f"{_X86}.avx512.pack{{}}.512"),
+    Pack(256, _needs("avx2"), f"{_X86}.avx2.pack{{}}"),
+    Pack(128, _needs("sse2"), f"{_X86}.sse2.pack{{}}.128"),
 )
 
 _FMA = (

@@ -47,6 +47,13 @@ class Strip:
     axis: str
     count: Index
 
+    @property
+    def start(self) -> int:
+        """Where it begins within its tile."""
+        start = self.position[self.axis]
+        assert isinstance(start, int)
+        return start
+
     def load(self, vectors: Vectors, view: View) -> Value:
         pointer = view.at(**self.position).origin
         vectors = replace(vectors, element=pointer.element)

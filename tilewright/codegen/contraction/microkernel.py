@@ -13,6 +13,7 @@ from tilewright.schedules.layout import Layout, ceil_div
 from ..builder import Span
 from ..values import Index, Pointer, Value, negated
 from ..vectors import Vectors
+from .converting import store_converted
 from .epilogue import UNFINISHED, Strip, View, apply_epilogue
 from .multiply import Multiplier
 from .panels import Lines, Panel
@@ -71,6 +72,12 @@ def finish_tile(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]
                 results[index] += strip.load(vectors, unfinished)
     if tile.completes is False:
         store(unfinished, results)
+    elif product.changes_type:
+        with fn.when(tile.completes):
+            store_converted(vectors, product, tile.views, strips, results)
+        if tile.completes is not True:
+            with fn.when(negated(tile.completes)):
+                store(unfinished, results)
     elif plan.keeps_sums_apart:
         with fn.when(tile.completes):
             store(out, map(finished, strips, results))

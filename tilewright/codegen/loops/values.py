@@ -17,6 +17,7 @@ from tilewright.schedules.loops.form import Address
 from tilewright.schedules.loops.plan import LoopPlan
 
 from ..builder import Span
+from ..codes import Rounding
 from ..elementwise import compute, constant, function, same_width
 from ..kernel import Frame
 from ..values import I64, Index, Value, constant_vector
@@ -75,6 +76,8 @@ class TileValues:
             return [self._padded(node, cell) for cell in cells]
         if node.op in REDUCTIONS:
             return self._reduce(node, cells)
+        if rounding := Rounding.of(node):
+            return [rounding.codes(*parts) for parts in self._each(rounding.arguments, cells)]
         if node.op == "add" and node.dtype.is_real and (product := _product_among(node.arguments)):
             left, right = node.arguments
             other = right if left is product else left

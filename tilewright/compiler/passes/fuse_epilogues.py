@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tilewright.ir.contracting import Columns, Contracting
-from tilewright.ir.dtypes import BOOL, INT32
+from tilewright.ir.dtypes import BOOL, INT16
 from tilewright.ir.epilogue import MAX_EXTRAS, SUM, extra, extras_of
 from tilewright.ir.expr import Expr, cast, loads, nodes, symbol
 from tilewright.ir.formula import Formula, node_of
@@ -127,9 +127,9 @@ def _is_particular(node: Expr) -> bool:
 
 
 def _scalar(number: Expr) -> Node:
-    """A whole number is held as an integer, which tells the generator that adding it needs no rounding."""
-    is_whole = float(number.detail).is_integer() and abs(number.detail) < 2**24
-    return Node.constant(np.array([number.detail], (INT32 if is_whole else number.dtype).numpy))
+    """A whole number is held as a short integer, which tells the generator that adding it needs no rounding."""
+    is_whole = float(number.detail).is_integer() and abs(number.detail) <= INT16.limits[1]
+    return Node.constant(np.array([number.detail], (INT16 if is_whole else number.dtype).numpy))
 
 
 def _in_order(epilogue: Expr) -> Expr:

@@ -1,0 +1,105 @@
+"""Rounding floats to *codes*, the narrow integers of a quantised tensor: `uint8(round(x) + zero)` and its kin.
+
+Step by step that is a rounding, an addition and a conversion that saturates, which x86 does not have. Here one addition
+both rounds and converts, and several vectors are saturated and narrowed together.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from tilewright.ir.dtypes import F32, DType
+from tilewright.ir.expr import Expr, constant
+from tilewright.targets.instructions import PACKS
+from tilewright.targets.target import CpuTarget
+
+from .values import I8, I32, Value, call, element_type
+
+PACKED_AT_ONCE = 4
+"""So many vectors of 32-bit integers narrow to one of bytes."""
+_MAGIC = 1.5 * 2**23
+"""Beside this number an f32's last bit counts ones. Adding it rounds to even, and leaves the integer in the bits."""
+_MAX_ZERO = 2**16
+_BLOCK_BITS = 128
+"""The packing instructions work within blocks of this size."""
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """`dtype(round(steps) + zero)`, where `zero` is known to be a small whole number."""
+
+    steps: Expr
+    zero: Expr
+    dtype: DType
+
+    @staticmethod
+    def of(node: Expr) -> "Rounding | None":
+        if node.op != "cast" or not _is_code(node.dtype) or (value := node.arguments[0]).dtype != F32:
+            return None
+        terms = value.arguments if value.op == "add" else (value, constant(0, F32))
+        for rounded, zero in (terms, terms[::-1]):
+            if rounded.op == "round" and _is_small_and_whole(zero):
+                return Rounding(rounded.arguments[0], zero, node.dtype)
+        return None
+
+    @property
+    def arguments(self) -> tuple[Expr, Expr]:
+        return self.steps, self.zero
+
+    def codes(self, steps: Value, zero: Value) -> Value:
+        return saturate(self.integers(steps, zero), self.dtype)
+
+    def integers(self, steps: Value, zero: Value) -> Value:
+        """The codes in 32 bits, which may still lie above the type's range, but not below it. NaN gives 0."""
+        lanes = max(steps.lanes, zero.lanes)
+        least, _ = self.dtype.limits
+        lowest, origin = ((number - zero).spread(lanes) for number in (float(least), _MAGIC))
+        steps = steps.spread(lanes)
+        raised = (steps > lowest).select(steps, lowest)
+        # A larger float has larger bits, so those beyond the reach of the addition saturate as they should.
+        integers = (raised + _MAGIC).each("bitcast", I32) - origin.each("bitcast", I32)
+        return steps.equals(steps).select(integers, 0) if least else integers
+
+
+def saturate(integers: Value, dtype: DType) -> Value:
+    """Narrow what `Rounding.integers` gave. These are the forms that LLVM has single instructions for."""
+    least, most = map(int, dtype.limits)
+    inside = integers.intrinsic("smax", least).intrinsic("smin", most) if least else integers.intrinsic("umin", most)
+    return inside.each("trunc", element_type(dtype))
+
+
+def saturate_together(vectors: Sequence[Value], dtype: DType, target: CpuTarget) -> Value:
+    """Narrow up to `PACKED_AT_ONCE` vectors into one, in which their lanes follow one another."""
+    if len(vectors) == 1:
+        return saturate(vectors[0], dtype)
+    first, second, third, fourth = (*vectors, *vectors)[:PACKED_AT_ONCE]
+    bits = first.lanes * I32.width
+    pack = next((each for each in PACKS if each.bits == bits and each.features <= target.features), None)
+    if not pack or dtype.size > 1:
+        return saturate(_joined(_joined(first, second), _joined(third, fourth)), dtype)
+
+    def halved(name: str, x: Value, y: Value) -> Value:
+        result = ir.VectorType(ir.IntType(x.element.width // 2), 2 * x.lanes)
+        return call(x.builder, pack.intrinsic.format(name), result, [x.raw, y.raw])
+
+    last_step = "sswb" if dtype.kind == "int" else "uswb"
+    packed = halved(last_step, halved("ssdw", first, second), halved("ssdw", third, fourth))
+    # Each block now holds one word of four bytes from each of the vectors.
+    words = packed.convert("bitcast", first.type)
+    order = [PACKED_AT_ONCE * block + each for each in range(PACKED_AT_ONCE) for block in range(bits // _BLOCK_BITS)]
+    return words.shuffle(words, order).convert("bitcast", ir.VectorType(I8, bits // 8))
+
+
+def _joined(low: Value, high: Value) -> Value:
+    return low.shuffle(high, range(2 * low.lanes))
+
+
+def _is_code(dtype: DType) -> bool:
+    return dtype.kind in ("int", "uint") and dtype.size <= 2
+
+
+def _is_small_and_whole(node: Expr) -> bool:
+    if node.op == "constant":
+        return abs(node.detail) <= _MAX_ZERO and float(node.detail).is_integer()
+    return node.op == "cast" and _is_code(node.arguments[0].dtype)
