@@ -36,6 +36,8 @@ class Layout:
     """Whether zeros fill each partial vector, so that reading it needs no mask."""
     paired: bool = False
     """Whether each odd line lies one element after the even one before it, as the parts of complex numbers do."""
+    steps: int = 1
+    """How many steps along k share an element. `depth_stride` leads from one element to the next."""
 
     @property
     def is_along(self) -> bool:
@@ -47,6 +49,10 @@ class Layout:
         if self.paired:
             return (line - line % 2) * self.line_stride + line % 2
         return line // self.width * self.panel_stride + line % self.width * self.line_stride
+
+    def depth_offset(self, step: Any) -> Any:
+        """Return how far a line has got at a step along k, which may also be a value in generated code."""
+        return step // self.steps * self.depth_stride
 
     @staticmethod
     def in_place(width: int, batch_stride: int, line_stride: int, depth_stride: int, paired: bool = False) -> "Layout":

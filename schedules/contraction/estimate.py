@@ -37,7 +37,7 @@ def core_cycles(product: Product, instruction: Instruction, microkernel: str, ro
         for access, axis in ((product.a, "m"), (product.b, "n"))
         if not access.constant and must_pack(product, access, microkernel)
     )
-    return arithmetic + squares * lanes * (lanes.bit_length() + 3)
+    return arithmetic + product.overhead.cycles + squares * lanes * (lanes.bit_length() + 3)
 
 
 def products_per_cycle(instruction: Instruction, product: Product, target: CpuTarget) -> int:
@@ -86,6 +86,7 @@ def _vector_cycles(product: Product, instruction: Instruction, microkernel: str,
             sums = ceil_div(tile_rows, instruction.rows) * width
             loads = rounds * (tile_rows / (lanes if instruction.by_lane else 1) + width) + addresses
             arithmetic = sums * instruction.slots + width * interleaves + (rounds > 1) * loads / 2
+            arithmetic += width * product.overhead.for_column + sums * product.overhead.for_sum
             step = max(arithmetic / 2, loads * load_cycles, _LATENCY * rounds) + _CYCLES_PER_LOAD * (loads + width)
             if is_dot:
                 finish = tile_rows * 2 * (width + stages)

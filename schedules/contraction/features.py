@@ -6,6 +6,7 @@ a feature means the same on every shape and machine. Most are logarithms to base
 
 from math import gcd, log, log2, prod
 
+from tilewright.ir.contraction import Contraction
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import operations
 from tilewright.ir.indexing import offset
@@ -113,7 +114,10 @@ def contraction_features(plan: Plan, cold: bool) -> Features:
 
 
 def contraction_traits(workload: Workload) -> Features:
-    contraction = workload.lower()
+    return traits_of(workload.lower())
+
+
+def traits_of(contraction: Contraction) -> Features:
     return {role: log2(contraction.extent(role)) for role in contraction.roles} | product_traits(
         contraction.a.dtype,
         a_along_k=offset(contraction.a).coefficient(contraction.k[-1]) <= 1,

@@ -1,15 +1,17 @@
 """Which schedules the generator accepts. A stored schedule is used for as long as it passes this check."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from tilewright.ir.contraction import Contraction, Types
+from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ScheduleError
 from tilewright.targets.instructions import Instruction
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import CpuTarget
 
 from .plan import Plan, fits_panels, must_pack
-from .product import product_of, word_format
+from .product import product_of
 from .schedule import ORDERS, PACKINGS, VECTOR_AXES, Schedule
 
 MAX_UNROLL = 16
@@ -31,6 +33,13 @@ def require_for(target: CpuTarget, condition: bool, rule: str) -> None:
 
 def check_knobs(types: Types, schedule: Schedule, target: CpuTarget) -> Instruction:
     """Check what must hold before a plan can be made, and give the schedule's instruction at its widest."""
+    return check_among(target.instructions(types), types.sum, schedule, target)
+
+
+def check_among(
+    instructions: Mapping[str, Mapping[int, Instruction]], sums: DType, schedule: Schedule, target: CpuTarget
+) -> Instruction:
+    """As `check_knobs`, if these are the instructions to choose from."""
     require = partial(require_for, target)
     sizes = [v for name, v in vars(schedule).items() if name.startswith(("tile", "block", "threads"))]
     require(all(0 < size < 2**40 for size in sizes), "sizes must be positive")
@@ -40,9 +49,9 @@ def check_knobs(types: Types, schedule: Schedule, target: CpuTarget) -> Instruct
     require(1 <= schedule.unroll <= MAX_UNROLL, f"unroll must be from 1 to {MAX_UNROLL}")
     require(0 <= schedule.prefetch_steps <= MAX_PREFETCH_STEPS, "the prefetch distance is out of range")
     require(schedule.threads <= MAX_THREADS, f"more than {MAX_THREADS} threads")
-    widths = target.instructions(types).get(schedule.instruction, {})
+    widths = instructions.get(schedule.instruction, {})
     require(bool(widths), "no such instruction for this type")
-    require(schedule.lanes * types.sum.bits in widths, "no vectors of that width")
+    require(schedule.lanes * sums.bits in widths, "no vectors of that width")
     return widths[max(widths)]
 
 
@@ -68,7 +77,7 @@ def check_plan(plan: Plan) -> None:
     if schedule.microkernel == "pairs-n":
         require(plan.row_source.layout.depth_stride == 1, "the two steps of a pair must lie side by side in a")
     if wanted := product.weight_format:
-        is_read = plan.weight_format == wanted == word_format(plan.instruction, product.types, wanted.panel)
+        is_read = plan.weight_format == wanted == product.format_for(plan.instruction, wanted.panel)
         require(is_read, f"it does not read weights in the format {wanted}")
         require(fits_panels(schedule.tile_n, schedule.lanes, wanted.panel), "the tile does not fit the panels")
     for axis in plan.axes.values():

@@ -33,9 +33,9 @@ class Lookahead:
 def lookahead(plan: Plan, source: PanelSource, home: Layout | None = None) -> Lookahead:
     """`home` stands in for the source's own, where a call supplies its strides."""
     layout, lines, depth = home or source.home, source.axis.block_size, plan.k.block_size
-    if source.packing == "once" and layout.line_stride == 1:
+    if layout.padded and layout.line_stride == 1:
         panels = ceil_div(source.axis.block_tiles * source.axis.tile, layout.width)
-        runs, stride, length = panels, layout.panel_stride, depth * layout.width
+        runs, stride, length = panels, layout.panel_stride, ceil_div(depth, layout.steps) * layout.width
     elif layout.is_along and source.packing != "ahead":
         parts = layout.depth_stride
         runs, stride, length = lines // parts, layout.line_stride * parts, depth * parts

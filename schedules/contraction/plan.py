@@ -15,7 +15,7 @@ from tilewright.targets.target import CACHE_LINE, CpuTarget
 
 from ..layout import Layout, PanelPacking, ceil_div, round_up
 from ..storage import Packing, Storage
-from .product import Access, Product, word_format
+from .product import Access, Product
 from .schedule import VECTOR_AXES, Schedule
 
 if TYPE_CHECKING:
@@ -192,7 +192,7 @@ class Plan:
     def __init__(self, product: Product, schedule: Schedule, target: CpuTarget) -> None:
         self.product, self.schedule, self.target = product, schedule, target
         self.vector_axis = VECTOR_AXES[schedule.microkernel]
-        widths = target.instructions(product.types)[schedule.instruction]
+        widths = product.instructions(target)[schedule.instruction]
         self.instruction = widths[schedule.lanes * product.dtype.bits]
         self.line_elements = CACHE_LINE // product.dtype.size
         self.step = step_of(schedule.microkernel, schedule.lanes)
@@ -200,7 +200,7 @@ class Plan:
         extents = {name: greatest(extent) for name, extent in product.extents.items()}
         packs = schedule.pack_a != "none" or schedule.pack_b != "none"
         tile_k = depth_tile(schedule.microkernel, schedule.lanes, schedule.unroll, packs)
-        tile_k = math.lcm(tile_k, product.diagonal_steps(schedule.tile_m, schedule.tile_n))
+        tile_k = math.lcm(tile_k, product.depth_unit(schedule.tile_m, schedule.tile_n))
         self.batch = Axis("batch", extents["batch"], 1, 1, schedule.threads_batch)
         self.m = Axis("m", extents["m"], schedule.tile_m, schedule.block_m, schedule.threads_m, product.slope("m"))
         self.n = Axis("n", extents["n"], schedule.tile_n, schedule.block_n, schedule.threads_n, product.slope("n"))
@@ -258,7 +258,7 @@ class Plan:
         """
         if not self.product.b.constant or self.schedule.pack_b != "once" or self.vector_axis == "k":
             return None
-        return self.product.weight_format or word_format(self.instruction, self.product.types, self.schedule.tile_n)
+        return self.product.weight_format or self.product.format_for(self.instruction, self.schedule.tile_n)
 
     @cached_property
     def scratch(self) -> Scratch:

@@ -20,6 +20,7 @@ from tilewright.ir.sizes import greatest, may_exceed, typical
 from tilewright.ir.update import Structure, Update
 from tilewright.ir.weight_format import WeightFormat
 from tilewright.targets.instructions import Instruction
+from tilewright.targets.target import CpuTarget
 
 from ..layout import ceil_div
 
@@ -76,6 +77,18 @@ class Triangle:
     high: str
 
 
+@dataclass(frozen=True)
+class Overhead:
+    """What a kernel does beside its multiply-accumulates, if its operands must be unpacked or its sums scaled."""
+
+    for_column: float = 0
+    """The operations in each step along k, for each vector of columns."""
+    for_sum: float = 0
+    """Likewise for each vector of sums."""
+    cycles: float = 0
+    """The cycles that one batch takes outside the microkernel."""
+
+
 @dataclass(frozen=True, eq=False)
 class Product:
     extents: Mapping[str, int]
@@ -94,6 +107,15 @@ class Product:
     triangle: Triangle | None = None
     waiting: Access | None = None
     """How unfinished sums lie in the scratch, if not as the result does."""
+    overhead: Overhead = Overhead()
+
+    def instructions(self, target: CpuTarget) -> Mapping[str, Mapping[int, Instruction]]:
+        """Those that can multiply it, by name and then by width in bits."""
+        return target.instructions(self.types)
+
+    def format_for(self, instruction: Instruction, panel: int) -> WeightFormat:
+        """The format of constant weights that an instruction reads from panels of this width."""
+        return word_format(instruction, self.types, panel)
 
     @property
     def parts(self) -> int:
@@ -123,6 +145,10 @@ class Product:
     def diagonal_steps(self, tile_m: int, tile_n: int) -> int:
         """The steps along k that a tile's square of the diagonal takes. Blocks along k are multiples of it."""
         return {"m": tile_m, "n": tile_n}[self.ordered_axis] // self.parts if self.ordered_axis else 1
+
+    def depth_unit(self, tile_m: int, tile_n: int) -> int:
+        """What blocks along k must be multiples of, whatever the microkernel is."""
+        return self.diagonal_steps(tile_m, tile_n)
 
     @property
     def dtype(self) -> DType:
@@ -193,6 +219,11 @@ def product_of(contraction: Contraction, instruction: Instruction) -> Product:
 def word_format(instruction: Instruction, types: Types, panel: int) -> WeightFormat:
     """The format of weights that an instruction reads from panels of this width."""
     return WeightFormat(instruction.element or types.sum, instruction.group(types.sum), panel)
+
+
+def in_words(contraction: Contraction, name: str, line: str, group: int) -> tuple[Access, list[Stage]]:
+    """An operand as words that each hold `group` of its own elements, and any copy that this takes."""
+    return _Words(contraction, group).operand(name, line, getattr(contraction, name).dtype, False)
 
 
 class _Words:

@@ -102,7 +102,7 @@ class ProductMenu:
     def tile(self, chosen: Chosen, axis: str) -> int:
         if axis == "k":
             usual = depth_tile(chosen["microkernel"], chosen["lanes"], chosen["unroll"], packs=True)
-            return math.lcm(usual, self.product.diagonal_steps(self.tile(chosen, "m"), self.tile(chosen, "n")))
+            return math.lcm(usual, self.product.depth_unit(self.tile(chosen, "m"), self.tile(chosen, "n")))
         is_row = axis == self.sides(chosen["microkernel"])[0]
         return int(chosen["rows"] if is_row else chosen["vectors"] * _column_lanes(chosen))
 

@@ -1,5 +1,6 @@
 """The families of kernels for CPUs. docs/extending.md says how to add one."""
 
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -11,9 +12,11 @@ from tilewright.codegen.contraction.updates import update_phases
 from tilewright.codegen.cover import cover_phases
 from tilewright.codegen.kernel import Phases
 from tilewright.codegen.loops.nest import loop_phases
+from tilewright.codegen.narrow.nest import narrow_phases
 from tilewright.ir.attention import Attention
 from tilewright.ir.contraction import Contraction
 from tilewright.ir.custom import Custom
+from tilewright.ir.grouped import GroupedContraction
 from tilewright.ir.nest import Nest
 from tilewright.ir.update import Update
 from tilewright.schedules.algorithms.features import algorithm_features
@@ -31,6 +34,8 @@ from tilewright.schedules.contraction.stretch import contraction_switch, stretch
 from tilewright.schedules.loops.features import loop_features, loop_traits
 from tilewright.schedules.loops.menu import LoopMenu, stretched_loops
 from tilewright.schedules.loops.plan import LoopSchedule
+from tilewright.schedules.narrow.features import narrow_features, narrow_traits
+from tilewright.schedules.narrow.menu import NarrowMenu
 from tilewright.schedules.ranges.cover import Cover
 from tilewright.schedules.ranges.menu import CoverMenu
 from tilewright.schedules.space import own_features
@@ -50,6 +55,15 @@ ALGORITHMS = CpuFamily(
     traits=contraction_traits,
     generate=algorithm_phases,
 )
+GROUPED_WEIGHTS = CpuFamily(
+    form=GroupedContraction,
+    schedule=Schedule,
+    menu=NarrowMenu,
+    features=narrow_features,
+    traits=narrow_traits,
+    generate=narrow_phases,
+)
+HALF_WEIGHTS = replace(GROUPED_WEIGHTS, form=Contraction, suits=lambda workload: workload.lower().has_half_weights)
 CONTRACTIONS = CpuFamily(
     form=Contraction,
     schedule=Schedule,
@@ -87,7 +101,7 @@ ATTENTION = CpuFamily(
 )
 OWN_KERNELS = CpuFamily(form=Custom, schedule=Choices, menu=BlockMenu, features=own_features, generate=block_phases)
 
-_FIXED = (ALGORITHMS, CONTRACTIONS, ROUTINES, LOOPS, ATTENTION, OWN_KERNELS)
+_FIXED = (ALGORITHMS, GROUPED_WEIGHTS, HALF_WEIGHTS, CONTRACTIONS, ROUTINES, LOOPS, ATTENTION, OWN_KERNELS)
 
 
 def _covering(family: CpuFamily) -> CpuFamily:

@@ -36,6 +36,8 @@ class Instruction:
     slots: float = 1
     """How long it occupies the arithmetic units, as a multiple of a fused multiply-add."""
     temporaries: int = 0
+    widened_by: str | None = None
+    """Set if its sums have 16 bits and saturate. With a factor of 1, this intrinsic adds each pair in 32 bits."""
     for_one_row: "Instruction | None" = None
     """For an instruction on tile registers, the vector instruction that gives its meaning.
 
@@ -184,3 +186,22 @@ INSTRUCTIONS = (
     _on_tiles(replace(_VNNI[0], intrinsic=None, unsigned_a=False), "amx-int8", "tdpbssd"),
     _on_tiles(_VNNI[0], "amx-int8", "tdpbusd"),
 )
+
+SATURATING = tuple(
+    replace(
+        _VNNI[0],
+        name="pmaddubsw",
+        bits=bits,
+        features=_needs(features),
+        intrinsic=f"{_X86}.{name}",
+        accumulates=False,
+        temporaries=1,
+        widened_by=f"{_X86}.{widening}",
+    )
+    for bits, features, name, widening in (
+        (512, f"{_AVX512} avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+        (256, "avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+        (128, "sse4.2", "ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
+    )
+)
+"""Instructions that are only exact on small operands, such as codes of four bits."""

@@ -50,8 +50,11 @@ class Feed:
         if not self.source.packs_blocks:
             return home
         packed = self._packed(turn.block, 0)
-        pack_source(self.vectors, self.plan, self.source, home, packed, turn.block.lines, turn.ready)
+        self.pack(home, packed, turn.block.lines, turn.ready)
         return packed
+
+    def pack(self, home: Panels, packed: Panels, lines: Span, depth: Span) -> None:
+        pack_source(self.vectors, self.plan, self.source, home, packed, lines, depth)
 
     def pause(self, pieces: Index) -> None:
         """Do one pause's share of the work on the next block."""

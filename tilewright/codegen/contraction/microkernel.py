@@ -102,13 +102,13 @@ def accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
     sums = [vectors.zero()] * (ceil_div(tile.rows, plan.instruction.rows) * width)
     for stretch in tile.stretches(tile.depth, sums):
         for k, steps in vectors.fn.tiles(stretch, plan.schedule.unroll * plan.step, carry=sums):
-            words = _Iteration(vectors, plan, tile, k, steps)
+            words = Iteration(vectors, plan, tile, k, steps)
             for step in range(0, steps, plan.step):
                 multiplier.outer_product(sums, width, partial(words.row, step), partial(words.column, step))
     return [sums[start : start + width] for start in range(0, len(sums), width)]
 
 
-class _Iteration:
+class Iteration:
     """The operands of one unrolled iteration of so many `steps`, as each family of microkernel wants them."""
 
     def __init__(self, vectors: Vectors, plan: Plan, tile: Tile, k: Index, steps: int) -> None:
@@ -117,6 +117,7 @@ class _Iteration:
         self.columns: Lines = tile.column_panel(k)
         self.shared = cache(self._load)
         """For a vector that several rows or columns are taken from."""
+        self.paired = cache(self.words)
 
     def row(self, step: int, i: int) -> Value:
         vectors, plan, layout, left = self.vectors, self.plan, self.plan.row_source.layout, self.steps - step
@@ -144,17 +145,17 @@ class _Iteration:
         if plan.vector_axis == "k":
             return self._along(self.columns, j, step, layout)
         line = j // plan.step * vectors.lanes
-        count = self.tile.columns - line
         if limit := self.tile.limit:
             pointer = self.columns(line, step)
             return vectors.load(pointer, vectors.lanes if layout.padded else limit)
         if plan.step == 1:
-            return self._load(self.columns(line, step), layout, count)
-        first, second = (
-            self.shared(self.columns(line, each), layout, count) if each < self.steps else vectors.zero()
-            for each in (step, step + 1)
-        )
+            return self.words(line, step)
+        first, second = (self.paired(line, each) if each < self.steps else vectors.zero() for each in (step, step + 1))
         return vectors.interleave(first, second, j % 2)
+
+    def words(self, line: int, step: int) -> Value:
+        """A vector of neighbouring columns at one step."""
+        return self._load(self.columns(line, step), self.plan.column_source.layout, self.tile.columns - line)
 
     def _along(self, lines: Lines, line: int, step: int, layout: Layout) -> Value:
         """A vector of one line's steps along k."""

@@ -51,10 +51,7 @@ class ThreadNest:
         self.vectors, self.plan, self.buffers, self.fn = vectors, plan, buffers, vectors.fn
         self.shares = narrowed(plan, narrowed(plan, shares, by="m"), by="n")
         self.pace = Pace(plan, self.shares)
-        self.feeds = [
-            (AheadFeed if source.packing == "ahead" else Feed)(vectors, plan, source, buffers.get(source.name))
-            for source in (plan.row_source, plan.column_source)
-        ]
+        self.feeds = [self._feed(source) for source in (plan.row_source, plan.column_source)]
         self.homes: dict[str, Panels] = {}
         self.panels: dict[str, Panels] = {}
         self.tile_kernel = TileKernel(vectors, plan) if plan.instruction.on_tiles else None
@@ -68,6 +65,10 @@ class ThreadNest:
             self._blocks(0, self.shares, views)
         if self.tile_kernel:
             self.tile_kernel.close()
+
+    def _feed(self, source: PanelSource) -> Feed:
+        kind = AheadFeed if source.packing == "ahead" else Feed
+        return kind(self.vectors, self.plan, source, self.buffers.get(source.name))
 
     def _home(self, source: PanelSource, view: View, batch: Index) -> Panels:
         if source.packing != "once":

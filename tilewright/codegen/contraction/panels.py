@@ -40,14 +40,14 @@ class Panels:
             across = lines * (layout.panel_stride // layout.width)
         else:
             across = lines // layout.width * layout.panel_stride
-        return self.origin + across + (step - self.first_step) * layout.depth_stride
+        return self.origin + across + layout.depth_offset(step - self.first_step)
 
     def panel(self, line: Index, first_step: Index) -> Panel:
         start, layout = self.at(line, first_step), self.layout
 
         def from_step(k: Index) -> Lines:
-            here = start + (k - first_step) * layout.depth_stride
-            return cache(lambda line, step: here + step * layout.depth_stride + layout.line_offset(line))
+            here = start + layout.depth_offset(k - first_step)
+            return cache(lambda line, step: here + layout.depth_offset(step) + layout.line_offset(line))
 
         return from_step
 

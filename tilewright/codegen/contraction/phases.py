@@ -21,12 +21,12 @@ from .scaling import update_pass
 from .structured import pack_source
 
 
-def contraction_phases(plan: Plan) -> Phases:
+def contraction_phases(plan: Plan, nest: type[ThreadNest] = ThreadNest) -> Phases:
     if plan.grids:
-        return [(partial(_compute, plan), plan.grids.threads)]
+        return [(partial(_compute, plan, nest), plan.grids.threads)]
     packs = any(source.packing == "once" and not source.prepacked for source in plan.sources)
     phases: Phases = [(partial(_pack_once, plan), plan.schedule.threads)] if packs else []
-    phases.append((partial(_compute, plan), plan.schedule.threads))
+    phases.append((partial(_compute, plan, nest), plan.schedule.threads))
     if plan.k.threads > 1:
         phases.append((partial(_add_parts, plan), 1))
     return phases
@@ -61,7 +61,7 @@ def _pack_once(plan: Plan, frame: Frame, thread: Index) -> None:
                 pack_source(_vectors(plan, frame), plan, source, stored, packed, lines, Span.whole(plan.k.extent))
 
 
-def _compute(plan: Plan, frame: Frame, thread: Index) -> None:
+def _compute(plan: Plan, nest: type[ThreadNest], frame: Frame, thread: Index) -> None:
     views, shares, rest = operand_views(frame, plan.product), {}, thread
     for axis in plan.axes.values():
         part, rest = rest % axis.threads, rest // axis.threads
@@ -77,7 +77,7 @@ def _compute(plan: Plan, frame: Frame, thread: Index) -> None:
         elif source.packing != "none":
             own = thread * plan.scratch.thread_stride if source.packs_blocks else 0
             buffers[source.name] = _scratch(plan, frame, source.name) + own
-    ThreadNest(_vectors(plan, frame), plan, buffers, shares).emit(views)
+    nest(_vectors(plan, frame), plan, buffers, shares).emit(views)
 
 
 def _add_parts(plan: Plan, frame: Frame, _: Index) -> None:

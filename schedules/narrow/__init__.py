@@ -1,0 +1,1 @@
+"""Products whose constant weights stay narrow in memory: halves under f32, or codes by group."""
