@@ -3,7 +3,9 @@
 from dataclasses import replace
 from functools import cached_property, partial
 
+from tilewright.ir.contracting import Contracting
 from tilewright.ir.dtypes import F32
+from tilewright.ir.grouped import GroupedContraction
 from tilewright.ir.weight_format import WeightFormat, in_panels
 from tilewright.targets.instructions import Instruction
 from tilewright.targets.target import CpuTarget
@@ -12,12 +14,15 @@ from ..contraction.legality import check_among, check_plan, require_for
 from ..contraction.plan import Axis, PanelSource, Plan, stored_layout
 from ..contraction.product import Access
 from ..contraction.schedule import Schedule
+from ..contraction.stretch import Grids, contraction_switch, stretched_schedule
 from ..layout import Layout, PanelPacking, ceil_div, round_up
+from ..ranges.menu import Switch
 from ..storage import Storage
 from .product import Narrow, NarrowProduct, instructions_for, narrow_product
 
 ROW_FACTORS = 2
 """The floats that a row of quantised activations has for each run: its scale, and its term for the zero point."""
+_FEW_ROWS = 48
 
 
 class NarrowPlan(Plan):
@@ -89,7 +94,29 @@ class NarrowPlan(Plan):
 
 def narrow_plan(form: Narrow, schedule: Schedule, target: CpuTarget) -> NarrowPlan:
     """The plan of `schedule`, or a `ScheduleError` that says why it has none."""
-    product = narrow_product(form, check_among(instructions_for(form, target), F32, schedule, target))
+    return _checked(_product(form, schedule, target), schedule, target)
+
+
+def stretched_narrow_plan(workload: Contracting, schedule: Schedule, target: CpuTarget, threads: int) -> NarrowPlan:
+    """The plan of a schedule for rows, or images, that each call counts."""
+    product = _product(workload.lower(), schedule, target)
+    plan = _checked(product, stretched_schedule(product, schedule), target)
+    plan.grids = Grids(product, schedule, threads)
+    return plan
+
+
+def narrow_switch(workload: Contracting) -> Switch:
+    """A few rows get a kernel of their own too, since the one for many may widen blocks, which only pays for many."""
+    switch, form = contraction_switch(workload), workload.lower()
+    may_widen = not isinstance(form, GroupedContraction) or not form.block
+    return replace(switch, sizes=(*switch.sizes, _FEW_ROWS)) if may_widen and len(switch.sizes) > 1 else switch
+
+
+def _product(form: Narrow, schedule: Schedule, target: CpuTarget) -> NarrowProduct:
+    return narrow_product(form, check_among(instructions_for(form, target), F32, schedule, target))
+
+
+def _checked(product: NarrowProduct, schedule: Schedule, target: CpuTarget) -> NarrowPlan:
     require = partial(require_for, target)
     require(schedule.microkernel == microkernel_for(product.instruction), "narrow weights need vectors along n")
     require(schedule.tile_n % schedule.lanes == 0, "the tile is not whole vectors")

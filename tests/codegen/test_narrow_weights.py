@@ -1,7 +1,6 @@
 import random
 from dataclasses import replace
 
-import pytest
 import workloads
 from helpers import RUNNABLE, seeds, with_tiny_caches
 

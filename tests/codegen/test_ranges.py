@@ -17,6 +17,7 @@ LOOPS = [
     "softmax:1..x1..",
     "layernorm:1..512x40:residual",
     "layernorm:3x1..300",
+    "embedding:1..x5x40:bits=4:group=16:zeros=uint8:format=4x4xuint8",
     "loops:s0x40:s0=1..:x=f32[s0,40]:y=f32[40]:out=x[i,j]*y[j]",
     "loops:s0xs1:s0=1..:s1=1..:x=f32[s1,s0]:out=x[j,i]",
     "loops:s0:s0=1..:s1=0..:x=f32[s0,s1]:out=sum(x[i,r],r=s1)",
@@ -41,6 +42,9 @@ PRODUCTS = [
     "conv2d:1..3x8x6x6:filters=24:kernel=3:pad=1:nhwc:const",
     "conv2d:1..3x4x1..x1..:filters=24:kernel=3:pad=1:stride=2:nhwc:const:bias",
     "conv2d:2x8x1..x5:filters=6:kernel=1",
+    "matmul:1..x40x70:bits=4:group=32:block=32:residual",
+    "matmul:1..x24x40:bits=8:zeros=uint8",
+    "conv2d:1..3x8x1..x6:filters=24:kernel=3:pad=1:weights=bf16:nhwc:const",
 ]
 
 

@@ -36,6 +36,7 @@ from tilewright.schedules.loops.menu import LoopMenu, stretched_loops
 from tilewright.schedules.loops.plan import LoopSchedule
 from tilewright.schedules.narrow.features import narrow_features, narrow_traits
 from tilewright.schedules.narrow.menu import NarrowMenu
+from tilewright.schedules.narrow.plan import narrow_switch, stretched_narrow_plan
 from tilewright.schedules.ranges.cover import Cover
 from tilewright.schedules.ranges.menu import CoverMenu
 from tilewright.schedules.space import own_features
@@ -62,6 +63,8 @@ GROUPED_WEIGHTS = CpuFamily(
     features=narrow_features,
     traits=narrow_traits,
     generate=narrow_phases,
+    stretch=stretched_narrow_plan,
+    switch=narrow_switch,
 )
 HALF_WEIGHTS = replace(GROUPED_WEIGHTS, form=Contraction, suits=lambda workload: workload.lower().has_half_weights)
 CONTRACTIONS = CpuFamily(

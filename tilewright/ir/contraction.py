@@ -9,6 +9,7 @@ from typing import TypeAlias
 from .dtypes import DType
 from .epilogue import SUM
 from .expr import Expr, loads
+from .sizes import is_fixed
 from .weight_format import WeightFormat
 
 __all__ = ["SUM", "Axes", "Contraction", "Types"]
@@ -71,7 +72,12 @@ class Contraction:
         last, wanted = self.k[-1].extent, self.weight_format
         has_types = self.a.dtype.kind == "float" and self.b.dtype.kind == "half" and self.b.operand.constant
         is_wanted = wanted is None or wanted.element == self.b.dtype
-        return has_types and is_wanted and (last % 2 == 0 or 1 < last == self.extent("k"))
+        return (
+            has_types
+            and is_wanted
+            and is_fixed(*self.b.operand.shape)
+            and (last % 2 == 0 or 1 < last == self.extent("k"))
+        )
 
     @property
     def roles(self) -> Mapping[str, Axes]:
