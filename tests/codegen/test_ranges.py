@@ -46,6 +46,13 @@ PRODUCTS = [
     "matmul:1..x24x40:bits=8:zeros=uint8",
     "conv2d:1..3x8x1..x6:filters=24:kernel=3:pad=1:weights=bf16:nhwc:const",
 ]
+ATTENTIONS = [
+    "attention:1..3x2x1..x20:bshd",
+    "attention:1x4xs0x16:s0=1..:s1=1..:keys=s1:group=2:mask=1x1xs0xs1",
+    "attention:2x6x1x40:s0=1..:keys=s0:group=3:mask=2x6x1xs0",
+    "attention:2x2x1..20x8:keys=150:past:bf16",
+    "attention:1x2x1..30x8:keys=1..:causal:f64",
+]
 
 
 def check(workload, cover, target, rng, calls=5):
@@ -58,7 +65,7 @@ def check(workload, cover, target, rng, calls=5):
         assert not fault, f"{workload} at {values} on {target} with {cover}: {fault}"
 
 
-@pytest.mark.parametrize("spec", LOOPS + PRODUCTS)
+@pytest.mark.parametrize("spec", LOOPS + PRODUCTS + ATTENTIONS)
 def test_the_default_is_right_at_every_size(spec):
     workload, target = parse_spec(spec), host_target()
     check(workload, space_for(Key(workload, Setting(target, 3))).default, target, random.Random(spec))
@@ -68,7 +75,7 @@ def test_the_default_is_right_at_every_size(spec):
 @seeds(8)
 def test_any_schedule_that_stretches_is_right_at_every_size(seed):
     rng = random.Random(seed)
-    workload = parse_spec(rng.choice(PRODUCTS if seed % 2 else LOOPS))
+    workload = parse_spec(rng.choice((LOOPS, PRODUCTS, ATTENTIONS)[seed % 3]))
     setting = Setting(with_tiny_caches(rng.choice(RUNNABLE)), rng.choice([1, 2, 4]))
     menu = space_for(Key(workload, setting)).menu
     space = space_for(Key(menu.fixed(rng.choice([3, 50, 200]), ""), setting))

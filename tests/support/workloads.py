@@ -92,9 +92,11 @@ def rows(rng: random.Random):
 
 def attention(rng: random.Random):
     batch, heads, queries = rng.randint(1, 2), rng.randint(1, 3), _size(rng, 150)
-    keys = rng.choice([queries, _size(rng, 150)])
+    keys, group = rng.choice([queries, _size(rng, 150)]), rng.choice([1, 1, 2, 3])
+    heads, queries = heads * group, rng.choice([queries, queries, rng.randint(1, 6)])
     mask = "x".join(str(rng.choice([1, size])) for size in (batch, heads, queries))
-    options = rng.choice([[], ["causal"], ["mask"], [f"mask={mask}x{keys}"]])
+    options = rng.choice([[], ["causal"], ["past"], ["mask"], ["mask", "past"], [f"mask={mask}x{keys}"]])
+    options += [f"group={group}"]
     options += [option for option in ("bshd", "scale=0.3") if rng.random() < 0.3]
     sizes = f"{batch}x{heads}x{queries}x{_size(rng)}"
     return _spec("attention", sizes, f"keys={keys}", *options, *_options(rng, ("f32", "f32", "f64", "bf16"), False))

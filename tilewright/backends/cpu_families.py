@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
-from tilewright.codegen.attention import attention_phases
+from tilewright.codegen.attention.phases import attention_phases
 from tilewright.codegen.blocks.statements import block_phases
 from tilewright.codegen.contraction.algorithms import algorithm_phases
 from tilewright.codegen.contraction.phases import contraction_phases
@@ -23,8 +23,8 @@ from tilewright.schedules.algorithms.features import algorithm_features
 from tilewright.schedules.algorithms.menu import AlgorithmMenu, has_other_algorithms
 from tilewright.schedules.algorithms.plans import AlgorithmSchedule
 from tilewright.schedules.attention.features import attention_features, attention_traits
-from tilewright.schedules.attention.menu import AttentionMenu
-from tilewright.schedules.attention.plan import AttentionSchedule
+from tilewright.schedules.attention.menu import AttentionMenu, attention_switch
+from tilewright.schedules.attention.plan import AttentionSchedule, stretched_attention
 from tilewright.schedules.blocks import BlockMenu
 from tilewright.schedules.choices import Choices
 from tilewright.schedules.contraction.features import contraction_features, contraction_traits
@@ -101,6 +101,8 @@ ATTENTION = CpuFamily(
     features=attention_features,
     traits=attention_traits,
     generate=attention_phases,
+    stretch=stretched_attention,
+    switch=attention_switch,
 )
 OWN_KERNELS = CpuFamily(form=Custom, schedule=Choices, menu=BlockMenu, features=own_features, generate=block_phases)
 

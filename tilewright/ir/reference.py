@@ -84,6 +84,8 @@ def sample_inputs(workload: Workload, seed: int = 0) -> dict[str, Array]:
     inputs = {operand.name: sample(operand, rng, scales.get(operand.name, 1.0)) for operand in workload.inputs}
     if isinstance(workload, Custom):
         inputs |= workload.examples
+    if isinstance(workload, Attention):
+        inputs |= workload.timing_inputs()
     if isinstance(workload, Contracting) and workload.fast and workload.dtype == F32:
         # These values are exact in tf32, so tensor cores are held to the same small error as any other instruction.
         for operand in workload.inputs[:2]:
@@ -269,12 +271,17 @@ def _(workload: Attention, values: Mapping[str, Array]) -> Estimate:
     mask = np.broadcast_to(values.get("mask", 0.0), (*q.shape[:3], workload.keys))
     out, error = np.empty(q.shape), np.empty(q.shape)
     for head in np.ndindex(q.shape[:2]):
-        scores = workload.factor * q[head] @ k[head].T + mask[head]
-        weights = _softmax(np.where(np.tri(*scores.shape), scores, -np.inf) if workload.causal else scores)
+        past = int(values["past"][head[0]]) if workload.past else 0
+        seen = slice(max(1, past + workload.queries) if workload.past else None)
+        keys, items = (each[head[0], head[1] // workload.group, seen] for each in (k, v))
+        scores = workload.factor * q[head] @ keys.T + mask[head][:, seen]
+        if workload.hides_the_future:
+            scores = np.where(np.arange(len(keys)) <= past + np.arange(len(scores))[:, None], scores, -np.inf)
+        weights = _softmax(scores)
         # An absolute error in a score becomes a relative error in its weight.
-        mask_sizes = np.where(weights > 0, np.abs(mask[head]), 0)
-        sizes = abs(workload.factor) * np.abs(q[head]) @ np.abs(k[head]).T + mask_sizes
+        mask_sizes = np.where(weights > 0, np.abs(mask[head][:, seen]), 0)
+        sizes = abs(workload.factor) * np.abs(q[head]) @ np.abs(keys).T + mask_sizes
         roundings = ROUNDINGS + math.sqrt(workload.keys) + 2 * sizes.max(axis=1, keepdims=True)
-        out[head] = weights @ v[head]
-        error[head] = workload.dtype.wide.epsilon * roundings * (weights @ np.abs(v[head]))
+        out[head] = weights @ items
+        error[head] = workload.dtype.wide.epsilon * roundings * (weights @ np.abs(items))
     return Estimate(*(each.swapaxes(1, 2) if workload.bshd else each for each in (out, error)))

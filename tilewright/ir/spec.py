@@ -259,7 +259,8 @@ def _attention(sizes: str, options: _Options) -> Workload:
         mask = (1, 1, queries, keys)
         if not options.is_bare("mask"):
             mask = tuple(options.sizes(options.value("mask"), "BxHxSxT"))
-    flags = {name: options.flag(name) for name in ("causal", "bshd", "fast")}
+    flags: dict[str, Any] = {name: options.flag(name) for name in ("causal", "past", "bshd", "fast")}
+    flags["group"] = _size(options.value("group", "1"), "group")
     return Attention(
         batch, heads, queries, depth, keys, options.dtype(), mask=mask, scale=options.number("scale"), **flags
     )
