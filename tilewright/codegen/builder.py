@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 from llvmlite import ir
@@ -13,8 +12,6 @@ from llvmlite import ir
 from tilewright.targets.target import CACHE_LINE, CpuTarget
 
 from .values import I8, I32, I64, PTR, VOID, Index, Pointer, Type, Value, call, maximum
-
-_EDGE_SIZES = (24, 16, 12, 8, 6, 5, 4, 3, 2, 1)
 
 
 @dataclass(frozen=True)
@@ -195,25 +192,6 @@ class Function:
             yield start, size
         with self.when(edge > 0, carry):
             yield span.stop - edge, edge
-
-    def even_tiles(self, span: Span, size: int) -> Iterator[tuple[Index, int]]:
-        """Walk a span of any length in tiles of at most `size`, which may start anywhere.
-
-        Seven rows become tiles of four and three, and not of six and one, since a tile of one row mostly waits for its
-        own sums. Not every size of a taller tile gets code of its own, so its edge may take several.
-        """
-        sizes = [size, *(each for each in _EDGE_SIZES if each < size)]
-        start = span.start
-        for this, following in pairwise([*sizes, 0]):
-            left = maximum(span.stop - start, 0)
-            count = left // this
-            if following == this - 1:
-                # So many tiles must have this size for the rest to be one row shorter and no more in number.
-                count = maximum(left - (left + following) // this * following, 0)
-            stop = start + count * this
-            for first in self.loop(start, stop, this):
-                yield first, this
-            start = stop
 
     @contextmanager
     def when(self, condition: Value | bool, carry: list[Value] | None = None) -> Iterator[None]:

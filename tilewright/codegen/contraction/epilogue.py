@@ -14,6 +14,8 @@ from ..vectors import Vectors
 
 UNFINISHED = "unfinished sums"
 """Among a kernel's views, the name of the sums that wait in the scratch."""
+SET_ASIDE = "sums set aside"
+"""The name of a view in which a tile only leaves its sums, for other code to finish."""
 
 
 @dataclass(frozen=True)

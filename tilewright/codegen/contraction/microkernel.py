@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
+from tilewright.ir.sizes import is_fixed
 from tilewright.schedules.contraction.plan import Plan
 from tilewright.schedules.layout import Layout, ceil_div
 
@@ -14,7 +15,7 @@ from ..builder import Span
 from ..values import Index, Pointer, Value, negated
 from ..vectors import Vectors
 from .converting import store_converted
-from .epilogue import UNFINISHED, Strip, View, apply_epilogue
+from .epilogue import SET_ASIDE, UNFINISHED, Strip, View, apply_epilogue
 from .multiply import Multiplier
 from .panels import Lines, Panel
 
@@ -37,6 +38,7 @@ class Tile:
     """Whether there are sums from earlier blocks along k."""
     completes: Value | bool
     """Whether these are the last sums, so that the epilogue is due."""
+    unroll: int
     limit: Value | None = None
     """If this is set, the tile is one vector wide and may cross the end of its axis. So many columns exist."""
 
@@ -53,6 +55,15 @@ def prefetch_results(vectors: Vectors, plan: Plan, tile: Tile) -> None:
 
 
 def finish_tile(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]]) -> None:
+    results = arrange(vectors, plan, tile, sums)
+    if SET_ASIDE not in tile.views:
+        finish_strips(vectors, plan, tile, results)
+        return
+    for strip, value in zip(strips_of(vectors, plan, tile), results, strict=True):
+        tile.views[SET_ASIDE].at(**strip.position).origin.store(value)
+
+
+def finish_strips(vectors: Vectors, plan: Plan, tile: Tile, results: list[Value]) -> None:
     """Add the sums of earlier blocks to these, apply the epilogue if it is due, and store what that gives."""
     fn, product = vectors.fn, plan.product
     out, unfinished = tile.views[product.out.name], _unfinished(plan, tile)
@@ -65,7 +76,6 @@ def finish_tile(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]
         for strip, value in zip(strips, values, strict=True):
             strip.store(vectors, view, value)
 
-    results = arrange(vectors, plan, tile, sums)
     if tile.continues is not False:
         with fn.when(tile.continues, carry=results):
             for index, strip in enumerate(strips):
@@ -101,7 +111,7 @@ def accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
     width = ceil_div(tile.columns, plan.column_lanes)
     sums = [vectors.zero()] * (ceil_div(tile.rows, plan.instruction.rows) * width)
     for stretch in tile.stretches(tile.depth, sums):
-        for k, steps in vectors.fn.tiles(stretch, plan.schedule.unroll * plan.step, carry=sums):
+        for k, steps in vectors.fn.tiles(stretch, tile.unroll * plan.step, carry=sums):
             words = Iteration(vectors, plan, tile, k, steps)
             for step in range(0, steps, plan.step):
                 multiplier.outer_product(sums, width, partial(words.row, step), partial(words.column, step))
@@ -174,19 +184,19 @@ class Iteration:
         is_padded = layout.padded and (plan.vector_axis == "k" or (layout.width % vectors.lanes == 0 and not is_along))
         vector = vectors.load(pointer, vectors.lanes if is_padded else min(count, vectors.lanes))
         ahead = plan.schedule.prefetch_steps * plan.step
-        if ahead and pointer.offset % plan.line_elements < vectors.lanes:
+        if ahead and is_fixed(layout.depth_stride) and pointer.offset % plan.line_elements < vectors.lanes:
             (pointer + ahead * layout.depth_stride).prefetch(level=1)
         return vector
 
 
-def _stores_along_columns(plan: Plan) -> bool:
+def stores_along_columns(plan: Plan) -> bool:
     return plan.vector_axis == "k" or plan.product.is_dense(plan.product.out, plan.vector_axis)
 
 
 def strips_of(vectors: Vectors, plan: Plan, tile: Tile) -> list[Strip]:
     """The tile cut into vectors that lie densely in the result. Two lines of a complex tile make one line there."""
     sides = [(plan.row_source.axis.name, tile.rows), (plan.column_source.axis.name, tile.columns)]
-    (outer, lines), (inner, length) = sides if _stores_along_columns(plan) else reversed(sides)
+    (outer, lines), (inner, length) = sides if stores_along_columns(plan) else reversed(sides)
     strips = []
     for line in range(0, lines, plan.product.parts):
         for start, count in vectors.split(length):
@@ -205,7 +215,7 @@ def arrange(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]]) -
         sums = [[left.shuffle(right, half) for left, right in row] for row in pairs for half in halves][: tile.rows]
     elif plan.step == 2:
         sums = [[vectors.sum_pairs(*row[j : j + 2]) for j in range(0, len(row), 2)] for row in sums]
-    if _stores_along_columns(plan):
+    if stores_along_columns(plan):
         return [vector for row in sums for vector in row]
     results = []
     for j, (_, columns) in enumerate(vectors.split(tile.columns)):

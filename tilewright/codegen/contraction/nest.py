@@ -9,6 +9,7 @@ from tilewright.schedules.contraction.plan import Axis, PanelSource, Plan, store
 from ..builder import Function, Span
 from ..values import I64, Index, Pointer, Value, both, choose, minimum
 from ..vectors import Vectors
+from .edges import OpenTiles, cuts_along
 from .epilogue import View
 from .feeds import AheadFeed, Block, Feed, Turn
 from .microkernel import Tile, microkernel
@@ -17,7 +18,7 @@ from .panels import Panel, Panels, window
 from .scaling import update_tile
 from .substitution import solve_tile
 from .tile_kernel import TileKernel
-from .triangle import Pass, blocks_in_order, following_block, narrowed, ordered_pass, solved_depth, tiles_in_order
+from .triangle import Pass, blocks_in_order, following_block, narrowed, ordered_pass, solved_depth
 
 
 def share(axis: Axis, part: Index, parts: int) -> Span:
@@ -55,6 +56,7 @@ class ThreadNest:
         self.homes: dict[str, Panels] = {}
         self.panels: dict[str, Panels] = {}
         self.tile_kernel = TileKernel(vectors, plan) if plan.instruction.on_tiles else None
+        self.open_tiles = OpenTiles(vectors, plan, self._compute) if plan.grids else None
 
     def emit(self, operands: Mapping[str, View]) -> None:
         self.windows = operands[self.plan.a.name].access
@@ -112,14 +114,15 @@ class ThreadNest:
         inner = plan.axes[plan.schedule.sweep]
         outer = plan.n if inner is plan.m else plan.m
         rows, columns = plan.row_source, plan.column_source
-        for outer_start, outer_size, outer_limit in self._tiles_along(outer, block[outer.name]):
+        for outer_cut in cuts_along(self.fn, plan, outer, block[outer.name]):
             across = block[inner.name]
             if plan.product.out.structure:
-                line = Span(outer_start, outer_start + outer_size, outer.extent)
+                line = Span(outer_cut.start, outer_cut.start + outer_cut.size, outer.extent)
                 across = narrowed(plan, {**block, outer.name: line}, by=outer.name)[inner.name]
-            for inner_start, inner_size, inner_limit in self._tiles_along(inner, across):
-                start = {outer.name: outer_start, inner.name: inner_start}
-                size = {outer.name: outer_size, inner.name: inner_size}
+            for inner_cut in cuts_along(self.fn, plan, inner, across):
+                cuts = {outer.name: outer_cut, inner.name: inner_cut}
+                start = {name: cut.start for name, cut in cuts.items()}
+                size = {name: cut.size for name, cut in cuts.items()}
                 work = self._pass(block["k"], start, size)
                 depth = work.depth
                 tile = Tile(
@@ -134,24 +137,13 @@ class ThreadNest:
                     views={name: view.at(**start) for name, view in views.items() if name not in ("a", "b")},
                     continues=work.continues,
                     completes=work.completes,
-                    limit=outer_limit or inner_limit,
+                    unroll=plan.schedule.unroll,
+                    limit=cuts[columns.axis.name].actual,
                 )
-                self._compute(tile)
-
-    def _tiles_along(self, axis: Axis, span: Span) -> Iterator[tuple[Index, int, Value | None]]:
-        """Each tile's start and size, and if it is a masked vector, how many of its columns exist."""
-        fn, plan = self.fn, self.plan
-        source, lanes = plan.a if axis is plan.m else plan.b, plan.schedule.lanes
-        if isinstance(span.extent, Value) and axis.name == plan.vector_axis:
-            edge = span.stop - (span.stop - span.start) % axis.tile
-            for start in fn.loop(span.start, edge, axis.tile) if axis.extent >= axis.tile else ():
-                yield start, axis.tile, None
-            for start in fn.loop(edge, span.stop, lanes):
-                yield start, lanes, fn.index(span.stop - start)
-        elif isinstance(span.extent, Value) and source.packing == "none" and source.access.is_even(axis.name):
-            yield from ((start, size, None) for start, size in fn.even_tiles(span, min(axis.tile, axis.extent)))
-        else:
-            yield from ((start, size, None) for start, size in tiles_in_order(fn, plan, axis, span))
+                if self.open_tiles:
+                    self.open_tiles(tile, cuts[rows.axis.name].actual)
+                else:
+                    self._compute(tile)
 
     def _block_at(self, axis: Axis, start: Index, within: Span) -> Span:
         return Span(start, minimum(start + self.pace.blocks[axis.name], within.stop), within.extent)

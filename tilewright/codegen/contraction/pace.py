@@ -9,7 +9,7 @@ from tilewright.schedules.contraction.lookahead import LINES_PER_PAUSE, lookahea
 from tilewright.schedules.contraction.plan import PanelSource, Plan
 
 from ..builder import Span
-from ..values import Index, maximum, minimum, quotient_up
+from ..values import Index, choose, maximum, minimum, quotient_up
 
 
 class Pace:
@@ -46,7 +46,9 @@ class Pace:
         for source, count in tiles:
             ahead = lookahead(plan, source)
             burst = max(1, LINES_PER_PAUSE * plan.line_elements // ahead.piece_length)
-            longest = minimum(longest, count * (burst * depth) // ahead.pieces)
+            longest = minimum(longest, choose(count > 1, count * (burst * depth) // ahead.pieces, depth))
         self.stretch = steps = maximum(longest // iteration, 1) * iteration
         for source, count in tiles:
-            self.pieces[source.name] = quotient_up(lookahead(plan, source).pieces, count * quotient_up(depth, steps))
+            pieces = quotient_up(lookahead(plan, source).pieces, count * quotient_up(depth, steps))
+            # A block that only one tile reads comes no sooner for being prefetched.
+            self.pieces[source.name] = choose(count > 1, pieces, 0)
