@@ -86,10 +86,11 @@ class PanelPacking:
     def elements(self) -> int:
         return self.shape[0] * self.packed.batch_stride
 
-    def apply(self, array: Array) -> Array:
+    def apply(self, array: Array, zeros: Array | None = None) -> Array:
+        """Pack into `zeros`, if that is given."""
         batches, lines, depth = self.shape
         source = np.ascontiguousarray(array).reshape(-1)
-        packed = np.zeros(self.elements, array.dtype)
+        packed = np.zeros(self.elements, array.dtype) if zeros is None else zeros
         whole_panels, edge_lines = divmod(lines, self.packed.width)
         # The whole panels are copied in one step, and the narrower last one in another.
         for first, count, width in ((0, whole_panels, self.packed.width), (whole_panels, 1, edge_lines)):

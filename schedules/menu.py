@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 from tilewright.ir.operand import Operand
+from tilewright.ir.weight_format import WeightFormat
 from tilewright.targets.target import CpuTarget
 
 from .knobs import Knobs
@@ -93,3 +94,9 @@ class Menu(Protocol):
 
     def economies(self, chosen: Chosen) -> Iterator[Wish]:
         """Yield variants of a schedule that need less and less workspace, the mildest change first."""
+
+
+def format_of(plan: object) -> WeightFormat | None:
+    """The format in which a plan reads its constant weights. Only the plans that pack weights into panels state one."""
+    found: WeightFormat | None = getattr(plan, "weight_format", None)
+    return found

@@ -34,15 +34,16 @@ class Part:
     def nbytes(self) -> int:
         return self.panels.elements * self._word_bytes if self.panels else self.copy.nbytes
 
-    def make(self, array: Array) -> Array:
-        """Return this part's bytes, given the constant as the user has it."""
+    def write(self, array: Array, zeros: Array) -> None:
+        """Write this part's bytes over `zeros`, given the constant as the user has it."""
         if self.stage:
             array = evaluate(self.stage.nest, {self.stage.source.name: array})
         flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        if not self.panels:
-            return flat
-        words = flat.view(f"u{self._word_bytes}")
-        return self.panels.apply(words).view(np.uint8)
+        if self.panels:
+            word = f"u{self._word_bytes}"
+            self.panels.apply(flat.view(word), zeros.view(word))
+        else:
+            zeros[:] = flat
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,11 @@ class Packing:
     def nbytes(self) -> int:
         return self.offsets[-1] + self.parts[-1].nbytes
 
-    def apply(self, array: Array) -> Array:
-        if len(self.parts) == 1:
-            return self.parts[0].make(array)
-        packed = np.zeros(self.nbytes, np.uint8)
+    def apply(self, array: Array, zeros: Array | None = None) -> Array:
+        """Give the packed bytes. They are written over `zeros`, if that is given."""
+        packed = np.zeros(self.nbytes, np.uint8) if zeros is None else zeros
         for offset, part in zip(self.offsets, self.parts, strict=True):
-            packed[offset : offset + part.nbytes] = part.make(array)
+            part.write(array, packed[offset : offset + part.nbytes])
         return packed
 
 

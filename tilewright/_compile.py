@@ -3,15 +3,18 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tilewright.backends.registry import backend_for
+from tilewright.compiler.common_formats import with_common_formats
 from tilewright.compiler.dynamic import Specialisations
 from tilewright.compiler.kernel import Kernel
 from tilewright.compiler.lookup import Choice, look_up, record_miss, refuse_miss
+from tilewright.compiler.memory import set_aside, tidying
 from tilewright.compiler.model import Model
 from tilewright.compiler.offload import kernel_for, model_for
 from tilewright.compiler.operands import checked_constants, name_arguments
@@ -71,7 +74,11 @@ def compile(
     compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
     if not is_model(source):
         return build(compiler.choose(source, shapes, inputs), {} if constants is None else constants)
-    model = open_model(source, inputs, constants)
+    with tidying():
+        return _compile_model(open_model(source, inputs, constants), shapes, inputs, compiler)
+
+
+def _compile_model(model: ModelSource, shapes: Shapes | None, inputs: object, compiler: "Compiler") -> Any:
     given = shapes_for([model], shapes, inputs)
     if None in model.settle(given).values():
         return DynamicModel(model, given, compiler)
@@ -90,6 +97,8 @@ class Compiler:
     misses: PathLike | None
     allowance: Allowance
     are_threads_given: bool = True
+    shares_weights: bool = False
+    """Whether models for other shapes may follow, which should read the same packed weights."""
 
     @staticmethod
     def of(
@@ -108,6 +117,10 @@ class Compiler:
         allowance = Allowance(bool(fast), bool(blas))
         return Compiler(setting, cache is not None, db, strict, record_misses, allowance, threads is not None)
 
+    @property
+    def for_many_shapes(self) -> "Compiler":
+        return replace(self, shares_weights=True)
+
     def settings_for(self, recorded_threads: Sequence[int]) -> list[Setting]:
         """Unless the user says otherwise, a recorded call runs on the threads that its library had."""
         counts = () if self.are_threads_given else recorded_threads
@@ -122,9 +135,11 @@ class Compiler:
     def program(self, graph: Graph) -> Program:
         graph = self.allowance.graph(optimise(graph))
         keys = keys_of(graph, self.setting, self.is_cache_given)
-        return Program(
-            graph, dict(zip(keys, self.look_up(list(keys.values()), graph.digest), strict=True)), self.setting
-        )
+        choices = dict(zip(keys, self.look_up(list(keys.values()), graph.digest), strict=True))
+        if self.shares_weights:
+            with Store.for_reading(database_path(self.db), missing_ok=True) as store:
+                choices = with_common_formats(graph, choices, partial(look_up, store))
+        return Program(graph, choices, self.setting)
 
     def model(self, graph: Graph, name: str) -> Model:
         return model_for(self.program(graph), name)
@@ -154,6 +169,7 @@ class Overrides:
     def __init__(self, source: ModelSource, given: Shapes, compiler: Compiler) -> None:
         self._source, self._given, self._compiler = source, given, compiler
         self._models = Specialisations[DynamicModel]()
+        set_aside(source.held_weights)
 
     def model_for(self, named: Mapping[str, Any]) -> "DynamicModel | None":
         """The model that takes a call's keywords, or None if they override no default."""
@@ -167,7 +183,7 @@ class DynamicModel:
     """A model with open sizes. It compiles on the first call with each set of shapes, and keeps the last 16."""
 
     def __init__(self, source: ModelSource, given: Shapes, compiler: Compiler) -> None:
-        self._source, self._given, self._compiler = source, given, compiler
+        self._source, self._given, self._compiler = source, given, compiler.for_many_shapes
         self._models = Specialisations[Model]()
         self._overrides = Overrides(source, given, compiler)
 

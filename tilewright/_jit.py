@@ -44,7 +44,7 @@ class Jitted:
         if not callable(function):
             raise OperandError(f"jit takes a function, not {type(function).__name__}; give options by keyword")
         functools.update_wrapper(self, function)
-        self.traced_function, self._compiler = function, compiler
+        self.traced_function, self._compiler = function, compiler.for_many_shapes
         self._models = Specialisations[tuple[Model, Callable[[Sequence[Any]], Any]]]()
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:

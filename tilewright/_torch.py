@@ -49,7 +49,7 @@ def backend(graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | No
     for name in given.keys() - {*shared, *own}:
         raise Error(f"unknown option {quote(name)}; the options are {', '.join([*shared, *own])}")
     own_options = _Options(**{name: bool(given.pop(name)) for name in own if name in given})
-    return _Region(graph, examples, Compiler.of(**given), own_options)
+    return _Region(graph, examples, Compiler.of(**given).for_many_shapes, own_options)
 
 
 @dataclass

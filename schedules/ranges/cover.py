@@ -8,10 +8,11 @@ from typing import Any
 from tilewright.ir.errors import ScheduleError, quote
 from tilewright.ir.operand import Operand
 from tilewright.ir.sizes import OPEN, Dim, Symbol, maximum, value_of
+from tilewright.ir.weight_format import WeightFormat
 from tilewright.targets.target import CpuTarget
 
 from ..knobs import Knobs
-from ..menu import CpuPlan
+from ..menu import CpuPlan, format_of
 from ..storage import Packing, Storage
 
 
@@ -92,6 +93,10 @@ class CoverPlan:
     def workspace_bytes(self) -> Dim:
         whole_ranges = {each.name: each.size for each in self.symbols}
         return reduce(maximum, (value_of(plan.workspace_bytes, whole_ranges) for _, plan in self.parts))
+
+    @property
+    def weight_format(self) -> WeightFormat | None:
+        return format_of(self.parts[0][1])
 
     def packings(self, operands: Sequence[Operand]) -> Mapping[str, Packing]:
         return self.parts[0][1].packings(operands)

@@ -14,7 +14,7 @@ from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import CpuTarget
 
 from ..knobs import Knobs
-from ..menu import Chosen, CpuPlan, Wish
+from ..menu import Chosen, CpuPlan, Wish, format_of
 from ..space import Space
 from .cover import Cover, CoverPlan, Piece
 
@@ -118,7 +118,7 @@ class CoverMenu:
             plan = self._plan(self._workload, cover.pieces[0])
         except ScheduleError:
             return None
-        return replace(cover, format=str(getattr(plan, "weight_format", None) or ""))
+        return replace(cover, format=str(format_of(plan) or ""))
 
     def admits(self, cover: Cover) -> bool:
         try:

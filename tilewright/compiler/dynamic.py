@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 
 from tilewright.ir.forks import fork_safe_lock
 
+from .memory import tidying
+
 MAX_SHAPES = 16
 
 T = TypeVar("T")
@@ -24,7 +26,7 @@ class Specialisations(Generic[T]):
         with contextlib.suppress(KeyError):
             self._made.move_to_end(key)
         if (found := self._made.get(key)) is None:
-            with self._compiling:
+            with self._compiling, tidying():
                 found = self._made.get(key) or make()
                 self._made[key] = found
                 if len(self._made) > MAX_SHAPES:

@@ -10,6 +10,7 @@ import stat
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -121,14 +122,17 @@ def _pieces(contents: Contents) -> list[bytes | memoryview]:
         body_bytes = start + len(content)
         return [start, len(content)]
 
+    distinct = {id(array): array for array in contents.constants.values()}
+    code, pool = section(contents.code), section(contents.pool)
+    places = {identity: section(array.data) for identity, array in distinct.items()}
     manifest = {
         "name": contents.name,
         "requirements": vars(contents.requirements),
         "symbols": vars(contents.symbols),
         "description": contents.description.to_json(),
-        "code": section(contents.code),
-        "pool": section(contents.pool),
-        "constants": {symbol: section(array.data) for symbol, array in contents.constants.items()},
+        "code": code,
+        "pool": pool,
+        "constants": {symbol: places[id(array)] for symbol, array in contents.constants.items()},
     }
     text = json.dumps(manifest).encode()
     body_start = _aligned(_MANIFEST_START + len(text))
@@ -169,6 +173,7 @@ def _parse(whole: Array, origin: str) -> Contents:
     _, manifest_bytes = _LENGTHS.unpack_from(whole.data, _PREAMBLE.size)
     body = whole[_aligned(_MANIFEST_START + manifest_bytes) :]
 
+    @cache  # Constants that share their bytes stay one array, and are written once if the model is saved again.
     def section(start: int, nbytes: int) -> Array:
         return body[start : start + nbytes]
 

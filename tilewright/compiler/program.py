@@ -1,7 +1,7 @@
 """A graph, scheduled and placed in memory: all that is needed to run it or to export it."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tilewright.backends.registry import space_for
@@ -9,8 +9,10 @@ from tilewright.codegen.program import HEADER_BYTES, KernelCall, Location
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.operand import Role
+from tilewright.ir.weight_format import WeightFormat
 from tilewright.ir.workload import Workload
 from tilewright.schedules.key import Key, Setting
+from tilewright.schedules.menu import format_of
 from tilewright.schedules.storage import Packing
 
 from .arena import Lifetime, lay_out, peak_bytes
@@ -23,14 +25,22 @@ from .outline import Outline
 class Constant:
     node: Node
     packing: Packing | None
+    format: WeightFormat | None = field(default=None, compare=False)
+    """That of the packed weights, if they have one."""
 
     @property
     def nbytes(self) -> int:
         return self.packing.nbytes if self.packing else self.node.nbytes
 
-    def make(self) -> Array:
+    def make(self, zeros: Array | None = None) -> Array:
+        """Give its bytes as kernels read them. They are written over `zeros`, if that is given."""
         assert self.node.value is not None
-        return (self.packing.apply(self.node.value) if self.packing else self.node.value).view("u1")
+        if self.packing:
+            return self.packing.apply(self.node.value, zeros)
+        if zeros is None:
+            return self.node.value.view("u1")
+        zeros[:] = self.node.value.view("u1")
+        return zeros
 
 
 def keys_of(graph: Graph, setting: Setting, is_cache_given: bool) -> dict[Workload, Key]:
@@ -96,7 +106,7 @@ class Program:
             inputs=[tensor.operand(name) for name, tensor in self.graph.inputs.items()],
             outputs=[tensor.operand(name) for name, tensor in self.graph.outputs.items()],
             checks=[check.message for check in self.graph.checks],
-            kernels=list(map(self._describe, self.choices.values())),
+            kernels=list(map(self._describe, self.choices)),
             steps=[call.kernel for call in self.calls],
             workspace_bytes=self.workspace_bytes,
             live_bytes=self.live_bytes,
@@ -104,8 +114,8 @@ class Program:
         )
         return Outline(description, self.setting.target, list(self.choices.values()), self.calls)
 
-    def _describe(self, choice: Choice) -> KernelDescription:
-        workload = choice.key.workload
+    def _describe(self, workload: Workload) -> KernelDescription:
+        choice = self.choices[workload]
         return KernelDescription(
             workload=str(workload),
             cache=choice.key.setting.cache,
@@ -125,10 +135,12 @@ class Program:
     def _call(self, step: int, node: Node) -> KernelCall:
         assert node.workload
         number, packings = self._kernels[node.workload]
+        weight_format = format_of(self._plans[node.workload])
 
         def place(each: Node, packing: Packing | None = None) -> Location:
             if each.value is not None:
-                return Location("constant", self.constants.setdefault(Constant(each, packing), len(self.constants)))
+                constant = Constant(each, packing, weight_format if each is node.weights else None)
+                return Location("constant", self.constants.setdefault(constant, len(self.constants)))
             return self._places.get(each) or Location("arena", self.arena.offsets[each])
 
         operands = [place(each, packings.get(name)) for name, each in node.named.items()]

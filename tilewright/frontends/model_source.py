@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import DTYPES, DType, dtype_named
 from tilewright.ir.errors import Error, GraphError, OperandError, quote
-from tilewright.ir.graph import Graph, Tensor
+from tilewright.ir.graph import Graph, Node, Tensor
+
+T = TypeVar("T")
 
 Shapes: TypeAlias = Mapping[str, Sequence[int] | int | str]
 """For an input's name its shape, and for a symbolic size's name that size. Either may be text, as in `1x128`."""
@@ -63,6 +65,11 @@ class ModelSource(ABC):
     @abstractmethod
     def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
         """The graph for these shapes, which must be given for every input."""
+
+    @property
+    def held_weights(self) -> list[Node]:
+        """The constants that it keeps from one graph to the next."""
+        return []
 
     def taking(self, names: Collection[str]) -> "ModelSource":
         """The same model, with those of its `defaulted` inputs that are named as ordinary inputs."""
@@ -120,6 +127,16 @@ class ModelSource(ABC):
                 raise OperandError(f"{name} must be {wanted.dtype.numpy} {wanted}, not {array.dtype} {array.shape}")
             tensors[name] = Tensor.constant(array)
         return tensors
+
+
+def split_type(name: str, given: T) -> tuple[T | str, DType | None]:
+    """Part a shape from the type that may follow it, as in `64x1000:f16`."""
+    if not isinstance(given, str) or ":" not in given:
+        return given, None
+    shape, _, spelled = given.partition(":")
+    if not (dtype := dtype_named(spelled.strip())):
+        raise OperandError(f"{name} cannot have the type {quote(spelled)}; the types are {', '.join(DTYPES)}")
+    return shape, dtype
 
 
 def parse_shape(name: str, given: object) -> tuple[int, ...]:

@@ -56,6 +56,12 @@ def constant_value(node: Node) -> Array | None:
     return _constants[node]
 
 
+def move_value(constant: Node, copy: Array) -> None:
+    """Let a constant hold a copy of its value in place of the value, which can then be freed."""
+    object.__setattr__(constant, "value", copy)
+    _constants.pop(constant, None)
+
+
 def _compute(node: Node, values: Mapping[Node, Array | None]) -> Array:
     if not (workload := node.workload):
         assert node.value is not None

@@ -1,7 +1,7 @@
 """Compute at compile time what does not depend on the inputs."""
 
 from collections.abc import Callable, Hashable, MutableMapping
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
@@ -16,12 +16,12 @@ from .inlining import is_copy
 
 _SMALL = 4096
 
-_derived: MutableMapping[Node, dict[Hashable, Node]] = WeakKeyDictionary()
+_derived: MutableMapping[Node, MutableMapping[Hashable, Node]] = WeakKeyDictionary()
 
 
 def derived(source: Node, recipe: Hashable, make: Callable[[], Array]) -> Node:
-    """A constant made from another. A model that is compiled for several shapes then shares it among them."""
-    known = _derived.setdefault(source, {})
+    """A constant made from another. It is made only once for as long as some graph holds it."""
+    known = _derived.setdefault(source, WeakValueDictionary())
     return known.get(recipe) or known.setdefault(recipe, Node.constant(make()))
 
 

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper
 
 from tilewright.ir.errors import Error, GraphError, UnsupportedError, quote
-from tilewright.ir.graph import Check, Graph, Tensor
+from tilewright.ir.graph import Check, Graph, Node, Tensor
 
 from ..limits import OperationCount, expanded_size
 from ..model_source import MALFORMED, Declared, ModelSource, blaming
@@ -63,6 +63,10 @@ class OnnxModel(ModelSource):
             translation.run(self._nodes, known, self._opset, 0)
             outputs = {name: _named(known, name) for name in self._outputs}
             return Graph(inputs, outputs, tuple(translation.checks))
+
+    @property
+    def held_weights(self) -> list[Node]:
+        return [each.node for each in self._weights.values()]
 
     def taking(self, names: Collection[str]) -> "OnnxModel":
         other = copy.copy(self)
