@@ -9,27 +9,29 @@ from tilewright.backends.registry import space_for
 from tilewright.blas.deployment import deploy
 from tilewright.compiler.c_names import function_name
 from tilewright.compiler.export import export_variants, kernel_variant, program_variant
+from tilewright.compiler.kernel import explain
 from tilewright.compiler.lookup import Choice
+from tilewright.compiler.offload import model_for
 from tilewright.compiler.operands import checked_constants
 from tilewright.compiler.outline import processor
 from tilewright.compiler.program import Constant, Program
 from tilewright.compiler.tasks import read_sources
-from tilewright.database.files import PathLike, database_path
+from tilewright.database.files import PathLike, database_path, output_path
 from tilewright.database.store import Store
 from tilewright.frontends.models import Shapes, is_model, open_model, shapes_for
 from tilewright.frontends.sources import WorkloadSource
 from tilewright.ir.allowance import EXACT
 from tilewright.ir.arguments import one_of
-from tilewright.ir.errors import Error
+from tilewright.ir.errors import Error, quote
 from tilewright.ir.routines import Routine
 from tilewright.ir.units import show_bytes
 from tilewright.schedules.key import Key
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import Target
 
-from ._compile import Compiler, build
+from ._compile import Compiler
 
-FORMS = ("obj", "shared", "blas")
+FORMS = ("obj", "shared", "blas", "model")
 
 
 def export(
@@ -59,6 +61,7 @@ def export(
         source: What `compile` takes. For `blas`, call records and specs of BLAS's routines: one, or a list of them.
         output: `DIR/NAME`, with no extension. `NAME` also names the C function.
         emit: `obj` for `NAME.o`, `shared` for `NAME.so`, or `blas` for a `NAME.so` that serves BLAS calls.
+            With `model` it writes only `NAME.tw`, which `tilewright.load` opens.
         target: One processor, or a list of them with one architecture. The code chooses among them where it runs.
     """
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
@@ -66,6 +69,8 @@ def export(
     stem = Path(output).expanduser()
     if one_of("emit", emit, FORMS) == "blas":
         return export_blas(source, stem, compilers).files
+    if emit == "model":
+        return export_saved(source, stem, compilers, shapes, inputs, constants or {}).files
     return export_for_c(source, stem, compilers, emit == "shared", shapes, inputs, constants or {}).files
 
 
@@ -97,13 +102,13 @@ def export_for_c(
     if is_model(source):
         return _export_model(source, stem, compilers, shared, shapes, inputs, constants)
     choices = [compiler.choose(source, shapes, inputs) for compiler in compilers]
-    given, variants = checked_constants(choices[0].key.workload, constants), []
+    given, variants, notes = checked_constants(choices[0].key.workload, constants), [], []
     for choice in choices:
         workload, plan = choice.key.workload, space_for(choice.key).plan(choice.schedule)
         packings = plan.packings(workload.operands)
         packed = {name: packings[name].apply(x) if name in packings else x for name, x in given.items()}
         variants.append(kernel_variant(choice, packed, plan.workspace_bytes))
-    notes = [line for choice in choices for line in build(choice, given).explain().splitlines()]
+        notes += explain(choice, plan.workspace_bytes, code_hash=None).splitlines()
     return Exported(export_variants(variants, stem, shared), notes, kernel_facts(choices[0]))
 
 
@@ -126,6 +131,25 @@ def _export_model(
     variants = [program_variant(each.outline, map(Constant.make, each.constants)) for each in programs]
     files = export_variants(variants, stem, shared)
     return Exported(files, *describe_programs(str(source), programs))
+
+
+def export_saved(
+    source: WorkloadSource,
+    stem: Path,
+    compilers: Sequence[Compiler],
+    shapes: Shapes | None,
+    inputs: object,
+    constants: Mapping[str, object],
+) -> Exported:
+    """`NAME.tw`, as `Model.save` writes it. The name may have that ending already."""
+    if not is_model(source):
+        raise Error(f"only a model can be saved, and {quote(source)} is not one; emit obj or shared for a kernel")
+    if len(compilers) > 1:
+        raise Error("a saved model holds the code for one target; save a file for each")
+    path = output_path(stem if stem.suffix == ".tw" else f"{stem}.tw")
+    model = open_model(source, inputs, constants)
+    program = compilers[0].program(model.specialise(shapes_for([model], shapes, inputs)))
+    return Exported([model_for(program, model.name).save(path)], *describe_programs(str(source), [program]))
 
 
 def describe_programs(name: str, programs: Sequence[Program]) -> tuple[list[str], dict[str, Any]]:

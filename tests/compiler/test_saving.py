@@ -10,9 +10,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from graphs import small_network
-from helpers import python
+from helpers import cli, python
 
 import tilewright as tw
 from tilewright.compiler import model_file
@@ -149,3 +150,22 @@ def test_a_model_for_another_system_is_not_saved(tmp_path):
         with pytest.raises(tw.Error, match="only a model for Linux"):
             tw.compile(lambda x: x + 1, inputs=(X,), target=target).save(tmp_path / "m.tw")
     assert not (tmp_path / "m.tw").exists()
+
+
+def test_the_command_line_saves_a_model(net, tmp_path):
+    onnx.save(small_network(), tmp_path / "net.onnx")
+    flags = ("--emit", "model", "--shape", "ids=1x7:int64", "--threads", 1, "-o", tmp_path / "net-v1.2")
+    assert cli("compile", tmp_path / "net.onnx", *flags).stdout == f"{tmp_path / 'net-v1.2.tw'}\n"
+    assert_same(tw.load(tmp_path / "net-v1.2.tw")(IDS, IMAGE), net(IDS, IMAGE))
+
+
+def test_what_cannot_be_one_saved_model_is_refused(tmp_path):
+    for source, options, cause in (
+        ("matmul:4x4x4", {}, "only a model"),
+        (small_network(), {"target": ["x86_64-v3", "x86_64-v4"]}, "one target"),
+        (small_network(), {"shapes": {"ids": "1x7:f32"}}, "takes ids as int64, not f32"),
+        (small_network(), {"shapes": {"tokens": "7:f32"}}, "has no type"),
+        (small_network(), {"shapes": {"ids": "1x7:long"}}, "type 'long'; the types are"),
+    ):
+        with pytest.raises(tw.Error, match=cause):
+            tw.export(source, tmp_path / "net", emit="model", **options)

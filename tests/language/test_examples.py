@@ -96,3 +96,10 @@ def test_a_kernel_is_in_the_report_and_the_models_table_with_or_without_its_sour
     flops = min(workload.flops, workload.definition.program(winner["schedule"]).flops)
     assert json.loads(export.read_text())["flops"] == flops > 0
     assert sql(tmp_path / "merged.db", "SELECT * FROM kernels") == [(str(workload), flops)]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int32"])
+def test_a_shape_takes_a_type(dtype, tmp_path):
+    add, x = f"{ROOT / 'examples/kernels.py'}:add", np.arange(20, dtype=dtype)
+    options = {"shapes": {"x": f"20:{dtype}", "y": f"20:{dtype}"}, "db": tmp_path / "t.db", "threads": 1}
+    np.testing.assert_array_equal(tw.compile(add, **options)(x, x), x + x, strict=True)

@@ -16,6 +16,7 @@ class Emit(StrEnum):
     obj = "obj"
     shared = "shared"
     blas = "blas"
+    model = "model"
     graph = "graph"
     llvm = "llvm"
     asm = "asm"
@@ -38,7 +39,7 @@ def compile_source(
     emit: Annotated[
         Emit,
         Option(
-            help="NAME.o or NAME.so with NAME.h; a NAME.so that serves BLAS calls; "
+            help="NAME.o or NAME.so with NAME.h; a NAME.so that serves BLAS calls; NAME.tw for tilewright.load; "
             "or as text, NAME.graph, NAME.ll, and NAME.s or NAME.ptx."
         ),
     ] = Emit.obj,
@@ -65,7 +66,7 @@ def compile_source(
     Without -o, --emit graph prints to standard output.
     """
     from tilewright._compile import Compiler
-    from tilewright._export import export_blas, export_for_c, listed_targets
+    from tilewright._export import export_blas, export_for_c, export_saved, listed_targets
 
     from . import emitting
     from .output import note, print_rows
@@ -83,6 +84,8 @@ def compile_source(
         exported = emitting.graph(source[0], shapes, constants, compilers[0], passes, output)
     elif emit is Emit.blas:
         exported = export_blas(source, output, compilers)
+    elif emit is Emit.model:
+        exported = export_saved(source[0], output, compilers, shapes, None, constants)
     elif emit in (Emit.llvm, Emit.asm):
         exported = emitting.text(source[0], shapes, constants, compilers[0], emit.value, output)
     else:

@@ -38,7 +38,11 @@ MaxWorkspace = Annotated[
 Plot = Annotated[Path | None, Option(metavar="FILE", help="Also plot the result, as .png, .svg or .pdf.")]
 Shape = Annotated[
     list[str] | None,
-    Option("--shape", metavar="NAME=1x128", help="The shape of a model's input, or the value of a symbolic size."),
+    Option(
+        "--shape",
+        metavar="NAME=1x128[:TYPE]",
+        help="The shape of an input, or the value of a symbolic size. A kernel's input is f32 unless a type follows.",
+    ),
 ]
 Constant = Annotated[
     list[str] | None,

@@ -53,15 +53,7 @@ class Kernel(ABC):
 
     def explain(self) -> str:
         """The workload, its schedule, and where that came from."""
-        choice = self._choice
-        lines = {"for": str(choice.key.setting), "schedule": str(choice.schedule), "source": choice.explanation}
-        record = choice.record
-        if record and choice.origin != "predicted" and is_stale(record):
-            lines["stale"] = "it was measured under another generator; the next campaign re-times it"
-        elif record and not choice.is_miss and record["code_hash"] != self.code_hash:
-            lines["stale"] = "this LLVM compiles it to other code than was measured"
-        lines["code"] = f"{self.code_hash}, with {self.workspace_bytes:,} bytes of workspace"
-        return "\n".join([self.workload, *(f"  {name + ':':10}{text}" for name, text in lines.items())])
+        return explain(self._choice, self.workspace_bytes, self.code_hash)
 
     def export(self, path: PathLike, shared: bool = False) -> list[Path]:
         """Write `PATH.o`, or if `shared` `PATH.so`, and `PATH.h`. The last part of the path names the function."""
@@ -69,3 +61,16 @@ class Kernel(ABC):
 
     def __repr__(self) -> str:
         return f"<tilewright.Kernel {self.workload} ({self.origin})>"
+
+
+def explain(choice: Choice, workspace_bytes: int, code_hash: str | None) -> str:
+    """`code_hash` is that of the kernel's own object, if one was made."""
+    lines = {"for": str(choice.key.setting), "schedule": str(choice.schedule), "source": choice.explanation}
+    record = choice.record
+    if record and choice.origin != "predicted" and is_stale(record):
+        lines["stale"] = "it was measured under another generator; the next campaign re-times it"
+    elif record and code_hash and not choice.is_miss and record["code_hash"] != code_hash:
+        lines["stale"] = "this LLVM compiles it to other code than was measured"
+    workspace = f"{workspace_bytes:,} bytes of workspace"
+    lines |= {"code": f"{code_hash}, with {workspace}"} if code_hash else {"memory": workspace}
+    return "\n".join([str(choice.key.workload), *(f"  {name + ':':10}{text}" for name, text in lines.items())])

@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 from tilewright.ir.custom import Custom
+from tilewright.ir.dtypes import F32
 from tilewright.ir.errors import SpecError, quote
+from tilewright.ir.operand import Operand
 
-from .models import Shapes, parse_shape
+from .model_source import Shapes, parse_shape, split_type
 
 
 def is_kernel(source: object) -> bool:
@@ -23,7 +25,11 @@ def kernel_workload(source: object, inputs: object, shapes: Shapes | None) -> Cu
     kernel = _from_file(source) if isinstance(source, str) else source
     if not isinstance(kernel, KernelSource):
         raise SpecError(f"{quote(source)} is not a function under @tl.kernel")
-    return kernel.workload(inputs, {name: parse_shape(name, each) for name, each in (shapes or {}).items()})
+    operands = []
+    for name, given in (shapes or {}).items():
+        shape, dtype = split_type(name, given)
+        operands.append(Operand(name, parse_shape(name, shape), dtype or F32))
+    return kernel.workload(inputs, operands)
 
 
 def _from_file(source: str) -> object:

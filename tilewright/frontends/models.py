@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.ir.errors import Error, GraphError, OperandError, quote
 
-from .model_source import ModelSource, Shapes, named_arguments, parse_shape
+from .model_source import ModelSource, Shapes, named_arguments, parse_shape, split_type
 
 __all__ = ["ModelSource", "Shapes", "is_model", "open_model", "parse_shape", "shapes_for"]
 
@@ -104,4 +104,17 @@ def shapes_for(models: Sequence[ModelSource], shapes: Shapes | None, inputs: obj
         examples = dict(zip(models[0].inputs if models else (), listed, strict=False))
     if not any(each.is_open for model in models for each in model.inputs.values()):
         examples = {}
-    return {**{name: np.shape(array) for name, array in examples.items()}, **(shapes or {})}
+    return {**{name: np.shape(array) for name, array in examples.items()}, **_without_types(models, shapes or {})}
+
+
+def _without_types(models: Sequence[ModelSource], shapes: Shapes) -> Shapes:
+    """A model states the types of its inputs, so one that is given with a shape can only confirm it."""
+    plain = {}
+    for name, given in shapes.items():
+        plain[name], dtype = split_type(name, given)
+        for model in models if dtype else ():
+            if name in model.inputs and model.inputs[name].dtype != dtype:
+                raise OperandError(f"{model.name} takes {name} as {model.inputs[name].dtype}, not {dtype}")
+            if name in model.size_names - model.inputs.keys():
+                raise OperandError(f"{name} is one size of {model.name}, and has no type")
+    return plain

@@ -98,10 +98,10 @@ class KernelSource:
     def __repr__(self) -> str:
         return f"<tilewright.language kernel {self.function.__name__}>"
 
-    def workload(self, examples: object, shapes: Mapping[str, Sequence[int]] | None = None) -> Custom:
-        """The kernel on inputs like the examples. Without examples, each of `shapes` is an array of f32."""
+    def workload(self, examples: object, declared: Sequence[Operand] = ()) -> Custom:
+        """The kernel on inputs like the examples. Without examples, `declared` has their shapes and types."""
         if examples is None:
-            values = self._bind({name: np.zeros(shape, F32.numpy) for name, shape in (shapes or {}).items()})
+            values = self._bind({each.name: np.zeros(each.shape, each.dtype.numpy) for each in declared})
         else:
             values = self._bind(examples)
         operands = {name: _operand(name, value) for name, value in values.items() if isinstance(value, np.ndarray)}
