@@ -102,6 +102,8 @@ class Rig:
         if buffer is None or capacity < nbytes:
             self._outgrown += [buffer] if buffer else []
             noise = sample(Operand(name, (_NOISE,), self._dtypes.get(name, F32)), np.random.default_rng(0))
+            if name == self._key.workload.weights and self._key.workload.times_on_zeros:
+                noise[:] = 0
             capacity = round_up(nbytes + nbytes // 4, noise.nbytes)
             buffer = self._device.allocate(capacity)
             for offset in range(0, capacity, noise.nbytes):

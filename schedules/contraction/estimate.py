@@ -77,7 +77,8 @@ def _vector_cycles(product: Product, instruction: Instruction, microkernel: str,
     if is_dot:  # Both operands are loaded as vectors, which straddle cache lines in most callers' arrays.
         load_cycles *= 1 + instruction.bits / 1024
     transposes = not is_dot and not product.is_dense(product.out, column_axis)
-    rounds = 1 if instruction.intrinsic else instruction.group(product.dtype)
+    rounds = 1 if instruction.intrinsic and not instruction.by_halves else instruction.group(product.dtype)
+    latency = 1 if instruction.short_sums or instruction.by_halves else _LATENCY * rounds
 
     cycles = 0.0
     for tile_rows, row_tiles in _tiles(extents[row_axis], rows):
@@ -87,7 +88,7 @@ def _vector_cycles(product: Product, instruction: Instruction, microkernel: str,
             loads = rounds * (tile_rows / (lanes if instruction.by_lane else 1) + width) + addresses
             arithmetic = sums * instruction.slots + width * interleaves + (rounds > 1) * loads / 2
             arithmetic += width * product.overhead.for_column + sums * product.overhead.for_sum
-            step = max(arithmetic / 2, loads * load_cycles, _LATENCY * rounds) + _CYCLES_PER_LOAD * (loads + width)
+            step = max(arithmetic / 2, loads * load_cycles, latency) + _CYCLES_PER_LOAD * (loads + width)
             if is_dot:
                 finish = tile_rows * 2 * (width + stages)
             elif interleaves:

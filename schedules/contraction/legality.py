@@ -59,6 +59,9 @@ def check_plan(plan: Plan) -> None:
     require, product, schedule = partial(require_for, plan.target), plan.product, plan.schedule
     require(plan.instruction.rows == 1 or schedule.microkernel == "pairs-n", "a matrix instruction takes pairs-n")
     require(not plan.instruction.by_lane or plan.step == 1, "only an outer product broadcasts by lane")
+    if plan.instruction.short_sums:
+        require(schedule.microkernel == "outer-n" and plan.b.prepacked, "short sums need packed panels of weights")
+        require(schedule.unroll % plan.instruction.steps == 0, "an unrolled iteration must be whole runs")
     if product.is_scattered:
         require(plan.vector_axis == "n", "vectors cannot run along a window")
         require(schedule.pack_a == "none" and not schedule.prefetch_a, "a window is read where it lies")

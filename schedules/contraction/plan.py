@@ -15,6 +15,7 @@ from tilewright.targets.target import CACHE_LINE, CpuTarget
 
 from ..layout import Layout, PanelPacking, ceil_div, round_up
 from ..storage import Packing, Storage
+from .outliers import OutlierPacking
 from .product import Access, Product
 from .schedule import VECTOR_AXES, Schedule
 
@@ -138,6 +139,8 @@ def tile_sides(product: Product, microkernel: str) -> tuple[str, str]:
 
 def registers_needed(rows: int, vectors: int, instruction: Instruction) -> int:
     """The sums, one side of the tile held whole, and one register that streams the other side."""
+    if instruction.steps > 1:  # The columns of all the steps are held, and so is one row of short sums.
+        return (rows + instruction.steps + 1) * vectors + 1 + instruction.temporaries
     rows = ceil_div(rows, instruction.rows)
     return rows * vectors + (rows if holds_rows(rows, vectors, instruction) else vectors) + 1 + instruction.temporaries
 
@@ -298,6 +301,8 @@ class Plan:
     @property
     def panels(self) -> dict[str, PanelPacking]:
         """What is packed at compile time, by its home."""
+        if self.outlier_packing:
+            return {self.b.access.home: self.outlier_packing}
         return {
             source.access.home: PanelPacking(
                 (source.batches, source.axis.extent, self.k.extent), source.stored, source.layout
@@ -305,6 +310,14 @@ class Plan:
             for source in self.sources
             if source.prepacked
         }
+
+    @property
+    def outlier_packing(self) -> OutlierPacking | None:
+        """It takes the workload's longest runs, so every instruction with short sums reads the same packed copy."""
+        if not self.instruction.short_sums:
+            return None
+        shape = (self.b.batches, self.n.extent, self.k.extent)
+        return OutlierPacking(shape, self.b.stored, self.b.layout, self.product.types.short_sums)
 
     def packings(self, operands: Sequence[Operand]) -> dict[str, Packing]:
         """The constants that the kernel expects to be given already staged or packed."""

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from tilewright.ir import expr as ex
 from tilewright.ir.contraction import SUM, Axes, Contraction, Types
-from tilewright.ir.dtypes import DTYPES, INT32, UINT8, UINT32, DType
+from tilewright.ir.dtypes import DTYPES, INT32, UINT32, DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.indexing import Affine, affine, guards, load, offset, pad, substitute
 from tilewright.ir.nest import Nest, Stage, axes_for
@@ -190,14 +190,13 @@ def product_of(contraction: Contraction, instruction: Instruction) -> Product:
     types = contraction.types
     element = instruction.element or types.sum
     words = _Words(contraction, instruction.group(types.sum))
-    # An instruction that reads `a` as unsigned gets a signed one with 128 added to each element.
-    shifts_a = instruction.unsigned_a and types.a != UINT8
-    a, a_stages = words.operand("a", "m", types.a if instruction.unsigned_a else element, shifts_a)
+    shift = instruction.shift(types.a)
+    a, a_stages = words.operand("a", "m", types.a if instruction.takes_bytes else element, shift != 0)
     b, b_stages = words.operand("b", "n", element, False)
     stages, extras, epilogue = [*a_stages, *b_stages], list(contraction.extras), contraction.epilogue
-    if shifts_a:  # That adds 128 times a column's sum to each result, so the epilogue first takes this out again.
+    if shift:  # That adds a multiple of a column's sum to each result, so the epilogue first takes this out again.
         kept = [each for each in (*contraction.batch, *contraction.n) if each in contraction.b.axes] or [*contraction.n]
-        total = 128 * ex.reduce("sum", ex.cast(contraction.b, INT32), *contraction.k)
+        total = shift * ex.reduce("sum", ex.cast(contraction.b, INT32), *contraction.k)
         stages.append(_stage(_COLUMN_SUMS, contraction.b, kept, total))
         extras.append(load(stages[-1].copy, *kept))
         sums = ex.symbol(SUM, INT32)

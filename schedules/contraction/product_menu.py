@@ -126,6 +126,8 @@ class ProductMenu:
         pairs = a.stride("k") == 1 and (a.is_even("k") or a.run("k") % 2 == 0) and not is_blocked
         if instruction.on_tiles:
             return ["tiles"] if self._suits_tiles(instruction) else []
+        if instruction.short_sums:
+            return ["outer-n"] if a.is_even("k") or a.run("k") % instruction.steps == 0 else []
         if instruction.rows > 1:
             return ["pairs-n"] if pairs else []
         offered = {
@@ -219,11 +221,12 @@ class ProductMenu:
         if self.instruction(chosen).on_tiles:
             return [chosen["lanes"]]
         steps = ceil_div(self.product.extents["k"], step_of(chosen["microkernel"], chosen["lanes"]))
-        most = min(2 * steps - 1, _MAX_UNROLLED // (chosen["rows"] * chosen["vectors"]))
+        unit = self.instruction(chosen).steps
+        most = max(unit, min(2 * steps - 1, _MAX_UNROLLED // (chosen["rows"] * chosen["vectors"])))
         if not self.product.a.is_even("k"):
             run = self.product.a.run("k") // step_of(chosen["microkernel"], chosen["lanes"])
-            return [unroll for unroll in range(1, min(most, MAX_UNROLL) + 1) if run % unroll == 0]
-        least = min(chosen["lanes"], most // 2) if self.instruction(chosen).by_lane else 1
+            return [unroll for unroll in range(unit, min(most, MAX_UNROLL) + 1, unit) if run % unroll == 0]
+        least = min(chosen["lanes"], most // 2) if self.instruction(chosen).by_lane else unit
         return [unroll for unroll in _UNROLLS if least <= unroll <= most]
 
     def _depths(self, chosen: Chosen) -> list[int]:
@@ -232,7 +235,7 @@ class ProductMenu:
         # Shallow blocks let a skinny product read its large operand row after row, as it is stored.
         rows = self.product.extents[self.sides(chosen["microkernel"])[0]]
         must_copy = any(must_pack(self.product, x, chosen["microkernel"]) for x in (a, b))
-        in_place = not must_copy and not self.product.weight_format
+        in_place = not must_copy and not self._needs_panels(chosen)
         if chosen["microkernel"] != "dot" and rows <= _SKINNY and in_place and (self.spills(a) or self.spills(b)):
             iteration = depth_tile(chosen["microkernel"], chosen["lanes"], chosen["unroll"], packs=False)
             depths |= {d for d in _SHALLOW_DEPTHS if d % iteration == 0 and 2 * d <= k.share - k.tile}
@@ -257,6 +260,10 @@ class ProductMenu:
     def _sweeps(self, chosen: Chosen) -> list[str]:
         return [name for name in "mn" if self.axis(chosen, name).block_tiles > 1] or ["m"]
 
+    def _needs_panels(self, chosen: Chosen) -> bool:
+        """Whether constant weights can only be read from packed panels."""
+        return bool(self.product.weight_format or self.instruction(chosen).short_sums)
+
     def _has_next_block(self, chosen: Chosen, name: str) -> bool:
         return self.axis(chosen, name).blocks > 1 or self.axis(chosen, "k").blocks > 1
 
@@ -266,7 +273,7 @@ class ProductMenu:
         other = self.axis(chosen, "n" if name == "m" else "m")
         required = must_pack(self.product, access, chosen["microkernel"])
         if access.constant:
-            may_stay = not required and not self.product.weight_format and other.extent <= _SKINNY
+            may_stay = not required and not self._needs_panels(chosen) and other.extent <= _SKINNY
             return ["none", "once"] if may_stay else ["once"]
         is_loaded = VECTOR_AXES[chosen["microkernel"]] == name
         pays = other.tiles > 1 and (is_loaded or self.spills(access))

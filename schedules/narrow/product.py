@@ -113,7 +113,7 @@ def instructions_for(form: Narrow, target: CpuTarget) -> Instructions:
     return {
         name: {bits: _on_codes(each) for bits, each in widths.items()}
         for name, widths in found.items()
-        if not any(each.on_tiles or not _exact_run(each, form.groups) for each in widths.values())
+        if not any(each.on_tiles or each.by_halves or not _exact_run(each, form.groups) for each in widths.values())
     }
 
 

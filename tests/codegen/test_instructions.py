@@ -17,6 +17,7 @@ from tilewright.targets.catalog import TARGET_NAMES, parse_target
 from tilewright.targets.host import host_target
 
 BACKEND = CpuBackend()
+UNSIGNED = "uint8:weights=int8"
 
 # A target, a type, one of its instructions there, and what that must assemble to.
 CASES = [
@@ -29,6 +30,11 @@ CASES = [
     ("x86_64-znver3", "bf16", "widen", r"vfmadd\d+ps\s.*%ymm"),
     ("x86_64-znver3", "f16", "widen", r"vcvtph2ps\s.*%ymm"),
     ("x86_64-znver3", "int8", "pmaddwd", r"vpmaddwd\s.*%ymm"),
+    ("x86_64-znver3", "int8", "pmaddwd.bytes", r"vpmaddwd\s.*%ymm"),
+    ("x86_64-skylake-avx512", UNSIGNED, "pmaddwd.bytes", r"vpmaddwd\s.*%zmm"),
+    ("x86_64-v2", "int8:short_sums=2", "pmaddubsw.2", r"pmaddubsw\s.*%xmm"),
+    ("x86_64-znver3", f"{UNSIGNED}:short_sums=8", "pmaddubsw.4", r"vpmaddubsw\s.*%ymm"),
+    ("x86_64-skylake-avx512", f"{UNSIGNED}:short_sums=8", "pmaddubsw.8", r"vpaddw\s.*%zmm"),
     ("x86_64-alderlake", "int8", "vnni", r"\{vex\}\s+vpdpbusd\s.*%ymm"),
     ("x86_64-skylake-avx512", "int8", "pmaddwd", r"vpmaddwd\s.*%zmm"),
     ("x86_64-sapphirerapids", "f32", "fma", r"vfmadd\d+ps\s.*%zmm"),
@@ -36,6 +42,10 @@ CASES = [
     ("x86_64-sapphirerapids", "int8", "vnni", r"vpdpbusd\s.*%zmm"),
     ("x86_64-sapphirerapids", "bf16", "amx", r"tdpbf16ps\s.*%tmm"),
     ("x86_64-sapphirerapids", "int8", "amx", r"tdpbssd\s.*%tmm"),
+    ("x86_64-sapphirerapids", UNSIGNED, "amx", r"tdpbusd\s.*%tmm"),
+    ("aarch64-neoverse-n1", UNSIGNED, "sdot", r"\ssdot\s+v\d+\.4s"),
+    ("aarch64-neoverse-v1", UNSIGNED, "sdot.lane", r"sudot\s+v\d+\.4s.*\.4b\[3\]"),
+    ("aarch64-neoverse-v1", UNSIGNED, "smmla", r"usmmla\s+v\d+\.4s"),
     ("aarch64-generic", "int8", "widen", r"mla\s+v\d+\.4s"),
     ("aarch64-generic", "bf16", "widen", r"fmla\s+v\d+\.4s"),
     ("aarch64-neoverse-v1", "f32", "fma", r"fmla\s+v\d+\.4s"),
@@ -53,7 +63,8 @@ SHAPES = ["matmul:23x37x131:bias:relu", "matmul:14x70x200:tb:const", "conv2d:1x1
 def scheduled(name, dtype, instruction):
     """Each shape, with a random schedule that uses the instruction."""
     rng, setting = random.Random(instruction), Setting(with_tiny_caches(parse_target(name)), 2)
-    for key in (Key(parse_spec(f"{shape}:{dtype}"), setting) for shape in SHAPES):
+    shapes = SHAPES[1:2] if ":" in dtype else SHAPES  # Its other cases cover the same instruction on the other shapes.
+    for key in (Key(parse_spec(f"{shape}:{dtype}"), setting) for shape in shapes):
         space = space_for(key)
         if instruction != "amx" or key.workload.operator == "matmul":  # The image has too few channels for it.
             yield key, next(x for x in (space.sample(rng) for _ in range(200)) if x.instruction == instruction)

@@ -25,8 +25,10 @@ class Aspect(IntEnum):
     """The gaps between the rows of a BLAS routine's matrices."""
     WEIGHTS = 5
     """The wanted workload's weights are constant. They are packed at compile time, however they were given."""
-    LAYOUT = 6
-    PACKING = 7
+    SHORT_SUMS = 6
+    """How small the weights are known to be, which decides the instructions on some targets."""
+    LAYOUT = 7
+    PACKING = 8
     """Only the stored workload's weights are constant."""
 
 
@@ -34,6 +36,7 @@ _ASPECTS = {
     **dict.fromkeys(("fast", "blas"), Aspect.ALLOWANCE),
     **dict.fromkeys(("bias", "residual", "activation", "formula"), Aspect.EPILOGUE),
     "fill": Aspect.FILL,
+    "short_sums": Aspect.SHORT_SUMS,
     "leading": Aspect.STRIDES,
     **dict.fromkeys(("const", "weight_format"), Aspect.WEIGHTS),
     **dict.fromkeys(("ta", "tb", "layout", "bshd"), Aspect.LAYOUT),

@@ -17,6 +17,7 @@ from .passes.recognise_attention import recognise_attention
 from .passes.recognise_rows import recognise_rows
 from .passes.share_results import share_results
 from .passes.share_weights import share_weights
+from .passes.shorten_sums import shorten_sums
 from .passes.simplify import simplify
 
 Pass: TypeAlias = Callable[[Graph], Graph]
@@ -37,6 +38,7 @@ PASSES: Sequence[Pass] = (
     absorb_transposes,  # After folding, since a transposed constant needs no flag.
     fix_weights,
     share_weights,  # It needs to know which weights are constant.
+    shorten_sums,  # So does this.
     own_outputs,  # Any later pass would remove its copies again.
 )
 

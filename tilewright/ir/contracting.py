@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from .contraction import Contraction
-from .dtypes import OPERATOR_DTYPES, DType
+from .dtypes import INT8, OPERATOR_DTYPES, DType
 from .errors import SpecError
 from .indexing import offset
 from .operand import Operand
+from .short_sums import RUNS
 from .sizes import exact_quotient
 from .weight_format import WeightFormat
 from .workload import Fused
@@ -29,6 +30,8 @@ class Contracting(Fused):
     weight_dtype: DType | None = None
     """The type of the weights, if it is not that of the data. `weight_type` gives it in either case."""
     weight_format: WeightFormat | None = None
+    short_sums: int = 0
+    """If this is not 0, the weights have few outliers in runs of this length, as `short_sums.py` describes."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,6 +41,10 @@ class Contracting(Fused):
         if not weights.is_operator_type or weights.wide != self.dtype.wide:
             fitting = [name for name, each in OPERATOR_DTYPES.items() if each.wide == self.dtype.wide]
             raise SpecError(f"{self.dtype} data takes weights of type {' or '.join(fitting)}, not {weights}")
+        if self.short_sums not in (0, *RUNS):
+            raise SpecError(f"option short_sums must be {' or '.join(map(str, RUNS))}, not {self.short_sums}")
+        if self.short_sums and not self.takes_short_sums:
+            raise SpecError("option short_sums needs const and weights of int8, and no depthwise convolution takes it")
         if not (chosen := self.weight_format):
             return
         if not self.const or self.fast:
@@ -65,6 +72,14 @@ class Contracting(Fused):
         return True
 
     @property
+    def takes_short_sums(self) -> bool:
+        return self.const and self.weight_type == INT8 and not self.dtype.is_real and self.takes_format
+
+    @property
+    def times_on_zeros(self) -> bool:
+        return self.short_sums > 0
+
+    @property
     def may_mix_sums(self) -> bool:
         """Whether it allows an algorithm that mixes the terms of different sums, as Winograd's and Strassen's do."""
         return False
@@ -83,7 +98,8 @@ class Contracting(Fused):
 
     @property
     def bare(self) -> Self:
-        return self.unformatted.bare if self.weight_format else super().bare
+        is_marked = self.weight_format or self.short_sums
+        return replace(self.unformatted, short_sums=0).bare if is_marked else super().bare
 
     @property
     def unformatted(self) -> Self:
@@ -111,4 +127,5 @@ class Contracting(Fused):
         return super()._spell_types() + ([f"weights={self.weight_dtype}"] if self.weight_dtype else [])
 
     def _spell(self, head: list[str], layouts: dict[str, bool] | None = None) -> str:
-        return super()._spell(head, layouts) + (f":format={self.weight_format}" if self.weight_format else "")
+        options = {"short_sums": self.short_sums, "format": self.weight_format}
+        return super()._spell(head, layouts) + "".join(f":{name}={value}" for name, value in options.items() if value)

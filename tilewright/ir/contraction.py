@@ -25,6 +25,8 @@ class Types:
     b: DType
     sum: DType
     result: DType
+    short_sums: int = 0
+    """How many products of a run may be summed in 16 bits, once the outliers are taken out of `b`."""
 
     @staticmethod
     def usual(operands: DType) -> "Types":
@@ -57,11 +59,12 @@ class Contraction:
     """How a constant `b` is packed. Without one, each schedule packs it to suit its own tile."""
     fill: Expr | None = None
     """The load of the value that `a` has outside its operand. Without one, that value is zero."""
+    short_sums: int = 0
 
     @cached_property
     def types(self) -> Types:
         total = next(each for each in loads(self.epilogue) if each.name == SUM)
-        return Types(self.a.dtype, self.b.dtype, total.dtype, self.out.dtype)
+        return Types(self.a.dtype, self.b.dtype, total.dtype, self.out.dtype, self.short_sums)
 
     @property
     def has_half_weights(self) -> bool:

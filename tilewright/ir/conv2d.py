@@ -153,6 +153,7 @@ class Conv2d(Contracting):
             epilogue=self.epilogue,
             extras=tuple(self._at(each, image, filter_, row, column) for each in extras),
             weight_format=self.weight_format,
+            short_sums=self.short_sums,
             fill=self._fill,
         )
 

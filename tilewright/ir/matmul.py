@@ -109,6 +109,7 @@ class Matmul(Contracting):
             epilogue=self.epilogue,
             extras=tuple(load_extra(each, *(batch, m, n)[-len(self.output.shape) :]) for each in extras),
             weight_format=self.weight_format,
+            short_sums=self.short_sums,
         )
 
     def _matrix(self, name: str, shape: tuple[int, int], dtype: DType) -> Operand:

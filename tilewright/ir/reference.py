@@ -19,6 +19,7 @@ from .loops import Loops
 from .matmul import Matmul
 from .operand import Operand, Role
 from .rows import LayerNorm, Softmax
+from .short_sums import LIMIT, most_outliers
 from .weight_format import Groups
 from .workload import Fused, Workload
 
@@ -86,12 +87,23 @@ def sample_inputs(workload: Workload, seed: int = 0) -> dict[str, Array]:
         inputs |= workload.examples
     if isinstance(workload, Attention):
         inputs |= workload.timing_inputs()
+    if isinstance(workload, Contracting) and workload.short_sums:
+        name = workload.inputs[1].name
+        inputs[name] = _mostly_small(inputs[name], LIMIT // workload.short_sums, rng)
     if isinstance(workload, Contracting) and workload.fast and workload.dtype == F32:
         # These values are exact in tf32, so tensor cores are held to the same small error as any other instruction.
         for operand in workload.inputs[:2]:
             bits = inputs[operand.name].view(np.uint32)
             inputs[operand.name] = (bits >> _TF32_DROPPED_BITS << _TF32_DROPPED_BITS).view(np.float32)
     return inputs
+
+
+def _mostly_small(weights: Array, largest: int, rng: np.random.Generator) -> Array:
+    """Keep as many of the weights as may be outliers, and make the others small."""
+    small = rng.integers(-largest, largest, weights.shape, weights.dtype, endpoint=True)
+    kept = rng.integers(weights.size, size=most_outliers(weights.size))
+    small.flat[kept] = weights.flat[kept]
+    return small
 
 
 def _scales_of_sums(workload: Contracting) -> dict[str, float]:
@@ -106,6 +118,8 @@ def _scales_of_sums(workload: Contracting) -> dict[str, float]:
     if workload.dtype.is_real:
         return {workload.inputs[0].name: 2 / math.sqrt(terms)}
     data, weights = (np.arange(each.limits[0], each.limits[1] + 1) for each in (workload.dtype, workload.weight_type))
+    if workload.short_sums:
+        weights = weights[np.abs(weights) <= LIMIT // workload.short_sums]
     mean, variance = terms * data.mean() * weights.mean(), terms * np.mean(data**2) * np.mean(weights**2)
     wanted = 2 if workload.result_dtype.is_real else _REQUANTISED_SIZE
     for product in (node for node in nodes(workload.epilogue) if node.op == "mul" and node.dtype.is_real):

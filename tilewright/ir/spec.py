@@ -167,7 +167,8 @@ class _Options:
     def contracting(self, kind: Callable[..., C], *arguments: Any) -> C:
         """The workload, with the options that products and convolutions share."""
         workload = self.fused(partial(kind, weight_dtype=self.type_of("weights", self.dtype())), *arguments)
-        return replace(workload, weight_format=self.weight_format())
+        run = _size(self.value("short_sums"), "short_sums") if self.has("short_sums") else 0
+        return replace(workload, weight_format=self.weight_format(), short_sums=run)
 
     def weight_format(self) -> WeightFormat | None:
         return WeightFormat.parse(self._given["format"] or "") if self.has("format") else None

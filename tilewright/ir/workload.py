@@ -59,6 +59,11 @@ class Workload(ABC):
         """The same arithmetic, with no epilogue and nothing constant."""
         return self
 
+    @property
+    def times_on_zeros(self) -> bool:
+        """Whether its packed weights may hold indices, so that a kernel cannot be timed on random bytes."""
+        return False
+
     def timing_inputs(self) -> dict[str, Array]:
         """Return the inputs whose values affect the time of a call. All others may hold any ordinary numbers."""
         return {}

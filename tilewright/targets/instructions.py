@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir.contraction import Types
 from tilewright.ir.dtypes import BF16, DTYPES, INT8, INT16, UINT8, DType
+from tilewright.ir.short_sums import RUNS
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Instruction:
     accumulates: bool = True
     """Whether the intrinsic takes the sum. Otherwise an addition follows it."""
     unsigned_a: bool = False
-    """Whether it reads `a` as unsigned. If so, 128 is added to each signed element and taken out of the sums again."""
+    """Whether it reads the bytes of `a` as unsigned. Bytes of the other kind are shifted by 128 first."""
     rows: int = 1
     """With 2, a vector is a matrix of two lines by two words, and the sum is their 2x2 product."""
     by_lane: bool = False
@@ -38,6 +39,12 @@ class Instruction:
     temporaries: int = 0
     widened_by: str | None = None
     """Set if its sums have 16 bits and saturate. With a factor of 1, this intrinsic adds each pair in 32 bits."""
+    short_sums: int = 0
+    """How many products meet in one sum of 16 bits. It then takes only weights that are known to be that small."""
+    by_halves: bool = False
+    """Whether its intrinsic multiplies 16 bits, so that it takes a word's even bytes and its odd ones in turn."""
+    unless: frozenset[str] = frozenset()
+    """The features with which another instruction is always better."""
     for_one_row: "Instruction | None" = None
     """For an instruction on tile registers, the vector instruction that gives its meaning.
 
@@ -49,16 +56,29 @@ class Instruction:
     def on_tiles(self) -> bool:
         return self.for_one_row is not None
 
+    @property
+    def steps(self) -> int:
+        """How many steps along k it takes together."""
+        return max(1, self.short_sums // 2)
+
+    @property
+    def takes_bytes(self) -> bool:
+        return self.element == INT8
+
+    def shift(self, a: DType) -> int:
+        """What is added to each element of `a`, so that it is signed or unsigned as the instruction reads it."""
+        return 128 * (self.unsigned_a - (a == UINT8)) if self.takes_bytes else 0
+
     def group(self, source: DType) -> int:
         """The number of elements in a word, for operands or sums of this type."""
         return source.wide.size // self.element.size if self.element else 1
 
     def multiplies(self, types: Types) -> bool:
         """Whether it can compute a contraction with these types."""
-        takes_a = types.a in self.sources or (self.unsigned_a and types.a == UINT8)
+        takes_a = types.a in self.sources or (self.takes_bytes and types.a == UINT8)
         # An instruction on narrow elements has sums of one type. The others work in the type of the sum.
         sums_fit = types.sum == self.sources[0].wide if self.element else types.sum.is_real == self.sources[0].is_real
-        return takes_a and types.b in self.sources and sums_fit
+        return takes_a and types.b in self.sources and sums_fit and self.short_sums <= types.short_sums
 
 
 @dataclass(frozen=True)
@@ -114,6 +134,18 @@ def _on_tiles(row: Instruction, feature: str, name: str) -> Instruction:
     return replace(row, name="amx", features=features, intrinsic=f"{_X86}.{name}", for_one_row=row, slots=_TILE_SLOTS)
 
 
+def _by_halves(pmaddwd: Instruction, unsigned_a: bool) -> Instruction:
+    """Bytes stay narrow in memory and are widened in registers, which pays where few rows share each weight."""
+    on_bytes = replace(pmaddwd, name="pmaddwd.bytes", sources=(INT8,), element=INT8, unsigned_a=unsigned_a)
+    return replace(on_bytes, by_halves=True, slots=2 * pmaddwd.slots, unless=_ANY_VNNI)
+
+
+def _with_short_sums(pmaddubsw: Instruction, run: int) -> Instruction:
+    """Each step takes a multiply and an addition, and each run one more multiply. The ones for that take a register."""
+    exact = replace(pmaddubsw, name=f"{pmaddubsw.name}.{run}", short_sums=run, unless=_ANY_VNNI)
+    return replace(exact, slots=0.65 * (2 + 2 / run), temporaries=2)
+
+
 TILE_REGISTERS = 8
 _TILE_SLOTS = 1 / 8
 """A tile instruction does the work of 256 on vectors in 16 cycles, in which the vector units would do 32."""
@@ -127,7 +159,7 @@ _X86, _NEON = "llvm.x86", "llvm.aarch64.neon"
 _SCALE = f"{_X86}.avx512.mask.scalef.{{}}.512"
 
 # Order matters in both tables. A target uses the first unit that it has the features for, and likewise the first
-# instruction of each name and width.
+# instruction of each name and width, preferring one that takes the bytes of `a` as they are.
 VECTOR_UNITS = (
     VectorUnit("AVX-512", _needs(_AVX512), 32, masked_loads=True, masked_stores=True, constraint="v", scale=_SCALE),
     VectorUnit("AVX2", _needs("avx2"), 16, masked_loads=True, constraint="x"),
@@ -161,31 +193,18 @@ _DPBF16 = tuple(
 )
 _SDOT = Instruction("sdot", 128, _needs("dotprod"), (INT8,), INT8, f"{_NEON}.sdot.v4i32.v16i8")
 _BFDOT = Instruction("bfdot", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfdot.v4f32.v8bf16")
-
-INSTRUCTIONS = (
-    *_FMA,
-    *_VNNI,
-    *_DPBF16,
-    # Bytes are widened to 16 bits for pmaddwd, which is exact. pmaddubsw would take them as they are, but saturates.
-    *(
-        Instruction("pmaddwd", bits, _needs(features), _BYTES, INT16, f"{_X86}.{name}", False, slots=1.3, temporaries=1)
-        for bits, features, name in (
-            (512, f"{_AVX512} avx512bw", "avx512.pmaddw.d.512"),
-            (256, "avx2", "avx2.pmadd.wd"),
-            (128, "sse2", "sse2.pmadd.wd"),
-        )
-    ),
-    _SDOT,
-    _BFDOT,
-    # BFDOT has a form by lane too, but LLVM 22 never selects it.
-    *(replace(each, name=f"{each.name}.lane", by_lane=True) for each in (_FMA[-1], _SDOT)),
-    Instruction("smmla", 128, _needs("i8mm"), (INT8,), INT8, f"{_NEON}.smmla.v4i32.v16i8", rows=2),
-    Instruction("bfmmla", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfmmla", rows=2),
-    *widening(_FMA),
-    _on_tiles(_DPBF16[0], "amx-bf16", "tdpbf16ps"),
-    _on_tiles(replace(_VNNI[0], intrinsic=None, unsigned_a=False), "amx-int8", "tdpbssd"),
-    _on_tiles(_VNNI[0], "amx-int8", "tdpbusd"),
+_USDOT = replace(_SDOT, features=_needs("dotprod i8mm"), intrinsic=f"{_NEON}.usdot.v4i32.v16i8", unsigned_a=True)
+_SMMLA = Instruction("smmla", 128, _needs("i8mm"), (INT8,), INT8, f"{_NEON}.smmla.v4i32.v16i8", rows=2)
+# Bytes are widened to 16 bits for pmaddwd, which is exact whatever they are.
+_PMADDWD = tuple(
+    Instruction("pmaddwd", bits, _needs(features), _BYTES, INT16, f"{_X86}.{name}", False, slots=1.3, temporaries=1)
+    for bits, features, name in (
+        (512, f"{_AVX512} avx512bw", "avx512.pmaddw.d.512"),
+        (256, "avx2", "avx2.pmadd.wd"),
+        (128, "sse2", "sse2.pmadd.wd"),
+    )
 )
+_ANY_VNNI = _needs("avx512vnni avxvnni")
 
 SATURATING = tuple(
     replace(
@@ -205,3 +224,24 @@ SATURATING = tuple(
     )
 )
 """Instructions that are only exact on small operands, such as codes of four bits."""
+
+INSTRUCTIONS = (
+    *_FMA,
+    *_VNNI,
+    *_DPBF16,
+    *_PMADDWD,
+    *(_by_halves(each, unsigned_a) for each in _PMADDWD for unsigned_a in (False, True)),
+    *(_with_short_sums(each, run) for run in RUNS for each in SATURATING),
+    _SDOT,
+    _USDOT,
+    _BFDOT,
+    # BFDOT has a form by lane too, but LLVM 22 never selects it.
+    *(replace(each, name=f"{each.name}.lane", by_lane=True) for each in (_FMA[-1], _SDOT, _USDOT)),
+    _SMMLA,
+    replace(_SMMLA, intrinsic=f"{_NEON}.usmmla.v4i32.v16i8", unsigned_a=True),
+    Instruction("bfmmla", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfmmla", rows=2),
+    *widening(_FMA),
+    _on_tiles(_DPBF16[0], "amx-bf16", "tdpbf16ps"),
+    _on_tiles(replace(_VNNI[0], intrinsic=None, unsigned_a=False), "amx-int8", "tdpbssd"),
+    _on_tiles(_VNNI[0], "amx-int8", "tdpbusd"),
+)

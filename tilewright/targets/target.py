@@ -109,6 +109,8 @@ def _instructions(
     types = given if isinstance(given, Types) else Types.usual(given)
     found: dict[str, dict[int, Instruction]] = {}
     for instruction in architecture.instructions:
-        if instruction.features <= features and instruction.multiplies(types):
-            found.setdefault(instruction.name, {}).setdefault(instruction.bits, instruction)
+        if instruction.features <= features and not instruction.unless & features and instruction.multiplies(types):
+            widths = found.setdefault(instruction.name, {})
+            if widths.setdefault(instruction.bits, instruction).shift(types.a) and not instruction.shift(types.a):
+                widths[instruction.bits] = instruction
     return found

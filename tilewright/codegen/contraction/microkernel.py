@@ -113,8 +113,8 @@ def accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
     for stretch in tile.stretches(tile.depth, sums):
         for k, steps in vectors.fn.tiles(stretch, tile.unroll * plan.step, carry=sums):
             words = Iteration(vectors, plan, tile, k, steps)
-            for step in range(0, steps, plan.step):
-                multiplier.outer_product(sums, width, partial(words.row, step), partial(words.column, step))
+            operands = [(partial(words.row, step), partial(words.column, step)) for step in range(0, steps, plan.step)]
+            multiplier.outer_products(sums, width, operands)
     return [sums[start : start + width] for start in range(0, len(sums), width)]
 
 

@@ -1,18 +1,22 @@
 """Multiply-accumulate instructions: each as the target spells it, or by its portable meaning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeAlias
 
 from llvmlite import ir
 
-from tilewright.ir.dtypes import UINT8, DType
+from tilewright.ir.dtypes import INT16, UINT8, DType
 from tilewright.schedules.contraction.plan import holds_rows
 from tilewright.targets.instructions import Instruction
 
 from ..casts import convert
-from ..values import I32, Value, arithmetic_type, call, element_type
+from ..values import I32, Type, Value, arithmetic_type, call, element_type
 from ..vectors import Vectors
+
+Words: TypeAlias = Callable[[int], Value]
+"""From the number of a tile's row, or of a vector of its columns, to their words at one step along k."""
 
 
 @dataclass(frozen=True)
@@ -23,12 +27,29 @@ class Multiplier:
     swapped: bool = False
     """Whether a tile's rows come from `b`."""
 
-    def outer_product(
-        self, sums: list[Value], width: int, row: Callable[[int], Value], column: Callable[[int], Value]
-    ) -> None:
+    @property
+    def _is_native(self) -> bool:
+        return bool(self.instruction.intrinsic) and self.instruction.features <= self.vectors.fn.module.target.features
+
+    def outer_products(self, sums: list[Value], width: int, steps: Sequence[tuple[Words, Words]]) -> None:
+        """Add the outer products of the rows and the columns of several steps."""
+        if self.instruction.steps > 1 and self._is_native:
+            for first in range(0, len(steps), self.instruction.steps):
+                self._run(sums, width, steps[first : first + self.instruction.steps])
+        else:
+            for row, column in steps:
+                self.outer_product(sums, width, row, column)
+
+    def outer_product(self, sums: list[Value], width: int, row: Words, column: Words) -> None:
         """Add the product of each row's words and each column's to `sums`, which go by row, then by vector."""
         instruction = self.instruction
-        if instruction.intrinsic and instruction.features <= self.vectors.fn.module.target.features:
+        unsigned_rows, unsigned_columns = (instruction.unsigned_a and x for x in (not self.swapped, self.swapped))
+        if self._is_native and instruction.by_halves:
+            for place in (0, 1):
+                rows, columns = self._halves(row, place, unsigned_rows), self._halves(column, place, unsigned_columns)
+                self._round(sums, width, rows, columns, lambda total, x, y: total + self._call(total.type, x, y))
+            return
+        if self._is_native:
             self._round(sums, width, row, column, self._native)
             return
         # There is one round for each element of a word. A matrix instruction has that many for each of a line's
@@ -38,16 +59,16 @@ class Multiplier:
             picks = [([w, w, 2 + w, 2 + w], [w, 2 + w, w, 2 + w]) for w in (0, 1)]
         for row_lanes, column_lanes in picks:
             for place in range(instruction.group(self.sum_type)):
-                rows = self._elements(row, place, row_lanes, instruction.unsigned_a and not self.swapped)
-                columns = self._elements(column, place, column_lanes, instruction.unsigned_a and self.swapped)
+                rows = self._elements(row, place, row_lanes, unsigned_rows)
+                columns = self._elements(column, place, column_lanes, unsigned_columns)
                 self._round(sums, width, rows, columns, lambda total, x, y: y.multiply_add(x, total))
 
     def _round(
         self,
         sums: list[Value],
         width: int,
-        row: Callable[[int], Value],
-        column: Callable[[int], Value],
+        row: Words,
+        column: Words,
         accumulate: Callable[[Value, Value, Value], Value],
     ) -> None:
         """Each operand is loaded at its first use. One side stays in registers as the other streams by."""
@@ -61,22 +82,56 @@ class Multiplier:
             if 3 * len(sums) > self.vectors.unit.registers:
                 self.vectors.settle([sums[i * width + j] for i, j in line])
 
+    def _run(self, sums: list[Value], width: int, steps: Sequence[tuple[Words, Words]]) -> None:
+        """Row by row, add the products of all these steps in 16 bits, and only then widen them."""
+        columns = [[column(j) for j in range(width)] for _, column in steps]
+        for i in range(len(sums) // width):
+            shorts: list[Value] = []
+            for (row, _), held in zip(steps, columns, strict=True):
+                word = row(i)
+                products = [self._short_products(word, each) for each in held]
+                shorts = [x + y for x, y in zip(shorts, products, strict=True)] if shorts else products
+                self.vectors.settle(shorts)
+            own = slice(i * width, (i + 1) * width)
+            sums[own] = [total + self._widened(short) for total, short in zip(sums[own], shorts, strict=True)]
+            self.vectors.settle(sums[own])
+
+    def _short_products(self, a: Value, b: Value) -> Value:
+        return self._call(self._vector_of(INT16), *(x.convert("bitcast", self._vector_of(UINT8)) for x in (a, b)))
+
+    def _widened(self, shorts: Value) -> Value:
+        assert self.instruction.widened_by
+        ones = shorts.like(1)
+        return call(shorts.builder, self.instruction.widened_by, self._vector_of(self.sum_type), [shorts.raw, ones.raw])
+
+    def _halves(self, words: Words, place: int, is_unsigned: bool) -> Words:
+        """The first or the second byte of each half of a word, widened to fill that half."""
+
+        def widened(number: int) -> Value:
+            halves = words(number).convert("bitcast", self._vector_of(INT16))
+            return (halves if place else halves << 8).binary(8, "lshr" if is_unsigned else "ashr")
+
+        return widened
+
+    def _vector_of(self, dtype: DType) -> Type:
+        return ir.VectorType(arithmetic_type(dtype), self.instruction.bits // dtype.bits)
+
+    def _call(self, result: Type, *arguments: Value) -> Value:
+        assert self.instruction.intrinsic
+        return call(arguments[0].builder, self.instruction.intrinsic, result, [each.raw for each in arguments])
+
     def _native(self, total: Value, row: Value, column: Value) -> Value:
         instruction = self.instruction
-        assert instruction.element and instruction.intrinsic
-        words = ir.VectorType(arithmetic_type(instruction.element), instruction.bits // instruction.element.bits)
-        # Only the second operand can be a lane, and only the first unsigned.
-        a, b = (
-            x.convert("bitcast", words).raw
-            for x in ((column, row) if self.swapped or instruction.by_lane else (row, column))
-        )
-        if instruction.accumulates:
-            return call(total.builder, instruction.intrinsic, total.type, [total.raw, a, b])
-        return total + call(total.builder, instruction.intrinsic, total.type, [a, b])
+        assert instruction.element
+        # Only the first operand can be unsigned. Where neither is, only the second can be a lane.
+        column_first = self.swapped or (instruction.by_lane and not instruction.unsigned_a)
+        words = self._vector_of(instruction.element)
+        a, b = (x.convert("bitcast", words) for x in ((column, row) if column_first else (row, column)))
+        if instruction.widened_by:
+            return total + self._widened(self._short_products(a, b))
+        return self._call(total.type, total, a, b) if instruction.accumulates else total + self._call(total.type, a, b)
 
-    def _elements(
-        self, words: Callable[[int], Value], place: int, lanes: list[int] | None, is_unsigned: bool
-    ) -> Callable[[int], Value]:
+    def _elements(self, words: Words, place: int, lanes: list[int] | None, is_unsigned: bool) -> Words:
         """One element of every word, widened to the sums' type."""
         element, target = self.instruction.element, self.vectors.fn.module.target
 

@@ -13,6 +13,7 @@ from .edges import OpenTiles, cuts_along
 from .epilogue import View
 from .feeds import AheadFeed, Block, Feed, Turn
 from .microkernel import Tile, microkernel
+from .outliers import Outliers, microkernel_with_outliers
 from .pace import Pace
 from .panels import Panel, Panels, window
 from .scaling import update_tile
@@ -55,6 +56,7 @@ class ThreadNest:
         self.feeds = [self._feed(source) for source in (plan.row_source, plan.column_source)]
         self.homes: dict[str, Panels] = {}
         self.panels: dict[str, Panels] = {}
+        self.outliers: Outliers | None = None
         self.tile_kernel = TileKernel(vectors, plan) if plan.instruction.on_tiles else None
         self.open_tiles = OpenTiles(vectors, plan, self._compute) if plan.grids else None
 
@@ -64,6 +66,8 @@ class ThreadNest:
             views = {name: view.at(batch=batch) for name, view in operands.items()}
             for source in self.plan.sources:
                 self.homes[source.name] = self._home(source, views[source.name], batch)
+            if self.plan.instruction.short_sums:
+                self.outliers = Outliers.of(self.plan, self.buffers["b"], batch, views["a"])
             self._blocks(0, self.shares, views)
         if self.tile_kernel:
             self.tile_kernel.close()
@@ -159,6 +163,8 @@ class ThreadNest:
         product = self.plan.product
         if self.tile_kernel:
             self.tile_kernel(tile)
+        elif self.outliers:
+            microkernel_with_outliers(self.vectors, self.plan, tile, self.outliers)
         elif product.update:
             (solve_tile if product.solves else update_tile)(self.vectors, self.plan, tile)
         else:
