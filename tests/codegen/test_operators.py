@@ -80,6 +80,8 @@ def test_every_point_of_every_space_is_legal_and_the_least_workspace_is_reached(
         "softmax:1x1",
         "layernorm:1x1",
         "attention:1x1x1x1:causal",
+        "scatter:2x3x6x21:count=4:type=int8",
+        "scatter:2x1x3x5:count=2:capacity=9:type=bf16",
         "loops:1:out=f32(2)",
         "loops:4:x=f32[8]:out=max(pad(x[2*i+r],-inf),r=2)",
         "loops:8:x=f32[3,8]:z=f32[6,4096]:out=sum(x[r,i],r=3)/sum(max(z[s,t],t=4096),s=6)",

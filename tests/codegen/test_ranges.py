@@ -14,6 +14,7 @@ from tilewright.schedules.key import Key, Setting
 from tilewright.targets.host import host_target
 
 LOOPS = [
+    "scatter:1..3x2x0..x20:count=1..9:capacity=1..",
     "softmax:1..x1..",
     "layernorm:1..512x40:residual",
     "layernorm:3x1..300",

@@ -13,11 +13,13 @@ from tilewright.codegen.cover import cover_phases
 from tilewright.codegen.kernel import Phases
 from tilewright.codegen.loops.nest import loop_phases
 from tilewright.codegen.narrow.nest import narrow_phases
+from tilewright.codegen.scatter import scatter_phases
 from tilewright.ir.attention import Attention
 from tilewright.ir.contraction import Contraction
 from tilewright.ir.custom import Custom
 from tilewright.ir.grouped import GroupedContraction
 from tilewright.ir.nest import Nest
+from tilewright.ir.scatter import Scatter
 from tilewright.ir.update import Update
 from tilewright.schedules.algorithms.features import algorithm_features
 from tilewright.schedules.algorithms.menu import AlgorithmMenu, has_other_algorithms
@@ -39,6 +41,7 @@ from tilewright.schedules.narrow.menu import NarrowMenu
 from tilewright.schedules.narrow.plan import narrow_switch, stretched_narrow_plan
 from tilewright.schedules.ranges.cover import Cover
 from tilewright.schedules.ranges.menu import CoverMenu
+from tilewright.schedules.scatter import ScatterMenu, ScatterPlan, ScatterSchedule, scatter_features
 from tilewright.schedules.space import own_features
 from tilewright.schedules.updates.features import update_features, update_traits
 from tilewright.schedules.updates.menu import UpdateMenu
@@ -85,6 +88,15 @@ ROUTINES = CpuFamily(
     traits=update_traits,
     generate=update_phases,
 )
+SCATTERS = CpuFamily(
+    form=Nest,
+    suits=lambda workload: isinstance(workload, Scatter),
+    schedule=ScatterSchedule,
+    menu=ScatterMenu,
+    features=scatter_features,
+    generate=scatter_phases,
+    stretch=lambda workload, schedule, target, _: ScatterPlan(workload, schedule, target),
+)
 LOOPS = CpuFamily(
     form=Nest,
     schedule=LoopSchedule,
@@ -106,7 +118,7 @@ ATTENTION = CpuFamily(
 )
 OWN_KERNELS = CpuFamily(form=Custom, schedule=Choices, menu=BlockMenu, features=own_features, generate=block_phases)
 
-_FIXED = (ALGORITHMS, GROUPED_WEIGHTS, HALF_WEIGHTS, CONTRACTIONS, ROUTINES, LOOPS, ATTENTION, OWN_KERNELS)
+_FIXED = (ALGORITHMS, GROUPED_WEIGHTS, HALF_WEIGHTS, CONTRACTIONS, ROUTINES, SCATTERS, LOOPS, ATTENTION, OWN_KERNELS)
 
 
 def _covering(family: CpuFamily) -> CpuFamily:

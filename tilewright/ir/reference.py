@@ -19,6 +19,7 @@ from .loops import Loops
 from .matmul import Matmul
 from .operand import Operand, Role
 from .rows import LayerNorm, Softmax
+from .scatter import Scatter
 from .short_sums import LIMIT, most_outliers
 from .weight_format import Groups
 from .workload import Fused, Workload
@@ -40,6 +41,8 @@ def expectation(workload: Workload, inputs: Mapping[str, Array], slack: float = 
     """
     if isinstance(workload, Loops):
         return estimate(workload.nest, inputs)
+    if isinstance(workload, Scatter):
+        return Estimate(_scattered(workload, inputs))
     if isinstance(workload, Custom):
         return workload.definition.expectation(inputs)
     values = {name: np.asarray(array).astype(np.float64) for name, array in inputs.items()}
@@ -141,6 +144,15 @@ def sample(operand: Operand, rng: np.random.Generator, scale: float = 1.0) -> Ar
     values += np.copysign(0.5, values)
     values *= scale
     return values.astype(dtype.numpy, copy=False)
+
+
+def _scattered(workload: Scatter, inputs: Mapping[str, Array]) -> Array:
+    out = np.zeros(workload.output.shape, np.float64 if workload.dtype.is_real else workload.dtype.numpy)
+    out[:, :, : workload.rows] = inputs["x"][:, :, : workload.capacity]
+    for (sequence, row), place in np.ndenumerate(inputs["at"]):
+        if 0 <= place < workload.capacity:
+            out[sequence, :, place] = inputs["new"][sequence, :, row]
+    return out
 
 
 def _finish(workload: Fused, result: Estimate, inputs: Mapping[str, Array]) -> Estimate:

@@ -25,6 +25,7 @@ from .notation import parse
 from .operand import Operand
 from .routines import ROUTINES, Gemm, Routine
 from .rows import DEFAULT_EPS, LayerNorm, Softmax
+from .scatter import Scatter
 from .sizes import Dim, greatest, is_fixed, least, parse_range, parse_size
 from .update import NUMBERS, SLOTS
 from .weight_format import Groups, WeightFormat
@@ -267,6 +268,13 @@ def _attention(sizes: str, options: _Options) -> Workload:
     )
 
 
+def _scatter(sizes: str, options: _Options) -> Workload:
+    batch, heads, rows, depth = options.sizes(sizes, "BxHxTxD")
+    count = options.size(options.value("count", "1"), "count")
+    capacity = options.size(options.value("capacity"), "capacity") if options.has("capacity") else rows
+    return Scatter(batch, heads, rows, depth, count, capacity, options.type_of("type", DTYPES["f32"]))
+
+
 def _routine(kind: type[Routine], sizes: str, options: _Options) -> Workload:
     form = "x".join(name.upper() for name in kind.sizes)
     fields: dict[str, Any] = dict(zip(kind.sizes, _sizes(sizes, form), strict=True))
@@ -327,6 +335,7 @@ _OPERATORS: dict[str, Callable[[str, _Options], Workload]] = {
     "softmax": _softmax,
     "layernorm": _layernorm,
     "attention": _attention,
+    "scatter": _scatter,
     **{name: partial(_routine, kind) for name, kind in ROUTINES.items()},
     "loops": _loops,
     "kernel": _kernel,

@@ -51,6 +51,11 @@ class Workload(ABC):
         return (*self.inputs, self.output)
 
     @property
+    def overwritable(self) -> Operand | None:
+        """The input that may be the very array that takes the result, if there is one."""
+        return None
+
+    @property
     def nbytes(self) -> int:
         return sum(operand.nbytes for operand in self.operands)
 
