@@ -42,6 +42,7 @@ class CpuModel(Model):
         super().__init__(description, name)
         self._code = code
         self._run = code.bind([*self._inputs, *self._outputs])
+        self._names = dict.fromkeys(each.name for each in self._inputs).keys()
         self._results = [(each.shape, each.dtype.numpy) for each in self._outputs]
         self._idle: list[Array] = []
         """Workspaces. There are as many as calls have ever overlapped."""
@@ -49,6 +50,8 @@ class CpuModel(Model):
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         if named and (other := self.overriding(named)):
             return other(*arrays, **named)
+        if not arrays and named.keys() == self._names:
+            arrays, named = tuple(map(named.get, self._names)), {}
         try:
             workspace = self._idle.pop()
         except IndexError:

@@ -74,7 +74,9 @@ class Contents:
 
 
 def write_file(given: str | os.PathLike[str], contents: Contents) -> Path:
-    path = _path(given)
+    from tilewright.database.files import output_path  # Loading a model has no need of SQLite.
+
+    path = output_path(_path(given))
     with replacing(path, is_durable=True) as file:
         file.writelines(_pieces(contents))
     return path

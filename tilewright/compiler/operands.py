@@ -1,23 +1,28 @@
-"""Checking the arrays that users pass, and saying what is wrong with them."""
+"""Checking the arrays that users pass, and saying what is wrong with them.
+
+Loading a saved model imports this module. So the operators, and `numpy.ma`, are imported only when they are needed.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilewright.ir.dtypes import Array, dtype_of
 from tilewright.ir.errors import OperandError, quote
-from tilewright.ir.matmul import Matmul
 from tilewright.ir.operand import Operand
-from tilewright.ir.routines import Routine
-from tilewright.ir.workload import Workload
+
+if TYPE_CHECKING:
+    from tilewright.ir.workload import Workload
 
 
 def checked(workload: Workload | str, operand: Operand, given: object) -> Array:
     """`given` as an array of the operand's shape and type, in whatever layout it came. Nothing is converted."""
     name = f"{operand.name} of {workload}"
-    if isinstance(given, np.ma.MaskedArray):
+    if type(given) is not np.ndarray and isinstance(given, np.ma.MaskedArray):
         raise OperandError(f"{name} is a masked array, whose mask would be ignored; pass {operand.name}.filled()")
     try:
         is_number = type(given) in (int, float) and (operand.dtype.is_real or type(given) is int) and not operand.shape
@@ -29,7 +34,7 @@ def checked(workload: Workload | str, operand: Operand, given: object) -> Array:
         raise OperandError(f"{name} must have dtype {operand.dtype.numpy}, not {found}; convert it with astype")
     # `batch=1` is spelled as no batch, so a batch of one is as good as a matrix.
     if array.shape != operand.shape and not (
-        isinstance(workload, Matmul) and array.ndim == 3 and array.shape == (1, *operand.shape)
+        _is_matmul(workload) and array.ndim == 3 and array.shape == (1, *operand.shape)
     ):
         raise OperandError(f"{name} must have shape {operand.shape}, not {array.shape}")
     return array
@@ -74,12 +79,12 @@ def name_arguments(
 ) -> dict[str, Any]:
     takes = f"{workload} takes the input{'s' * (len(names) > 1)} {', '.join(names)}"
     if len(arrays) > len(names):
-        hint = "; pass a result array as out=" * isinstance(workload, Workload)
+        hint = "; pass a result array as out=" * (not isinstance(workload, str))
         raise OperandError(f"{takes}, but got {len(arrays)} arrays{hint}")
     given = dict(zip(names, arrays, strict=False))
     for name in named:
         if name in given or name not in names:
-            hint = "; alpha and beta need a gemm spec" * (isinstance(workload, Matmul) and name in ("alpha", "beta"))
+            hint = "; alpha and beta need a gemm spec" * (_is_matmul(workload) and name in ("alpha", "beta"))
             raise OperandError(f"{takes}, but got {quote(name)}{' twice' if name in given else ''}{hint}")
     given |= named
     if missing := [name for name in names if name not in given]:
@@ -92,6 +97,8 @@ def checked_constants(workload: Workload, constants: Mapping[str, object]) -> di
     if not isinstance(constants, Mapping):
         raise OperandError(f"constants must map names to arrays, as in {{'b': w}}, not be {type(constants).__name__}")
     if constants and not operands:
+        from tilewright.ir.routines import Routine
+
         remedy = "leave them out" if isinstance(workload, Routine) else "add :const to the spec to fix its weights"
         raise OperandError(f"{workload} has no constants; {remedy}")
     if set(constants) != set(operands):
@@ -112,6 +119,12 @@ def _widened(operand: Operand, given: object) -> object:
         return given.view(wanted.numpy)  # A `.npy` file keeps a type that NumPy lacks as raw bytes.
     stored = dtype_of(given)
     return given.astype(wanted.numpy) if stored and stored.kind == "half" and wanted.kind == "float" else given
+
+
+def _is_matmul(workload: Workload | str) -> bool:
+    from tilewright.ir.matmul import Matmul
+
+    return isinstance(workload, Matmul)
 
 
 def overlap(x: Array, y: Array) -> bool:

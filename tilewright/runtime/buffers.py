@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.ir.dtypes import Array
 from tilewright.schedules.layout import round_up
-from tilewright.targets.target import CACHE_LINE
+from tilewright.targets.limits import CACHE_LINE
 
 HUGE_PAGE = 2 << 20
 _SMALL = 128 << 10

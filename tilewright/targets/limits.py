@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may really use."""
+"""How many cores and how much memory this process may really use, and the sizes that hold on every target."""
 
 import os
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from pathlib import Path
 from tilewright.ir.errors import Error
 
 MAX_THREADS = 256
+CACHE_LINE = 64
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -9,8 +9,7 @@ from tilewright.ir.contraction import Types
 from tilewright.ir.dtypes import F32, DType
 
 from .instructions import Instruction, VectorUnit
-
-CACHE_LINE = 64
+from .limits import CACHE_LINE as CACHE_LINE
 
 
 @dataclass(frozen=True)
