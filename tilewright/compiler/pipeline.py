@@ -9,9 +9,12 @@ from .passes.absorb_transposes import absorb_transposes
 from .passes.assign_layouts import assign_layouts
 from .passes.fix_weights import fix_weights
 from .passes.fold_constants import fold_constants, fold_leftovers
+from .passes.fold_requantising import fold_requantising
 from .passes.fold_scales import fold_scales
 from .passes.fuse_epilogues import fuse_epilogues
 from .passes.fuse_loops import fuse_elementwise, fuse_loops
+from .passes.keep_narrow import keep_narrow
+from .passes.multiply_codes import multiply_codes
 from .passes.own_outputs import own_outputs
 from .passes.recognise_attention import recognise_attention
 from .passes.recognise_rows import recognise_rows
@@ -23,6 +26,8 @@ from .passes.simplify import simplify
 Pass: TypeAlias = Callable[[Graph], Graph]
 
 PASSES: Sequence[Pass] = (
+    keep_narrow,  # It and the next come before folding, which would turn quantised weights into floats.
+    multiply_codes,
     fold_constants,
     share_results,
     assign_layouts,  # Before fusion, which would bury the transposes that it moves.
@@ -30,6 +35,7 @@ PASSES: Sequence[Pass] = (
     simplify,
     recognise_rows,
     recognise_attention,  # It starts from a softmax, and needs the scale and the mask outside any epilogue.
+    fold_requantising,  # It needs all that leads up to a rounding in one expression, and not yet in an epilogue.
     fuse_epilogues,
     fold_scales,  # It works on whole epilogues.
     fuse_loops,  # Epilogues have had their pick, so the rest may now fuse with anything.

@@ -97,6 +97,11 @@ class Contracting(Fused):
         return None
 
     @property
+    def filling(self) -> Self:
+        """The same workload with a last input that gives the value of its padding, if it has any."""
+        return self
+
+    @property
     def bare(self) -> Self:
         is_marked = self.weight_format or self.short_sums
         return replace(self.unformatted, short_sums=0).bare if is_marked else super().bare

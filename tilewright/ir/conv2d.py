@@ -99,6 +99,10 @@ class Conv2d(Contracting):
         return replace(self, layout="nhwc") if self.layout == "nchw" else None
 
     @property
+    def filling(self) -> Self:
+        return replace(self, fill=any(self.pad))
+
+    @property
     def output_size(self) -> tuple[int, ...]:
         padded = (size + before + after for size, before, after in zip(self.size, self.pad, self.pad[2:], strict=False))
         sides = zip(padded, self.kernel, self.stride, self.dilation, strict=True)

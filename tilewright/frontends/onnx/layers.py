@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from tilewright.ir.dtypes import INT8, INT32
 from tilewright.ir.errors import GraphError
-from tilewright.ir.expr import cast
 from tilewright.ir.graph import Tensor
 
 from ..ops import layers as ops
@@ -20,18 +18,6 @@ from .node import OnnxNode, element_type, translates
 @translates("MatMul")
 def _matmul(node: OnnxNode) -> Tensor:
     return matmul(node[0], node[1])
-
-
-@translates("MatMulInteger")
-def _matmul_integer(node: OnnxNode) -> Tensor:
-    if len(node.inputs) == 2 and node[0].dtype == node[1].dtype == INT8:
-        return matmul(node[0], node[1], wide=True)
-    a, b = convert(node[0], INT32), convert(node[1], INT32)
-    if zero := node.optional(2):
-        a = each(lambda x, z: x - cast(z, INT32), a, reshape(zero, (-1, 1)) if zero.rank == 1 else zero)
-    if zero := node.optional(3):
-        b = each(lambda x, z: x - cast(z, INT32), b, zero)
-    return matmul(a, b)
 
 
 @translates("Gemm")
@@ -60,18 +46,18 @@ def _einsum(node: OnnxNode) -> Tensor:
 def _conv(node: OnnxNode) -> Tensor:
     """Halves are rounded once, after the bias is added."""
     x, bias = node[0], node.optional(2)
-    y = ops.convolve(x, node[1], _window(node, node[1].shape[2:]), node.get("group", 1), wide=True)
+    y = ops.convolve(x, node[1], window_of(node, node[1].shape[2:]), node.get("group", 1), wide=True)
     return each(lambda v, b: v + b, y, ops.per_channel(bias, y), dtype=x.dtype) if bias else convert(y, x.dtype)
 
 
 @translates("MaxPool")
 def _max_pool(node: OnnxNode) -> Tensor:
-    return ops.max_pool(node[0], _window(node, node.get("kernel_shape")), _rounds_up(node))
+    return ops.max_pool(node[0], window_of(node, node.get("kernel_shape")), _rounds_up(node))
 
 
 @translates("AveragePool")
 def _average_pool(node: OnnxNode) -> Tensor:
-    window = _window(node, node.get("kernel_shape"))
+    window = window_of(node, node.get("kernel_shape"))
     return ops.average_pool(node[0], window, _rounds_up(node), bool(node.get("count_include_pad", 0)))
 
 
@@ -123,7 +109,7 @@ def _rounds_up(node: OnnxNode) -> bool:
     return bool(node.get("ceil_mode", 0)) and node.get("auto_pad", "NOTSET") == "NOTSET"
 
 
-def _window(node: OnnxNode, kernel: Sequence[int]) -> ops.Window:
+def window_of(node: OnnxNode, kernel: Sequence[int]) -> ops.Window:
     count, mode = len(kernel), node.get("auto_pad", "NOTSET")
     stride, dilation = (node.get(name, None) or [1] * count for name in ("strides", "dilations"))
     pads = node.get("pads", None) or [0] * 2 * count

@@ -15,7 +15,7 @@ from tilewright.ir.graph import Check, Graph, Node, Tensor
 
 from ..limits import OperationCount, expanded_size
 from ..model_source import MALFORMED, Declared, ModelSource, blaming
-from . import arithmetic, arrays, layers, resize  # noqa: F401  Each fills the table of translators.
+from . import arithmetic, arrays, layers, quantised, quantised_contrib, resize  # noqa: F401  Each fills the table of translators.
 from .node import TRANSLATORS, OnnxNode, element_type, label_of, operator_of, read_tensor
 
 OLDEST_OPSET = 11

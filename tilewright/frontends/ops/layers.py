@@ -15,6 +15,7 @@ from tilewright.ir.rows import LayerNorm, Softmax
 
 from .elementwise import axis_of, convert, each, fold, full, mean
 from .movement import reshape
+from .products import can_multiply
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def can_convolve(dtype: DType) -> bool:
 def convolve(x: Tensor, w: Tensor, window: Window, groups: int, wide: bool = False) -> Tensor:
     """If `wide`, the result keeps the type of the sums."""
     if (
-        x.dtype != w.dtype
+        not can_multiply(x.dtype, w.dtype)
         or not can_convolve(x.dtype)
         or x.rank != w.rank
         or groups < 1
@@ -76,7 +77,9 @@ def convolve(x: Tensor, w: Tensor, window: Window, groups: int, wide: bool = Fal
 
     pads = (*pair(window.before, 0), *pair(window.after, 0))
     sides = pair(w.shape[2:]), pair(window.stride), pads, pair(window.dilation)
-    workload = Conv2d(x.shape[0], x.shape[1], pair(x.shape[2:]), w.shape[0], *sides, groups, dtype=x.dtype)
+    workload = Conv2d(
+        x.shape[0], x.shape[1], pair(x.shape[2:]), w.shape[0], *sides, groups, dtype=x.dtype, weight_dtype=w.dtype
+    )
     return convert(Tensor(Node.of(workload, x.node, w.node), shape), dtype)
 
 

@@ -6,7 +6,7 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 
-from tilewright.ir.dtypes import BOOL, OPERATOR_DTYPES, DType
+from tilewright.ir.dtypes import BOOL, INT8, OPERATOR_DTYPES, UINT8, DType
 from tilewright.ir.errors import GraphError, quote
 from tilewright.ir.expr import reduce
 from tilewright.ir.formula import at, fresh, loops
@@ -17,9 +17,14 @@ from .elementwise import broadcast_shape, convert, each, fold, full, widen
 from .movement import broadcast_to, insert_axes, squeeze, transpose
 
 
+def can_multiply(data: DType, weights: DType) -> bool:
+    """Operands have one type, except that signed and unsigned bytes mix."""
+    return data == weights or {data, weights} == {INT8, UINT8}
+
+
 def matmul(a: Tensor, b: Tensor, wide: bool = False) -> Tensor:
     """As `a @ b`. If `wide`, the result keeps the type of the sums."""
-    if a.dtype != b.dtype or not (a.rank and b.rank) or a.shape[-1] != b.shape[-min(2, b.rank)]:
+    if not can_multiply(a.dtype, b.dtype) or not (a.rank and b.rank) or a.shape[-1] != b.shape[-min(2, b.rank)]:
         raise GraphError(
             f"matmul cannot multiply {a} by {b}: the types, and the sizes that are summed over, must match"
         )
@@ -38,7 +43,8 @@ def matmul(a: Tensor, b: Tensor, wide: bool = False) -> Tensor:
     else:
         a, b = broadcast_to(a, (*batch, m, k)), broadcast_to(b, (*batch, k, n))
     if a.dtype.name in OPERATOR_DTYPES:
-        return convert(Tensor(Node.of(Matmul(m, n, k, count, dtype=a.dtype), a.node, b.node), shape), dtype)
+        workload = Matmul(m, n, k, count, dtype=a.dtype, weight_dtype=b.dtype)
+        return convert(Tensor(Node.of(workload, a.node, b.node), shape), dtype)
     left, right, r = Tensor(a.node, (count, m, k)), Tensor(b.node, (count, k, n)), fresh(k)
     if a.dtype == BOOL:
         sums = loops((count, m, n), lambda h, i, j: reduce("max", at(left, h, i, r) & at(right, h, r, j), r))

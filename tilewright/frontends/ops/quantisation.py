@@ -26,7 +26,11 @@ def code_of(steps: Expr, zero: Expr) -> Expr:
 
 def dequantise(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """`(codes - zero) * scale`, in the type of `scale`."""
-    return each(lambda q, s, z: (cast(q, s.dtype) - cast(z, s.dtype)) * s, codes, scale, zero)
+    return each(value_of, codes, scale, zero)
+
+
+def value_of(code: Expr, scale: Expr, zero: Expr) -> Expr:
+    return (cast(code, scale.dtype) - cast(zero, scale.dtype)) * scale
 
 
 def dynamic_parameters(x: Tensor, axes: Sequence[int], dtype: DType = UINT8) -> tuple[Tensor, Tensor]:
