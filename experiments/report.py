@@ -63,7 +63,10 @@ class Entry:
 
     @property
     def gflops(self) -> float:
-        return gflops(self.workload.flops, self.seconds) if self.workload and self.seconds else 0.0
+        """It is 0 for a range of sizes, whose time is an average."""
+        if not self.workload or self.workload.symbols or not self.seconds:
+            return 0.0
+        return gflops(self.workload.flops, self.seconds)
 
     @property
     def schedule(self) -> str:

@@ -88,9 +88,12 @@ class Runner:
         result: Timing | Failure = self._run(key, _run_seconds(key), jobs.try_candidate, artifact, best_ratio)
         return result
 
-    def race(self, key: Key, artifacts: Sequence[Artifact], seconds: float) -> list[Timing | Failure]:
-        """Verify kernels again and time them side by side, in a fresh process with fresh buffers."""
-        self._discard_timer()
+    def race(
+        self, key: Key, artifacts: Sequence[Artifact], seconds: float, afresh: bool = True
+    ) -> list[Timing | Failure]:
+        """Verify kernels again and time them side by side. `afresh`, that is in a new process with new buffers."""
+        if afresh:
+            self._discard_timer()
         failures = [self._run(key, _run_seconds(key), jobs.verify, artifact) for artifact in artifacts]
 
         def together(entrants: Sequence[Artifact], duration: float) -> Any:

@@ -94,6 +94,11 @@ class Space:
         """Whether a schedule is of this space's family, or of one that extends it or that it extends."""
         return isinstance(schedule, self.menu.family) or issubclass(self.menu.family, type(schedule))
 
+    def offers_the_same(self, other: "Space") -> bool:
+        """Whether two spaces offer the same choices for their first knob, on which all the others depend."""
+        first = self.dimensions[0]
+        return other.dimensions[0] == first and list(self._knobs[first]({})) == list(other._knobs[first]({}))
+
     def nearest(self, schedule: Knobs) -> Knobs:
         """The schedule on this menu that is most like one from another. An unrelated family's gives the default."""
         return self.admit(self._grant(self.menu.chosen(schedule))) if self.understands(schedule) else self.default

@@ -28,6 +28,7 @@ from tilewright.measure.cluster import Cluster
 from tilewright.measure.runner import Runner, check_memory
 from tilewright.runtime.blas import for_library_calls
 from tilewright.schedules.key import Key, Setting
+from tilewright.tuner.lengths import Calls, Lengths, calls_at
 
 STRATEGIES = ("guided", "tpe", "random")
 DEFAULT_TRIALS = 128
@@ -42,6 +43,7 @@ def tune(
     shapes: Shapes | None = None,
     inputs: object = None,
     constants: Mapping[str, object] | None = None,
+    lengths: Lengths | None = None,
     db: PathLike | None = None,
     trials: int | None = None,
     time: str | float | timedelta | None = None,
@@ -65,6 +67,8 @@ def tune(
         sources: Specs, suites (`suite:paper`), shape lists, logs, or whatever `compile` takes: one, or a list of them.
         shapes, inputs, constants: For a model or a function, as `compile` takes them. A kernel of your own is
             verified and timed on the values in `inputs`.
+        lengths: For a range of sizes, those that calls really have, as in `[9, 31, 9, 120]`. With several ranges,
+            such a list for each by its name. Without them, every size in a range counts alike.
         db: By default `TILEWRIGHT_DB`, or a file in the user's data folder.
         trials: The total for each workload, stored ones included. 128 if there is no `time` either.
             With 0, the cost model's pick is stored as a prediction, for any target.
@@ -96,14 +100,16 @@ def tune(
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     Setting.resolve(**given)  # Mistakes are reported before any slow step.
     tally = read_sources(sources, shapes, inputs, constants, Allowance(bool(fast), bool(blas)))
+    calls = {} if lengths is None else calls_at(lengths, tally)
     with Cluster(cluster) if cluster is not None and limit else nullcontext() as remote:
         if remote:
             given["target"], given["threads"] = remote.settle(target, threads)
-        return _run(tally, given, database_path(db), remote, limit, deadline, strategy, seed, quiet)
+        return _run(tally, calls, given, database_path(db), remote, limit, deadline, strategy, seed, quiet)
 
 
 def _run(
     tally: Tally,
+    calls: Mapping[Workload, Calls],
     given: Mapping[str, Any],
     path: Path,
     cluster: Cluster | None,
@@ -118,7 +124,7 @@ def _run(
     for key in (key for _, _, keys in models for key in keys.values()):
         space_for(key)  # A model cannot do without a kernel, so one that cannot meet the goal is an error.
     # A part of the time is kept for timing whole models, which only this machine can do.
-    refined = [] if cluster else models
+    refined = [] if cluster else [each for each in models if not each[1].symbols]
     refining_seconds = min(REFINING_SECONDS, 0.15 * (deadline - monotonic())) if refined else 0
 
     @lru_cache
@@ -146,14 +152,17 @@ def _run(
         from tilewright.costmodel.prior import shipped_prior
         from tilewright.tuner.campaign import Budget, Campaign
         from tilewright.tuner.cluster_campaign import ClusterCampaign
-        from tilewright.tuner.enrolment import enrol, store_kernel_flops, winners_of
+        from tilewright.tuner.enrolment import enrol, enrol_fixed_sizes, store_kernel_flops, winners_of
         from tilewright.tuner.experience import Experience
         from tilewright.tuner.library_race import entrants_of, race_libraries, seconds_for_racing
         from tilewright.tuner.predict import predict
         from tilewright.tuner.progress import Progress
+        from tilewright.tuner.range_campaign import RangeCampaign
         from tilewright.tuner.refine import refine
 
-        standings = enrol(store, keys, tally)
+        asked = enrol(store, keys, tally)
+        ranges = RangeCampaign(asked, calls, store)
+        standings = enrol_fixed_sizes(store, ranges.fixed_counts(), asked)
         entrants = entrants_of(tally.recorded, keys)
         racing_seconds = seconds_for_racing(entrants, deadline - monotonic())
         searching = deadline - refining_seconds - racing_seconds
@@ -162,9 +171,12 @@ def _run(
                 progress.say(note)
             if monotonic() > deadline:
                 progress.say("warning: reading the sources and starting up took all the time; give a longer one")
+            if measures:
+                ranges.begin(runner, progress, searching)
             if limit:
                 campaign = partial(ClusterCampaign, cluster=cluster) if cluster else Campaign
-                experience, budget = Experience(store, shipped_prior()), Budget(limit, searching)
+                kept = ranges.seconds_to_keep(searching - monotonic()) if measures else 0
+                experience, budget = Experience(store, shipped_prior()), Budget(limit, searching - kept)
                 check = partial(check_key, measures=measures)
                 campaign(standings, store, runner, experience, progress, budget, strategy, seed, check).run()
                 for name, graph, keys_of_model in refined:
@@ -177,9 +189,13 @@ def _run(
                     left -= 1
                 if left:
                     progress.say(f"warning: the time ran out before {left} of {len(standings)} workloads")
+            if measures:
+                ranges.finish(runner, progress, searching)
+            else:
+                ranges.predict(progress)
             race_libraries(entrants, path, deadline, progress)
         store_kernel_flops(store, keys)
-        return winners_of(store, standings)
+        return winners_of(store, asked)
 
 
 def usable_keys(
@@ -211,6 +227,7 @@ def check_key(key: Key, measures: bool) -> None:
     space_for(key)
     if measures:
         device_for(key.setting.target)
-        check_memory(key)
+        if not key.workload.symbols:  # A range is measured at fixed sizes, which are checked in their turn.
+            check_memory(key)
         if isinstance(key.workload, Matmul) and key.workload.blas:
             for_library_calls()

@@ -4,8 +4,8 @@ There may be 100,000 keys and only seconds to tune them, so this takes a few que
 """
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -51,6 +51,16 @@ def enrol(store: Store, keys: Sequence[Key], tally: Tally) -> list[Standing]:
     store.add("uses", statements)
     store_kernel_flops(store, keys)
     return standings
+
+
+def enrol_fixed_sizes(store: Store, counts: Mapping[Key, int], standings: Sequence[Standing]) -> list[Standing]:
+    """What the campaign searches: the standings that have no range, and these keys, which stand for the others."""
+    searched = {each.key: each for each in standings if not each.key.workload.symbols}
+    for key in counts.keys() & searched.keys():
+        searched[key].count += counts[key]
+    tally = Tally(Counter({key.workload: count for key, count in counts.items()}))
+    new = [key for key in counts if key not in searched]
+    return [*searched.values(), *(enrol(store, new, tally) if new else ())]
 
 
 def store_kernel_flops(store: Store, keys: Sequence[Key]) -> None:

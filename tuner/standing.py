@@ -7,6 +7,7 @@ from functools import cached_property
 
 from tilewright.database.queries import gain
 from tilewright.database.records import Record, goal_columns, key_columns
+from tilewright.ir.sizes import typical
 from tilewright.schedules.key import Key
 
 
@@ -46,4 +47,4 @@ class Standing:
 
 
 def heaviest_first(standings: Iterable[Standing]) -> list[Standing]:
-    return sorted(standings, key=lambda each: -each.count * each.key.workload.flops)
+    return sorted(standings, key=lambda each: -each.count * typical(each.key.workload.flops))

@@ -1,8 +1,8 @@
 """The menu of a workload with ranges. The search never walks it: it tunes fixed sizes, and the winners are joined."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any, ClassVar, TypeAlias, cast
 
 from tilewright.ir.contracting import Contracting
@@ -13,6 +13,7 @@ from tilewright.ir.workload import Workload
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import CpuTarget
 
+from ..goal import Goal
 from ..knobs import Knobs
 from ..menu import Chosen, CpuPlan, Wish, format_of
 from ..space import Space
@@ -23,6 +24,9 @@ Stretch: TypeAlias = Callable[[Any, Any, CpuTarget, int], CpuPlan]
 
 It raises `ScheduleError` if the schedule only works at a fixed size.
 """
+
+_REACH = 8
+"""A schedule that was chosen for one size is taken to beat a default that was chosen within this factor of it."""
 
 
 @dataclass(frozen=True)
@@ -62,23 +66,28 @@ class CoverMenu:
         self._target, self._threads = target, threads
         self._space, self._schedule, self._stretch = space, schedule, stretch
         self.symbol = switch.symbol
-        self._sizes = sorted({max(self.symbol.low, min(size, self.symbol.high)) for size in switch.sizes})
+        self.sizes = sorted({max(self.symbol.low, min(size, self.symbol.high)) for size in switch.sizes})
+        """Where the default's pieces are chosen."""
+        self._defaults: dict[bool, Cover] = {}
 
     @property
     def knobs(self) -> dict[str, Callable[[Chosen], Sequence[Any]]]:
-        return {"cover": lambda _: [self.default]}
+        return {"frugal": lambda _: (False, True)}
 
     def schedule(self, chosen: Chosen) -> Cover:
-        return cast(Cover, chosen["cover"])
+        """The default, or if it is `frugal`, the one whose pieces need the least workspace."""
+        if (frugal := chosen["frugal"]) not in self._defaults:
+            self._defaults[frugal] = self._default(Goal("memory") if frugal else Goal())
+        return self._defaults[frugal]
 
     def chosen(self, schedule: Cover) -> dict[str, Any]:
-        return {"cover": self.default}
+        return {"frugal": False}
 
     def starting_points(self) -> Iterator[Wish]:
-        yield {"cover": self.default}
+        yield {"frugal": False}
 
     def economies(self, chosen: Chosen) -> Iterator[Wish]:
-        return iter(())
+        yield {"frugal": True}
 
     def read(self, knobs: Mapping[str, Any]) -> Cover:
         return Cover.read(knobs, self._schedule.from_knobs)
@@ -96,19 +105,29 @@ class CoverMenu:
             raise ScheduleError("its pieces would each need their own copy of the weights")
         return CoverPlan(cover, self._target, workload.operands, workload.symbols, parts)
 
-    @cached_property
-    def default(self) -> Cover:
-        """The piece for the most sizes comes first, and the others must read the weights as it does."""
-        *smaller, largest = self._sizes
-        for schedule in self._space_at(largest, "").starting_points():
-            if cover := self.alone(schedule):
-                break
-        else:
-            raise UnsupportedError(f"no kernel for {self._target} runs {self._workload} at every size")
+    def joined(self, known: Mapping[int, Knobs], weights: str) -> Cover:
+        """A cover made without measuring, from schedules for some sizes. Each serves up to twice its size.
+
+        The defaults serve the sizes that lie far from those, and wherever a schedule cannot be a piece.
+        """
+        far = [size for size in self.sizes if all(max(size, x) > _REACH * min(size, x) or size == 1 < x for x in known)]
+        offers: dict[int, Iterable[Knobs]] = {size: self._starts(size, weights, Goal()) for size in far}
+        offers |= {x: chain([schedule], self._starts(x, weights, Goal())) for x, schedule in known.items()}
+        *smaller, largest = sorted(offers)
+        ends = {size: min(2 * size, following - 1) if size > 1 else 1 for size, following in pairwise(sorted(offers))}
+        covers = (Cover(self.symbol.name, (Piece(OPEN, each, self._threads),), weights) for each in offers[largest])
+        cover = next(filter(self.admits, covers), None) or self.schedule({"frugal": False})
         for size in reversed(smaller):
-            pieces = (Piece(size, each, self._threads) for each in self._space_at(size, cover.format).starting_points())
-            covers = (replace(cover, pieces=(piece, *cover.pieces)) for piece in pieces)
-            cover = next(filter(self.admits, covers), cover)
+            cover = self._extended(cover, ends[size], offers[size])
+        return cover
+
+    def around(self, schedule: Knobs, size: int) -> Cover:
+        """A cover in which a schedule for one size serves those near it, and decides the format of the weights."""
+        if not (alone := self.alone(schedule)):
+            raise ScheduleError("its schedule only works at a fixed size")
+        cover = self.joined({size: schedule}, alone.format)
+        if all(piece.schedule != schedule for piece in cover.pieces):
+            raise ScheduleError("no kernel for the other sizes can share its weights")
         return cover
 
     def alone(self, schedule: Knobs) -> Cover | None:
@@ -131,8 +150,24 @@ class CoverMenu:
         """The workload at one size, with weights in this format. Other symbols are typical, unless they are given."""
         return self._formatted(weights).at({**(others or {}), self.symbol.name: size}).typical
 
-    def _space_at(self, size: int, weights: str) -> Space:
-        return self._space(self.fixed(max(size, 1), weights), self._target, self._threads)
+    def _default(self, goal: Goal) -> Cover:
+        """The piece for the most sizes comes first, and the others must read the weights as it does."""
+        *smaller, largest = self.sizes
+        cover = next(filter(None, map(self.alone, self._starts(largest, "", goal))), None)
+        if not cover:
+            raise UnsupportedError(f"no kernel for {self._target} runs {self._workload} at every size")
+        for size in reversed(smaller):
+            cover = self._extended(cover, size, self._starts(size, cover.format, goal))
+        return cover
+
+    def _extended(self, cover: Cover, up_to: int, schedules: Iterable[Knobs]) -> Cover:
+        """Give the smallest sizes to the first of these schedules that can join a cover, if one can."""
+        covers = (replace(cover, pieces=(Piece(up_to, each, self._threads), *cover.pieces)) for each in schedules)
+        return next(filter(self.admits, covers), cover)
+
+    def _starts(self, size: int, weights: str, goal: Goal) -> Iterator[Knobs]:
+        space = self._space(self.fixed(max(size, 1), weights), self._target, self._threads)
+        yield from space.within(goal).starting_points()
 
     def _formatted(self, weights: str) -> Workload:
         workload = self._workload

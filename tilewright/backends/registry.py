@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import cache
 from importlib import metadata
@@ -13,6 +13,7 @@ from tilewright.schedules.choices import Choices
 from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs
 from tilewright.schedules.menu import Features
+from tilewright.schedules.ranges.cover import Cover
 from tilewright.schedules.space import Space
 from tilewright.targets.lookup import load_plug_in
 from tilewright.targets.target import Target
@@ -47,10 +48,19 @@ def show_schedule(knobs: object) -> str:
     """Stored knobs in words, for when their workload is not at hand."""
     if not isinstance(knobs, dict):
         return str(knobs)
+    try:
+        return str(
+            Cover.read(knobs, _read_schedule) if isinstance(knobs.get("pieces"), list) else _read_schedule(knobs)
+        )
+    except ScheduleError:
+        return json.dumps(knobs)
+
+
+def _read_schedule(knobs: Mapping[str, Any]) -> Knobs:
     for reader in _schedule_types():
         with contextlib.suppress(ScheduleError):
-            return str(reader.from_knobs(knobs))
-    return json.dumps(knobs)
+            return reader.from_knobs(knobs)
+    raise ScheduleError("no family has these knobs")
 
 
 def device_for(target: Target) -> Device:
@@ -74,6 +84,7 @@ def _families(backend: Backend) -> Sequence[Family[Any]]:
 def _schedule_types() -> list[type[Knobs]]:
     """Those of the built-in families, with the fewest knobs first. `Choices` reads any knobs, so it comes last."""
     types = dict.fromkeys(family.schedule for name in _BUILT_IN for family in _families(_backend(name)))
+    types.pop(Cover, None)  # It is not flat.
     return sorted(types, key=lambda each: (each is Choices, len(fields(each))))
 
 

@@ -1,13 +1,40 @@
 """Reading the flags that give a value for a name."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from tilewright.ir.errors import OperandError, quote
+from tilewright.ir.text import read_lines
 
 
 def read_shapes(arguments: list[str] | None) -> dict[str, str]:
     return _pairs("--shape", "input_ids=1x128", [each.rpartition("=") for each in arguments or ()])
+
+
+def read_lengths(arguments: list[str] | None) -> dict[str, list[int]] | list[int] | None:
+    """Each argument is `9,31` or a file of such numbers, after `NAME=` if there are several ranges."""
+    if not arguments:
+        return None
+    if len(arguments) == 1 and not re.match(r"[^=/]+=", arguments[0]):
+        return _numbers(arguments[0])
+    named = _pairs("--lengths", "sequence=9,31", [each.partition("=") for each in arguments])
+    return {name: _numbers(text) for name, text in named.items()}
+
+
+def _numbers(argument: str) -> list[int]:
+    text = argument
+    if not re.fullmatch(r"[-0-9,\s]*", argument):
+        try:
+            text = " ".join(read_lines(Path(argument).expanduser()))
+        except OSError as error:
+            raise OperandError(
+                f"cannot read the lengths from {quote(argument)}: {error.strerror}; give a file, or a list as in 9,31"
+            ) from None
+    words = text.replace(",", " ").split()
+    if wrong := [word for word in words if not re.fullmatch("[0-9]{1,12}", word)]:
+        raise OperandError(f"bad --lengths {quote(argument)}: {quote(wrong[0])} is not a whole number from 0 up")
+    return list(map(int, words))
 
 
 def load_constants(arguments: list[str] | None) -> dict[str, Any]:

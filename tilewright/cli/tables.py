@@ -13,8 +13,9 @@ from .output import Columns, Row, show_factor
 
 @lru_cache(maxsize=1024)
 def _flops(spec: str) -> int:
+    """It is 0 where no one number tells, as for a range of sizes."""
     try:
-        return parse_spec(spec).flops
+        return 0 if (workload := parse_spec(spec)).symbols else workload.flops
     except SpecError:
         return 0
 

@@ -19,7 +19,7 @@ from .options import (
     Target,
     Threads,
 )
-from .pairs import load_constants, read_shapes
+from .pairs import load_constants, read_lengths, read_shapes
 
 
 def tasks(
@@ -70,6 +70,14 @@ def tune(
     seed: Annotated[int, Option(metavar="N", help="The search's random seed.")] = 0,
     constant: Constant = None,
     shape: Shape = None,
+    lengths: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]9,31|FILE",
+            help="The sizes that calls of a range really have, as a list or a text file of numbers. "
+            "Give it once for each name if there are several ranges.",
+        ),
+    ] = None,
     db: Db = None,
     target: Target = None,
     threads: Threads = None,
@@ -95,6 +103,7 @@ def tune(
         sources,
         shapes=read_shapes(shape),
         constants=load_constants(constant),
+        lengths=read_lengths(lengths),
         db=db,
         trials=trials,
         time=time,

@@ -4,7 +4,6 @@ import contextlib
 import os
 import shlex
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 
 from tilewright.backends.registry import space_for
@@ -12,16 +11,18 @@ from tilewright.database.records import Record, goal_columns, key_columns, read_
 from tilewright.database.store import KEY_OF, Store
 from tilewright.ir.contracting import Contracting
 from tilewright.ir.custom import Custom
-from tilewright.ir.errors import Error, MissError, ScheduleError, SpecError
+from tilewright.ir.errors import Error, MissError, ScheduleError
 from tilewright.ir.routines import Gemm
-from tilewright.ir.spec import parse_spec
+from tilewright.ir.sizes import greatest
 from tilewright.ir.units import gflops, show_seconds
 from tilewright.ir.workload import Workload
 from tilewright.schedules.goal import Goal
 from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs
+from tilewright.schedules.space import Space
 
-from .nearness import Gap, adapt, gap_between, has_near_workloads, spec_prefix
+from .nearness import Gap, adapt, gap_between, has_near_workloads, parsed, spec_prefix
+from .neighbours import Loan, borrow
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Choice:
         if record["model"]:
             return f"hit, chosen by timing this whole model, in {self.database} on {record['created'][:10]}"
         seconds = record["seconds"]
+        if self.key.workload.symbols:
+            return f"hit, tuned in {self.database} on {record['created'][:10]}, {show_seconds(seconds)} on average"
         speed = f", {show_seconds(seconds)} ({gflops(self.key.workload.flops, seconds):.1f} GFLOP/s)" if seconds else ""
         return f"hit, tuned in {self.database} on {record['created'][:10]}{speed}"
 
@@ -73,6 +76,9 @@ def look_up(store: Store, key: Key, model: str = "") -> Choice:
     choice = _Search(store, key).choose()
     if choice.origin == "default" and isinstance(key.workload, Gemm) and (matmul := key.workload.as_matmul):
         return _borrowed_across_families(choice, _Search(store, Key(matmul, key.setting)).choose())
+    is_poor = choice.origin == "default" or (choice.origin == "borrowed" and choice.adaptation)
+    if is_poor and (loan := borrow(store, key)) and loan.differences:
+        choice = _with_loan(choice, loan)
     if not model:
         return choice
     choice = _override(store, choice, model) or choice
@@ -90,6 +96,23 @@ def _borrowed_across_families(default: Choice, other: Choice) -> Choice:
         return default
     schedule = space_for(default.key).nearest(other.schedule)
     return replace(default, schedule=schedule, origin="borrowed", record=other.record)
+
+
+def _with_loan(miss: Choice, loan: Loan) -> Choice:
+    record, adaptation = loan.record, _adaptation(loan.stored, loan.schedule, space_for(miss.key))
+    absence = miss.reason.partition("; the nearest record is ")[0]
+    reason = f"{absence}; the nearest record is {record['workload']} ({'; '.join(loan.differences)})"
+    return Choice(miss.key, loan.schedule, "borrowed", miss.database, record, reason, adaptation)
+
+
+def _adaptation(stored: Knobs, schedule: Knobs, space: Space) -> str:
+    ours = schedule.knobs()
+    changed = [name for name, value in stored.knobs().items() if ours.get(name) != value]
+    if not changed:
+        return ""
+    if schedule == space.default:
+        return "but adapting it gives the default schedule"
+    return f"with other values of {', '.join(changed)}"
 
 
 def _override(store: Store, choice: Choice, model: str) -> Choice | None:
@@ -157,7 +180,9 @@ class _Search:
             if is_exact and offer.is_measured:
                 return Choice(key, schedule, "tuned", path, offer.record)
             origin = "borrowed" if offer.is_measured else "predicted"
-            choice = Choice(key, schedule, origin, path, offer.record, reason, self._adaptation(stored, schedule))
+            choice = Choice(
+                key, schedule, origin, path, offer.record, reason, _adaptation(stored, schedule, self._space)
+            )
             if offer.gap.aspects:
                 choice = replace(choice, reason=self._with_nearest(reason, offer))
             if key.setting.goal.may_borrow_from(offer.goal):
@@ -171,7 +196,7 @@ class _Search:
                 reason = self._with_nearest(reason, self._offers[0])
             choice = Choice(key, self._space.default, "default", path, None, reason)
         # A winner under a tighter cap has raced against schedules like this choice only if that fits the cap too.
-        needed = self._space.plan(choice.schedule).workspace_bytes
+        needed = greatest(self._space.plan(choice.schedule).workspace_bytes)
         return next((winner for winner, cap in under_tighter_caps if needed <= cap), choice)
 
     def _rank(self, offer: _Offer) -> tuple[object, ...]:
@@ -196,18 +221,11 @@ class _Search:
                 # What was cut down to fit a cap is no longer like the winner, and may be slower than the default.
                 if not offer.gap.aspects or self._space.max_workspace is not None:
                     raise
+        if self._key.workload.symbols:
+            raise ScheduleError("the schedule of a range only carries over whole")
         source = space_for(Key(offer.workload, replace(self._key.setting, goal=offer.goal)))
         stored = source.read(knobs)
         return stored, adapt(stored, source, self._space, self._key.workload, offer.gap)
-
-    def _adaptation(self, stored: Knobs, schedule: Knobs) -> str:
-        ours = schedule.knobs()
-        changed = [name for name, value in stored.knobs().items() if ours.get(name) != value]
-        if not changed:
-            return ""
-        if schedule == self._space.default:
-            return "but adapting it gives the default schedule"
-        return f"with other values of {', '.join(changed)}"
 
     def _differences(self, offer: _Offer) -> list[str]:
         setting, record = self._key.setting, offer.record
@@ -247,22 +265,13 @@ def _offers(store: Store, wanted: Workload) -> list[_Offer]:
         sql = """SELECT DISTINCT workload FROM keys
             WHERE workload = :sizes OR workload BETWEEN :sizes || ':' AND :sizes || ';'"""
         for row in store.select(sql, {"sizes": spec_prefix(wanted)}):
-            if (stored := _parsed(row["workload"])) and (gap := gap_between(stored, wanted)) and gap.aspects:
+            if (stored := parsed(row["workload"])) and (gap := gap_between(stored, wanted)) and gap.aspects:
                 near[row["workload"]] = stored, gap
     rows = store.select(
         "SELECT * FROM keys CROSS JOIN contenders USING (key) WHERE workload IN (SELECT value FROM json_each(?))",
         [to_json(list(near))],
     )
     return [_Offer(row, *near[row["workload"]]) for row in rows]
-
-
-@lru_cache(maxsize=4096)
-def _parsed(spec: str) -> Workload | None:
-    """Gives None for a spec that only a later version can read."""
-    try:
-        return parse_spec(spec)
-    except SpecError:
-        return None
 
 
 def refuse_miss(choice: Choice, others: int = 0) -> None:
