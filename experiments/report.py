@@ -182,7 +182,9 @@ def _time_against_blas(store: Store, section: Section, say: Callable[[str], None
             raise Error(f"the report was made on {host_target()}")
         if setting.threads > usable_cores():
             raise Error(f"the report was made with {usable_cores()} cores")
-        keyed = [(entry, Key(entry.workload, setting)) for entry in section.entries if entry.workload][:MAX_TIMED]
+        keyed = [(x, Key(x.workload, setting)) for x in section.entries if x.workload and not x.workload.symbols][
+            :MAX_TIMED
+        ]
         timed = []
         for entry, key in keyed:
             if isinstance(key.workload, Custom) and not entry.with_source:

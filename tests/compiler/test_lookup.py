@@ -24,7 +24,8 @@ def test_a_hit_is_explained(tuned_db):
 @pytest.mark.parametrize(
     ("spec", "options", "origin", "reason"),
     [
-        ("matmul:24x40x33", {"threads": 1}, "default", "it is not in"),
+        ("matmul:24x40x330", {"threads": 1}, "default", "it is not in"),
+        ("matmul:24x40x33", {"threads": 1}, "borrowed", "it is not in .*sizes: 24x40x33 here, 24x40x32 there"),
         (f"{SPEC}:tb", {"threads": 1}, "borrowed", "it is not in .*tb: yes here, no there"),
         (SPEC, {"threads": 3}, "default", "only for .* threads=1"),
         (SPEC, {"threads": 1, "target": "aarch64-cortex-a72"}, "default", "only for"),

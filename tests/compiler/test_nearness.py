@@ -58,7 +58,7 @@ def test_a_near_winner_is_borrowed_with_its_differences_and_strict_refuses_it(st
     assert differences in str(refusal.value)
 
 
-@pytest.mark.parametrize("other", [":f64", ":batch=2", "0", ":fast", ":blas"])
+@pytest.mark.parametrize("other", [":f64", ":batch=3", "0", ":fast", ":blas"])
 def test_other_arithmetic_is_never_borrowed(store, other):
     win(store, PRODUCT + other)
     choice = look_up(store, fixed_key(PRODUCT))
@@ -142,13 +142,62 @@ def test_a_look_up_takes_no_more_steps_in_a_large_database(store):
         return len(counted)
 
     win(store, PRODUCT)
-    few, (record,) = steps(), store.select("SELECT * FROM winners")
-    store._connection.set_progress_handler(None, 1)
-    store.add("promotions", (record | {"id": str(n), "workload": f"{PRODUCT}{n}"} for n in range(2000)))
-    assert steps() < few + 50
+    (record,), counts = store.select("SELECT * FROM winners"), []
+    for numbers in (range(10, 310), range(310, 3000)):
+        store._connection.set_progress_handler(None, 1)
+        store.add("promotions", (record | {"id": str(n), "workload": f"{PRODUCT}{n}"} for n in numbers))
+        counts.append(steps())
+    assert counts[1] < counts[0] + 50
 
 
 def test_a_routine_with_other_strides_keeps_the_loops_and_a_transposed_one_does_not():
     wanted = Gemm(m=8, n=9, k=10, tb=True, leading=(20, 20, 20))
     assert gap_between(wanted.bare, wanted).keeps_the_loops
     assert not gap_between(replace(wanted, tb=False), wanted).keeps_the_loops
+
+
+@pytest.mark.parametrize(
+    ("stored", "wanted"),
+    [
+        ("matmul:128x256x512:const", "matmul:127x256x512:const:bias"),
+        ("matmul:128x256x512:const:format=16xf32", "matmul:400x256x512:const"),
+        ("conv2d:2x32x14x14:filters=64:kernel=3x3:pad=1", "conv2d:2x32x15x15:filters=64:kernel=3x3:pad=1"),
+        ("loops:128x40:x=f32[40,128]:out=x[j,i]", "loops:99x40:x=f32[40,99]:out=x[j,i]"),
+        ("loops:s0x40:s0=1..512:x=f32[40,s0]:out=x[j,i]", "loops:99x40:x=f32[40,99]:out=x[j,i]"),
+        ("attention:1x2x128x16", "attention:1x2x127x16"),
+        ("matmul:1..512x256x512:const", "matmul:1..x256x512:const"),
+        ("softmax:128x64", "softmax:1..512x64"),
+    ],
+)
+def test_other_sizes_are_borrowed_from(store, stored, wanted):
+    win(store, stored)
+    choice = look_up(store, fixed_key(wanted))
+    assert choice.origin == "borrowed" and f"{fixed_key(stored).workload} (sizes: " in choice.explanation
+    space_for(choice.key).plan(choice.schedule)
+
+
+def test_the_nearest_size_lends_its_schedule(store):
+    for rows, unroll in ((64, 1), (128, 2), (256, 8)):
+        win(store, f"matmul:{rows}x256x512:const", default_of(f"matmul:{rows}x256x512:const", unroll=unroll))
+    unrolls = [look_up(store, fixed_key(f"matmul:{rows}x256x512:const")).schedule.unroll for rows in (70, 127, 300)]
+    assert unrolls == [1, 2, 8]
+    assert look_up(store, fixed_key("matmul:8x256x512:const")).origin == "default"
+    cover = look_up(store, fixed_key("matmul:1..100x256x512:const")).schedule
+    assert cover.pieces[-1].schedule.unroll == 1 and cover.pieces[0].up_to == 1
+
+
+def test_a_tuned_range_lends_the_piece_that_serves_the_size(store):
+    key = fixed_key("matmul:1..512x256x512:const")
+    default = space_for(key).default
+    many = default.pieces[-1]
+    few = replace(many, up_to=40, schedule=replace(many.schedule, unroll=1))
+    win(store, key, replace(default, pieces=(few, many)))
+    unrolls = [look_up(store, fixed_key(f"matmul:{rows}x256x512:const")).schedule.unroll for rows in (40, 41)]
+    assert unrolls == [1, many.schedule.unroll]
+
+
+def test_only_a_target_with_the_same_registers_is_borrowed_from(store):
+    win(store, PRODUCT, default_of(PRODUCT, unroll=2))
+    related = look_up(store, fixed_key(PRODUCT, target="x86_64-haswell"))
+    assert related.schedule.unroll == 2 and "target: x86_64-haswell here, x86_64-znver3 there" in related.explanation
+    assert look_up(store, fixed_key(PRODUCT, target="x86_64-znver4")).origin == "default"

@@ -68,6 +68,8 @@ _SIZES = (
 """The fields in which neighbours may differ. Each operator's first size in its spec is also the first of these."""
 MAX_DOUBLINGS = 1
 """A winner says little about sizes that are further away than this, in all."""
+_MANY_ROWS = 32
+"""From here on the first size, which counts rows or images, hardly changes the best schedule, and so counts half."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,10 @@ def size_gap(stored: Workload, wanted: Workload) -> SizeGap | None:
         values = {x.name: max(x.low, min(number, x.high)) for size, number in ranged if (x := _bare(size))}
         if len(values) < len(stored.symbols + wanted.symbols):
             return None
-    doublings = sum(_doublings(value_of(a, values), value_of(b, values)) for a, b in pairs)
+    pairs = [(value_of(a, values), value_of(b, values)) for a, b in pairs]
+    doublings = sum(_doublings(*pair) for pair in pairs)
+    if min(map(greatest, pairs[0])) >= _MANY_ROWS:
+        doublings -= _doublings(*pairs[0]) / 2
     if doublings > MAX_DOUBLINGS:
         return None
     words = [f"sizes: {_spelled_sizes(wanted)} here, {_spelled_sizes(stored)} there"] * (theirs != ours)

@@ -1,6 +1,7 @@
 """The winners from which a key with no record can borrow: at nearby sizes, over a range, or for a related target."""
 
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +12,6 @@ from tilewright.backends.registry import space_for
 from tilewright.database.records import Record, read_knobs, to_json
 from tilewright.database.store import Store
 from tilewright.ir.errors import Error, ScheduleError, TargetError
-from tilewright.ir.sizes import OPEN, greatest, least
 from tilewright.ir.workload import Workload
 from tilewright.schedules.goal import Goal
 from tilewright.schedules.key import Key
@@ -25,7 +25,7 @@ from .nearness import MAX_DOUBLINGS, SizeGap, parsed, size_gap, sizes_of
 
 _OTHER_TARGET = 0.5
 """A winner for a related target counts as this many doublings of a size away."""
-_MAX_CANDIDATES = 200
+_WINDOW = 100
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Loan:
 def borrow(store: Store, key: Key) -> Loan | None:
     """The nearest measured winner for the same threads that gives this key a legal schedule."""
     setting, offers = key.setting, []
-    near = dict(_near_workloads(store, key))
+    near = dict(_near_workloads(store, key.workload))
     sql = """SELECT * FROM keys CROSS JOIN contenders USING (key)
         WHERE workload IN (SELECT value FROM json_each(?)) AND threads = ? AND ratio IS NOT NULL"""
     for record in store.select(sql, [to_json(list(near)), setting.threads]) if near else ():
@@ -59,22 +59,30 @@ def borrow(store: Store, key: Key) -> Loan | None:
     return None
 
 
-def _near_workloads(store: Store, key: Key) -> Iterator[tuple[str, tuple[Workload, SizeGap]]]:
-    """The database narrows them by their first size, and their text by the others, so that few need parsing."""
-    wanted = key.workload
-    if not (sizes := sizes_of(wanted)):
+def _near_workloads(store: Store, wanted: Workload) -> Iterator[tuple[str, tuple[Workload, SizeGap]]]:
+    """It reads a few windows of the index of the keys, so the size of the database does not matter."""
+    if not (sizes := sizes_of(wanted.typical)):
         return
-    reach = 2**MAX_DOUBLINGS
+    # Specs are in the order of their text. Ranges mostly begin with 0 or 1, and named sizes with an s.
+    firsts = [sizes[0] // 2, 2 * sizes[0], "1..", "s"]
+    centres = {str(wanted), str(wanted.typical), *(f"{wanted.operator}:{first}" for first in firsts)}
     # The semicolon is the character after the colon.
-    sql = """SELECT DISTINCT workload FROM keys WHERE workload BETWEEN :operator || ':' AND :operator || ';'
-        AND threads = :threads AND (instr(workload, '..')
-            OR CAST(substr(workload, length(:operator) + 2) AS INTEGER) BETWEEN :low AND :high)"""
-    limits = {"low": least(sizes[0]) // reach, "high": min(greatest(sizes[0]), OPEN) * reach}
-    rows = store.select(sql, {"operator": wanted.operator, "threads": key.setting.threads, **limits})
+    windows = (
+        "workload >= :centre AND workload < :operator || ';' ORDER BY workload",
+        "workload < :centre AND workload > :operator || ':' ORDER BY workload DESC",
+    )
+    specs = {
+        row["workload"]
+        for centre, window in itertools.product(centres, windows)
+        for row in store.select(
+            f"SELECT DISTINCT workload FROM keys WHERE {window} LIMIT {_WINDOW}",
+            {"centre": centre, "operator": wanted.operator},
+        )
+    }
     own = _spelled_sizes(str(wanted))
-    guesses = sorted((_doublings(own, _spelled_sizes(row["workload"])), row["workload"]) for row in rows)
-    for guess, spec in guesses[:_MAX_CANDIDATES]:
-        if guess <= MAX_DOUBLINGS and (stored := parsed(spec)) and (gap := size_gap(stored, wanted)):
+    for spec in specs:
+        may_be_near = _doublings(own, _spelled_sizes(spec)) <= 2 * MAX_DOUBLINGS  # That spares parsing most of them.
+        if may_be_near and (stored := parsed(spec)) and (gap := size_gap(stored, wanted)):
             yield spec, (stored, gap)
 
 
