@@ -1,5 +1,6 @@
 """ONNX's quantised operators against its reference, and ONNX Runtime's own against ONNX Runtime."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy import float32 as f32
@@ -32,6 +33,20 @@ def test_scales_are_by_tensor_channel_or_block_and_ties_go_to_even(dtype, attrib
     parameters = {"s": 2.0 ** codes(int8, *shape, bits=2).astype(f32), "z": codes(dtype, *shape) | 1}
     body = f"q = QuantizeLinear{attributes}(x, s, z) y = DequantizeLinear{attributes}(q, s, z)"
     assert_as_defined(body, {"x": x}, parameters, "q, y")
+
+
+@pytest.mark.parametrize("name", ["int4", "uint2", "float8_e4m3fn", "float8_e5m2fnuz", "float4_e2m1fn"])
+def test_codes_of_fewer_bits_and_small_floats_are_read_and_written(name):
+    dtype = np.dtype(getattr(ml_dtypes, name))
+    every_tie = np.arange(-40, 40, dtype=f32) * 2.0 ** np.arange(-22, 13, dtype=f32)[:, None]
+    constants = {"s": f32(2), "z": np.array(int("int" in name), dtype)}
+    model = model_of(
+        "q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)", {"x": every_tie}, constants, "q, y", 25
+    )
+    results = compiled(model, {"x": every_tie})[0]
+    for got, wanted in zip(results, ReferenceEvaluator(model).run(None, {"x": every_tie}), strict=True):
+        assert got.dtype == wanted.dtype
+        np.testing.assert_array_equal(got.astype(f32), wanted.astype(f32))
 
 
 def test_an_input_is_divided_by_its_scale_and_saturates():
@@ -136,7 +151,7 @@ def test_fused_dynamic_products_agree_with_onnx_runtime(body):
         ("y = QuantizeLinear(x, three, z)", "QuantizeLinear node 'y': its scale f32.3. must have one value, or one"),
         ("y = QuantizeLinear<block_size = 4>(x, three, z)", "node 'y': its scale f32.3. does not fit blocks of 4"),
         ("y = QuantizeLinear(x, z, z)", "node 'y': its scale must be of a floating-point type"),
-        ("y = DequantizeLinear(x, s)", "DequantizeLinear node 'y': .* must be integers"),
+        ("y = DequantizeLinear(x, s)", "DequantizeLinear node 'y': it cannot dequantise f32"),
         ("y = MatMulInteger(x, x)", "MatMulInteger node 'y': .* must both be of type int8"),
         ("y = MatMulInteger(q, q, zeros)", "node 'y': .* one for each row of uint8.2,2."),
         ("y = ms.QLinearAdd(q, three, z, q, s, z, s, z)", "QLinearAdd node 'y': .* must have one value"),

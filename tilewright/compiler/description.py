@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.ir.dtypes import DTYPES
+from tilewright.ir.dtypes import STORED_DTYPES
 from tilewright.ir.operand import Operand
 
 
@@ -69,4 +69,4 @@ def _operand_to_json(operand: Operand) -> dict[str, Any]:
 
 
 def _operand_from_json(fields: Mapping[str, Any]) -> Operand:
-    return Operand(fields["name"], tuple(fields["shape"]), DTYPES[fields["type"]])
+    return Operand(fields["name"], tuple(fields["shape"]), STORED_DTYPES[fields["type"]])

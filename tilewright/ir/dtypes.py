@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 
 DTYPES: dict[str, "DType"] = {}
-"""Every type, by its name. A row enters the table when it is made."""
+"""Every type that can be computed with, by its name. A row enters the table when it is made."""
+STORED_DTYPES: dict[str, "DType"] = {}
+"""Every type that an array can have. These are the types above and the coded ones."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +23,11 @@ class DType:
     """Its spelling in specs."""
     size: int
     """In bytes."""
-    kind: Literal["float", "half", "int", "uint", "bool"]
-    """A `half` is a float narrower than f32. It is only stored: arithmetic widens it first."""
+    kind: Literal["float", "half", "int", "uint", "bool", "coded"]
+    """A `half` is a float narrower than f32. It is only stored: arithmetic widens it first.
+
+    A `coded` type, such as int4 or an 8-bit float, has a byte for each element. Code can only move it or take its bits.
+    """
     numpy_name: str
     """Its name in NumPy or, if NumPy lacks it, in ml_dtypes. PyTorch and JAX use the same names."""
     _: KW_ONLY
@@ -32,13 +37,17 @@ class DType:
     """LLVM's name for a float type, if it has one."""
     sums_in: "DType | None" = None
     """The type in which named operators, such as `matmul`, sum its products. They do not take a type without one."""
+    decodes_to: "DType | None" = None
+    """For a coded type, an ordinary one that holds all its values."""
     aliases: tuple[str, ...] = ()
     """What else logs and spreadsheets call it, in lower case."""
     cuda_code: int | None = None
     """Its number in CUDA's `cudaDataType`, if cuBLAS multiplies it or sums in it."""
 
     def __post_init__(self) -> None:
-        DTYPES[self.name] = self
+        STORED_DTYPES[self.name] = self
+        if self.kind != "coded":
+            DTYPES[self.name] = self
 
     def __str__(self) -> str:
         return self.name
@@ -48,7 +57,7 @@ class DType:
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
         """Unpickling finds the row again, and does not make a second one."""
-        return dtype_named, (self.name,)
+        return _stored_named, (self.name,)
 
     @property
     def element_ty(self) -> "DType":
@@ -67,6 +76,10 @@ class DType:
     def wide(self) -> "DType":
         """The type in which products of this one are summed."""
         return self.sums_in or self
+
+    @property
+    def decoded(self) -> "DType":
+        return self.decodes_to or self
 
     @property
     def is_operator_type(self) -> bool:
@@ -130,6 +143,16 @@ UINT32 = DType("uint32", 4, "uint", "uint32")
 UINT64 = DType("uint64", 8, "uint", "uint64")
 BOOL = DType("bool", 1, "bool", "bool")
 
+_CODED = {
+    INT8: ("int2", "int4"),
+    UINT8: ("uint2", "uint4"),
+    F32: (
+        *("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"),
+        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    ),
+}
+CODED_DTYPES = [DType(name, 1, "coded", name, decodes_to=plain) for plain, names in _CODED.items() for name in names]
+
 OPERATOR_DTYPES = {name: dtype for name, dtype in DTYPES.items() if dtype.is_operator_type}
 """The types that a named operator's spec may ask for."""
 
@@ -140,5 +163,14 @@ def dtype_named(text: str) -> DType | None:
     return next((x for x in DTYPES.values() if wanted in (x.name, x.numpy_name, *x.aliases)), None)
 
 
+def _stored_named(name: str) -> DType:
+    return STORED_DTYPES[name]
+
+
 def dtype_of(array: Array) -> DType | None:
     return next((dtype for dtype in DTYPES.values() if dtype.numpy_name == array.dtype.name), None)
+
+
+def stored_dtype_of(array: Array) -> DType | None:
+    """As `dtype_of`, but the type may be a coded one."""
+    return dtype_of(array) or STORED_DTYPES.get(array.dtype.name)

@@ -149,6 +149,7 @@ Term: TypeAlias = Expr | float
 
 
 def constant(value: float, dtype: DType) -> Expr:
+    _refuse_coded(dtype)
     if isinstance(value, Size):
         return cast(Expr("size", (), INT64, value), dtype)
     if dtype.is_real:
@@ -189,7 +190,16 @@ def cast(value: Term, dtype: DType) -> Expr:
     """As NumPy converts, except that a float beyond an integer type's range saturates, and NaN gives 0."""
     if not isinstance(value, Expr):
         return constant(value, dtype)
-    return value if value.dtype == dtype else Expr("cast", (value,), dtype)
+    if value.dtype == dtype:
+        return value
+    _refuse_coded(value.dtype, dtype)
+    return Expr("cast", (value,), dtype)
+
+
+def _refuse_coded(*types: DType) -> None:
+    for dtype in types:
+        if dtype.kind == "coded":
+            raise SpecError(f"values of type {dtype} can only be moved, quantised or dequantised")
 
 
 def widened(value: Expr) -> Expr:

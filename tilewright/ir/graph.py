@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .dtypes import Array, DType, dtype_of
+from .dtypes import Array, DType, stored_dtype_of
 from .errors import GraphError
 from .operand import Operand, Role
 from .sizes import Dim, Symbol, greatest, least, symbols_in, value_of
@@ -48,7 +48,7 @@ class Node:
 
     @staticmethod
     def constant(array: Array) -> "Node":
-        if (dtype := dtype_of(array)) is None:
+        if (dtype := stored_dtype_of(array)) is None:
             raise GraphError(f"arrays of {array.dtype} are not supported")
         return Node(array.size, dtype, value=np.require(array, dtype.numpy, ["C", "A"]).reshape(-1))
 

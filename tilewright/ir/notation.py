@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import DTYPES, F32, INT64
+from .dtypes import DTYPES, F32, INT64, STORED_DTYPES
 from .errors import SpecError, quote
 from .expr import Expr, Term, apply, axis, bits, cast, constant, nodes, reduce, typed, where
 from .functions import FUNCTIONS, REDUCTIONS
@@ -175,8 +175,8 @@ class _Reader:
                 return cast(self._term(value), DTYPES[name])
             case "size", [size]:
                 return constant(read_size(size, self._sizes), INT64)
-            case "bits", [value, ast.Name(dtype)] if dtype in DTYPES:
-                return bits(self._expr(value), DTYPES[dtype])
+            case "bits", [value, ast.Name(dtype)] if dtype in STORED_DTYPES:
+                return bits(self._expr(value), STORED_DTYPES[dtype])
             case "where", [condition, if_true, if_false]:
                 return where(self._expr(condition), self._term(if_true), self._term(if_false))
             case "pad", [element, fill]:

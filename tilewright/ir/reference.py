@@ -136,6 +136,8 @@ def _scales_of_sums(workload: Contracting) -> dict[str, float]:
 def sample(operand: Operand, rng: np.random.Generator, scale: float = 1.0) -> Array:
     """Make one random operand. Bytes take their whole range, but wider integers are small, as they may be indices."""
     dtype = operand.dtype
+    if dtype.kind == "coded":
+        return rng.uniform(0, 2, operand.shape).astype(dtype.numpy)
     if not dtype.is_real:
         low, high = dtype.limits if dtype.size == 1 else (0, 7)
         return rng.integers(int(low), int(high), operand.shape, bool if dtype == BOOL else dtype.numpy, endpoint=True)

@@ -13,7 +13,7 @@ from .attention import Attention
 from .contracting import Contracting
 from .conv2d import LAYOUTS, Conv2d, Pair
 from .custom import Custom
-from .dtypes import DTYPES, F32, OPERATOR_DTYPES, UINT8, DType
+from .dtypes import DTYPES, F32, OPERATOR_DTYPES, STORED_DTYPES, UINT8, DType
 from .epilogue import EXTRA_ROLES, MAX_EXTRAS, SUM, extra, extras_of
 from .errors import SpecError, quote
 from .expr import Expr, symbol
@@ -306,10 +306,10 @@ def _loops(sizes: str, options: _Options) -> Workload:
 
 def _declared(name: str, options: _Options) -> Operand:
     declared = None if options.is_bare(name) else re.fullmatch(r"(\w+)\s*\[(.*)\]", options.value(name))
-    if not declared or declared[1] not in DTYPES:
+    if not declared or declared[1] not in STORED_DTYPES:
         raise SpecError(f"declare the input {quote(name)} as in x=f32[4,8]; the types are {', '.join(DTYPES)}")
     shape = tuple(options.size(each, f"a size of {name}") for each in _split_at_commas(declared[2]))
-    return Operand(name, tuple(each.extent for each in axes_for(shape)), DTYPES[declared[1]])
+    return Operand(name, tuple(each.extent for each in axes_for(shape)), STORED_DTYPES[declared[1]])
 
 
 def _split_at_commas(text: str) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tilewright.ir.dtypes import Array, DType, dtype_of
+from tilewright.ir.dtypes import Array, DType, stored_dtype_of
 from tilewright.ir.errors import GraphError, quote
 from tilewright.ir.graph import Check, Tensor
 from tilewright.ir.interpreter import constant_value
@@ -100,7 +100,7 @@ def label_of(node: Any) -> str:
 
 def element_type(code: int) -> DType:
     is_known = code in helper.get_all_tensor_dtypes()
-    if not is_known or not (dtype := dtype_of(np.empty(0, helper.tensor_dtype_to_np_dtype(code)))):
+    if not is_known or not (dtype := stored_dtype_of(np.empty(0, helper.tensor_dtype_to_np_dtype(code)))):
         name = onnx.TensorProto.DataType.Name(code) if code in onnx.TensorProto.DataType.values() else code
         raise GraphError(f"the element type {name} is not supported")
     return dtype

@@ -1,50 +1,62 @@
 """ONNX's quantised operators. ONNX Runtime's own are in `quantised_contrib.py`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tilewright.ir.dtypes import F32, INT32, UINT8, DType
 from tilewright.ir.errors import GraphError
-from tilewright.ir.expr import Expr, cast, widened
+from tilewright.ir.expr import Expr, apply, cast, where, widened
 from tilewright.ir.formula import at, loops
 from tilewright.ir.graph import Tensor
 
-from ..ops.elementwise import axis_of, convert, each, scalar, widen
+from ..ops.coded import decoded, encoded
+from ..ops.elementwise import axis_of, convert, each, scalar
 from ..ops.integer_products import integer_convolve, integer_matmul
 from ..ops.movement import reshape, squeeze
-from ..ops.quantisation import code_of, dequantise, dynamic_parameters, quantise
+from ..ops.quantisation import code_of, dynamic_parameters, quantise, value_of
 from .layers import window_of
 from .node import OnnxNode, element_type, translates
 
 
 @translates("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def _quantize(node: OnnxNode) -> Tensor:
-    x, scale = node[0], _scale(node[1])
-    wanted = element_type(node.get("output_dtype")) if node.get("output_dtype", 0) else None
-    zero = zero_point(node, 2, wanted or UINT8)
-    if wanted and zero.dtype != wanted:
-        raise GraphError(f"its zero point has the type {zero.dtype}, but its output_dtype is {wanted}")
-    if zero.dtype.kind not in ("int", "uint") or zero.dtype.size >= INT32.size:
-        raise GraphError(f"it cannot quantise to {zero.dtype}")
-    precision = element_type(node.get("precision")) if node.get("precision", 0) else scale.dtype
+    x, scale, given = node[0], _scale(node[1]), node.optional(2)
+    dtype = _named_type(node, "output_dtype") or (given.dtype if given else UINT8)
+    zero = _decoded_zero(given, dtype)
+    if dtype.kind not in ("int", "uint", "coded") or dtype.size >= INT32.size:
+        raise GraphError(f"it cannot quantise to {dtype}")
+    precision = _named_type(node, "precision") or scale.dtype
 
-    def codes(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-        x, scale = convert(x, precision), convert(scale, precision)
-        if precision.kind != "half":
-            return quantise(x, scale, zero)
-        return each(lambda v, s, z: code_of(widened(cast(v / s, precision)), z), x, scale, zero)
+    def code(value: Expr, scale: Expr, zero: Expr) -> Expr:
+        steps = widened(cast(value / scale, precision))
+        if not zero.dtype.is_real:
+            return code_of(steps, zero)
+        return where(apply("eq", zero, 0), steps, steps + zero)  # Adding zero would lose the sign of -0.
 
-    return _by_parameters(node, codes, x, scale, zero)
+    codes = _by_parameters(
+        node, partial(each, code, dtype=zero.dtype), convert(x, precision), convert(scale, precision), zero
+    )
+    return encoded(codes, dtype, saturates=bool(node.get("saturate", 1)))
 
 
 @translates("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def _dequantize(node: OnnxNode) -> Tensor:
     codes, scale = node[0], _scale(node[1])
-    zero = zero_point(node, 2, codes.dtype)
-    if codes.dtype.kind not in ("int", "uint") or zero.dtype != codes.dtype:
-        raise GraphError(f"{codes} and its zero point {zero} must be integers of one type")
-    dtype = element_type(node.get("output_dtype")) if node.get("output_dtype", 0) else scale.dtype
-    scale = scale if dtype == scale.dtype else widen(scale)
-    return convert(_by_parameters(node, dequantise, codes, scale, zero), dtype)
+    if codes.dtype.kind not in ("int", "uint", "coded"):
+        raise GraphError(f"it cannot dequantise {codes}")
+    zero, dtype = _decoded_zero(node.optional(2), codes.dtype), _named_type(node, "output_dtype") or scale.dtype
+    step = partial(each, value_of, dtype=dtype)
+    return _by_parameters(node, step, decoded(codes), scale, zero)
+
+
+def _named_type(node: OnnxNode, attribute: str) -> DType | None:
+    return element_type(node.get(attribute)) if node.get(attribute, 0) else None
+
+
+def _decoded_zero(zero: Tensor | None, dtype: DType) -> Tensor:
+    if zero and zero.dtype != dtype:
+        raise GraphError(f"its codes have the type {dtype}, but its zero point is {zero}")
+    return decoded(zero) if zero else scalar(0, dtype.decoded)
 
 
 def _by_parameters(
@@ -181,6 +193,6 @@ def _by_filter(parameter: Tensor, w: Tensor) -> Tensor:
 
 
 def _scale(scale: Tensor) -> Tensor:
-    if not scale.dtype.is_real:
+    if not scale.dtype.decoded.is_real:
         raise GraphError(f"its scale must be of a floating-point type, not {scale.dtype}")
-    return scale
+    return decoded(scale)
