@@ -1,15 +1,14 @@
 """`tilewright.compile`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeVar
 
 from tilewright.backends.registry import backend_for
+from tilewright.compiler.binding import ShapeError
 from tilewright.compiler.common_formats import with_common_formats
 from tilewright.compiler.dynamic import Specialisations
 from tilewright.compiler.kernel import Kernel
@@ -17,7 +16,7 @@ from tilewright.compiler.lookup import Choice, look_up, record_miss, refuse_miss
 from tilewright.compiler.memory import set_aside, tidying
 from tilewright.compiler.model import Model
 from tilewright.compiler.offload import kernel_for, model_for
-from tilewright.compiler.operands import checked_constants, name_arguments
+from tilewright.compiler.operands import checked_constants, name_arguments, shape_of
 from tilewright.compiler.pipeline import optimise
 from tilewright.compiler.program import Program, keys_of
 from tilewright.compiler.tasks import read_sources
@@ -26,11 +25,14 @@ from tilewright.database.store import Store
 from tilewright.frontends.models import ModelSource, Shapes, is_model, open_model, shapes_for
 from tilewright.frontends.sources import WorkloadSource
 from tilewright.ir.allowance import Allowance
-from tilewright.ir.errors import GraphError, SpecError, quote
+from tilewright.ir.errors import Error, GraphError, SpecError, UnsupportedError, quote
 from tilewright.ir.graph import Graph
 from tilewright.schedules.key import Key, Setting
 from tilewright.targets.host import host_target
 from tilewright.targets.limits import require_memory
+from tilewright.targets.target import CpuTarget
+
+T = TypeVar("T")
 
 
 def compile(
@@ -57,7 +59,8 @@ def compile(
     Args:
         source: A spec such as `matmul:128x768x768:const:bias:relu`; a model from ONNX, MLIR, JAX or PyTorch;
             a function of NumPy arrays; or a kernel in `tilewright.language`.
-        shapes: For a model, the shapes of its inputs or the values of its symbolic sizes, by name.
+        shapes: For a model, the shapes of its inputs or the values of its symbolic sizes, by name. A size may be a
+            range, as in `(1, range(1, 513))`. The model then compiles once, for every size in it.
         inputs: Example inputs, which code needs, and which also give a model its shapes.
         constants: The weights of a `const` workload, or inputs of a model that are fixed for good. They are copied.
         db: A database or an export. By default `TILEWRIGHT_DB`, or a file in the user's data folder.
@@ -80,7 +83,7 @@ def compile(
 
 def _compile_model(model: ModelSource, shapes: Shapes | None, inputs: object, compiler: "Compiler") -> Any:
     given = shapes_for([model], shapes, inputs)
-    if None in model.settle(given).values():
+    if None in model.settle(given).values() and not model.has_ranges(given):
         return DynamicModel(model, given, compiler)
     compiled = compiler.model(model.specialise(given), model.name)
     if model.defaulted:
@@ -133,6 +136,8 @@ class Compiler:
         return self.look_up([Key(workloads[0], self.setting)])[0]
 
     def program(self, graph: Graph) -> Program:
+        if graph.symbols and not isinstance(self.setting.target, CpuTarget):
+            raise UnsupportedError(f"code for {self.setting.target} has fixed shapes; give each size one value")
         graph = self.allowance.graph(optimise(graph))
         keys = keys_of(graph, self.setting, self.is_cache_given)
         choices = dict(zip(keys, self.look_up(list(keys.values()), graph.digest), strict=True))
@@ -168,65 +173,109 @@ class Overrides:
 
     def __init__(self, source: ModelSource, given: Shapes, compiler: Compiler) -> None:
         self._source, self._given, self._compiler = source, given, compiler
-        self._models = Specialisations[DynamicModel]()
+        self._models = Specialisations[Model | DynamicModel]()
         set_aside(source.held_weights)
 
-    def model_for(self, named: Mapping[str, Any]) -> "DynamicModel | None":
+    def model_for(self, named: Mapping[str, Any]) -> "Model | DynamicModel | None":
         """The model that takes a call's keywords, or None if they override no default."""
         names = frozenset(self._source.defaulted.keys() & named.keys())
         if not names:
             return None
-        return self._models.get(names, lambda: DynamicModel(self._source.taking(names), self._given, self._compiler))
+        return self._models.get(names, lambda: self._compile(self._source.taking(names)))
+
+    def _compile(self, source: ModelSource) -> "Model | DynamicModel":
+        if source.has_ranges(self._given):
+            return self._compiler.for_many_shapes.model(source.specialise(self._given), source.name)
+        return DynamicModel(source, self._given, self._compiler)
 
 
 class DynamicModel:
-    """A model with open sizes. It compiles on the first call with each set of shapes, and keeps the last 16."""
+    """A model with open sizes. It compiles once, with a symbol for each of them.
+
+    Where that cannot be done, or a call has shapes that the symbols cannot express, it compiles for the call's own
+    shapes, and keeps the last 16 of those.
+    """
 
     def __init__(self, source: ModelSource, given: Shapes, compiler: Compiler) -> None:
         self._source, self._given, self._compiler = source, given, compiler.for_many_shapes
         self._models = Specialisations[Model]()
+        self._general: Model | None = None
+        self._obstacle = ""
+        """Why there is no general model."""
+        try:
+            self._general = self._compiler.model(source.symbolic(given), source.name)
+        except Error as error:
+            self._obstacle = str(error)
+        self._latest: Model | None = None
+        self._latest_shapes: Sequence[tuple[int, ...]] = ()
         self._overrides = Overrides(source, given, compiler)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         if named and (other := self._overrides.model_for(named)):
             return other(*arrays, **named)
-        return self._for_call(arrays, named)(*arrays, **named)
+        return self._serve(arrays, named, lambda model: model(*arrays, **named))
 
     def for_shapes(self, shapes: Shapes) -> Model:
+        """A model that is compiled for these shapes alone."""
         source = self._source
         given = {**self._given, **shapes_for([source], shapes)}
-        return self._models.get(
+        self._latest = self._models.get(
             tuple(source.settle(given).values()), lambda: self._compiler.model(source.specialise(given), source.name)
         )
+        return self._latest
 
     def explain(self) -> str:
-        """For the shapes that were last used."""
+        """For the code that was last used."""
         waiting = ", ".join(f"{name} {each}" for name, each in self._source.inputs.items())
-        return (
-            self._models.latest.explain() if self._models.latest else f"{self._source.name} waits for shapes: {waiting}"
-        )
+        lines = [] if self._latest else [f"{self._source.name} waits for shapes: {waiting}"]
+        if model := self._latest or self._general:
+            lines.append(model.explain())
+        if self._obstacle:
+            lines.append(f"It compiles for each set of shapes, since it cannot for all at once: {self._obstacle}")
+        return "\n".join(lines)
 
     def profile(self, /, *arrays: Any, rounds: int = 11, **named: Any) -> list[dict[str, Any]]:
-        return self._for_call(arrays, named).profile(*arrays, rounds=rounds, **named)
+        return self._serve(arrays, named, lambda model: model.profile(*arrays, rounds=rounds, **named))
 
     def export(self, path: PathLike, shared: bool = False) -> list[Path]:
         """For the shapes that were last used."""
-        if not self._models.latest:
-            raise GraphError(f"an export has fixed shapes; compile {self._source.name} with shapes=, or call it first")
-        return self._models.latest.export(path, shared)
+        if not (model := self._latest):
+            raise GraphError(f"give {self._source.name} its sizes or their ranges in shapes=, or call it first")
+        if model is self._general:
+            model = self.for_shapes(dict(zip(self._source.inputs, self._latest_shapes, strict=True)))
+        return model.export(path, shared)
 
     def save(self, path: PathLike) -> Path:
-        """For the shapes that were last used."""
-        if not self._models.latest:
-            raise GraphError(f"{self._source.name} has open sizes; give them in shapes=, or call it first")
-        return self._models.latest.save(path)
+        """For all sizes. If it compiles for each set of shapes, then for those that were last used."""
+        return self._whole().save(path)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self._whole().__reduce__()
 
     def __repr__(self) -> str:
         return f"<tilewright.DynamicModel {self._source.name}>"
 
-    def _for_call(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> Model:
+    def _whole(self) -> Model:
+        if not (model := self._general or self._latest):
+            raise GraphError(f"{self._obstacle}; so give its sizes in shapes=, or call it first")
+        return model
+
+    def _serve(self, arrays: Sequence[Any], named: Mapping[str, Any], use: Callable[[Model], T]) -> T:
         names = list(self._source.inputs)
         inputs = {name: array for name, array in named.items() if name != "out" or name in names}
         given = name_arguments(self._source.name, names, arrays, inputs)
-        shapes = {name: np.shape(given[name]) for name in self._source.inputs}
-        return self._models.get(tuple(shapes.values()), lambda: self.for_shapes(shapes))
+        shapes = {name: shape_of(name, given[name]) for name in names}
+        refusal = None
+        if self._general:
+            try:
+                result = use(self._general)
+            except ShapeError as error:
+                refusal = error
+            else:
+                self._latest, self._latest_shapes = self._general, list(shapes.values())
+                return result
+        try:
+            self._latest = self._models.get(tuple(shapes.values()), lambda: self.for_shapes(shapes))
+        except GraphError as error:
+            raise error if refusal is None else ShapeError(f"{refusal}. For these shapes alone, {error}") from None
+        return use(self._latest)

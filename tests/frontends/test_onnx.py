@@ -73,7 +73,8 @@ def test_external_weights_are_read_but_only_from_the_models_folder(tmp_path):
     path.parent.mkdir()
     onnx.save(small_network(), path, save_as_external_data=True, location="weights.bin", size_threshold=0)
     inputs = np.array([[1, 2]]), np.ones((1, 4, 9, 9), "f")
-    np.testing.assert_array_equal(tw.compile(path, shapes=shapes)(*inputs)[0], tw.compile(small_network())(*inputs)[0])
+    external, whole = (tw.compile(each, shapes=shapes)(*inputs)[0] for each in (path, small_network()))
+    np.testing.assert_array_equal(external, whole)
     weights = (path.parent / "weights.bin").read_bytes()
     (path.parent / "weights.bin").write_bytes(weights[:100])
     with pytest.raises(tw.Error, match=r"weights|damaged"):

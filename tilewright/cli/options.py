@@ -41,7 +41,8 @@ Shape = Annotated[
     Option(
         "--shape",
         metavar="NAME=1x128[:TYPE]",
-        help="The shape of an input, or the value of a symbolic size. A kernel's input is f32 unless a type follows.",
+        help="The shape of an input, or the value of a symbolic size. A model's may be a range, as in 1x1..512. "
+        "A kernel's input is f32 unless a type follows.",
     ),
 ]
 Constant = Annotated[

@@ -1,18 +1,22 @@
-"""A whole model's entry point: it calls one kernel after another, on addresses that are all worked out ahead.
+"""A whole model's entry point: it calls one kernel after another, on addresses that follow from the sizes alone.
 
     void tilewright_program(void **arguments)
 
-`arguments` holds the inputs, then the outputs, then the workspace. The workspace begins with a status, which is 0
-after a whole run, and otherwise the number of the check that stopped it. Checks are numbered from 1.
+`arguments` holds the inputs, then the outputs, then the workspace, then the value of each symbol as an int64. The
+workspace begins with a status, which is 0 after a whole run, and otherwise the number of the check that stopped it.
+Checks are numbered from 1.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
+from tilewright.ir.sizes import Dim, Symbol
 from tilewright.targets.target import CACHE_LINE, CpuTarget
 
 from .builder import Module
+from .sizes import Sizes
 from .values import I8, I32, I64, PTR, VOID, Pointer
 
 PROGRAM = "tilewright_program"
@@ -35,6 +39,10 @@ class KernelCall:
     """The kernel's operands, followed by its workspace."""
     check: int = 0
     """If this is not 0, the kernel is a check: when its result is true, the run stops with this status."""
+    sizes: Sequence[Dim] = ()
+    """The values of the kernel's symbols."""
+    results: Dim | None = None
+    """The number of its results, if that may be zero. The kernel is then only called when it is not."""
 
 
 def kernel_symbol(number: int) -> str:
@@ -45,14 +53,21 @@ def constant_symbol(number: int | str) -> str:
     return f"tilewright_constant_{number}"
 
 
-def generate_program(target: CpuTarget, arrays: int, calls: Sequence[KernelCall], clock: int | None = None) -> Module:
+def generate_program(
+    target: CpuTarget,
+    arrays: int,
+    calls: Sequence[KernelCall],
+    clock: int | None = None,
+    symbols: Sequence[Symbol] = (),
+) -> Module:
     """Generate the entry point of a program that has `arrays` inputs and outputs in all.
 
     Given the id of a `clock`, it also writes the time before each call, and after the last, to `CLOCKS`.
     """
     module = Module(target)
     fn = module.function(PROGRAM, [PTR], exported=True, baseline=True)
-    table = fn.local(PTR, max((len(call.arguments) for call in calls), default=1))
+    table = fn.local(PTR, max((len(call.arguments) + len(call.sizes) for call in calls), default=1))
+    size = Sizes(fn, symbols, arrays + 1)
     given = Pointer(fn.arguments[0], PTR)
     status = (given + arrays).follow(I32)
     arena = (status + 1).to(I8)
@@ -62,7 +77,7 @@ def generate_program(target: CpuTarget, arrays: int, calls: Sequence[KernelCall]
         if place.space == "constant":
             return Pointer(fn.value(module.external(constant_symbol(place.at), I8)), I8)
         if place.space == "arena":
-            return arena + place.at
+            return arena + size(place.at)
         return (given + place.at).follow(I8)
 
     def read_clock(number: int) -> None:
@@ -75,7 +90,10 @@ def generate_program(target: CpuTarget, arrays: int, calls: Sequence[KernelCall]
         read_clock(number)
         for slot, place in enumerate(call.arguments):
             (table + slot).store(pointer(place).address)
-        fn.call(kernel_symbol(call.kernel), VOID, table)
+        for slot, value in enumerate(call.sizes, len(call.arguments)):
+            (table + slot).to(I64).store(size(value))
+        with nullcontext() if call.results is None else fn.when(fn.index(size(call.results)) > 0):
+            fn.call(kernel_symbol(call.kernel), VOID, table)
         if call.check:
             result = call.arguments[-2]
             with fn.when(~pointer(result).load().equals(0)):

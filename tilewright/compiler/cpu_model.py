@@ -2,7 +2,8 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,22 +12,30 @@ import numpy as np
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import OperandError
 from tilewright.ir.operand import Operand
+from tilewright.ir.sizes import greatest, value_of
 from tilewright.runtime.buffers import address_of, allocate
 from tilewright.runtime.loaded import Loaded
+from tilewright.targets.limits import require_memory
 
+from .binding import Binding, Shape, operands_at
 from .description import Description
 from .model import Model
 from .model_file import Contents, from_bytes, read_file, to_bytes, write_file
-from .operands import dense, match_arguments
+from .operands import dense, match_arguments, name_arguments, shape_of
 from .results import destinations
 from .saved_code import SavedCode
+
+MAX_FORMS = 256
 
 
 class Code(Protocol):
     """A model's machine code with its weights. The entry point is described in `codegen/program.py`."""
 
-    def bind(self, operands: Sequence[Operand]) -> Callable[..., bool]:
-        """A function of an array for each operand, and a workspace. It says whether it could use them as they are."""
+    def bind(self, operands: Sequence[Operand], sizes: Sequence[int]) -> Callable[..., bool]:
+        """A function of an array for each operand, and a workspace. It says whether it could use them as they are.
+
+        The operands have fixed shapes, and `sizes` are the values that the model's symbols have for those.
+        """
 
     def with_clocks(self) -> tuple[Loaded, Array]:
         """An entry point that notes the time around each step, and where: as seconds and nanoseconds."""
@@ -37,34 +46,49 @@ class Code(Protocol):
     def export(self, stem: Path, shared: bool) -> list[Path]: ...
 
 
+@dataclass(frozen=True)
+class _Form:
+    """A model at the sizes of one call. All its forms run the same code."""
+
+    sizes: Sequence[int]
+    inputs: Sequence[Operand]
+    outputs: Sequence[Operand]
+    results: Sequence[tuple[Shape, np.dtype[Any]]]
+    workspace_bytes: int
+    run: Callable[..., bool]
+
+
 class CpuModel(Model):
     def __init__(self, description: Description, name: str, code: Code) -> None:
         super().__init__(description, name)
         self._code = code
-        self._run = code.bind([*self._inputs, *self._outputs])
-        self._names = dict.fromkeys(each.name for each in self._inputs).keys()
-        self._results = [(each.shape, each.dtype.numpy) for each in self._outputs]
+        self._names = [each.name for each in self._inputs]
+        self._binding = Binding(name, self._inputs)
+        self._fixed = None if description.symbols else self._form_at({})
+        self._forms: dict[tuple[Shape, ...], _Form] = {}
         self._idle: list[Array] = []
         """Workspaces. There are as many as calls have ever overlapped."""
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
-        if named and (other := self.overriding(named)):
-            return other(*arrays, **named)
-        if not arrays and named.keys() == self._names:
-            arrays, named = tuple(map(named.get, self._names)), {}
+        out = None
+        if named or len(arrays) != len(self._names):
+            if other := self.overriding(named):
+                return other(*arrays, **named)
+            out = named.pop("out", None) if self._takes_out else None
+            arrays = self._in_order(arrays, named)
+        form = self._fixed or self._form_for(arrays)
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = allocate(self.workspace_bytes)
+            workspace = self._allocate(form.workspace_bytes)
         try:
-            if named or len(arrays) != len(self._inputs):
-                results = self._call_carefully(arrays, named, workspace)
-            else:
-                results = [np.empty(*each) for each in self._results]
-                if not self._run(*arrays, *results, workspace):
-                    results = self._call_carefully(arrays, named, workspace)
-                elif self._description.checks:
-                    self._raise_failed_check(workspace)
+            if len(workspace) < form.workspace_bytes:
+                workspace = self._allocate(form.workspace_bytes)
+            results = [np.empty(*each) for each in form.results] if out is None else []
+            if out is not None or not form.run(*arrays, *results, workspace):
+                results = self._call_carefully(form, arrays, out, workspace)
+            elif self._description.checks:
+                self._raise_failed_check(workspace)
         finally:
             self._idle.append(workspace)
         return results[0] if len(results) == 1 else tuple(results)
@@ -75,18 +99,46 @@ class CpuModel(Model):
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (to_bytes(self._code.contents(self._name)),)
 
-    def _call_carefully(self, arrays: tuple[Any, ...], named: dict[str, Any], workspace: Array) -> list[Array]:
+    def _in_order(self, arrays: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        rest = self._names[len(arrays) :]
+        if len(arrays) + len(named) != len(self._names) or not all(map(named.__contains__, rest)):
+            name_arguments(self._name, self._names, arrays, named)  # It raises the error that fits.
+        return (*arrays, *map(named.__getitem__, rest))
+
+    def _form_for(self, arrays: Sequence[Any]) -> _Form:
+        shapes = tuple(map(shape_of, self._names, arrays))
+        if not (form := self._forms.get(shapes)):
+            values = self._binding.values(shapes)
+            self._note_sizes(values)
+            if len(self._forms) >= MAX_FORMS:
+                self._forms.clear()
+            form = self._forms[shapes] = self._form_at(values)
+        return form
+
+    def _form_at(self, values: Mapping[str, int]) -> _Form:
+        sizes = [values[each.name] for each in self._description.symbols]
+        inputs, outputs = operands_at(self._inputs, values), operands_at(self._outputs, values)
+        results = [(each.shape, each.dtype.numpy) for each in outputs]
+        workspace_bytes = value_of(self._description.workspace_bytes, values)
+        return _Form(sizes, inputs, outputs, results, workspace_bytes, self._code.bind([*inputs, *outputs], sizes))
+
+    def _allocate(self, nbytes: int) -> Array:
+        """A workspace with room to grow, as a decoder's does with each token. Untouched pages take no memory."""
+        if not self._fixed:
+            require_memory(nbytes, f"{self._name}, at these sizes,")
+        return allocate(min(2 * nbytes, max(nbytes, greatest(self._description.workspace_bytes))))
+
+    def _call_carefully(self, form: _Form, arrays: Sequence[Any], out: object, workspace: Array) -> list[Array]:
         """Raise the error that fits, or copy the arrays that the code cannot use as they are."""
-        out = named.pop("out", None) if self._takes_out else None
-        given = match_arguments(self._name, self._inputs, arrays, named)
-        wanted = {} if out is None else destinations(self._name, self._outputs, out, given)
-        inputs = [dense(each, given[each.name]) for each in self._inputs]
+        given = match_arguments(self._name, form.inputs, arrays, {})
+        wanted = {} if out is None else destinations(self._name, form.outputs, out, given)
+        inputs = [dense(each, given[each.name]) for each in form.inputs]
         direct = {name for name, array in wanted.items() if array.size and array.flags.carray and array.dtype.isnative}
         results = [
             dense(each, wanted[each.name]) if each.name in direct else np.empty(each.shape, each.dtype.numpy)
-            for each in self._outputs
+            for each in form.outputs
         ]
-        ran = self._run(*inputs, *results, workspace)
+        ran = form.run(*inputs, *results, workspace)
         assert ran, "dense arrays of the right shapes and types pass the native checks"
         self._raise_failed_check(workspace)
         for operand, result in zip(self._outputs, results, strict=True):
@@ -94,18 +146,23 @@ class CpuModel(Model):
                 wanted[operand.name][...] = result
         return [wanted.get(operand.name, result) for operand, result in zip(self._outputs, results, strict=True)]
 
+    def _sizes_of(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> Mapping[str, int]:
+        return self._binding.values(list(map(shape_of, self._names, self._in_order(arrays, named))))
+
     def _export(self, stem: Path, shared: bool) -> list[Path]:
         return self._code.export(stem, shared)
 
     def _time_calls(self, arrays: tuple[Any, ...], named: dict[str, Any], rounds: int) -> Array:
         entry, clocks = self._code.with_clocks()
-        given = match_arguments(self._name, self._inputs, arrays, named)
+        arrays = self._in_order(arrays, named)
+        form = self._fixed or self._form_for(arrays)
+        given = match_arguments(self._name, form.inputs, arrays, {})
         buffers = [
-            *(dense(each, given[each.name]) for each in self._inputs),
-            *(np.empty(*each) for each in self._results),
-            allocate(self.workspace_bytes),
+            *(dense(each, given[each.name]) for each in form.inputs),
+            *(np.empty(*each) for each in form.results),
+            self._allocate(form.workspace_bytes),
         ]
-        addresses, samples = np.array(list(map(address_of, buffers)), np.uint64), []
+        addresses, samples = np.array([*map(address_of, buffers), *form.sizes], np.uint64), []
         for _ in range(rounds):
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry.address)(address_of(addresses))
             self._raise_failed_check(buffers[-1])

@@ -1,14 +1,17 @@
 """All that a model needs in order to be called and explained, apart from its code and its weights.
 
-It is plain data, so a compiled model can let go of its graph, and a saved model can hold it as JSON.
+It is plain data, so a compiled model can let go of its graph, and a saved model can hold it as JSON. Shapes and
+counts of bytes or of operations may be sizes that each call gives.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cache, cached_property
 from typing import Any
 
 from tilewright.ir.dtypes import STORED_DTYPES
 from tilewright.ir.operand import Operand
+from tilewright.ir.sizes import Dim, Size, Symbol, parse_size, symbols_in
 
 
 @dataclass(frozen=True)
@@ -47,26 +50,51 @@ class Description:
     def flops(self) -> int:
         return sum(self.kernels[number].flops for number in self.steps)
 
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """In the order in which the entry point takes their values."""
+        return tuple(sorted(symbols_in(*(size for each in self.inputs for size in each.shape)), key=str))
+
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {
-            "inputs": list(map(_operand_to_json, self.inputs)),
-            "outputs": list(map(_operand_to_json, self.outputs)),
-            "kernels": list(map(vars, self.kernels)),
+        def operand(each: Operand) -> dict[str, Any]:
+            return {"name": each.name, "type": each.dtype.name, "shape": list(map(_size_to_json, each.shape))}
+
+        return _fields_to_json(self) | {
+            "symbols": list(map(vars, self.symbols)),
+            "inputs": list(map(operand, self.inputs)),
+            "outputs": list(map(operand, self.outputs)),
+            "kernels": list(map(_fields_to_json, self.kernels)),
         }
 
     @staticmethod
-    def from_json(fields: Mapping[str, Any]) -> "Description":
-        parts: dict[str, Any] = {
-            "inputs": list(map(_operand_from_json, fields["inputs"])),
-            "outputs": list(map(_operand_from_json, fields["outputs"])),
-            "kernels": [KernelDescription(**each) for each in fields["kernels"]],
+    def from_json(given: Mapping[str, Any]) -> "Description":
+        symbols = [Symbol(**each) for each in given["symbols"]]
+
+        @cache
+        def size(stored: int | str) -> Dim:
+            return parse_size(stored, symbols) if isinstance(stored, str) else stored
+
+        def operand(each: Mapping[str, Any]) -> Operand:
+            return Operand(each["name"], tuple(map(size, each["shape"])), STORED_DTYPES[each["type"]])
+
+        def with_sizes(stored: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: size(x) if name in _COUNTS else x for name, x in stored.items() if name != "symbols"}
+
+        parts = with_sizes(given) | {
+            "inputs": list(map(operand, given["inputs"])),
+            "outputs": list(map(operand, given["outputs"])),
+            "kernels": [KernelDescription(**with_sizes(each)) for each in given["kernels"]],
         }
-        return Description(**{**fields, **parts})
+        return Description(**parts)
 
 
-def _operand_to_json(operand: Operand) -> dict[str, Any]:
-    return {"name": operand.name, "type": operand.dtype.name, "shape": operand.shape}
+_COUNTS = ("flops", "result_bytes", "workspace_bytes", "live_bytes")
+"""The fields that may hold a size, which JSON has as text."""
 
 
-def _operand_from_json(fields: Mapping[str, Any]) -> Operand:
-    return Operand(fields["name"], tuple(fields["shape"]), STORED_DTYPES[fields["type"]])
+def _size_to_json(value: Any) -> Any:
+    return str(value) if isinstance(value, Size) else value
+
+
+def _fields_to_json(record: Description | KernelDescription) -> dict[str, Any]:
+    return {each.name: _size_to_json(getattr(record, each.name)) for each in fields(record)}

@@ -12,8 +12,9 @@ from tilewright.codegen.program import CLOCKS, PROGRAM, constant_symbol, kernel_
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import GraphError
 from tilewright.ir.operand import Operand
+from tilewright.ir.sizes import least
 from tilewright.runtime.buffers import address_of
-from tilewright.runtime.loaded import Loaded
+from tilewright.runtime.loaded import Loaded, bind_plainly
 from tilewright.runtime.loader import load
 from tilewright.runtime.pycall import MAX_SLOTS, Parameter, bind
 from tilewright.targets.host import host_target
@@ -45,15 +46,18 @@ class Linked:
         self._outline = outline = program.outline
         self._runs_here = host_target().can_run(outline.target)
         about = outline.description
-        require_memory(about.constant_bytes + about.workspace_bytes * self._runs_here, "this model")
+        require_memory(about.constant_bytes + least(about.workspace_bytes) * self._runs_here, "this model")
         self._kernels = [load(code, ENTRY) for code in outline.kernel_objects] if self._runs_here else []
         self._constants = place(list(program.constants))
+        self._entry = self._link() if self._runs_here else None
 
-    def bind(self, operands: Sequence[Operand]) -> Callable[..., bool]:
-        if not self._runs_here:
+    def bind(self, operands: Sequence[Operand], sizes: Sequence[int]) -> Callable[..., bool]:
+        if not self._entry:
             return refusal(self._outline.target)
+        if sizes:
+            return bind_plainly(self._entry, operands, sizes)
         parameters = [Parameter(operand, slot) for slot, operand in enumerate(operands)]
-        return bind(self._link(), parameters, {}, self._outline.description.flops >= TINY_FLOPS)
+        return bind(self._entry, parameters, {}, self._outline.description.flops >= TINY_FLOPS)
 
     def with_clocks(self) -> tuple[Loaded, Array]:
         device_for(self._outline.target)  # It raises if this machine cannot run the code.

@@ -14,18 +14,25 @@ import numpy as np
 
 from tilewright.ir.arguments import whole_number
 from tilewright.ir.dtypes import Array
+from tilewright.ir.operand import Operand
+from tilewright.ir.sizes import OPEN, Dim, as_range, value_of
 from tilewright.ir.units import gflops, show_bytes
 
 from .description import Description
 
 
 class Model(ABC):
-    """A graph, compiled for one set of shapes. Call it with its inputs, by position or name. Threads may share it."""
+    """A graph, compiled for fixed shapes or for ranges. Call it with its inputs, by position or name.
+
+    Threads may share it. Where sizes vary, its figures are for the top of each range, and for an open size the
+    largest so far.
+    """
 
     def __init__(self, description: Description, name: str) -> None:
         self._description, self._name = description, name
         self._inputs, self._outputs = description.inputs, description.outputs
         self._takes_out = all(each.name != "out" for each in self._inputs)
+        self._largest = {x.name: max(x.low, 1) if x.high == OPEN else x.high for x in description.symbols}
         self.overriding: Callable[[Mapping[str, Any]], Callable[..., Any] | None] = lambda named: None
         """If these keywords override inputs that have defaults, it gives the model that takes them too."""
 
@@ -38,22 +45,22 @@ class Model(ABC):
         """
 
     @property
-    def inputs(self) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
-        """Each one's shape and type, in the order in which a call takes them."""
-        return {each.name: (each.shape, each.dtype.numpy) for each in self._inputs}
+    def inputs(self) -> dict[str, tuple[tuple[Any, ...], np.dtype[Any]]]:
+        """Each one's shape and type, in the order in which a call takes them. A size that varies is a `range`."""
+        return dict(map(_declared, self._inputs))
 
     @property
-    def outputs(self) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
-        return {each.name: (each.shape, each.dtype.numpy) for each in self._outputs}
+    def outputs(self) -> dict[str, tuple[tuple[Any, ...], np.dtype[Any]]]:
+        return dict(map(_declared, self._outputs))
 
     @property
     def workspace_bytes(self) -> int:
         """The arena that each concurrent call needs."""
-        return self._description.workspace_bytes
+        return self._figure(self._description.workspace_bytes)
 
     @property
     def flops(self) -> int:
-        return self._description.flops
+        return self._figure(self._description.flops)
 
     def kernels(self) -> list[dict[str, Any]]:
         """Each distinct kernel, in the order of first use."""
@@ -65,8 +72,8 @@ class Model(ABC):
                 "cache": kernel.cache,
                 "origin": kernel.origin,
                 "schedule": dict(kernel.knobs),
-                "result_bytes": kernel.result_bytes,
-                "workspace_bytes": kernel.workspace_bytes,
+                "result_bytes": self._figure(kernel.result_bytes),
+                "workspace_bytes": self._figure(kernel.workspace_bytes),
             }
             for number, kernel in enumerate(self._description.kernels)
         ]
@@ -75,10 +82,12 @@ class Model(ABC):
         """Each kernel's workload, schedule, and where that came from; and where the memory goes."""
         about, rows = self._description, self.kernels()
         misses = sum(kernel.origin != "tuned" for kernel in about.kernels)
+        live_bytes = self._figure(about.live_bytes)
         lines = [
             f"{self._name} on {about.machine}",
+            *self._explain_sizes(),
             f"  steps:     {len(about.steps)}, of {len(rows)} kernels, of which {misses} missed the database",
-            f"  arena:     {show_bytes(self.workspace_bytes)}; live tensors peak at {show_bytes(about.live_bytes)}",
+            f"  arena:     {show_bytes(self.workspace_bytes)}; live tensors peak at {show_bytes(live_bytes)}",
             f"  constants: {show_bytes(about.constant_bytes)}",
             *about.notes,
         ]
@@ -98,11 +107,11 @@ class Model(ABC):
         samples = self._time_calls(arrays, named, 1 + rounds)[1:]  # The first round only warms the caches.
         of_calls = np.median(samples, axis=0)
         of_kernels = np.bincount(self._description.steps, of_calls) if len(of_calls) else of_calls
-        rows = self.kernels()
+        rows, sizes = self.kernels(), self._sizes_of(arrays, named)
         for row, kernel, seconds in zip(rows, self._description.kernels, of_kernels, strict=True):
             row["seconds"] = float(seconds)
             row["share"] = float(seconds / of_kernels.sum())
-            row["gflops"] = gflops(row["count"] * kernel.flops, max(float(seconds), 1e-9))
+            row["gflops"] = gflops(row["count"] * value_of(kernel.flops, sizes), max(float(seconds), 1e-9))
         return sorted(rows, key=lambda row: -row["seconds"])
 
     def export(self, path: str | os.PathLike[str], shared: bool = False) -> list[Path]:
@@ -124,9 +133,29 @@ class Model(ABC):
     def __deepcopy__(self, _: object) -> Self:
         return self
 
+    def _figure(self, count: Dim) -> int:
+        return value_of(count, self._largest)
+
+    def _note_sizes(self, values: Mapping[str, int]) -> None:
+        self._largest = {name: max(largest, values[name]) for name, largest in self._largest.items()}
+
+    def _explain_sizes(self) -> list[str]:
+        symbols = self._description.symbols
+        ranges = ", ".join(f"{each} in {each.range}" for each in symbols)
+        largest = ", ".join(f"{name}={value}" for name, value in self._largest.items())
+        return [f"  sizes:     {ranges}; memory is given for {largest}"] if symbols else []
+
+    def _sizes_of(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> Mapping[str, int]:
+        """The values that a call gives the symbols."""
+        return {}
+
     @abstractmethod
     def _export(self, stem: Path, shared: bool) -> list[Path]: ...
 
     @abstractmethod
     def _time_calls(self, arrays: tuple[Any, ...], named: dict[str, Any], rounds: int) -> Array:
         """Run the model `rounds` times. Each row of the result has the seconds of every call in one round."""
+
+
+def _declared(operand: Operand) -> tuple[str, tuple[tuple[int | range, ...], np.dtype[Any]]]:
+    return operand.name, (tuple(map(as_range, operand.shape)), operand.dtype.numpy)

@@ -40,6 +40,15 @@ def checked(workload: Workload | str, operand: Operand, given: object) -> Array:
     return array
 
 
+def shape_of(name: str, given: Any) -> tuple[int, ...]:
+    if type(given) is np.ndarray:
+        return given.shape
+    try:
+        return tuple(np.shape(given))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise OperandError(f"{name} must be an array, not {type(given).__name__} ({error})") from None
+
+
 def dense(operand: Operand, array: Array) -> Array:
     """The array as a kernel reads it: row-major, aligned and in this machine's byte order."""
     usable = np.require(array, operand.dtype.numpy, ["C_CONTIGUOUS", "ALIGNED"])

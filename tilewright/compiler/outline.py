@@ -43,11 +43,11 @@ class Outline:
 
     def entry_module(self, clock: int | None = None) -> Module:
         """The entry point. Given the id of a `clock`, it notes the time around each step."""
-        return generate_program(processor(self.target), self._arrays, self.calls, clock)
+        return generate_program(processor(self.target), self._arrays, self.calls, clock, self.description.symbols)
 
     def entry_object(self, clock: int | None = None) -> bytes:
         target = processor(self.target)
-        identity = f"{target} {target.triple} {self._arrays} {self.calls} {clock}"
+        identity = f"{target} {target.triple} {self._arrays} {self.calls} {clock} {self.description.symbols}"
         return cached(identity, lambda: emit_object([str(self.entry_module(clock))], target))
 
     @property

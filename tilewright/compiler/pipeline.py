@@ -13,6 +13,7 @@ from .passes.fold_requantising import fold_requantising
 from .passes.fold_scales import fold_scales
 from .passes.fuse_epilogues import fuse_epilogues
 from .passes.fuse_loops import fuse_elementwise, fuse_loops
+from .passes.generalise import generalise
 from .passes.keep_narrow import keep_narrow
 from .passes.multiply_codes import multiply_codes
 from .passes.own_outputs import own_outputs
@@ -46,6 +47,7 @@ PASSES: Sequence[Pass] = (
     share_weights,  # It needs to know which weights are constant.
     shorten_sums,  # So does this.
     own_outputs,  # Any later pass would remove its copies again.
+    generalise,  # The others compare the sizes of different nodes, which needs the graph's own symbols.
 )
 
 

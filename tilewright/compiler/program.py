@@ -9,6 +9,7 @@ from tilewright.codegen.program import HEADER_BYTES, KernelCall, Location
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.operand import Role
+from tilewright.ir.sizes import least
 from tilewright.ir.weight_format import WeightFormat
 from tilewright.ir.workload import Workload
 from tilewright.schedules.key import Key, Setting
@@ -82,7 +83,7 @@ class Program:
             if node not in self._places
         }
         workspaces = {step: Lifetime(step, step, self.workspace_of(node)) for step, node in enumerate(self.steps)}
-        self.arena = lay_out(self._tensors | workspaces)
+        self.arena = lay_out(self._tensors, workspaces)
 
         self.constants: dict[Constant, int] = {}
         self.calls = [self._call(step, node) for step, node in enumerate(self.steps)]
@@ -97,7 +98,7 @@ class Program:
         return peak_bytes(self._tensors)
 
     def workspace_of(self, node: Node) -> int:
-        return self._plans[node.workload].workspace_bytes if node.workload else 0
+        return node.sized(self._plans[node.workload].workspace_bytes) if node.workload else 0
 
     @cached_property
     def outline(self) -> Outline:
@@ -115,7 +116,9 @@ class Program:
         return Outline(description, self.setting.target, list(self.choices.values()), self.calls)
 
     def _describe(self, workload: Workload) -> KernelDescription:
+        """Its sizes are in the graph's symbols. Where its calls differ in size, the bytes are those of the first."""
         choice = self.choices[workload]
+        users = [node for node in self.steps if node.workload == workload]
         return KernelDescription(
             workload=str(workload),
             cache=choice.key.setting.cache,
@@ -123,9 +126,9 @@ class Program:
             explanation=choice.explanation,
             schedule=str(choice.schedule),
             knobs=choice.schedule.knobs(),
-            flops=workload.flops,
-            result_bytes=workload.output.nbytes,
-            workspace_bytes=self._plans[workload].workspace_bytes,
+            flops=sum(node.sized(workload.flops) for node in users) // len(users),
+            result_bytes=users[0].nbytes,
+            workspace_bytes=self.workspace_of(users[0]),
         )
 
     @cached_property
@@ -145,4 +148,5 @@ class Program:
 
         operands = [place(each, packings.get(name)) for name, each in node.named.items()]
         check = next((at for at, each in enumerate(self.graph.checks, 1) if each.failed is node), 0)
-        return KernelCall(number, [*operands, place(node), Location("arena", self.arena.offsets[step])], check)
+        arguments = [*operands, place(node), Location("arena", self.arena.offsets[step])]
+        return KernelCall(number, arguments, check, node.sizes, None if least(node.size) > 0 else node.size)

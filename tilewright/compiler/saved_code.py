@@ -37,8 +37,8 @@ class SavedCode:
                 f"{origin} holds code for {required.target}, and this processor lacks {', '.join(missing)}; {_REMEDY}"
             )
 
-    def bind(self, operands: Sequence[Operand]) -> Callable[..., bool]:
-        return bind_plainly(self._library[self._contents.symbols.entry], operands)
+    def bind(self, operands: Sequence[Operand], sizes: Sequence[int]) -> Callable[..., bool]:
+        return bind_plainly(self._library[self._contents.symbols.entry], operands, sizes)
 
     def with_clocks(self) -> tuple[Loaded, Array]:
         library, clocks = self._load()  # Each caller gets clocks of its own.

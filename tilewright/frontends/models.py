@@ -104,7 +104,11 @@ def shapes_for(models: Sequence[ModelSource], shapes: Shapes | None, inputs: obj
         examples = dict(zip(models[0].inputs if models else (), listed, strict=False))
     if not any(each.is_open for model in models for each in model.inputs.values()):
         examples = {}
-    return {**{name: np.shape(array) for name, array in examples.items()}, **_without_types(models, shapes or {})}
+    given = _without_types(models, shapes or {})
+    shown: Shapes = {name: np.shape(array) for name, array in examples.items()}
+    for model in models:
+        shown = model.with_ranges(shown, given)
+    return {**shown, **given}
 
 
 def _without_types(models: Sequence[ModelSource], shapes: Shapes) -> Shapes:

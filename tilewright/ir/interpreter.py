@@ -39,11 +39,11 @@ def example_inputs(graph: Graph) -> dict[str, Array]:
 
 
 def constant_value(node: Node) -> Array | None:
-    """Return a node's value as a flat array, or None if it depends on the graph's inputs."""
+    """Return a node's value as a flat array, or None if it depends on the graph's inputs or their sizes."""
     needed = list(ancestry([node], _constants.__contains__))
     # Dependence on an input is marked first, so that nothing is computed for a node that is not constant.
     for each in needed:
-        is_input = each.workload is None and each.value is None
+        is_input = bool(each.workload.symbols) if each.workload else each.value is None
         if is_input or any(source in _constants and _constants[source] is None for source in each.inputs):
             _constants[each] = None
     if node in _constants:

@@ -146,6 +146,12 @@ class Size(_Integer):
     def __rmod__(self, other: int) -> Dim:
         return other - other // self * self if _is_dim(other) else NotImplemented
 
+    def __divmod__(self, other: int) -> tuple[Dim, Dim]:
+        return self // other, self % other
+
+    def __index__(self) -> int:
+        raise UndecidedError(f"it needs the size {self} at compile time")
+
     def __abs__(self) -> Dim:
         return maximum(self, -self)
 
@@ -163,6 +169,11 @@ class Size(_Integer):
 
 
 Dim: TypeAlias = int | Size
+
+
+def as_size(number: Any) -> Dim:
+    """As `int`, but a size stays as it is."""
+    return number if isinstance(number, Size) else int(number)
 
 
 def is_fixed(*sizes: Dim) -> bool:
@@ -185,7 +196,7 @@ def value_of(size: Dim, values: Mapping[str, Dim]) -> Dim:
 
     def atom_value(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
-            return values.get(atom.name, atom.size)
+            return atom.size if (value := values.get(atom.name)) is None else value
         return _STEPS[atom.op](value_of(atom.left, values), value_of(atom.right, values))
 
     return sum(math.prod(map(atom_value, atoms), start=coefficient) for atoms, coefficient in size.terms)
@@ -221,10 +232,14 @@ def may_exceed(left: Dim, right: Dim) -> bool:
 
 
 def minimum(left: Dim, right: Dim) -> Dim:
+    if is_fixed(left, right):
+        return min(left, right)
     return left if at_most(left, right) else right if at_most(right, left) else _extreme("min", left, right)
 
 
 def maximum(left: Dim, right: Dim) -> Dim:
+    if is_fixed(left, right):
+        return max(left, right)
     return right if at_most(left, right) else left if at_most(right, left) else _extreme("max", left, right)
 
 
@@ -234,6 +249,23 @@ def exact_quotient(size: Dim, divisor: Dim) -> Dim | None:
         return None if not divisor or size % divisor else size // divisor
     whole, rest = _long_division(size, divisor)
     return None if rest else whole
+
+
+def as_range(size: Dim) -> int | range:
+    """A range that holds every value of a dimension, or its one value if it is fixed."""
+    if is_fixed(size):
+        return size
+    step = math.gcd(*(coefficient for atoms, coefficient in terms_of(size) if atoms))
+    return range(least(size), min(greatest(size), OPEN) + 1, step)
+
+
+def describe_values(size: Dim) -> str:
+    """The values that a size can have, in words that follow "a size"."""
+    if not isinstance(values := as_range(size), range):
+        return f"of {values}"
+    low, high, step = values[0], values[-1], values.step
+    ends = f"of at least {low}" if high > OPEN - step else f"from {low} to {high}"
+    return ends if step == 1 else f"{ends} in steps of {step}"
 
 
 def parse_range(name: str, text: str) -> Symbol | None:

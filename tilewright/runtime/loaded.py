@@ -29,14 +29,14 @@ def immortal(value: T) -> T:
     return value
 
 
-def bind_plainly(entry: Loaded, operands: Sequence[Operand]) -> Callable[..., bool]:
+def bind_plainly(entry: Loaded, operands: Sequence[Operand], sizes: Sequence[int] = ()) -> Callable[..., bool]:
     """What `pycall.bind` gives, in Python: a function of an array for each operand, and then a workspace.
 
     It runs the code and gives True if every array is exactly as the code needs it, and otherwise gives False.
-    The caller sees to it that results are writeable and overlap nothing.
+    The caller sees to it that results are writeable and overlap nothing. `sizes` are passed after the workspace.
     """
     wanted = [(each.shape, each.dtype.numpy) for each in operands]
-    table, word_at = ctypes.c_size_t * (len(operands) + 1), ctypes.c_size_t.from_address
+    table, word_at = ctypes.c_size_t * (len(operands) + 1 + len(sizes)), ctypes.c_size_t.from_address
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry.address)
     function.entry = entry  # type: ignore[attr-defined]  # The code must live as long as the function.
 
@@ -47,7 +47,7 @@ def bind_plainly(entry: Loaded, operands: Sequence[Operand]) -> Callable[..., bo
             flags = array.flags
             if not (flags.c_contiguous and flags.aligned):
                 return False
-        function(table(*[word_at(id(array) + _DATA).value for array in arrays]))
+        function(table(*[word_at(id(array) + _DATA).value for array in arrays], *sizes))
         return True
 
     return run

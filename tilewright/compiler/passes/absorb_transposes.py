@@ -33,5 +33,5 @@ def _before_swapping(node: Node, operand: Operand) -> Node | None:
         return None
     original, order = found
     # Moving an axis of one element changes nothing, so such axes are left out of the comparison.
-    moved, wanted = ([axis for axis in each if shape[axis] > 1] for each in (order, _SWAPPED))
+    moved, wanted = ([axis for axis in each if shape[axis] != 1] for each in (order, _SWAPPED))
     return original.node if moved == wanted else None

@@ -39,7 +39,8 @@ def _fold(graph: Graph, keeps_broadcasts: bool) -> Graph:
     fixed: set[Node] = set()
 
     def fold(node: Node, _: object) -> Node | None:
-        if not all(each.value is not None or each in fixed for each in node.inputs):
+        varies = bool(node.workload and node.workload.symbols)
+        if varies or not all(each.value is not None or each in fixed for each in node.inputs):
             is_simpler = any(each.value is not None and each.size == 1 for each in node.inputs)
             return formula.node() if is_simpler and (formula := Formula.of(node)) else None
         points = node.workload.nest.points if isinstance(node.workload, Loops) else node.size

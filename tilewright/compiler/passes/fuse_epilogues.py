@@ -81,7 +81,7 @@ def _epilogue(formula: Formula, source: Node, workload: Contracting) -> tuple[Ex
         return named
 
     for node in nodes(formula.value, children=lambda node: () if node.op == "load" else node.arguments):
-        if node.op in ("axis", "pad"):
+        if node.op in ("axis", "size", "pad"):
             return None
         if node.op != "load":
             continue

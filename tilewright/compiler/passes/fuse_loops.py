@@ -10,6 +10,7 @@ from tilewright.ir.functions import REDUCTIONS
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.loops import Loops
 from tilewright.ir.nest import Nest
+from tilewright.ir.sizes import typical
 from tilewright.schedules.loops.form import form_of
 
 from .fuse_epilogues import contraction_in, is_open
@@ -59,7 +60,7 @@ def _fuse(keeps_epilogues: bool, refused: set[object], node: Node, is_sole: Call
         if not (is_free or is_sole(producer)) or attempt in refused:
             continue
         fused = _try(node, producer, finishes)
-        saving = producer.size * (_ROW_TRAFFIC if inner.nest.value.reduces else _TRAFFIC)
+        saving = typical(producer.size) * (_ROW_TRAFFIC if inner.nest.value.reduces else _TRAFFIC)
         if fused and (is_free or _work(fused) <= _work(node) + _work(producer) + saving):
             if fused in producer.inputs:
                 return fused
@@ -90,7 +91,7 @@ def _try(node: Node, producer: Node, finishes: bool) -> Node | None:
 
 
 def _work(node: Node) -> float:
-    return _nest_work(node.workload.nest) if isinstance(node.workload, Loops) else 0
+    return _nest_work(node.workload.typical.nest) if isinstance(node.workload, Loops) else 0
 
 
 @lru_cache(maxsize=1024)

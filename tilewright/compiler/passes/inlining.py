@@ -6,9 +6,10 @@ from tilewright.ir.expr import Expr, loads, nodes
 from tilewright.ir.formula import Formula, at, fresh, loops, node_of
 from tilewright.ir.functions import REDUCTIONS
 from tilewright.ir.graph import Node, Tensor
-from tilewright.ir.indexing import affine, guards, offset, rewrite, substitute, unravel
+from tilewright.ir.indexing import affine, guards, is_number, offset, rewrite, substitute, unravel
 from tilewright.ir.loops import Loops
 from tilewright.ir.nest import AXIS_NAMES
+from tilewright.ir.sizes import exact_quotient, greatest, typical
 
 
 def is_copy(node: Node) -> bool:
@@ -33,7 +34,7 @@ def as_transpose(node: Node, shape: Sequence[int]) -> tuple[Tensor, list[int]] |
         return None
     axes = list(map(fresh, shape))
     element = formula.reshaped(axes).value
-    order = sorted(range(len(axes)), key=lambda each: -offset(element).coefficient(axes[each]))
+    order = sorted(range(len(axes)), key=lambda each: -typical(offset(element).coefficient(axes[each])))
     source = Tensor(node.inputs[0], tuple(shape[each] for each in order))
     return (source, order) if offset(at(source, *(axes[each] for each in order))) == offset(element) else None
 
@@ -67,10 +68,10 @@ def inline(
 def _split(reader: Formula, indices: Sequence[Expr]) -> Formula | None:
     """Cut in two an axis that these indices divide, so that they need not."""
     for node in nodes(*indices):
-        if node.op in ("floordiv", "mod") and node.arguments[1].op == "constant":
+        if node.op in ("floordiv", "mod") and is_number(node.arguments[1]):
             for whole, step in affine(node.arguments[0]).terms:
-                size, rest = divmod(node.arguments[1].detail, step)
-                if whole.op == "axis" and not rest and 1 < size < whole.extent and whole.extent % size == 0:
+                size = exact_quotient(node.arguments[1].detail, step) or 0
+                if whole.op == "axis" and greatest(size) > 1 and exact_quotient(whole.extent, size) not in (None, 1):
                     return _cut(reader, whole, size) if len(reader.axes) < len(AXIS_NAMES) else None
     return None
 

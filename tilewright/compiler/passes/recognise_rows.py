@@ -11,6 +11,7 @@ from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.indexing import affine, guards, offset, rewrite, substitute
 from tilewright.ir.loops import Loops
 from tilewright.ir.rows import LayerNorm, Softmax
+from tilewright.ir.sizes import is_fixed
 
 from .patterns import Factors, beside, is_near, scaled
 
@@ -59,7 +60,7 @@ class _Rows:
     def _layernorm(self, above: Expr, below: Expr) -> Expr | None:
         """(x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + eps)"""
         found = beside(below.arguments[0], "add", lambda each: each.op == "constant") if below.op == "sqrt" else None
-        if above.op != "sub" or not found or not 0 <= found[0].detail < math.inf:
+        if above.op != "sub" or not found or not is_fixed(self._sizes[1]) or not 0 <= found[0].detail < math.inf:
             return None
         (x, mean), (eps, variance) = above.arguments, found
         if not (self._is_mean(mean, x) and self._is_mean(variance, above * above)):

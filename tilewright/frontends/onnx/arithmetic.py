@@ -17,6 +17,7 @@ from ..ops import elementwise as ops
 from ..ops.elementwise import each, fold
 from ..ops.layers import log_sum_below_top
 from ..ops.movement import pad, take_ranges
+from ..ops.slices import sliced
 from .node import OnnxNode, element_type, translates
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Abs", "Neg", "Floor", "Ceil", "Round", "Relu", "And", "Or", "Xor", "Not")
@@ -210,7 +211,7 @@ def _cumulative_sum(node: OnnxNode) -> Tensor:
         raise GraphError("its axis must be one number")
     x = node[0]
     axis = ops.axis_of(int(node.value(1).item()), x.rank)
-    order = {axis: range(x.shape[axis])[:: -1 if node.get("reverse", 0) else 1]}
+    order = {axis: sliced(x.shape[axis], step=-1 if node.get("reverse", 0) else 1)}
     x = take_ranges(x, order)
     if node.get("exclusive", 0) and x.node.size:
         shift = [int(each == axis) for each in range(x.rank)]

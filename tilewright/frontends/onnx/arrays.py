@@ -6,14 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilewright.ir.assumptions import are_equal, greater, lesser
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, cast, widened
 from tilewright.ir.formula import at, loops
 from tilewright.ir.graph import Tensor
+from tilewright.ir.size_values import sizes_in, tensor_of_sizes
+from tilewright.ir.sizes import at_most
 
 from ..ops import movement as ops
-from ..ops.elementwise import axes_of, axis_of, broadcast_shape, checked_shape, full, scalar
+from ..ops.elementwise import axes_of, axis_of, broadcast_shape, checked_shape, full, is_same_shape, scalar
+from ..ops.slices import Run, sliced
 from .node import OnnxNode, read_tensor, translates
 
 
@@ -36,14 +40,17 @@ def _constant_of_shape(node: OnnxNode) -> Tensor:
 
 @translates("Range")
 def _range(node: OnnxNode) -> Tensor:
-    start, limit, step = (
-        node.value(place).astype(float if node[0].dtype.is_real else object).item() for place in range(3)
+    is_real = node[0].dtype.is_real
+    (start,), (limit,), (step,) = (
+        node.value(place).astype(float).reshape(-1).tolist() if is_real else node.sizes(place) for place in range(3)
     )
     if not step:
         raise GraphError("its step is zero")
-    count = math.ceil((limit - start) / step) if node[0].dtype.is_real else -((start - limit) // step)
+    count = math.ceil((limit - start) / step) if is_real else Run.between(start, limit, int(step)).count
     first, delta = (widened(at(ops.reshape(node[place], ()))) for place in (0, 2))
-    return loops(checked_shape([max(0, count)]), lambda i: cast(first + cast(i, first.dtype) * delta, node[0].dtype))
+    return loops(
+        checked_shape([greater(0, count)]), lambda i: cast(first + cast(i, first.dtype) * delta, node[0].dtype)
+    )
 
 
 @translates("Identity")
@@ -60,17 +67,18 @@ def _dropout(node: OnnxNode) -> Sequence[Tensor]:
 
 @translates("Shape")
 def _shape(node: OnnxNode) -> Tensor:
-    return Tensor.constant(np.array(node[0].shape[node.get("start", 0) : node.get("end", None)], np.int64))
+    sizes = node[0].shape[node.get("start", 0) : node.get("end", None)]
+    return tensor_of_sizes(sizes, [len(sizes)])
 
 
 @translates("Size")
 def _size(node: OnnxNode) -> Tensor:
-    return Tensor.constant(np.array(node[0].node.size, np.int64))
+    return tensor_of_sizes([node[0].node.size], [])
 
 
 @translates("Reshape")
 def _reshape(node: OnnxNode) -> Tensor:
-    sizes, copies = list(node.value(1).tolist()), not node.get("allowzero", 0)
+    sizes, copies = node.sizes(1), not node.get("allowzero", 0)
     return ops.reshape(
         node[0], [node[0].shape[axis] if copies and not size else size for axis, size in enumerate(sizes)]
     )
@@ -100,12 +108,12 @@ def _transpose(node: OnnxNode) -> Tensor:
 
 @translates("Expand")
 def _expand(node: OnnxNode) -> Tensor:
-    return ops.broadcast_to(node[0], broadcast_shape(node[0].shape, checked_shape(node.value(1).tolist())))
+    return ops.broadcast_to(node[0], broadcast_shape(node[0].shape, checked_shape(node.sizes(1))))
 
 
 @translates("Tile")
 def _tile(node: OnnxNode) -> Tensor:
-    return ops.tile(node[0], node.value(1).tolist())
+    return ops.tile(node[0], node.sizes(1))
 
 
 @translates("Concat")
@@ -118,27 +126,30 @@ def _split(node: OnnxNode) -> Sequence[Tensor]:
     x, count = node[0], len(node.proto.output)
     axis = axis_of(node.get("axis", 0), x.rank)
     even = -(-x.shape[axis] // count)
-    sizes = node.integers(1, "split") or [max(0, min(even, x.shape[axis] - part * even)) for part in range(count)]
-    if sum(checked_shape(sizes)) != x.shape[axis] or len(sizes) != count:
+    sizes = node.integers(1, "split") or [
+        greater(0, lesser(even, x.shape[axis] - part * even)) for part in range(count)
+    ]
+    if not are_equal(sum(checked_shape(sizes)), x.shape[axis]) or len(sizes) != count:
         raise GraphError(f"an axis of {x.shape[axis]} cannot be split into {count} parts of {sizes}")
-    return [ops.take_ranges(x, {axis: range(*ends)}) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+    starts = itertools.accumulate(sizes, initial=0)
+    return [ops.take_ranges(x, {axis: Run(start, size)}) for start, size in zip(starts, sizes, strict=False)]
 
 
 @translates("Slice")
 def _slice(node: OnnxNode) -> Tensor:
-    x, starts, ends = node[0], node.value(1).tolist(), node.value(2).tolist()
+    x, starts, ends = node[0], node.sizes(1), node.sizes(2)
     axes, steps = axes_of(node.integers(3) or range(len(starts)), x.rank), node.integers(4) or [1] * len(starts)
     ranges = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis]
         # Going backwards from before the start, ONNX begins at the first element, where Python takes none.
-        ranges[axis] = range(size)[max(start, -size) if step < 0 else start : end : step]
+        ranges[axis] = sliced(size, greater(start, -size) if step < 0 else start, end, step)
     return ops.take_ranges(x, ranges)
 
 
 @translates("Pad")
 def _pad(node: OnnxNode) -> Tensor:
-    x, widths, fill = node[0], node.value(1).tolist(), node.optional(2)
+    x, widths, fill = node[0], node.sizes(1), node.optional(2)
     axes, before, after = axes_of(node.integers(3) or range(x.rank), x.rank), [0] * x.rank, [0] * x.rank
     for axis, start, end in zip(axes, widths[: len(axes)], widths[len(axes) :], strict=True):
         before[axis], after[axis] = start, end
@@ -156,16 +167,12 @@ def _triangle(node: OnnxNode) -> Tensor:
 def _gather(node: OnnxNode) -> Tensor:
     x, indices = node[0], node[1]
     axis = axis_of(node.get("axis", 0), x.rank)
-    if (
-        node.proto.op_type == "Gather"
-        and indices.node.size == 1
-        and indices.node.value is not None
-        and indices.dtype.kind == "int"
-    ):
-        place = int(indices.node.value[0])
-        if -x.shape[axis] <= place < x.shape[axis]:
-            row = ops.take_ranges(x, {axis: range(x.shape[axis])[place:][:1]})
-            return Tensor(row.node, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    if node.proto.op_type == "Gather" and indices.node.size == 1 and indices.dtype.kind == "int":
+        size = x.shape[axis]
+        for place in sizes_in(indices.node) or ():
+            if (at_most(0, place) and at_most(place + 1, size)) or (at_most(-size, place) and at_most(place, -1)):
+                row = ops.take_one(x, axis, place)
+                return Tensor(row.node, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     result = (ops.gather if node.proto.op_type == "Gather" else ops.gather_elements)(x, indices, axis)
     node.checks.append(ops.index_check(indices, x.shape[axis], node.label))
     return result
@@ -175,7 +182,8 @@ def _gather(node: OnnxNode) -> Tensor:
 def _gather_nd(node: OnnxNode) -> Tensor:
     x, indices, shared = node[0], node[1], node.get("batch_dims", 0)
     *outer, depth = indices.shape
-    if not 0 <= shared <= len(outer) or shared + depth > x.rank or x.shape[:shared] != indices.shape[:shared]:
+    fits = 0 <= shared <= len(outer) and shared + depth <= x.rank
+    if not fits or not is_same_shape(x.shape[:shared], indices.shape[:shared]):
         raise GraphError(f"indices of shape {indices.shape} do not fit an array of shape {x.shape}")
     for place in range(depth):
         column = ops.take_ranges(indices, {len(outer): range(place, place + 1)})

@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from tilewright.ir.errors import GraphError
 from tilewright.ir.graph import Tensor
+from tilewright.ir.sizes import at_most, maximum
 
 from ..ops import layers as ops
 from ..ops.elementwise import axis_of, convert, each, fold, full, mean
@@ -32,7 +33,7 @@ def _gemm(node: OnnxNode) -> Tensor:
         y = each(
             lambda v, w: v + (w if beta == 1 else w * beta),
             y,
-            broadcast_to(c, y.shape) if c.node.size > y.node.size or c.rank > y.rank else c,
+            broadcast_to(c, y.shape) if not at_most(c.node.size, y.node.size) or c.rank > y.rank else c,
         )
     return convert(y, a.dtype)
 
@@ -115,7 +116,9 @@ def window_of(node: OnnxNode, kernel: Sequence[int]) -> ops.Window:
     pads = node.get("pads", None) or [0] * 2 * count
     if mode in ("SAME_UPPER", "SAME_LOWER"):
         sides = zip(node[0].shape[2:], kernel, stride, dilation, strict=True)
-        totals = [max(0, (size - 1) // step * step + gap * (taps - 1) + 1 - size) for size, taps, step, gap in sides]
+        totals = [
+            maximum(0, (size - 1) // step * step + gap * (taps - 1) + 1 - size) for size, taps, step, gap in sides
+        ]
         less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
         pads = less + more if mode == "SAME_UPPER" else more + less
     elif mode not in ("NOTSET", "VALID"):

@@ -12,6 +12,8 @@ from tilewright.ir.dtypes import Array, DType, stored_dtype_of
 from tilewright.ir.errors import GraphError, quote
 from tilewright.ir.graph import Check, Tensor
 from tilewright.ir.interpreter import constant_value
+from tilewright.ir.size_values import follows_from_sizes, sizes_in
+from tilewright.ir.sizes import UndecidedError
 
 from ..translators import Translators
 
@@ -69,16 +71,23 @@ class OnnxNode:
     def value(self, place: int) -> Array:
         """An input that must be known at compile time."""
         if (value := constant_value(self[place].node)) is None:
+            if follows_from_sizes(self[place].node):
+                raise UndecidedError(f"its input {quote(self.proto.input[place])} varies with the sizes of the inputs")
             raise GraphError(
                 f"its input {quote(self.proto.input[place])} must be known at compile time, but depends on the "
                 "model's inputs; fix those that give shapes with constants={...} or --constant"
             )
         return value.reshape(self[place].shape)
 
+    def sizes(self, place: int) -> list[int]:
+        """An input of whole numbers, which must be known at compile time or follow from the model's sizes."""
+        found = sizes_in(self[place].node)
+        return list(map(int, self.value(place).reshape(-1).tolist())) if found is None else found
+
     def integers(self, place: int, attribute: str = "") -> list[int] | None:
         """A list of integers from an input, or from the attribute that older opsets have in its place."""
         if self.optional(place):
-            return list(map(int, self.value(place).reshape(-1).tolist()))
+            return self.sizes(place)
         given = self.get(attribute, None)
         return None if given is None else list(given)
 

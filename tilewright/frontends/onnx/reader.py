@@ -3,6 +3,7 @@
 import copy
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from onnx import helper
 
 from tilewright.ir.errors import Error, GraphError, UnsupportedError, quote
 from tilewright.ir.graph import Check, Graph, Node, Tensor
+from tilewright.ir.size_values import resolved
+from tilewright.ir.sizes import is_fixed
 
 from ..limits import OperationCount, expanded_size
 from ..model_source import MALFORMED, Declared, ModelSource, blaming
@@ -58,7 +61,8 @@ class OnnxModel(ModelSource):
     def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
         with blaming(self.name):
             inputs = {name: Tensor.input(shapes[name], each.dtype) for name, each in self.inputs.items()}
-            translation, known = _Translation(self._functions), ChainMap(dict(inputs), self._weights)
+            has_symbols = not all(is_fixed(*x.shape) for x in inputs.values())
+            translation, known = _Translation(self._functions, has_symbols), ChainMap(dict(inputs), self._weights)
             translation.count(self._nodes)
             translation.run(self._nodes, known, self._opset, 0)
             outputs = {name: _named(known, name) for name in self._outputs}
@@ -67,6 +71,20 @@ class OnnxModel(ModelSource):
     @property
     def held_weights(self) -> list[Node]:
         return [each.node for each in self._weights.values()]
+
+    def may_be_empty(self, name: str, axis: int) -> bool:
+        return bool({(name, axis), (name, axis - len(self.inputs[name].sizes or ()))} & self._appended_to)
+
+    @cached_property
+    def _appended_to(self) -> set[tuple[str, int]]:
+        """Each array that a node extends, with the axis. An attention's past is (batch, heads, tokens, depth)."""
+        found = set()
+        for node in self._nodes:
+            if node.op_type == "Concat":
+                found |= {(name, each.i) for name in node.input[:-1] for each in node.attribute if each.name == "axis"}
+            elif node.op_type.endswith("Attention"):
+                found |= {(name, 2) for name in node.input[3:]}
+        return found
 
     def taking(self, names: Collection[str]) -> "OnnxModel":
         other = copy.copy(self)
@@ -96,8 +114,8 @@ class OnnxModel(ModelSource):
 
 
 class _Translation:
-    def __init__(self, functions: Mapping[tuple[str, str, str], Any]) -> None:
-        self._functions, self._count = functions, OperationCount()
+    def __init__(self, functions: Mapping[tuple[str, str, str], Any], has_symbols: bool) -> None:
+        self._functions, self._has_symbols, self._count = functions, has_symbols, OperationCount()
         self.checks: list[Check] = []
         self._earlier: dict[Tensor, OnnxNode] = {}
 
@@ -113,6 +131,8 @@ class _Translation:
                 inputs = [_named(known, name) if name else None for name in proto.input]
                 node = OnnxNode(proto, opset, inputs, self.checks, self._earlier)
                 results = self._translate(node, known, depth)
+                if self._has_symbols:
+                    results = [each and resolved(each) for each in results]
                 self._earlier.update((result, node) for result in results if result and result not in inputs)
                 if any(name for name in proto.output[len(results) :]):
                     raise GraphError(f"only its first {len(results)} outputs are supported")
@@ -219,7 +239,8 @@ def _is_unchanged_in_oldest(node: Any) -> bool:
 def _definition(schema: Any, node: OnnxNode) -> Any:
     def type_of(tensor: Tensor | None) -> bytes:
         code = helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy) if tensor else 0
-        return bytes(helper.make_tensor_type_proto(code, tensor.shape).SerializeToString()) if tensor else b""
+        shape = [size if is_fixed(size) else str(size) for size in tensor.shape] if tensor else []
+        return bytes(helper.make_tensor_type_proto(code, shape).SerializeToString()) if tensor else b""
 
     if not schema.has_context_dependent_function:
         return schema.function_body

@@ -97,11 +97,14 @@ def _sides(call: OnnxNode, crops: bool) -> dict[int, _Side]:
     x, scales = call[0], call.optional(2)
     axes = axes_of(call.get("axes", None) or range(x.rank), x.rank)
     has_scales = scales is not None and scales.node.size > 0
-    targets = call.value(2 if has_scales else 3).tolist()
+    targets = call.value(2).tolist() if has_scales else call.sizes(3)
     starts, ends = call.value(1).reshape(2, -1).tolist() if crops else ([0] * len(axes), [1] * len(axes))
     sides = {}
     for axis, target, start, end in zip(axes, targets, starts, ends, strict=True):
         old = x.shape[axis]
+        if not crops and target == (1 if has_scales else old):
+            continue  # Such an axis, as the batch is, need not have a fixed size.
+        old = int(old)
         # ONNX's shape inference and ONNX Runtime both multiply in f32.
         (new,) = checked_shape([int(np.float32(old) * np.float32(target)) if has_scales else target])
         check_side(new)

@@ -1,6 +1,7 @@
 """Elementwise operations and reductions. Halves are widened for the arithmetic, and rounded again after it."""
 
 import functools
+import itertools
 import math
 import operator
 import platform
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from tilewright.ir.assumptions import are_equal, is_at_most
 from tilewright.ir.dtypes import BOOL, INT32, INT64, UINT64, DType
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, Term, apply, bits, cast, constant, reduce, where, widened
@@ -17,8 +19,10 @@ from tilewright.ir.graph import Check, Tensor
 from tilewright.ir.indexing import guards, pad
 from tilewright.ir.interpreter import constant_value
 from tilewright.ir.loops import Loops
+from tilewright.ir.sizes import as_size, at_most, greatest, is_fixed, least
 
 _LONG_SCAN = 32
+_SCAN_BLOCK = 32
 _IS_X86 = platform.machine() == "x86_64"
 
 
@@ -31,8 +35,8 @@ def full(shape: Sequence[int], value: float, dtype: DType) -> Tensor:
 
 
 def checked_shape(shape: Iterable[int]) -> tuple[int, ...]:
-    sizes = tuple(map(int, shape))
-    if not all(0 <= size < 2**31 for size in sizes):
+    sizes = tuple(map(as_size, shape))
+    if not all(is_at_most(0, size) and least(size) < 2**31 for size in sizes):
         raise GraphError(f"an array cannot have the shape {sizes}")
     return sizes
 
@@ -51,15 +55,24 @@ def axes_of(axes: Iterable[int], rank: int) -> list[int]:
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*map(tuple, shapes))
-    except ValueError:
-        raise GraphError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
+    """A size that is not fixed never broadcasts, although a call may give it the value 1."""
+    backwards = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        size, *others = [as_size(each) for each in sizes if each != 1] or [1]
+        if greatest(size) < 0 or not all(are_equal(size, each) for each in others):
+            raise GraphError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together")
+        backwards.append(size)
+    return tuple(reversed(backwards))
+
+
+def is_same_shape(left: Sequence[int], right: Sequence[int]) -> bool:
+    """Compare two shapes that a valid model has equal."""
+    return len(left) == len(right) and all(map(are_equal, left, right))
 
 
 def broadcast_at(x: Tensor, indices: Sequence[Expr]) -> Expr:
     return at(
-        x, *(index if size > 1 else 0 for index, size in zip(indices[len(indices) - x.rank :], x.shape, strict=True))
+        x, *(index if size != 1 else 0 for index, size in zip(indices[len(indices) - x.rank :], x.shape, strict=True))
     )
 
 
@@ -266,7 +279,7 @@ def zero_check(divisor: Tensor, message: str) -> list[Check]:
 def position_of_extreme(name: str, x: Tensor, axis: int, keepdims: bool = False, last: bool = False) -> Tensor:
     """The first, or the last, index of the `max` or the `min`. A NaN counts as either."""
     axis = axis_of(axis, x.rank)
-    if not (size := x.shape[axis]):
+    if not is_at_most(1, size := x.shape[axis]):
         raise GraphError("an empty axis has no largest or smallest element")
     place = loops((size, *[1] * (x.rank - axis - 1)), lambda i, *_: i)
     found = each(
@@ -288,10 +301,27 @@ def cumulative_sum(x: Tensor, axis: int) -> Tensor:
     if x.dtype == BOOL or not x.node.size:
         return x
     total, reach = widen(x), 1
-    if x.shape[axis] <= _LONG_SCAN:
+    if not is_fixed(x.shape[axis]) and not at_most(x.shape[axis], _LONG_SCAN):
+        return convert(_blocked_sums(total, axis), x.dtype)
+    if at_most(x.shape[axis], _LONG_SCAN):
         back = fresh(x.shape[axis])
         return convert(loops(x.shape, lambda *i: reduce("sum", shifted(total, i, back), back)), x.dtype)
     while reach < x.shape[axis]:
         total = loops(x.shape, lambda *i: at(total, *i) + shifted(total, i, reach))  # noqa: B023
         reach *= 2
     return convert(total, x.dtype)
+
+
+def _blocked_sums(x: Tensor, axis: int) -> Tensor:
+    """Running sums along an axis of any length: each is the totals of the blocks before it, plus part of its own."""
+    length, zero = x.shape[axis], -0.0 if x.dtype.is_real else 0
+    before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    count, block = -(-length // _SCAN_BLOCK), _SCAN_BLOCK
+    rows, r, b = Tensor(x.node, (before, length, after)), fresh(block), fresh(count)
+    totals = loops((before, count, after), lambda i, j, k: reduce("sum", at(rows, i, j * block + r, k), r))
+    starts = loops(totals.shape, lambda i, j, k: reduce("sum", where(b < j, at(totals, i, b, k), zero), b))
+
+    def element(i: Expr, j: Expr, k: Expr) -> Expr:
+        return at(starts, i, j // block, k) + reduce("sum", where(r <= j % block, at(rows, i, j - r, k), zero), r)
+
+    return Tensor(loops(rows.shape, element).node, x.shape)

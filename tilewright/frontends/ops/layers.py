@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewright.ir.assumptions import are_equal, is_at_most
 from tilewright.ir.conv2d import Conv2d
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import GraphError
@@ -12,6 +13,7 @@ from tilewright.ir.formula import at, fresh, loops
 from tilewright.ir.graph import Node, Tensor
 from tilewright.ir.indexing import pad
 from tilewright.ir.rows import LayerNorm, Softmax
+from tilewright.ir.sizes import greatest, least, maximum, minimum
 
 from .elementwise import axis_of, convert, each, fold, full, mean
 from .movement import reshape
@@ -30,7 +32,11 @@ class Window:
 
     def check(self, x: Tensor) -> None:
         fits = all(len(each) == x.rank - 2 > 0 for each in vars(self).values())
-        if not fits or min(*self.kernel, *self.stride, *self.dilation) < 1 or min(*self.before, *self.after) < 0:
+        if (
+            not fits
+            or min(*self.kernel, *self.stride, *self.dilation) < 1
+            or min(map(least, (*self.before, *self.after))) < 0
+        ):
             raise GraphError(f"{self} does not fit an input of shape {x.shape}")
 
     def sizes(self, x: Tensor, rounds_up: bool = False) -> list[int]:
@@ -38,10 +44,13 @@ class Window:
         self.check(x)
         sizes = []
         for size, taps, step, gap, before, after in zip(x.shape[2:], *vars(self).values(), strict=True):
-            steps, rest = divmod(size + before + after - gap * (taps - 1) - 1, step)
-            steps += rounds_up and rest > 0
-            sizes.append(steps + 1 - (rounds_up and steps * step >= size + before))
-        if min(sizes) < 1:
+            room = size + before + after - gap * (taps - 1) - 1
+            count = room // step + 1
+            if rounds_up:
+                count = -(-room // step) + 1
+                count = maximum(count - 1, minimum(count, -(-(size + before) // step)))
+            sizes.append(count)
+        if not all(is_at_most(1, count) for count in sizes):
             raise GraphError(f"a window of {tuple(self.kernel)} is larger than the padded input of shape {x.shape}")
         return sizes
 
@@ -62,7 +71,7 @@ def convolve(x: Tensor, w: Tensor, window: Window, groups: int, wide: bool = Fal
         or not can_convolve(x.dtype)
         or x.rank != w.rank
         or groups < 1
-        or x.shape[1:2] != (w.shape[1] * groups,)
+        or not are_equal(x.shape[1], w.shape[1] * groups)
     ):
         raise GraphError(f"{x} cannot be convolved with {w} in {groups} groups")
     if x.rank > 4:
@@ -124,7 +133,7 @@ def softmax(x: Tensor, axis: int) -> Tensor:
     if is_along_rows and x.node.size and x.dtype.kind != "half":
         workload = Softmax(x.node.size // x.shape[axis], x.shape[axis], dtype=x.dtype)
         return convert(Tensor(Node.of(workload, x.node), x.shape), x.dtype)
-    is_short = x.shape[axis] * x.dtype.epsilon <= 1
+    is_short = greatest(x.shape[axis]) * x.dtype.epsilon <= 1
     powers = each(lambda v: apply("exp", v), _below_the_top(x, axis), dtype=x.dtype if is_short else x.dtype.wide)
     return each(lambda v, total: v / total, powers, fold("sum", powers, [axis], keepdims=True), dtype=x.dtype)
 

@@ -1,16 +1,19 @@
 """Operations that only move elements."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from tilewright.ir.assumptions import are_equal, greater, is_at_most, lesser
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, apply, cast, where
 from tilewright.ir.formula import at, loops
 from tilewright.ir.graph import Check, Tensor
 from tilewright.ir.indexing import pad as padded
+from tilewright.ir.sizes import as_size, is_fixed
 
-from .elementwise import axes_of, axis_of, broadcast_at, broadcast_shape, checked_shape, element_check
+from .elementwise import axes_of, axis_of, broadcast_at, broadcast_shape, checked_shape, element_check, is_same_shape
+from .slices import Run, sliced
 
 _PARTS = 8
 """The most arrays that one loop nest joins. More are joined in groups."""
@@ -18,11 +21,11 @@ _PARTS = 8
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     """One size may be -1, and is then inferred."""
-    sizes = list(map(int, shape))
-    if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
+    sizes = list(map(as_size, shape))
+    if sizes.count(-1) == 1 and (known := -math.prod(sizes)):
         sizes[sizes.index(-1)] = x.node.size // known
-    if math.prod(sizes) != x.node.size or min(sizes, default=0) < 0:
-        raise GraphError(f"an array of shape {x.shape} cannot be reshaped to {tuple(map(int, shape))}")
+    if not all(is_at_most(0, size) for size in sizes) or not are_equal(math.prod(sizes), x.node.size):
+        raise GraphError(f"an array of shape {x.shape} cannot be reshaped to {tuple(map(as_size, shape))}")
     return Tensor(x.node, tuple(sizes))
 
 
@@ -32,8 +35,10 @@ def insert_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def squeeze(x: Tensor, axes: Sequence[int] | None) -> Tensor:
-    gone = [axis for axis, size in enumerate(x.shape) if size == 1] if axes is None else axes_of(axes, x.rank)
-    if any(x.shape[axis] != 1 for axis in gone):
+    if axes is None:  # Asking whether a size is between 1 and 1 fails if the rank of the result would vary.
+        axes = [axis for axis, size in enumerate(x.shape) if 1 <= size <= 1]
+    gone = axes_of(axes, x.rank)
+    if not all(are_equal(x.shape[axis], 1) for axis in gone):
         raise GraphError(f"the axes {gone} of an array of shape {x.shape} cannot be squeezed")
     return Tensor(x.node, tuple(size for axis, size in enumerate(x.shape) if axis not in gone))
 
@@ -64,23 +69,37 @@ def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
     return x
 
 
-def take_ranges(x: Tensor, ranges: dict[int, range]) -> Tensor:
+def take_ranges(x: Tensor, ranges: Mapping[int, range | Run]) -> Tensor:
     """Slice `x` by a range for each axis that is listed. The ranges must lie within the array."""
-    taken = [ranges.get(axis, range(size)) for axis, size in enumerate(x.shape)]
-    return loops(
-        list(map(len, taken)),
-        lambda *i: at(x, *(r.start + index * (r.step if len(r) > 1 else 1) for r, index in zip(taken, i, strict=True))),
-    )
+    taken = _runs(x, ranges)
+
+    def element(*indices: Expr) -> Expr:
+        steps = (1 if run.count in (0, 1) else run.step for run in taken)
+        return at(x, *(run.start + index * step for run, index, step in zip(taken, indices, steps, strict=True)))
+
+    return loops([run.count for run in taken], element)
+
+
+def take_one(x: Tensor, axis: int, index: int) -> Tensor:
+    """Keep one place along an axis. A negative index counts from the end."""
+    size = x.shape[axis]
+    if not (is_at_most(-index, size) if index < 0 else is_at_most(index + 1, size)):
+        raise GraphError(f"index {index} is out of range for an axis of {size}")
+    return take_ranges(x, {axis: Run(index + size if index < 0 else index, 1)})
+
+
+def _runs(x: Tensor, ranges: Mapping[int, range | Run]) -> list[Run]:
+    return [Run.of(ranges.get(axis, Run(0, size))) for axis, size in enumerate(x.shape)]
 
 
 def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return take_ranges(x, {axis: range(x.shape[axis])[::-1] for axis in axes_of(axes, x.rank)})
+    return take_ranges(x, {axis: sliced(x.shape[axis], step=-1) for axis in axes_of(axes, x.rank)})
 
 
-def with_ranges(x: Tensor, ranges: dict[int, range], part: Tensor) -> Tensor:
+def with_ranges(x: Tensor, ranges: Mapping[int, range | Run], part: Tensor) -> Tensor:
     """`x`, with `part` in place of what `take_ranges` would take. The ranges run forwards."""
-    taken = [ranges.get(axis, range(size)) for axis, size in enumerate(x.shape)]
-    part = reshape(part, list(map(len, taken)))
+    taken = _runs(x, ranges)
+    part = reshape(part, [run.count for run in taken])
 
     def element(*indices: Expr) -> Expr:
         offsets = [(index - own.start, own.step) for index, own in zip(indices, taken, strict=True)]
@@ -96,14 +115,15 @@ def dilate(x: Tensor, steps: Sequence[int], fill: Tensor) -> Tensor:
     """Spread the elements of `x` these steps apart along each axis, with `fill` between them."""
     if max(steps, default=1) == 1:
         return x
-    shape = checked_shape(max(0, (size - 1) * step + 1) for size, step in zip(x.shape, steps, strict=True))
-    ranges = dict(enumerate(range(0, size, step) for size, step in zip(shape, steps, strict=True)))
+    shape = checked_shape(greater(0, (size - 1) * step + 1) for size, step in zip(x.shape, steps, strict=True))
+    ranges = dict(enumerate(Run.between(0, size, step) for size, step in zip(shape, steps, strict=True)))
     return with_ranges(broadcast_to(reshape(fill, ()), shape), ranges, x)
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     first, axis = parts[0], axis_of(axis, parts[0].rank)
-    if len({(x.dtype, x.rank, *x.shape[:axis], *x.shape[axis + 1 :]) for x in parts}) > 1:
+    others = [(*x.shape[:axis], *x.shape[axis + 1 :]) for x in parts]
+    if len({(x.dtype, x.rank) for x in parts}) > 1 or not all(is_same_shape(others[0], each) for each in others):
         raise GraphError(f"{', '.join(map(str, parts))} cannot be joined along axis {axis}")
     shape = (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :])
     parts = [x for x in parts if x.node.size] or [first]
@@ -124,12 +144,12 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 def pad(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str, fill: Tensor) -> Tensor:
     """`mode` is `constant`, `edge`, `reflect` or `wrap`. A negative width crops."""
-    if any(-min(0, start) - min(0, end) > size for size, start, end in zip(x.shape, before, after, strict=True)):
+    sides = zip(x.shape, before, after, strict=True)
+    kept = [Run(greater(0, -start), size + lesser(0, start) + lesser(0, end)) for size, start, end in sides]
+    if not all(is_at_most(0, run.count) for run in kept):
         raise GraphError(f"more is cropped than an array of shape {x.shape} has")
-    x = take_ranges(
-        x, {axis: range(max(0, -before[axis]), size + min(0, after[axis])) for axis, size in enumerate(x.shape)}
-    )
-    before, after = ([max(0, int(each)) for each in widths] for widths in (before, after))
+    x = take_ranges(x, dict(enumerate(kept)))
+    before, after = ([greater(0, as_size(each)) for each in widths] for widths in (before, after))
     if mode not in ("constant", "edge", "reflect", "wrap") or (mode != "constant" and not x.node.size):
         raise GraphError(f"an array of shape {x.shape} cannot be padded in the mode {mode!r}")
 
@@ -151,7 +171,7 @@ def pad(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str, fill:
 def triangle(x: Tensor, k: int, upper: bool) -> Tensor:
     if x.rank < 2:
         raise GraphError(f"an array of shape {x.shape} has no triangle")
-    k = max(-(2**31), min(int(k), 2**31))
+    k = max(-(2**31), min(int(k), 2**31)) if is_fixed(k) else k
     return loops(x.shape, lambda *i: where(i[-1] - i[-2] >= k if upper else i[-1] - i[-2] <= k, at(x, *i), 0))
 
 
@@ -166,7 +186,7 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis = axis_of(axis, x.rank)
     if indices.rank != x.rank or any(
-        a > b for at, (a, b) in enumerate(zip(indices.shape, x.shape, strict=True)) if at != axis
+        not is_at_most(a, b) for at, (a, b) in enumerate(zip(indices.shape, x.shape, strict=True)) if at != axis
     ):
         raise GraphError(f"indices of shape {indices.shape} do not fit an array of shape {x.shape}")
     return loops(indices.shape, lambda *i: at(x, *i[:axis], wrapped(at(indices, *i), x.shape[axis]), *i[axis + 1 :]))

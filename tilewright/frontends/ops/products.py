@@ -6,12 +6,14 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 
+from tilewright.ir.assumptions import are_equal
 from tilewright.ir.dtypes import BOOL, INT8, OPERATOR_DTYPES, UINT8, DType
 from tilewright.ir.errors import GraphError, quote
 from tilewright.ir.expr import reduce
 from tilewright.ir.formula import at, fresh, loops
 from tilewright.ir.graph import Node, Tensor
 from tilewright.ir.matmul import Matmul
+from tilewright.ir.sizes import typical
 
 from .elementwise import broadcast_shape, convert, each, fold, full, widen
 from .movement import broadcast_to, insert_axes, squeeze, transpose
@@ -24,7 +26,8 @@ def can_multiply(data: DType, weights: DType) -> bool:
 
 def matmul(a: Tensor, b: Tensor, wide: bool = False) -> Tensor:
     """As `a @ b`. If `wide`, the result keeps the type of the sums."""
-    if not can_multiply(a.dtype, b.dtype) or not (a.rank and b.rank) or a.shape[-1] != b.shape[-min(2, b.rank)]:
+    has_axes = a.rank and b.rank
+    if not (can_multiply(a.dtype, b.dtype) and has_axes and are_equal(a.shape[-1], b.shape[-min(2, b.rank)])):
         raise GraphError(
             f"matmul cannot multiply {a} by {b}: the types, and the sizes that are summed over, must match"
         )
@@ -36,7 +39,7 @@ def matmul(a: Tensor, b: Tensor, wide: bool = False) -> Tensor:
     if not k * math.prod(shape):
         return full(shape, 0, dtype)
     count = math.prod(batch)
-    if n == count == 1 < m and a.node.value is not None and b.node.value is None:  # Weights belong on the right.
+    if n == count == 1 != m and a.node.value is not None and b.node.value is None:  # Weights belong on the right.
         return Tensor(matmul(Tensor(b.node, (1, k)), transpose(Tensor(a.node, (m, k))), wide).node, shape)
     if math.prod(b.shape[:-2]) == 1:  # With one matrix on the right, the batch is just more rows.
         m, count = m * count, 1
@@ -92,7 +95,7 @@ def _cheapest_order(terms: Sequence[str], result: str, sizes: dict[str, int]) ->
         return [(0, 1)] * (len(terms) - 1)
     import opt_einsum
 
-    shapes = [tuple(max(1, sizes[c]) for c in term) for term in terms]
+    shapes = [tuple(max(1, typical(sizes[c])) for c in term) for term in terms]
     path: Sequence[Sequence[int]] = opt_einsum.contract_path(f"{','.join(terms)}->{result}", *shapes, shapes=True)[0]
     return path
 
@@ -118,7 +121,7 @@ def _sizes(equation: str, terms: Sequence[str], operands: Sequence[Tensor]) -> d
     for term, x in zip(terms, operands, strict=True):
         for letter, size in zip(term, x.shape, strict=True):
             known = sizes.get(letter, 1)
-            if known != size and 1 not in (known, size):
+            if 1 not in (known, size) and not are_equal(known, size):
                 raise GraphError(f"in {quote(equation)}, one letter has the sizes {known} and {size}")
             sizes[letter] = known if size == 1 else size
     return sizes
@@ -148,7 +151,7 @@ def _distinct(x: Tensor, term: str, sizes: dict[str, int]) -> tuple[Tensor, str]
     letters = "".join(dict.fromkeys(term))
     return loops(
         [sizes[c] for c in letters],
-        lambda *i: at(x, *(i[letters.index(c)] if size > 1 else 0 for c, size in zip(term, x.shape, strict=True))),
+        lambda *i: at(x, *(i[letters.index(c)] if size != 1 else 0 for c, size in zip(term, x.shape, strict=True))),
     ), letters
 
 

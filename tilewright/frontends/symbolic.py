@@ -1,0 +1,122 @@
+"""Reading a model once for all the sizes that its calls may have."""
+
+import keyword
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tilewright.ir.assumptions import Assumptions, Bound, Replacement, assuming
+from tilewright.ir.dtypes import INT64
+from tilewright.ir.errors import Error, GraphError
+from tilewright.ir.expr import constant
+from tilewright.ir.formula import loops
+from tilewright.ir.graph import Check, Graph
+from tilewright.ir.sizes import OPEN, Dim, Symbol, at_most, describe_values, symbols_in, value_of
+
+MAX_READINGS = 32
+"""Each assumption that is adopted costs one more reading of the model."""
+
+
+@dataclass(frozen=True)
+class Varying:
+    """A dimension that each call gives. Equal values of this class stand for one size."""
+
+    name: str
+    values: range
+    is_promised: bool
+    """Whether the user gave the range. One that the model leaves open may shrink to what the model can take."""
+
+
+Wanted: TypeAlias = Mapping[str, Sequence[int | Varying]]
+"""Each input's shape."""
+
+
+def read_symbolically(name: str, wanted: Wanted, read: Callable[[Mapping[str, Sequence[Dim]]], Graph]) -> Graph:
+    """Read a model with symbols for its sizes, and again after each thing that it turns out to need of them."""
+    sizes = _symbols_for(wanted)
+    assumptions = Assumptions()
+    for _ in range(MAX_READINGS):
+        shapes = {x: [sizes[d] if isinstance(d, Varying) else d for d in shape] for x, shape in wanted.items()}
+        assumptions.proposed = []
+        try:
+            with assuming(assumptions):
+                graph = read(shapes)
+        except Error as error:
+            if not assumptions.proposed:
+                raise
+            sizes = _adopt(assumptions, sizes, error)
+        else:
+            checks = (*_range_checks(name, wanted, sizes), *_bound_checks(name, assumptions.bounds, shapes))
+            return replace(graph, checks=(*checks, *graph.checks))
+    raise GraphError(f"{name} ties its sizes together in more than {MAX_READINGS} ways")
+
+
+def _symbols_for(wanted: Wanted) -> dict[Varying, Dim]:
+    """A range with a step is a multiple of a symbol, plus a remainder."""
+    sizes: dict[Varying, Dim] = {}
+    taken = {"min", "max", "size"}
+    for each in (size for shape in wanted.values() for size in shape if isinstance(size, Varying)):
+        if each not in sizes:
+            name = re.sub(r"\W+", "_", each.name, flags=re.ASCII).strip("_")[:40]
+            name = name if name.isidentifier() and not keyword.iskeyword(name) else f"n{name}"
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            values, step = each.values, each.values.step
+            sizes[each] = Symbol(name, values[0] // step, values[-1] // step).size * step + values[0] % step
+    return sizes
+
+
+def _adopt(assumptions: Assumptions, sizes: dict[Varying, Dim], error: Error) -> dict[Varying, Dim]:
+    """Take one of the proposals, and return the sizes that follow. A range that the user gave never shrinks."""
+    promised = symbols_in(*(size for each, size in sizes.items() if each.is_promised))
+    choice = min(assumptions.proposed, key=lambda each: isinstance(each, Replacement) and each.symbol in promised)
+    if isinstance(choice, Bound):
+        assumptions.bounds.append(choice)
+        return sizes
+    values = {choice.symbol.name: choice.size}
+    changed = {each: value_of(size, values) for each, size in sizes.items()}
+    is_narrowing = all(each.name == choice.symbol.name for each in symbols_in(choice.size))
+    for each, size in changed.items():
+        if is_narrowing and each.is_promised and size != sizes[each]:
+            raise GraphError(
+                f"{error}; that needs {each.name} to be a size {describe_values(size)}, so narrow its range"
+            )
+    assumptions.bounds = [Bound(value_of(x.size, values), value_of(x.limit, values)) for x in assumptions.bounds]
+    return changed
+
+
+def _range_checks(model: str, wanted: Wanted, sizes: Mapping[Varying, Dim]) -> list[Check]:
+    """A dimension that turned out to follow from others must still lie in the range that the user gave it."""
+    checks: dict[Varying, list[Check]] = {}
+    for name, shape in wanted.items():
+        for axis, each in enumerate(shape):
+            if isinstance(each, Varying) and each.is_promised and each not in checks:
+                low, high = each.values[0], each.values[-1]
+                message = f"{name} of {model} must have a size from {low} to {high} along axis {axis}"
+                checks[each] = _check(low, sizes[each], message)
+                checks[each] += _check(sizes[each], high, message) if high < OPEN else []
+    return [check for each in checks.values() for check in each]
+
+
+def _bound_checks(model: str, bounds: Sequence[Bound], shapes: Mapping[str, Sequence[Dim]]) -> list[Check]:
+    def source(symbol: Symbol) -> str:
+        places = ((name, axis, size) for name, shape in shapes.items() for axis, size in enumerate(shape))
+        name, axis, _ = min((x for x in places if symbol in symbols_in(x[2])), key=lambda x: x[2] != symbol.size)
+        return f"{symbol} is axis {axis} of {name}"
+
+    checks = []
+    for each in bounds:
+        sources = " and ".join(map(source, symbols_in(each.size, each.limit)))
+        checks += _check(
+            each.size, each.limit, f"{model} needs {each.size} to be at most {each.limit}, where {sources}"
+        )
+    return checks
+
+
+def _check(size: Dim, limit: Dim, message: str) -> list[Check]:
+    """It is empty if the ranges already see to it that `size <= limit`."""
+    if at_most(size, limit):
+        return []
+    return [Check(loops((), lambda: constant(size - limit, INT64) > 0).node, message)]
