@@ -42,7 +42,7 @@ class OutlierPacking(PanelPacking):
     def elements(self) -> int:
         return self.entries_offset + ENTRY_WORDS * self.capacity
 
-    def apply(self, array: Array) -> Array:
+    def apply(self, array: Array, zeros: Array | None = None) -> Array:
         batches, columns, depth = self.shape
         words = np.array(array).reshape(-1)
         strides = (self.source.batch_stride, self.source.line_stride, self.source.depth_stride)
@@ -60,7 +60,7 @@ class OutlierPacking(PanelPacking):
         entries[: len(lines), 1] = by_line[outliers].view(np.uint8).astype(np.int64) << 8 * places
         by_line[outliers] = 0
 
-        packed = super().apply(words)
+        packed = super().apply(words, zeros)
         packed[self.starts_offset : self.entries_offset] = np.searchsorted(lines, np.arange(batches * columns + 1))
         packed[self.entries_offset :] = entries.reshape(-1)
         return packed

@@ -330,8 +330,18 @@ class _Words:
             ends_with_k = (self._last, self._last.extent) in zip(element.arguments, element.operand.shape, strict=True)
             if may_exceed(affine(index).bounds[1], self._last.extent - 1) and (fill or not ends_with_k):
                 part = ex.where(index < self._last.extent, part, 0)
-            parts.append(ex.apply("shl", part, place * dtype.bits) if place else part)
-        return reduce(lambda word, part: word | part, parts)
+            parts.append(part)
+        return _joined(parts, dtype)
+
+
+def word_of(elements: Sequence[Expr]) -> Expr:
+    """The word that holds these elements, the first in its low bits."""
+    return _joined([_as_word(each) for each in elements], elements[0].dtype)
+
+
+def _joined(parts: Sequence[Expr], dtype: DType) -> Expr:
+    moved = (ex.apply("shl", part, place * dtype.bits) if place else part for place, part in enumerate(parts))
+    return reduce(lambda word, part: word | part, moved)
 
 
 def _padded(element: Expr, fill: Expr | None) -> Expr:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from tilewright.ir.expr import Expr, cost
+from tilewright.ir.expr import Expr, cost, nodes
 from tilewright.ir.functions import REDUCTIONS
 
 from ..layout import ceil_div
@@ -77,6 +77,8 @@ def loop_costs(plan: LoopPlan) -> LoopCosts:
     arithmetic = waiting = 0.0
     loads = Counter[str]()
     registers = 0
+    # An instruction on words takes the place of the operations that its term is written with.
+    replaced = {each for total in plan.dots for each in nodes(*total.arguments, children=form.parts)}
     for node in form.nodes:
         if node.op == "load":
             address = form.addresses[node]
@@ -94,7 +96,12 @@ def loop_costs(plan: LoopPlan) -> LoopCosts:
             if plan.row_axis in node.axes:
                 accumulators *= min(schedule.rows, form.extents[plan.row_axis])
 
-            if term.op != "mul":  # A product's addition is fused with it, and costs nothing more.
+            if dots := plan.dots.get(node):
+                # A tile's rows share the words of their windows, each of which takes a shuffle for each element.
+                taps = math.prod(form.extents[x] for x in loops.unrolled)
+                words = (schedule.rows + taps - 1) / (schedule.rows * taps)
+                arithmetic += terms * sum(1 + words * (len(dot.elements) + 1) for dot in dots) / 2
+            elif term.op != "mul":  # A product's addition is fused with it, and costs nothing more.
                 arithmetic += terms * width(term) / 2
             chained = terms * _LATENCY / accumulators
             if loops.in_vectors is not None:
@@ -105,7 +112,7 @@ def loop_costs(plan: LoopPlan) -> LoopCosts:
                 if loops.looped:
                     waiting += terms / accumulators
             registers = max(registers, int(accumulators * width(term) * (2 if unrolled_axes else 1)))
-        elif node not in plan.kept.values():
+        elif node not in plan.kept.values() and node not in replaced:
             arithmetic += count(node) * cost(node) * width(node) / 2
 
     stores = count(form.nest.value, *form.axes)

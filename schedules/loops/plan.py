@@ -1,15 +1,17 @@
 """The schedule of a loop nest, and the plan that follows from it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from tilewright.ir.dtypes import INT32
 from tilewright.ir.errors import ScheduleError
 from tilewright.ir.expr import Expr, nodes, operations
 from tilewright.ir.operand import Operand
 from tilewright.ir.sizes import Dim, is_fixed, maximum, minimum
+from tilewright.targets.instructions import Instruction
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import CpuTarget
 
@@ -85,8 +87,27 @@ class ReductionLoops(NamedTuple):
     in_vectors: Expr | None
 
 
+class Dot(NamedTuple):
+    """Some bytes, each times its own element of a word."""
+
+    elements: tuple[Expr, ...]
+    word: Expr
+
+
+class WordProducts(NamedTuple):
+    """A sum whose term is the sum of some dot products, and an instruction for those in each of its widths."""
+
+    total: Expr
+    dots: tuple[Dot, ...]
+    widths: Mapping[int, Instruction]
+
+
 class LoopPlan:
     """The tiles that follow from a schedule. Making a plan checks that the schedule is legal."""
+
+    dots: Mapping[Expr, tuple[Dot, ...]] = {}
+    """For a sum that `instruction` computes, its term."""
+    instruction: Instruction | None = None
 
     def __init__(self, form: LoopForm, schedule: LoopSchedule, target: CpuTarget) -> None:
         def require(condition: bool, rule: str) -> None:
@@ -117,6 +138,13 @@ class LoopPlan:
         require(not (self.kept and is_cut), "a row whose terms are kept must be done in one piece")
         unrolled = sum(math.prod(form.extents[x] for x in self.loops(node).unrolled) - 1 for node in form.reductions)
         require(unrolled * schedule.rows * schedule.vectors <= MAX_UNROLLED, "too many terms are written out")
+
+    def multiplying(self, products: WordProducts | None) -> Self:
+        """Compute a sum with its instruction, if that has vectors of the schedule's width."""
+        if products and self.vector_axis in products.total.axes:
+            self.instruction = products.widths.get(self.schedule.lanes * INT32.bits)
+            self.dots = {products.total: products.dots} if self.instruction else {}
+        return self
 
     def tiles(self, axis: Expr) -> int:
         return ceil_div(self.form.extents[axis], self.tile[axis])

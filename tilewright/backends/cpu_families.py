@@ -36,6 +36,7 @@ from tilewright.schedules.contraction.stretch import contraction_switch, stretch
 from tilewright.schedules.loops.features import loop_features, loop_traits
 from tilewright.schedules.loops.menu import LoopMenu, stretched_loops
 from tilewright.schedules.loops.plan import LoopSchedule
+from tilewright.schedules.loops.windows import WindowMenu, WindowSchedule, is_byte_window, stretched_window
 from tilewright.schedules.narrow.features import narrow_features, narrow_traits
 from tilewright.schedules.narrow.menu import NarrowMenu
 from tilewright.schedules.narrow.plan import narrow_switch, stretched_narrow_plan
@@ -106,6 +107,7 @@ LOOPS = CpuFamily(
     generate=loop_phases,
     stretch=lambda workload, *rest: stretched_loops(workload.lower(), *rest),
 )
+BYTE_WINDOWS = replace(LOOPS, suits=is_byte_window, schedule=WindowSchedule, menu=WindowMenu, stretch=stretched_window)
 ATTENTION = CpuFamily(
     form=Attention,
     schedule=AttentionSchedule,
@@ -118,7 +120,18 @@ ATTENTION = CpuFamily(
 )
 OWN_KERNELS = CpuFamily(form=Custom, schedule=Choices, menu=BlockMenu, features=own_features, generate=block_phases)
 
-_FIXED = (ALGORITHMS, GROUPED_WEIGHTS, HALF_WEIGHTS, CONTRACTIONS, ROUTINES, SCATTERS, LOOPS, ATTENTION, OWN_KERNELS)
+_FIXED = (
+    ALGORITHMS,
+    GROUPED_WEIGHTS,
+    HALF_WEIGHTS,
+    CONTRACTIONS,
+    ROUTINES,
+    SCATTERS,
+    BYTE_WINDOWS,
+    LOOPS,
+    ATTENTION,
+    OWN_KERNELS,
+)
 
 
 def _covering(family: CpuFamily) -> CpuFamily:

@@ -4,14 +4,14 @@ Step by step that is a rounding, an addition and a conversion that saturates, wh
 both rounds and converts, and several vectors are saturated and narrowed together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
 
 from tilewright.ir.dtypes import F32, DType
 from tilewright.ir.expr import Expr, constant
-from tilewright.targets.instructions import PACKS
+from tilewright.targets.instructions import BLOCK_BITS, PACKS, intrinsic_for
 from tilewright.targets.target import CpuTarget
 
 from .values import I8, I32, Value, call, element_type
@@ -21,8 +21,6 @@ PACKED_AT_ONCE = 4
 _MAGIC = 1.5 * 2**23
 """Beside this number an f32's last bit counts ones. Adding it rounds to even, and leaves the integer in the bits."""
 _MAX_ZERO = 2**16
-_BLOCK_BITS = 128
-"""The packing instructions work within blocks of this size."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +45,13 @@ class Rounding:
     def arguments(self) -> tuple[Expr, Expr]:
         return self.steps, self.zero
 
-    def codes(self, steps: Value, zero: Value) -> Value:
-        return saturate(self.integers(steps, zero), self.dtype)
+    def codes(self, arguments: Sequence[tuple[Value, ...]], target: CpuTarget) -> list[Value]:
+        """The codes for each of several values of the arguments, all of one width."""
+        integers, codes = [self.integers(*each) for each in arguments], []
+        for first in range(0, len(integers), PACKED_AT_ONCE):
+            group = saturate_together(integers[first : first + PACKED_AT_ONCE], self.dtype, target)
+            codes += [group(place, 1) for place in range(min(PACKED_AT_ONCE, len(integers) - first))]
+        return codes
 
     def integers(self, steps: Value, zero: Value) -> Value:
         """The codes in 32 bits, which may still lie above the type's range, but not below it. NaN gives 0."""
@@ -69,29 +72,35 @@ def saturate(integers: Value, dtype: DType) -> Value:
     return inside.each("trunc", element_type(dtype))
 
 
-def saturate_together(vectors: Sequence[Value], dtype: DType, target: CpuTarget) -> Value:
-    """Narrow up to `PACKED_AT_ONCE` vectors into one, in which their lanes follow one another."""
-    if len(vectors) == 1:
-        return saturate(vectors[0], dtype)
-    first, second, third, fourth = (*vectors, *vectors)[:PACKED_AT_ONCE]
+def saturate_together(vectors: Sequence[Value], dtype: DType, target: CpuTarget) -> Callable[[int, int], Value]:
+    """Narrow up to `PACKED_AT_ONCE` vectors. The result gives, from a place on, 1, 2 or 4 of them as one vector."""
+    lanes = vectors[0].lanes
+    pack = intrinsic_for(PACKS, lanes * I32.width, target.features)
+    if not pack or dtype.size > 1 or len(vectors) == 1:
+        return lambda place, count: saturate(_joined(vectors[place : place + count]), dtype)
+    codes = _packed(pack, dtype, *(*vectors, *vectors)[:PACKED_AT_ONCE])
+    return lambda place, count: codes.shuffle(codes, range(place * lanes, (place + count) * lanes))
+
+
+def _packed(pack: str, dtype: DType, first: Value, second: Value, third: Value, fourth: Value) -> Value:
     bits = first.lanes * I32.width
-    pack = next((each for each in PACKS if each.bits == bits and each.features <= target.features), None)
-    if not pack or dtype.size > 1:
-        return saturate(_joined(_joined(first, second), _joined(third, fourth)), dtype)
 
     def halved(name: str, x: Value, y: Value) -> Value:
         result = ir.VectorType(ir.IntType(x.element.width // 2), 2 * x.lanes)
-        return call(x.builder, pack.intrinsic.format(name), result, [x.raw, y.raw])
+        return call(x.builder, pack.format(name), result, [x.raw, y.raw])
 
     last_step = "sswb" if dtype.kind == "int" else "uswb"
     packed = halved(last_step, halved("ssdw", first, second), halved("ssdw", third, fourth))
     # Each block now holds one word of four bytes from each of the vectors.
     words = packed.convert("bitcast", first.type)
-    order = [PACKED_AT_ONCE * block + each for each in range(PACKED_AT_ONCE) for block in range(bits // _BLOCK_BITS)]
+    order = [PACKED_AT_ONCE * block + each for each in range(PACKED_AT_ONCE) for block in range(bits // BLOCK_BITS)]
     return words.shuffle(words, order).convert("bitcast", ir.VectorType(I8, bits // 8))
 
 
-def _joined(low: Value, high: Value) -> Value:
+def _joined(vectors: Sequence[Value]) -> Value:
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = _joined(vectors[: len(vectors) // 2]), _joined(vectors[len(vectors) // 2 :])
     return low.shuffle(high, range(2 * low.lanes))
 
 

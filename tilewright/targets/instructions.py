@@ -37,6 +37,12 @@ class Instruction:
     slots: float = 1
     """How long it occupies the arithmetic units, as a multiple of a fused multiply-add."""
     temporaries: int = 0
+    for_one_row: "Instruction | None" = None
+    """For an instruction on tile registers, the vector instruction that gives its meaning.
+
+    A tile register holds as many vectors as a vector has lanes. The tile instruction repeats the vector one for each
+    row of `a` and each word in that row.
+    """
     widened_by: str | None = None
     """Set if its sums have 16 bits and saturate. With a factor of 1, this intrinsic adds each pair in 32 bits."""
     short_sums: int = 0
@@ -45,12 +51,6 @@ class Instruction:
     """Whether its intrinsic multiplies 16 bits, so that it takes a word's even bytes and its odd ones in turn."""
     unless: frozenset[str] = frozenset()
     """The features with which another instruction is always better."""
-    for_one_row: "Instruction | None" = None
-    """For an instruction on tile registers, the vector instruction that gives its meaning.
-
-    A tile register holds as many vectors as a vector has lanes. The tile instruction repeats the vector one for each
-    row of `a` and each word in that row.
-    """
 
     @property
     def on_tiles(self) -> bool:
@@ -98,13 +98,16 @@ class VectorUnit:
 
 
 @dataclass(frozen=True)
-class Pack:
-    """Instructions that narrow two vectors of integers into one, and saturate. LLVM finds ARM's by itself."""
+class Intrinsic:
+    """One width of an instruction that LLVM does not select well from its meaning."""
 
     bits: int
     features: frozenset[str]
-    intrinsic: str
-    """With `{}` for the kind of saturation and the two widths, as in `ssdw`."""
+    name: str
+
+
+def intrinsic_for(table: Sequence[Intrinsic], bits: int, features: frozenset[str]) -> str | None:
+    return next((each.name for each in table if each.bits == bits and each.features <= features), None)
 
 
 def widening(fmas: Sequence[Instruction]) -> Iterator[Instruction]:
@@ -169,10 +172,17 @@ VECTOR_UNITS = (
 )
 
 PACKS = (
-    Pack(512, _needs(f"{_AVX512} avx512bw"), f"{_X86}.avx512.pack{{}}.512"),
-    Pack(256, _needs("avx2"), f"{_X86}.avx2.pack{{}}"),
-    Pack(128, _needs("sse2"), f"{_X86}.sse2.pack{{}}.128"),
+    Intrinsic(512, _needs(f"{_AVX512} avx512bw"), f"{_X86}.avx512.pack{{}}.512"),
+    Intrinsic(256, _needs("avx2"), f"{_X86}.avx2.pack{{}}"),
+    Intrinsic(128, _needs("sse2"), f"{_X86}.sse2.pack{{}}.128"),
 )
+"""They narrow two vectors into one. `{}` stands for the kind of saturation and the two widths, as in `ssdw`."""
+BYTE_SHUFFLES = (
+    Intrinsic(512, _needs(f"{_AVX512} avx512bw"), f"{_X86}.avx512.pshuf.b.512"),
+    Intrinsic(256, _needs("avx2"), f"{_X86}.avx2.pshuf.b"),
+)
+BLOCK_BITS = 128
+"""The instructions of both tables move bytes only within blocks of this size."""
 
 _FMA = (
     Instruction("fma", 512, _needs(_AVX512), _FLOATS),

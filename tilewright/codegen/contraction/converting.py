@@ -37,10 +37,10 @@ def store_converted(
         wide = [integers[first + place] for place in range(len(group))]
         codes = saturate_together(wide, rounding.dtype, vectors.fn.module.target)
         for place, length in _runs(group, out, vectors.lanes):
-            lanes = range(place * vectors.lanes, (place + length) * vectors.lanes)
-            pointer = out.at(**group[place].position).origin
-            count = len(lanes) if length > 1 else group[place].count
-            Vectors(vectors.fn, codes.element, len(lanes)).store(pointer, codes.shuffle(codes, lanes), count)
+            run, pointer = codes(place, length), out.at(**group[place].position).origin
+            Vectors(vectors.fn, run.element, run.lanes).store(
+                pointer, run, run.lanes if length > 1 else group[place].count
+            )
 
 
 def _runs(strips: Sequence[Strip], out: View, lanes: int) -> Iterator[tuple[int, int]]:

@@ -8,22 +8,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tilewright.ir.dtypes import INT32
 from tilewright.ir.expr import Expr, nodes
 from tilewright.ir.functions import REDUCTIONS, identity
 from tilewright.ir.indexing import Affine
 from tilewright.ir.sizes import Dim, greatest, is_fixed
 from tilewright.schedules.layout import ceil_div
 from tilewright.schedules.loops.form import Address
-from tilewright.schedules.loops.plan import LoopPlan
+from tilewright.schedules.loops.plan import Dot, LoopPlan
 
 from ..builder import Span
 from ..codes import Rounding
+from ..contraction.multiply import Multiplier
 from ..elementwise import compute, constant, function, same_width
 from ..kernel import Frame
 from ..values import I64, Index, Value, constant_vector
 from ..vectors import Vectors
 from .memory import Memory
 from .places import FIRST, Cell, Place, vector_axis, vector_places
+from .words import Interleaver
 
 
 class TileValues:
@@ -40,6 +43,7 @@ class TileValues:
         self._result = result
         self._lanes = plan.schedule.lanes
         self._known = ChainMap[Any, Any]()
+        self._interleaver = plan.instruction and Interleaver(frame.fn, plan.instruction)
         self.memory = Memory(frame, plan, self._known, lambda atom, cell: self.of(atom, [cell])[0])
 
     @contextmanager
@@ -77,7 +81,7 @@ class TileValues:
         if node.op in REDUCTIONS:
             return self._reduce(node, cells)
         if rounding := Rounding.of(node):
-            return [rounding.codes(*parts) for parts in self._each(rounding.arguments, cells)]
+            return rounding.codes(self._each(rounding.arguments, cells), self._fn.module.target)
         if node.op == "add" and node.dtype.is_real and (product := _product_among(node.arguments)):
             left, right = node.arguments
             other = right if left is product else left
@@ -159,7 +163,9 @@ class TileValues:
             steps = tuple((node.detail[0] if axis is last else axis, step) for axis, step in self._result.offset.terms)
             for cell, value in zip(cells, self.of(term, cells), strict=True):
                 self.memory.store(replace(self._result, offset=Affine(steps)), cell, value)
-        if node.op == "sum" and term.op == "mul" and node not in self._plan.kept:
+        if dots := self._plan.dots.get(node):
+            folded = [self._add_dots(total, dots, cell) for total, cell in zip(sums, cells, strict=True)]
+        elif node.op == "sum" and term.op == "mul" and node not in self._plan.kept:
             factors = self._each(term.arguments, cells)
             folded = [_multiply_add(*parts, x) for parts, x in zip(factors, sums, strict=True)]
         else:
@@ -168,6 +174,19 @@ class TileValues:
             return folded
         used = Vectors(self._fn, sums[0].element, sums[0].lanes).first(count)
         return [used.select(new, old) for new, old in zip(folded, sums, strict=True)]
+
+    def _add_dots(self, total: Value, dots: Sequence[Dot], cell: Cell) -> Value:
+        assert self._plan.instruction and self._interleaver
+        multiplier = Multiplier(Vectors(self._fn, total.element, total.lanes), self._plan.instruction, INT32)
+        sums = [total]
+        for dot in dots:
+            elements = tuple(self.of(each, [cell])[0] for each in dot.elements)
+            if elements not in self._known:  # Overlapping windows have loaded the very same values.
+                wide = [each.spread(total.lanes) for each in elements]
+                self._known[elements] = self._interleaver.words(wide, dot.elements[0].dtype)
+            data, weights = [self._known[elements]], [self.of(dot.word, [cell])[0].spread(total.lanes)]
+            multiplier.outer_product(sums, 1, data.__getitem__, weights.__getitem__)
+        return sums[0]
 
     def _combine(self, node: Expr, total: Value, term: Value) -> Value:
         if node.op == "nanmax":  # The total is never NaN.
