@@ -156,6 +156,11 @@ class Product:
         return self.types.sum
 
     @property
+    def work(self) -> int:
+        """The floating-point operations that would take about as long. It decides how many threads are worthwhile."""
+        return 2 * math.prod(self.extents.values())
+
+    @property
     def accesses(self) -> tuple[Access, ...]:
         return (self.a, self.b, *self.extras, self.out)
 

@@ -205,8 +205,8 @@ class ProductMenu:
         return factorisations(count, limits)
 
     def _grids(self, chosen: Chosen) -> list[tuple[int, ...]]:
-        extents, limits = self.product.extents, tuple(self._most_threads(chosen).values())
-        worthwhile = 2 * math.prod(extents.values()) // FLOPS_PER_THREAD
+        limits = tuple(self._most_threads(chosen).values())
+        worthwhile = self.product.work // FLOPS_PER_THREAD
         count = max(1, min(self.threads, worthwhile, math.prod(limits)))
         while not (grids := self._grids_of(count, limits)):
             count -= 1

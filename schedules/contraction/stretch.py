@@ -38,7 +38,7 @@ class Grids:
         self.all = [grid for count in counts for grid in factorisations(count, limits)]
         if math.prod(self.own) <= threads and self.own not in self.all:
             self.all.append(self.own)
-        worthwhile = 2 * math.prod(product.extents.values()) // FLOPS_PER_THREAD
+        worthwhile = product.work // FLOPS_PER_THREAD
         self.threads: Dim = minimum(max(map(math.prod, self.all)), maximum(1, worthwhile))
         """How many threads a call has work for."""
 

@@ -12,12 +12,14 @@ from ..contraction.plan import step_of
 from ..contraction.product import Access
 from ..contraction.product_menu import ProductMenu
 from ..contraction.schedule import Schedule
+from ..layout import round_up
 from ..menu import Chosen, Wish
 from .plan import NarrowPlan, fits_words, microkernel_for, narrow_plan
 from .product import Narrow, NarrowProduct, instructions_for, narrow_product
 
 _MOST_VECTORS = 8
-_MAX_UNROLLED = 256
+_MOST_PADDING = 1.05
+_MAX_UNROLLED = 384
 """Multiply-accumulates in one loop body, unless a single stored word takes more."""
 _PREFETCH_BYTES = (1024, 2048, 4096, 8192)
 _USUAL_PREFETCH_BYTES = 4096
@@ -41,7 +43,7 @@ class NarrowMenu(ContractionMenu):
         for wish in super().starting_points():
             menu = self._menus[wish["instruction"]]
             assert isinstance(menu, NarrowProductMenu)
-            yield wish if menu.product.widens_blocks else {**wish, **menu.streaming(wish)}
+            yield {**wish, **({"prefetch_b": True} if menu.product.widens_blocks else menu.streaming(wish))}
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,17 @@ class NarrowProductMenu(ProductMenu):
         return [microkernel_for(self.product.instruction)]
 
     def _vectors(self, chosen: Chosen) -> list[int]:
-        step = step_of(chosen["microkernel"], chosen["lanes"])
-        return [count for count in super()._vectors(chosen) if count % step == 0 and count <= _MOST_VECTORS] or [step]
+        """A tile that is one stored vector wide would load a word of `a` for every multiply.
+
+        Where the tile decides the width of the panels, it should not pad them much, since narrow weights save memory.
+        """
+        product, step = self.product, step_of(chosen["microkernel"], chosen["lanes"])
+        most = self.target.unit.registers // 4 if product.groups and not product.block else _MOST_VECTORS
+        counts = [count for count in super()._vectors(chosen) if count % step == 0 and step < count <= most] or [step]
+        if product.weight_format:
+            return counts
+        padded = {count: round_up(product.extents["n"], count // step * chosen["lanes"]) for count in counts}
+        return [count for count in counts if padded[count] <= _MOST_PADDING * min(padded.values())]
 
     def _rows(self, chosen: Chosen) -> Sequence[int]:
         """A lower tile leaves room for the scaled sums, which otherwise wait in memory."""

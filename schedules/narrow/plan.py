@@ -20,9 +20,10 @@ from ..ranges.menu import Switch
 from ..storage import Storage
 from .product import Narrow, NarrowProduct, instructions_for, narrow_product
 
-ROW_FACTORS = 2
+_ROW_FACTORS = 2
 """The floats that a row of quantised activations has for each run: its scale, and its term for the zero point."""
-_FEW_ROWS = 48
+_FEW_ROWS_OF_CODES, _FEW_ROWS_OF_HALVES = 16, 40
+"""Up to so many rows, unpacking in registers is faster than widening blocks."""
 
 
 class NarrowPlan(Plan):
@@ -59,6 +60,10 @@ class NarrowPlan(Plan):
         return round_up(self.k.block_size, self.product.whole_steps)
 
     @property
+    def row_runs(self) -> int:
+        return self.row_words // self.product.run
+
+    @property
     def holds_totals(self) -> bool:
         """Whether the scaled sums stay in registers, beside the sums of one run. Otherwise they wait on the stack."""
         return self.free_registers >= self.row_registers * self.vectors
@@ -87,7 +92,7 @@ class NarrowPlan(Plan):
             return PanelSource(access, axis, packing, stored, stored, prefetch=False)  # The microkernel prefetches.
         if not product.block:
             return super()._source(access, axis, packing, prefetch)
-        length = self.row_words + ROW_FACTORS * (self.row_words // product.run)
+        length = self.row_words + _ROW_FACTORS * self.row_runs
         quantised = Layout.along(axis.tile, lines, length, self.line_elements)
         return PanelSource(access, axis, packing, stored_layout(access, axis.name, axis.tile), quantised, prefetch)
 
@@ -108,8 +113,10 @@ def stretched_narrow_plan(workload: Contracting, schedule: Schedule, target: Cpu
 def narrow_switch(workload: Contracting) -> Switch:
     """A few rows get a kernel of their own too, since the one for many may widen blocks, which only pays for many."""
     switch, form = contraction_switch(workload), workload.lower()
-    may_widen = not isinstance(form, GroupedContraction) or not form.block
-    return replace(switch, sizes=(*switch.sizes, _FEW_ROWS)) if may_widen and len(switch.sizes) > 1 else switch
+    if len(switch.sizes) == 1 or (isinstance(form, GroupedContraction) and form.block):
+        return switch
+    few = _FEW_ROWS_OF_CODES if isinstance(form, GroupedContraction) else _FEW_ROWS_OF_HALVES
+    return replace(switch, sizes=(*switch.sizes, few))
 
 
 def _product(form: Narrow, schedule: Schedule, target: CpuTarget) -> NarrowProduct:

@@ -29,6 +29,10 @@ IN_REGISTERS = "widen"
 """The name of a float multiply-add whose weights are unpacked in registers. `fma` reads them from a widened block."""
 _SHORT_LIMIT = 2**15 - 1
 _WHOLE_COLUMN_RUN = 128
+_LEAST_TOGETHER = 128
+_FEWEST_LANES = 4
+_ROWS_OF_READING = 4
+"""Reading and unpacking the weights takes at least as long as multiplying so many rows by them."""
 _BLOCK_CYCLES = 1.5
 """What it costs to write one vector of a widened block, beside unpacking it."""
 
@@ -56,6 +60,10 @@ class NarrowProduct(Product):
         return (*super().accesses, *self.factors)
 
     @property
+    def work(self) -> int:
+        return super().work + 2 * _ROWS_OF_READING * self.extents["batch"] * self.extents["n"] * self.extents["k"]
+
+    @property
     def step_elements(self) -> int:
         """The elements in one of the instruction's words."""
         return self.instruction.group(F32)
@@ -66,8 +74,13 @@ class NarrowProduct(Product):
 
     @property
     def whole_steps(self) -> int:
-        """The fewest steps that are whole stored words, whole runs, and whole blocks of activations."""
-        return math.lcm(self.word_steps, self.run, self.block // self.step_elements or 1)
+        """The fewest steps that are whole stored words and whole runs, and that part no blocks quantised together."""
+        return math.lcm(self.word_steps, self.run, self.quantised_together // self.step_elements or 1)
+
+    @property
+    def quantised_together(self) -> int:
+        """The activations in the blocks that are quantised at once. The narrowest vector has a lane for each."""
+        return self.block and self.block * min(_FEWEST_LANES, ceil_div(_LEAST_TOGETHER, self.block))
 
     @property
     def code_shift(self) -> int:

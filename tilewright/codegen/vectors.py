@@ -1,6 +1,6 @@
 """Partial loads and stores, and the shuffles that transpose and reduce registers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -123,11 +123,11 @@ class Vectors:
                 square[low], square[low + size] = self._swap_blocks(size * parts, *pair)
         return [square[row] for row in range(self.lanes // parts)]
 
-    def sum_each(self, vectors: Sequence[Value]) -> Value:
-        """Return a vector whose lane `i` is the sum of all the lanes of `vectors[i]`."""
+    def sum_each(self, vectors: Sequence[Value], add: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+        """Return a vector whose lane `i` is the sum of all the lanes of `vectors[i]`. Zeros must not change a sum."""
         for size in self._block_sizes():
             pairs = zip(vectors[::2], [*vectors[1::2], self.zero()], strict=False)
-            vectors = [low + high for low, high in (self._swap_blocks(size, *pair) for pair in pairs)]
+            vectors = [add(*self._swap_blocks(size, *pair)) for pair in pairs]
         return vectors[0]
 
     def _block_sizes(self) -> list[int]:

@@ -206,7 +206,8 @@ def _decoded(groups: Groups, depth: int, values: Mapping[str, Array]) -> tuple[A
     codes = np.packbits(bits.reshape(len(bits), -1, groups.bits), axis=2, bitorder="little")
     codes = codes.reshape(len(bits), -1, groups.length(depth))
     scales, zeros = values["scales"][..., None], np.asarray(values.get("zeros", float(groups.middle)))[..., None]
-    weights, sizes = (codes - zeros) * scales, (codes + np.abs(zeros)) * np.abs(scales)
+    weights = (codes - zeros) * scales
+    sizes = np.maximum(codes + np.abs(zeros), groups.middle) * np.abs(scales)
     return weights.reshape(len(bits), -1)[:, :depth], sizes.reshape(len(bits), -1)[:, :depth]
 
 

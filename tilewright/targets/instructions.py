@@ -93,6 +93,8 @@ class VectorUnit:
     """The inline-assembly constraint for its registers. Without one, LLVM may reorder a microkernel's loads."""
     scale: str | None = None
     """Its intrinsic for `x * 2**n` on its widest vectors, with `{}` for `ps` or `pd`."""
+    look_up: str | None = None
+    """Its intrinsic that picks lanes from one of its widest vectors of f32, by the low bits of each index."""
     llvm_options: tuple[str, ...] = ()
     """LLVM features that steer its code generator, and ask nothing of the hardware."""
 
@@ -164,7 +166,16 @@ _SCALE = f"{_X86}.avx512.mask.scalef.{{}}.512"
 # Order matters in both tables. A target uses the first unit that it has the features for, and likewise the first
 # instruction of each name and width, preferring one that takes the bytes of `a` as they are.
 VECTOR_UNITS = (
-    VectorUnit("AVX-512", _needs(_AVX512), 32, masked_loads=True, masked_stores=True, constraint="v", scale=_SCALE),
+    VectorUnit(
+        "AVX-512",
+        _needs(_AVX512),
+        32,
+        masked_loads=True,
+        masked_stores=True,
+        constraint="v",
+        scale=_SCALE,
+        look_up=f"{_X86}.avx512.permvar.sf.512",
+    ),
     VectorUnit("AVX2", _needs("avx2"), 16, masked_loads=True, constraint="x"),
     VectorUnit("AVX", _needs("avx"), 16, masked_loads=True, constraint="x"),
     VectorUnit("SSE", _needs("sse2"), 16, constraint="x"),

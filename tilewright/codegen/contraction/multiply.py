@@ -128,7 +128,8 @@ class Multiplier:
         words = self._vector_of(instruction.element)
         a, b = (x.convert("bitcast", words) for x in ((column, row) if column_first else (row, column)))
         if instruction.widened_by:
-            return total + self._widened(self._short_products(a, b))
+            shorts = self._short_products(a, b)  # A caller that keeps its sums in 16 bits widens them itself.
+            return total + (shorts if total.type == shorts.type else self._widened(shorts))
         return self._call(total.type, total, a, b) if instruction.accumulates else total + self._call(total.type, a, b)
 
     def _elements(self, words: Words, place: int, lanes: list[int] | None, is_unsigned: bool) -> Words:

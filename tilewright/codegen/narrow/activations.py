@@ -1,16 +1,17 @@
 """Packing rows of activations as integers, with a scale for each block.
 
-A packed row holds the instruction's words, and then two floats for each run: the scale, and what one unit of a zero
-point adds to the run's scaled sum. Where all zero points are the middle code, the second float is that whole term.
+A packed row holds the instruction's words, then a scale for each run, and then for each run what one unit of a zero
+point adds to its scaled sum. Where all zero points are the middle code, that last float is their whole term.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 from tilewright.ir.dtypes import F32, INT32
 from tilewright.ir.grouped import LARGEST_CODE, LEAST_PEAK
 from tilewright.ir.weight_format import GROUP_STEP
-from tilewright.schedules.narrow.plan import ROW_FACTORS, NarrowPlan
+from tilewright.schedules.narrow.plan import NarrowPlan
 
 from ..builder import Span
 from ..contraction.panels import Panels
@@ -21,54 +22,66 @@ _ROUNDER = 1.5 * 2.0**F32.fraction_bits
 """Adding this rounds a small float to a whole number, and leaves that in the low bits."""
 
 
-def row_factors(plan: NarrowPlan, row: Pointer, step: Index) -> Pointer:
-    """Where a packed row has the floats of the run that begins so many steps into it."""
-    return row + plan.row_words + step // plan.product.run * ROW_FACTORS
+def row_factor(plan: NarrowPlan, row: Pointer, step: Index, which: int) -> Pointer:
+    """Where a packed row has the scale (0) or the zero point's term (1) of the run that begins so many steps in."""
+    return row + plan.row_words + which * plan.row_runs + step // plan.product.run
 
 
 def quantise_rows(vectors: Vectors, plan: NarrowPlan, home: Panels, packed: Panels, lines: Span, depth: Span) -> None:
     fn, product = vectors.fn, plan.product
     elements = product.step_elements
-    floats = Vectors(fn, vectors.element, plan.target.vector_bits // F32.bits)
+    floats = replace(vectors, lanes=plan.target.vector_bits // F32.bits)
     span = Span(depth.start * elements, minimum(depth.stop * elements, product.depth), product.depth)
     for line in fn.loop(lines.start, lines.stop):
         source, row = home.at(line, 0), packed.at(line, depth.start)
-        for start, count in fn.tiles(span, product.block):
-            step = start // elements - depth.start
+        for start, count in fn.tiles(span, product.quantised_together):
             values = [floats.load(source + start + at, used) for at, used in floats.split(count)]
-            _quantise_block(floats, plan, values, row + step, row_factors(plan, row, step))
+            values += [floats.zero()] * (-len(values) % (GROUP_STEP // floats.lanes))
+            _quantise(floats, plan, values, row, start // elements - depth.start)
 
 
-def _quantise_block(floats: Vectors, plan: NarrowPlan, values: list[Value], words: Pointer, factors: Pointer) -> None:
-    """Zeros stand in for the values beyond the end of k."""
-    product, lanes = plan.product, floats.lanes
+def _quantise(floats: Vectors, plan: NarrowPlan, values: list[Value], row: Pointer, step: Index) -> None:
+    """Quantise a few blocks, so many steps into a packed row. Their scales share a vector, and so one division."""
+    product, lanes, integers = plan.product, floats.lanes, replace(floats, element=I32)
     assert product.groups
-    peak = _peak(values)
-    factor, scale = (peak.like(LARGEST_CODE) / peak).spread(lanes), peak * (1 / LARGEST_CODE)
-    rounder = values[0].like(_ROUNDER).each("bitcast", I32)
-    codes = [(each * factor + _ROUNDER).each("bitcast", I32) - rounder for each in values]
-    codes += [codes[0].like(0)] * (-len(codes) % (GROUP_STEP // lanes))
+    block_vectors, run_vectors = product.block // lanes, product.run * product.step_elements // lanes
+    peaks = _peaks(integers, _pieces(values, block_vectors))
+    factors = peaks.like(LARGEST_CODE) / peaks
+    codes = [
+        _rounded(value * factors.shuffle(factors, [number // block_vectors] * lanes))
+        for number, value in enumerate(values)
+    ]
+    for number, unit in enumerate(_pieces(codes, GROUP_STEP // lanes)):
+        _store_words(plan, row + step + number * GROUP_STEP // product.step_elements, unit)
 
-    for at in range(0, len(codes) * lanes, GROUP_STEP):
-        _store_words(plan, words + at // product.step_elements, codes[at // lanes :][: GROUP_STEP // lanes])
+    runs, scales = _pieces(codes, run_vectors), peaks * (1 / LARGEST_CODE)
     zero = 1 if product.groups.zeros else product.groups.middle - product.code_shift
-    run_vectors = product.run * product.step_elements // lanes
-    for run, first in enumerate(range(0, len(codes), run_vectors)):
-        (factors + run * ROW_FACTORS).store(scale)
+    for first, count in floats.split(len(runs)):
+        own = scales.shuffle(scales, [(first + lane % count) * run_vectors // block_vectors for lane in range(lanes)])
+        floats.store(row_factor(plan, row, step, 0) + first, own, count)
         if zero:
-            total = reduce(Value.__add__, codes[first : first + run_vectors]).folded(Value.__add__)
-            (factors + run * ROW_FACTORS + 1).store((total * -zero).each("sitofp", floats.element) * scale)
+            sums = integers.sum_each([reduce(Value.__add__, run) for run in runs[first : first + count]])
+            terms = sums.each("sitofp", floats.element) * -zero * own
+            floats.store(row_factor(plan, row, step, 1) + first, terms, count)
 
 
-def _peak(values: Sequence[Value]) -> Value:
-    """The largest magnitude, in one lane. Bits are compared as integers, among which a NaN is the largest."""
+def _pieces(values: list[Value], size: int) -> list[list[Value]]:
+    return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+def _peaks(integers: Vectors, blocks: Sequence[Sequence[Value]]) -> Value:
+    """Each block's largest magnitude, in a lane. Bits are compared as integers, among which a NaN is the largest."""
 
     def larger(x: Value, y: Value) -> Value:
         return (x > y).select(x, y)
 
-    sizes = [each.each("bitcast", I32) & int(INT32.limits[1]) for each in values]
-    least = values[0].like(LEAST_PEAK).each("bitcast", I32)
-    return reduce(larger, sizes, least).folded(larger).each("bitcast", element_type(F32))
+    sizes = [reduce(larger, (x.each("bitcast", I32) & int(INT32.limits[1]) for x in block)) for block in blocks]
+    least = blocks[0][0].like(LEAST_PEAK).each("bitcast", I32)
+    return larger(integers.sum_each(sizes, larger), least).each("bitcast", element_type(F32))
+
+
+def _rounded(value: Value) -> Value:
+    return (value + _ROUNDER).each("bitcast", I32) - value.like(_ROUNDER).each("bitcast", I32)
 
 
 def _store_words(plan: NarrowPlan, words: Pointer, codes: Sequence[Value]) -> None:

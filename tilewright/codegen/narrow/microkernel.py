@@ -4,14 +4,15 @@ With weights by group, the products of one run are summed as they are, in intege
 Those sums are then scaled, and added to totals in f32.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 from llvmlite import ir
 
 from tilewright.ir.dtypes import F32, INT16, INT32
+from tilewright.ir.weight_format import Groups
 from tilewright.schedules.layout import ceil_div
 from tilewright.schedules.narrow.plan import NarrowPlan
 from tilewright.targets.target import CACHE_LINE
@@ -21,11 +22,8 @@ from ..contraction.microkernel import Iteration, Tile
 from ..contraction.multiply import Multiplier
 from ..values import I32, VOID, Index, Pointer, Value, bits_of, call, element_type
 from ..vectors import Vectors
-from .activations import row_factors
-from .weights import Factors, unpack_floats, unpack_half, unpack_integers
-
-_SHIFT_CONSTANTS = 12
-"""The registers that sharing shifts between codes takes."""
+from .activations import row_factor
+from .weights import FRACTION_SPAN, Codes, Factors, FloatCodes, TableCodes, unpack_half, unpack_integers
 
 
 class NarrowTile:
@@ -47,7 +45,7 @@ class NarrowTile:
         totals = [self.vectors.zero()] * self.count
         if not self.plan.product.groups:
             for stretch in self.tile.stretches(self.tile.depth, totals):
-                self._add_products(totals, stretch, 0, None)
+                self._add_products(totals, stretch, 0, {})
         elif self.spare_registers >= self.count:
             for k, steps in self.fn.tiles(self.tile.depth, self.plan.product.run, carry=totals):
                 for number, (term, scales) in enumerate(self._run(k, steps)):
@@ -72,24 +70,53 @@ class NarrowTile:
     def _run(self, k: Index, steps: int) -> Iterator[tuple[Value, Value]]:
         """Sum one run's products. Give each sum in f32, less its zero point's part, and its columns' scales."""
         plan, tile, lanes = self.plan, self.tile, self.vectors.lanes
+        groups = plan.product.groups
+        assert groups
         factors = Factors.at(self.vectors, plan, tile.views, tile.start["n"], k)
         for start in factors.starts:
             self.prefetch(start, 0, plan.factor_layout.steps // plan.product.word_steps)
         zero = self.fn.zeros(element_type(INT16), 2 * lanes) if self.has_short_sums else self.sums.zero()
         sums = [zero] * self.count
-        self._add_products(sums, Span.whole(steps), k, factors)
+        looks_up = self._looks_up(groups)
+        codes = {} if plan.product.block else self._float_codes(groups, factors, looks_up)
+        self._add_products(sums, Span.whole(steps), k, codes)
         scales, zeros = (cache(partial(self._for_columns, each)) for each in (factors.scales, factors.zeros))
-        for_rows = cache(partial(self._for_rows, k))
+        for_rows, row_sum = cache(partial(self._for_rows, k)), cache(partial(self._row_sum, k, steps))
         for number, total in enumerate(sums):
             i, j = divmod(number, self.width)
-            yield self._scaled(total, partial(for_rows, i), zeros(j)) if plan.product.block else total, scales(j)
+            if plan.product.block:
+                yield self._scaled(total, partial(for_rows, i), zeros(j)), scales(j)
+            elif looks_up and groups.zeros:
+                yield (groups.middle - zeros(j)).multiply_add(row_sum(i), total), scales(j)
+            else:
+                yield total, scales(j)
 
-    def _add_products(self, sums: list[Value], depth: Span, first: Index, factors: Factors | None) -> None:
+    def _looks_up(self, groups: Groups) -> bool:
+        """A table leaves zero points to be applied to each sum, which only pays in a tile of few rows."""
+        return TableCodes.suits(self.vectors, groups) and (not groups.zeros or self.tile.rows <= self.width)
+
+    def _float_codes(self, groups: Groups, factors: Factors, looks_up: bool) -> dict[int, Codes]:
+        """By each vector's first column. To take several codes from one shifted word needs a register for each."""
+        span = FRACTION_SPAN if self.spare_registers >= self.width else groups.bits
+        return {
+            line: TableCodes(self.vectors, groups) if looks_up else FloatCodes(groups, factors.zeros(line), span)
+            for line, _ in self.vectors.split(self.tile.columns)
+        }
+
+    def _row_sum(self, k: Index, steps: int, i: int) -> Value:
+        """The sum of a row's activations in one run, in every lane."""
+        vectors, lines = self.vectors, self.tile.row_panel(k)
+        parts = (vectors.load(lines(i, step), count) for step, count in vectors.split(steps))
+        return reduce(Value.__add__, parts).folded(Value.__add__).spread(vectors.lanes)
+
+    def _add_products(self, sums: list[Value], depth: Span, first: Index, codes: Mapping[int, Codes]) -> None:
         plan = self.plan
         for k, steps in self.fn.tiles(depth, plan.schedule.unroll * plan.step, carry=sums):
-            words = _Unpacking(self, first + k, steps, factors)
+            words = _Unpacking(self, first + k, steps, codes)
             for step in range(0, steps, plan.step):
                 self.multiplier.outer_product(sums, self.width, partial(words.row, step), partial(words.column, step))
+                if codes:  # Or LLVM would unpack many steps ahead, and spill them.
+                    self.vectors.settle(sums[-1:])
 
     def _scaled(self, total: Value, row: Callable[[int], Value], zeros: Value | None) -> Value:
         """Integer sums times their rows' scale. `row` gives each of the two floats that the rows have for this run."""
@@ -108,7 +135,7 @@ class NarrowTile:
         lines = tile.row_panel(tile.depth.start)
         rows = (min(i * height + row, tile.rows - 1) for row in range(height))
         first, *second = (
-            self.vectors.broadcast(row_factors(plan, lines(row, 0), k - tile.depth.start) + which) for row in rows
+            self.vectors.broadcast(row_factor(plan, lines(row, 0), k - tile.depth.start, which)) for row in rows
         )
         return first.shuffle(second[0], (0, 1, 4, 5)) if second else first
 
@@ -136,10 +163,10 @@ class _Unpacking(Iteration):
 
     plan: NarrowPlan
 
-    def __init__(self, owner: NarrowTile, k: Index, steps: int, factors: Factors | None) -> None:
+    def __init__(self, owner: NarrowTile, k: Index, steps: int, codes: Mapping[int, Codes]) -> None:
         super().__init__(owner.vectors, owner.plan, owner.tile, k, steps)
         self.owner = owner
-        self.zeros = cache(factors.zeros) if factors else lambda _: None
+        self.codes = codes
 
     def row(self, step: int, i: int) -> Value:
         return super().row(step, i).each("bitcast", self.owner.sums.element)
@@ -157,4 +184,4 @@ class _Unpacking(Iteration):
             return unpack_half(plan, word, place)
         if product.block:
             return unpack_integers(plan, word, place).each("bitcast", self.vectors.element)
-        return unpack_floats(plan, word, place, self.zeros(line), self.owner.spare_registers >= _SHIFT_CONSTANTS)
+        return self.codes[line].unpack(word, place)

@@ -53,7 +53,7 @@ class _NarrowNest(ThreadNest):
         return super()._feed(source)
 
     def _widen(self, home: Panels, packed: Panels, lines: Span, depth: Span) -> None:
-        widen_block(self.vectors, self.plan, self._operands, home, packed, (lines, depth))
+        widen_block(self.vectors, self.plan, self._operands, home, packed, lines, depth)
 
     def _home(self, source: PanelSource, view: View, batch: Index) -> Panels:
         if source is self.plan.a:

@@ -2,19 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tilewright.ir.dtypes import F32
+from tilewright.ir.weight_format import Groups
 from tilewright.schedules.narrow.plan import NarrowPlan
 
 from ..builder import Span
 from ..casts import convert
 from ..contraction.epilogue import View
 from ..contraction.panels import Panels
-from ..values import I32, Index, Pointer, Value, element_type
+from ..values import I32, Index, Pointer, Value, call, element_type
 from ..vectors import Vectors
 
-_FRACTION_FIELDS = 16
+FRACTION_SPAN = 16
 """Codes in so many low bits of a word can become floats where they lie, since they fit into the fraction."""
+_EXPONENT_BITS = (1 << F32.exponent_bits) - 1 << F32.fraction_bits
+_EXPONENT_BIAS = 127
 
 
 @dataclass(frozen=True)
@@ -59,23 +63,49 @@ def unpack_integers(plan: NarrowPlan, word: Value, place: int) -> Value:
     return words ^ _signed(ones * product.code_shift) if product.code_shift else words
 
 
-def unpack_floats(plan: NarrowPlan, word: Value, place: int, zeros: Value | None, shares_shifts: bool) -> Value:
-    """A code less its zero point, as a float.
+class FloatCodes:
+    """Turns one vector's codes into floats, less their zero points, from the first code in a stored word to the last.
 
-    The code's bits become the fraction of a power of two whose exponent makes the lowest of them worth 1. Taking that
-    power away again also takes the zero point away, if it is whole. If it `shares_shifts`, several codes are used where
-    they lie, which saves instructions but needs more constants.
+    Every bit of a float's exponent is set in the word. One mask then keeps a code, and the exponent that makes its
+    lowest bit worth 1. That gives a power of two plus the code. Taking the power away again also takes a whole zero
+    point away. The codes in `span` bits are used where they lie, and the word is shifted for the next ones.
     """
-    groups = plan.product.groups
-    assert groups
-    position = place * groups.bits
-    lowest = position % _FRACTION_FIELDS if shares_shifts else 0
-    exponent = F32.fraction_bits - lowest
-    field = (word.each("bitcast", I32) >> position - lowest) & (1 << groups.bits) - 1 << lowest
-    biased = (field | 127 + exponent << F32.fraction_bits).each("bitcast", element_type(F32))
-    if zeros is None:
-        return biased - (2.0**exponent + groups.middle)
-    return biased - 2.0**exponent - zeros if groups.zeros == F32 else biased - (zeros + 2.0**exponent)
+
+    def __init__(self, groups: Groups, zeros: Value | None, span: int) -> None:
+        self._bits, self._span = groups.bits, span
+        self._fractional_zeros = zeros if groups.zeros == F32 else None
+        whole = groups.middle if zeros is None else 0 if groups.zeros == F32 else zeros
+        self._offsets = {lowest: whole + 2.0 ** (F32.fraction_bits - lowest) for lowest in range(0, span, groups.bits)}
+
+    def unpack(self, word: Value, place: int) -> Value:
+        shift, lowest = divmod(place * self._bits, self._span)
+        if not lowest:
+            self._shifted = word.each("bitcast", I32) >> shift * self._span | _EXPONENT_BITS
+        exponent = _EXPONENT_BIAS + F32.fraction_bits - lowest
+        mask = (1 << self._bits) - 1 << lowest | exponent << F32.fraction_bits
+        code = (self._shifted & mask).each("bitcast", element_type(F32)) - self._offsets[lowest]
+        return code if self._fractional_zeros is None else code - self._fractional_zeros
+
+
+class TableCodes:
+    """Turns one vector's codes into floats, less the middle code, by looking them up in a register."""
+
+    def __init__(self, vectors: Vectors, groups: Groups) -> None:
+        self._vectors, self._bits = vectors, groups.bits
+        self._table = vectors.repeating(*range(-groups.middle, groups.middle))
+
+    @staticmethod
+    def suits(vectors: Vectors, groups: Groups) -> bool:
+        is_widest = vectors.lanes * F32.bits == vectors.fn.module.target.vector_bits
+        return bool(vectors.unit.look_up) and is_widest and 1 << groups.bits <= vectors.lanes
+
+    def unpack(self, word: Value, place: int) -> Value:
+        intrinsic, indices = self._vectors.unit.look_up, word.each("bitcast", I32) >> place * self._bits
+        assert intrinsic
+        return call(word.builder, intrinsic, self._table.type, [self._table.raw, indices.raw])
+
+
+Codes: TypeAlias = FloatCodes | TableCodes
 
 
 def widen_block(
@@ -84,23 +114,24 @@ def widen_block(
     views: Mapping[str, View],
     home: Panels,
     packed: Panels,
-    block: tuple[Span, Span],
+    lines: Span,
+    depth: Span,
 ) -> None:
-    """Write a block of weights as panels of floats. The block is given by its columns and its steps along k."""
-    fn, product, (lines, depth) = vectors.fn, plan.product, block
+    """Write a block of weights as panels of floats."""
+    fn, groups = vectors.fn, plan.product.groups
     for column, count in fn.tiles(lines, packed.layout.width):
-        for k, steps in fn.tiles(depth, product.word_steps):
+        for k, steps in fn.tiles(depth, plan.product.word_steps):
             read, write = home.at(column, k), packed.at(column, k)
-            factors = Factors.at(vectors, plan, views, column, k) if product.groups else None
             for line, _ in vectors.split(count):
                 word = (read + home.layout.line_offset(line)).load(vectors.lanes)
-                if factors:
-                    scales, zeros = factors.scales(line), factors.zeros(line)
-                    floats = [unpack_floats(plan, word, place, zeros, True) * scales for place in range(steps)]
+                if groups:
+                    factors = Factors.at(vectors, plan, views, column, k)
+                    codes, scales = FloatCodes(groups, factors.zeros(line), FRACTION_SPAN), factors.scales(line)
+                    floats = [codes.unpack(word, place) * scales for place in range(steps)]
                 else:
                     floats = [unpack_half(plan, word, place) for place in range(steps)]
-                for place, vector in enumerate(floats):
-                    (write + packed.layout.depth_offset(place) + line).store(vector)
+                for step, vector in enumerate(floats):
+                    (write + packed.layout.depth_offset(step) + line).store(vector)
 
 
 def _signed(word: int) -> int:
