@@ -14,6 +14,7 @@ from .passes.fold_scales import fold_scales
 from .passes.fuse_epilogues import fuse_epilogues
 from .passes.fuse_loops import fuse_elementwise, fuse_loops
 from .passes.generalise import generalise
+from .passes.group_weights import group_weights
 from .passes.keep_narrow import keep_narrow
 from .passes.multiply_codes import multiply_codes
 from .passes.own_outputs import own_outputs
@@ -27,8 +28,9 @@ from .passes.simplify import simplify
 Pass: TypeAlias = Callable[[Graph], Graph]
 
 PASSES: Sequence[Pass] = (
-    keep_narrow,  # It and the next come before folding, which would turn quantised weights into floats.
+    keep_narrow,  # It and the next two come before folding, which would turn quantised weights into floats.
     multiply_codes,
+    group_weights,
     fold_constants,
     share_results,
     assign_layouts,  # Before fusion, which would bury the transposes that it moves.

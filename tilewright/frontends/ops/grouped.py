@@ -1,11 +1,11 @@
 """Constant weights that stay narrow, as codes with a scale for each group, and the steps that read them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright.ir.dtypes import BF16, F32, INT64, Array, dtype_of
+from tilewright.ir.dtypes import BF16, F32, INT64, UINT8, Array
 from tilewright.ir.errors import GraphError
 from tilewright.ir.graph import Node, Tensor
 from tilewright.ir.grouped import Embedding, GroupedMatmul
@@ -26,6 +26,13 @@ class GroupedWeights:
     columns: int
     depth: int
     nodes: tuple[Node, ...]
+
+    def reordered(self, order: Array) -> "GroupedWeights":
+        """The same scales and zero points, with each column's codes taken in this order."""
+        packed, *others = self.nodes
+        assert packed.value is not None
+        codes = unpacked(packed.value.reshape(self.columns, -1), self.groups.bits)[:, order]
+        return replace(self, nodes=(Node.constant(_packed(_in_groups(codes, self.groups), self.groups.bits)), *others))
 
 
 def round_weights(weights: Array, bits: int, group: int) -> GroupedWeights:
@@ -48,27 +55,33 @@ def round_weights(weights: Array, bits: int, group: int) -> GroupedWeights:
     return GroupedWeights(groups, columns, depth, (Node.constant(codes), Node.constant(scales)))
 
 
-def coded_weights(codes: Array, scales: Array, zeros: Array | None, bits: int, group: int) -> GroupedWeights:
+def coded_weights(codes: Array, scales: Array, zeros: Array, bits: int, group: int) -> GroupedWeights:
     """Weights from their codes, of shape (columns, depth) and type int8 or uint8, each of which fits in `bits`.
 
-    Scales and zero points have the shape (columns, groups). Without zero points, the code 0 stands for zero.
+    Scales and zero points have the shape (columns, groups).
     """
     groups = Groups(bits, group)
     shift = groups.middle if codes.dtype.kind == "i" else 0
-    unsigned = codes.view(np.uint8) + np.uint8(shift)
-    points = np.full(scales.shape, shift) if zeros is None else zeros.astype(np.float32) + shift
-    packed = Node.constant(_packed(_in_groups(unsigned, groups), bits))
-    return packed_weights(packed, scales, points, groups, codes.shape[1])
+    packed = Node.constant(_packed(_in_groups(codes.view(np.uint8) + np.uint8(shift), groups), bits))
+    return packed_weights(packed, Node.constant(scales), zeros.astype(np.float32) + shift, groups, *codes.shape)
 
 
-def packed_weights(codes: Node, scales: Array, zeros: Array | None, groups: Groups, depth: int) -> GroupedWeights:
-    """Weights whose codes lie as `Groups` says. The types of their scales and zero points follow from the arrays."""
-    nodes = [codes, Node.constant(scales)]
-    if zeros is not None and (zeros != groups.middle).any():
-        are_bytes = bool((zeros == np.rint(zeros.clip(0, 255))).all())
-        nodes.append(Node.constant(zeros.astype(np.uint8 if are_bytes else np.float32)))
-    typed = Groups(groups.bits, groups.size, dtype_of(scales) or F32, nodes[2].dtype if nodes[2:] else None)
-    return GroupedWeights(typed, len(scales), depth, tuple(nodes))
+def packed_weights(
+    codes: Node, scales: Node, zeros: Array | None, groups: Groups, columns: int, depth: int
+) -> GroupedWeights:
+    """Weights whose codes already lie as `Groups` says. The zero points are kept as narrow as their values allow."""
+    groups = replace(groups, scales=scales.dtype)
+    if zeros is None or (zeros == groups.middle).all():
+        return GroupedWeights(groups, columns, depth, (codes, scales))
+    are_bytes = (zeros == np.rint(zeros.clip(*UINT8.limits))).all()
+    points = Node.constant(zeros.astype(np.uint8 if are_bytes else np.float32))
+    return GroupedWeights(replace(groups, zeros=points.dtype), columns, depth, (codes, scales, points))
+
+
+def unpacked(packed: Array, bits: int) -> Array:
+    """The codes in bytes, one in each element. The last axis grows, and a byte's lowest bits come first."""
+    fields = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+    return np.asarray(fields).reshape(*packed.shape[:-1], -1)
 
 
 def grouped_matmul(x: Tensor, weights: GroupedWeights, block: int = 0) -> Tensor:
