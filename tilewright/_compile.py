@@ -27,6 +27,7 @@ from tilewright.frontends.sources import WorkloadSource
 from tilewright.ir.allowance import Allowance
 from tilewright.ir.errors import Error, GraphError, SpecError, UnsupportedError, quote
 from tilewright.ir.graph import Graph
+from tilewright.ir.sizes import least
 from tilewright.schedules.key import Key, Setting
 from tilewright.targets.host import host_target
 from tilewright.targets.limits import require_memory
@@ -164,7 +165,7 @@ class Compiler:
 def build(choice: Choice, constants: Mapping[str, object]) -> Kernel:
     workload = choice.key.workload
     if host_target().can_run(choice.key.setting.target):
-        require_memory(workload.nbytes, f"running {workload}")
+        require_memory(least(workload.nbytes), f"running {workload}")
     return kernel_for(choice, checked_constants(workload, constants))
 
 

@@ -24,6 +24,7 @@ from tilewright.ir.allowance import EXACT
 from tilewright.ir.arguments import one_of
 from tilewright.ir.errors import Error, quote
 from tilewright.ir.routines import Routine
+from tilewright.ir.sizes import known_ends, value_of
 from tilewright.ir.units import show_bytes
 from tilewright.schedules.key import Key
 from tilewright.targets.limits import MAX_THREADS
@@ -154,7 +155,8 @@ def export_saved(
 
 def describe_programs(name: str, programs: Sequence[Program]) -> tuple[list[str], dict[str, Any]]:
     choices = [choice for program in programs for choice in program.choices.values()]
-    misses, workspace = [each for each in choices if each.is_miss], max(each.workspace_bytes for each in programs)
+    misses = [each for each in choices if each.is_miss]
+    workspace = max(value_of(each.workspace_bytes, known_ends(each.graph.symbols)) for each in programs)
     notes = [f"{choice.key.workload}: {choice.explanation}" for choice in misses]
     notes.append(f"{name}: {len(choices)} kernels, {len(misses)} missed; {show_bytes(workspace)} of workspace")
     return notes, {"model": name, "kernels": len(choices), "misses": len(misses), "workspace_bytes": workspace}

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from tilewright.ir.sizes import Atom, Dim, Size, Symbol, least
+from llvmlite import ir
+
+from tilewright.ir.sizes import Atom, Dim, Size, Symbol, least, terms_of
 
 from .builder import Function
 from .values import I64, Index, Pointer, Value, choose, maximum, minimum
@@ -29,6 +31,21 @@ def _emit_atom(atom: Atom, values: Mapping[str, Value]) -> Index:
         mirrored = choose(left < 0, -1 - left, left) // divisor
         quotient = choose(left < 0, -1 - mirrored, mirrored)
     return quotient if least(atom.right) > 0 else choose(right > 0, quotient, 0)
+
+
+def emit_magnitude(size: Dim, values: Mapping[str, Value]) -> Value:
+    """A floating-point number that neither a size nor any part of it exceeds, so that it tells of an overflow."""
+    reals = {name: value.convert("sitofp", ir.DoubleType()) for name, value in values.items()}
+    zero = next(iter(reals.values())).like(0.0)
+
+    def of_atom(atom: Atom) -> Value:
+        return reals[atom.name] if isinstance(atom, Symbol) else of_size(atom.left) + of_size(atom.right)
+
+    def of_size(size: Dim) -> Value:
+        terms = (math.prod(map(of_atom, atoms), start=zero.like(float(abs(x)))) for atoms, x in terms_of(size))
+        return sum(terms, start=zero)
+
+    return of_size(size)
 
 
 class Sizes:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tilewright.ir.errors import Error, quote
 from tilewright.ir.operand import Operand
+from tilewright.ir.sizes import Symbol
 
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class
@@ -43,7 +44,7 @@ _RESERVED_PATTERNS = re.compile(
 def function_name(stem: Path) -> str:
     """The name of the function that is exported to this path, if C allows it."""
     name = stem.name
-    symbols = (name, support_test_name(name))
+    symbols = (name, support_test_name(name), *byte_count_names(name))
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name) or any(map(_is_reserved, symbols)):
         raise Error(
             f"{quote(name)} cannot name a C function; end the output path in a name of letters, digits and "
@@ -62,14 +63,28 @@ def support_test_name(name: str) -> str:
     return f"{name}_supported"
 
 
+def byte_count_names(name: str) -> tuple[str, str]:
+    """The names of the functions that give the bytes of the workspace and of a result, if the export has ranges."""
+    return f"{name}_workspace_bytes", f"{name}_output_bytes"
+
+
 def parameter_names(operands: Sequence[Operand]) -> list[str]:
-    """An operand's own name where that is surely no keyword, type or macro. Otherwise one is made from its place."""
+    return _free_names([each.name for each in operands], "array", ["workspace"])
+
+
+def size_names(symbols: Sequence[Symbol], operands: Sequence[Operand]) -> list[str]:
+    return _free_names([each.name for each in symbols], "size", [*parameter_names(operands), "workspace", "output"])
+
+
+def _free_names(wanted: Sequence[str], stand_in: str, taken: Sequence[str]) -> list[str]:
+    """Each name as it is, if that is surely no keyword, type or macro. Otherwise one is made from its place."""
     names: list[str] = []
-    for place, operand in enumerate(operands):
-        name = operand.name
-        is_plain = re.fullmatch(r"[a-z][a-z0-9_]{0,60}", name) and not re.fullmatch(r".*_t|array\d+", name)
-        is_free = not _is_reserved(name) and name not in (*names, "workspace")
-        names.append(name if is_plain and is_free else f"array{place}")
+    for place, own in enumerate(wanted):
+        is_plain = re.fullmatch(r"[a-z][a-z0-9_]{0,60}", own) and not re.fullmatch(rf".*_t|{stand_in}\d+_*", own)
+        name = own if is_plain and not _is_reserved(own) and own not in (*names, *taken) else f"{stand_in}{place}"
+        while name in taken:
+            name += "_"
+        names.append(name)
     return names
 
 

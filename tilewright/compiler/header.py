@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from tilewright.codegen.c_interface import NULL_ARGUMENT, OVERLAP, UNSUPPORTED
+from tilewright.codegen.c_interface import BAD_SIZE, NULL_ARGUMENT, OVERLAP, UNSUPPORTED
 from tilewright.codegen.routine_interface import BAD_STRIDE, routine_parameters
 from tilewright.ir.operand import Operand
 from tilewright.ir.routines import Routine
+from tilewright.ir.sizes import Symbol, is_fixed, value_of
 from tilewright.ir.update import Kind, Matrix
 from tilewright.targets.target import CpuTarget
 
-from .c_names import parameter_names, support_test_name
+from .c_names import byte_count_names, parameter_names, size_names, support_test_name
 
 
 def header(
@@ -21,25 +23,34 @@ def header(
     outputs: Sequence[Operand],
     workspace_bytes: int,
     failures: Sequence[str] = (),
+    symbols: Sequence[Symbol] = (),
 ) -> str:
     """`about` opens the header, and `failures` describes a model's checks in order. Both may hold any text."""
     operands = [*inputs, *outputs]
     names = parameter_names(operands)
     types = [*(f"const {each.dtype.c_name}" for each in inputs), *(each.dtype.c_name for each in outputs)]
+    in_c = [replace(x, name=own) for x, own in zip(symbols, size_names(symbols, operands), strict=True)]
+    renamed = {old.name: new.size for old, new in zip(symbols, in_c, strict=True)}
+    shown = [replace(each, shape=tuple(value_of(size, renamed) for size in each.shape)) for each in operands]
     parameters = [f"{c_type} *{parameter}" for c_type, parameter in zip(types, names, strict=True)]
 
     sizes = {f"INPUT_{place}": each.nbytes for place, each in enumerate(inputs)}
     sizes |= {f"OUTPUT_{place}": each.nbytes for place, each in enumerate(outputs)}
-    sizes["WORKSPACE"] = workspace_bytes
+    sizes |= {} if symbols else {"WORKSPACE": workspace_bytes}
+    defines = {f"{array}_BYTES": size for array, size in sizes.items() if is_fixed(size)}
+    for each in in_c:
+        defines |= {f"{each.name.upper()}_MIN": each.low, f"{each.name.upper()}_MAX": each.high}
 
     usage = [
         "Arrays are dense and row-major, and need only their elements' alignment.",
-        *map(_describe, names, operands),
-        *_common_usage(name),
+        *map(_describe, names, shown),
+        *_common_usage(name, in_c),
         f"Returns {OVERLAP}, and writes nothing, if a result or the workspace overlaps another array.",
         *(f"Returns {NULL_ARGUMENT + number} if {text}." for number, text in enumerate(failures, 1)),
     ]
-    return _file(name, target, about, sizes, usage, [*parameters, "void *workspace"])
+    counts = [f"int64_t {each}" for each in in_c]
+    more = _byte_counts(name, ", ".join(counts)) if symbols else ""
+    return _file(name, target, about, defines, usage, [*counts, *parameters, "void *workspace"], more)
 
 
 def routine_header(name: str, target: CpuTarget, about: Sequence[str], routine: Routine, workspace_bytes: int) -> str:
@@ -53,12 +64,24 @@ def routine_header(name: str, target: CpuTarget, about: Sequence[str], routine: 
         "result's batch stride is 0. After an error, nothing has been written.",
     ]
     parameters = [each.c_type + each.name for each in routine_parameters(routine)]
-    return _file(name, target, about, {"WORKSPACE": workspace_bytes}, usage, parameters)
+    return _file(name, target, about, {"WORKSPACE_BYTES": workspace_bytes}, usage, parameters)
 
 
-def _common_usage(name: str) -> list[str]:
+def _byte_counts(name: str, sizes: str) -> str:
+    workspace, output = byte_count_names(name)
+    return f"""
+/* The bytes of the workspace, and of the result with this number from 0, for a call with these sizes.
+ * Both give {BAD_SIZE} for sizes that {name} would refuse, or if there is no such result. */
+int64_t {workspace}({sizes});
+int64_t {output}(int output, {sizes});
+"""
+
+
+def _common_usage(name: str, symbols: Sequence[Symbol] = ()) -> list[str]:
+    workspace_bytes = f"{byte_count_names(name)[0]}(...) bytes" if symbols else f"{name.upper()}_WORKSPACE_BYTES"
     return [
-        f"`workspace` is scratch memory of {name.upper()}_WORKSPACE_BYTES, one for each concurrent call. If that",
+        *(f"Returns {BAD_SIZE}, and writes nothing, unless {x} is from {x.low} to {x.high}." for x in symbols),
+        f"`workspace` is scratch memory of {workspace_bytes}, one for each concurrent call. If that",
         f"is 0, it may be NULL. Returns 0, or {NULL_ARGUMENT} if a pointer that it needs is NULL.",
         f"Returns {UNSUPPORTED} if this processor lacks the instructions that the code needs.",
     ]
@@ -68,11 +91,12 @@ def _file(
     name: str,
     target: CpuTarget,
     about: Sequence[str],
-    sizes: Mapping[str, int],
+    numbers: Mapping[str, int],
     usage: Sequence[str],
     parameters: Sequence[str],
+    more: str = "",
 ) -> str:
-    defines = "\n".join(f"#define {name.upper()}_{array}_BYTES {size}" for array, size in sizes.items())
+    defines = "\n".join(f"#define {name.upper()}_{label} {number}" for label, number in numbers.items())
     return f"""\
 {_comment(about)}
 #ifndef TILEWRIGHT_{name}_H
@@ -88,7 +112,7 @@ extern "C" {{
 
 {_comment(usage)}
 int {name}({", ".join(parameters)});
-
+{more}
 /* Whether this processor can run {name}. Safe to call on any {target.architecture.name} one. */
 int {support_test_name(name)}(void);
 

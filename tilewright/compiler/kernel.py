@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.backends.registry import backend_for
 from tilewright.database.files import PathLike
 from tilewright.ir.dtypes import Array
+from tilewright.ir.sizes import known_ends, value_of
 from tilewright.runtime.buffers import aligned_copy
 
 from .export import export_kernel
@@ -23,6 +24,7 @@ class Kernel(ABC):
         self._artifact = backend_for(self._target).compile(self._workload, choice.schedule, self._target)
         self._constants = {name: aligned_copy(self._artifact.prepare(name, x)) for name, x in constants.items()}
         self._inputs = [operand for operand in self._workload.inputs if not operand.constant]
+        self._largest = known_ends(self._workload.symbols)
 
     @abstractmethod
     def __call__(self, *arrays: Any, out: Any = None, **named: Any) -> Any:
@@ -49,7 +51,8 @@ class Kernel(ABC):
 
     @property
     def workspace_bytes(self) -> int:
-        return self._artifact.workspace_bytes
+        """For a range, what the top of it needs, or the largest call so far if it is open."""
+        return value_of(self._artifact.workspace_bytes, self._largest)
 
     def explain(self) -> str:
         """The workload, its schedule, and where that came from."""
@@ -57,7 +60,8 @@ class Kernel(ABC):
 
     def export(self, path: PathLike, shared: bool = False) -> list[Path]:
         """Write `PATH.o`, or if `shared` `PATH.so`, and `PATH.h`. The last part of the path names the function."""
-        return export_kernel(self._choice, self._constants, self.workspace_bytes, Path(path).expanduser(), shared)
+        stem = Path(path).expanduser()
+        return export_kernel(self._choice, self._constants, self._artifact.workspace_bytes, stem, shared)
 
     def __repr__(self) -> str:
         return f"<tilewright.Kernel {self.workload} ({self.origin})>"
@@ -71,6 +75,6 @@ def explain(choice: Choice, workspace_bytes: int, code_hash: str | None) -> str:
         lines["stale"] = "it was measured under another generator; the next campaign re-times it"
     elif record and code_hash and not choice.is_miss and record["code_hash"] != code_hash:
         lines["stale"] = "this LLVM compiles it to other code than was measured"
-    workspace = f"{workspace_bytes:,} bytes of workspace"
+    workspace = f"{value_of(workspace_bytes, known_ends(choice.key.workload.symbols)):,} bytes of workspace"
     lines |= {"code": f"{code_hash}, with {workspace}"} if code_hash else {"memory": workspace}
     return "\n".join([str(choice.key.workload), *(f"  {name + ':':10}{text}" for name, text in lines.items())])

@@ -29,6 +29,7 @@ from .model import Model
 from .native import CpuKernel
 from .operands import checked, checked_output, dense, name_arguments
 from .program import Program
+from .ranged_kernel import RangedKernel
 from .results import destinations
 from .routine_kernel import RoutineKernel
 from .saving import unsaveable
@@ -40,6 +41,8 @@ def kernel_for(choice: Choice, constants: Mapping[str, Array]) -> Kernel:
         if not is_cpu:
             raise UnsupportedError(f"{choice.key.workload} compiles for CPUs only")
         return RoutineKernel(choice, constants)
+    if choice.key.workload.symbols:
+        return RangedKernel(choice, constants)
     return CpuKernel(choice, constants) if is_cpu else DeviceKernel(choice, constants)
 
 

@@ -69,10 +69,14 @@ def checked_destination(owner: Workload | str, operand: Operand, out: object, la
 
 def checked_output(workload: Workload, out: object, inputs: Mapping[str, Array]) -> Array:
     array = checked_destination(workload, workload.output, out, "out")
-    for name, other in inputs.items():
-        if overlap(array, other):
-            raise OperandError(f"out of {workload} overlaps the input {name}; pass a separate array")
+    refuse_overlaps(workload, array, inputs)
     return array
+
+
+def refuse_overlaps(workload: Workload, out: Array, inputs: Mapping[str, Array]) -> None:
+    for name, other in inputs.items():
+        if overlap(out, other):
+            raise OperandError(f"out of {workload} overlaps the input {name}; pass a separate array")
 
 
 def match_arguments(

@@ -217,6 +217,11 @@ def typical(size: Dim) -> int:
     return value_of(size, {each.name: max(each.low, min(each.high, TYPICAL)) for each in symbols_in(size)})
 
 
+def known_ends(symbols: Iterable[Symbol]) -> dict[str, int]:
+    """The values for which figures are given before any call: the top of each range, or the bottom of an open one."""
+    return {each.name: max(each.low, 1) if each.high == OPEN else each.high for each in symbols}
+
+
 def is_polynomial(size: Dim) -> bool:
     return all(isinstance(atom, Symbol) for atom in _atoms(size))
 
