@@ -7,12 +7,14 @@ from typing import Any, ClassVar
 
 from tilewright.ir.expr import cost
 from tilewright.ir.nest import Nest
-from tilewright.ir.sizes import typical
+from tilewright.ir.sizes import typical, value_of
+from tilewright.ir.workload import Workload
 from tilewright.targets.target import CpuTarget
 
 from ..knobs import Knobs
 from ..layout import ceil_div
 from ..menu import Chosen, Wish
+from ..ranges.menu import Switch, widest_range
 from .estimate import loop_costs
 from .form import form_of
 from .plan import LANES, WORK_PER_THREAD, LoopPlan, LoopSchedule
@@ -189,6 +191,16 @@ def default_plan(nest: Nest, target: CpuTarget, threads: int) -> LoopPlan:
     menu = LoopMenu(nest if form.is_fixed else nest.resized(typical), target, threads)
     schedule = menu.schedule(next(menu.starting_points()))
     return menu.plan(schedule) if form.is_fixed else stretched_loops(nest, schedule, target, threads)
+
+
+def loop_switch(workload: Workload) -> Switch:
+    """Where a size of 1 would leave vectors nearly empty, or turn a transpose into a copy, it gets its own kernel."""
+    switch, form = widest_range(workload), form_of(workload.lower())
+    last = form.axes[-1]
+    strides = [each for each in form.strides(form.nest.value, last) if each is not None]
+    is_short = len(form.axes) > 1 and value_of(form.extents[last], {switch.symbol.name: 1}) == 1
+    becomes_dense = any(each != 1 and value_of(each, {switch.symbol.name: 1}) == 1 for each in strides)
+    return replace(switch, sizes=(1, *switch.sizes)) if is_short or becomes_dense else switch
 
 
 def stretched_loops(nest: Nest, schedule: LoopSchedule, target: CpuTarget, threads: int) -> LoopPlan:

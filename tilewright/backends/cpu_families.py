@@ -34,7 +34,7 @@ from tilewright.schedules.contraction.menu import ContractionMenu
 from tilewright.schedules.contraction.schedule import Schedule
 from tilewright.schedules.contraction.stretch import contraction_switch, stretched_plan
 from tilewright.schedules.loops.features import loop_features, loop_traits
-from tilewright.schedules.loops.menu import LoopMenu, stretched_loops
+from tilewright.schedules.loops.menu import LoopMenu, loop_switch, stretched_loops
 from tilewright.schedules.loops.plan import LoopSchedule
 from tilewright.schedules.loops.windows import WindowMenu, WindowSchedule, is_byte_window, stretched_window
 from tilewright.schedules.narrow.features import narrow_features, narrow_traits
@@ -106,6 +106,7 @@ LOOPS = CpuFamily(
     traits=loop_traits,
     generate=loop_phases,
     stretch=lambda workload, *rest: stretched_loops(workload.lower(), *rest),
+    switch=loop_switch,
 )
 BYTE_WINDOWS = replace(LOOPS, suits=is_byte_window, schedule=WindowSchedule, menu=WindowMenu, stretch=stretched_window)
 ATTENTION = CpuFamily(

@@ -15,7 +15,7 @@ import numpy as np
 from tilewright.ir.arguments import whole_number
 from tilewright.ir.dtypes import Array
 from tilewright.ir.operand import Operand
-from tilewright.ir.sizes import OPEN, Dim, as_range, value_of
+from tilewright.ir.sizes import Dim, as_range, known_ends, value_of
 from tilewright.ir.units import gflops, show_bytes
 
 from .description import Description
@@ -32,7 +32,7 @@ class Model(ABC):
         self._description, self._name = description, name
         self._inputs, self._outputs = description.inputs, description.outputs
         self._takes_out = all(each.name != "out" for each in self._inputs)
-        self._largest = {x.name: max(x.low, 1) if x.high == OPEN else x.high for x in description.symbols}
+        self._largest = known_ends(description.symbols)
         self.overriding: Callable[[Mapping[str, Any]], Callable[..., Any] | None] = lambda named: None
         """If these keywords override inputs that have defaults, it gives the model that takes them too."""
 

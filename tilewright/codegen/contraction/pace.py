@@ -11,6 +11,9 @@ from tilewright.schedules.contraction.plan import PanelSource, Plan
 from ..builder import Span
 from ..values import Index, choose, maximum, minimum, quotient_up
 
+_SHORT_STRETCH = 16
+"""Pauses that would come after fewer steps than this cost more than moving twice as much in each one does."""
+
 
 class Pace:
     def __init__(self, plan: Plan, shares: Mapping[str, Span]) -> None:
@@ -47,6 +50,7 @@ class Pace:
             ahead = lookahead(plan, source)
             burst = max(1, LINES_PER_PAUSE * plan.line_elements // ahead.piece_length)
             longest = minimum(longest, choose(count > 1, count * (burst * depth) // ahead.pieces, depth))
+        longest = minimum(choose(longest < _SHORT_STRETCH, longest * 2, longest), depth)
         self.stretch = steps = maximum(longest // iteration, 1) * iteration
         for source, count in tiles:
             pieces = quotient_up(lookahead(plan, source).pieces, count * quotient_up(depth, steps))
