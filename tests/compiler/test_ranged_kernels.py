@@ -1,6 +1,7 @@
 """Kernels and models with ranges, called from Python and from C."""
 
 import numpy as np
+import onnx
 import pytest
 from from_c import run_c
 
@@ -51,10 +52,16 @@ def test_c_passes_the_sizes_and_is_refused_those_outside_the_range(product, tool
 
 def test_a_model_with_open_sizes_runs_from_c(tool, tmp_path):
     def totals(x, y):
-        return np.concatenate([x, y]).sum(axis=0), np.maximum(y @ WEIGHTS, 3) @ WEIGHTS.T
+        return np.concatenate([x, y]).sum(axis=0), y @ WEIGHTS @ WEIGHTS.T
 
-    shapes = {"x": "0..x8", "y": "1..x8"}
-    tw.export(totals, tmp_path / "net", inputs=[rows(2), rows(3)], shapes=shapes, threads=1)
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 12]>
+        totals (float[kept, 8] x, float[n, 8] y, float[8, 20] w) => (float[8] sums, float[n, 8] out) {
+            both = Concat<axis = 0>(x, y)
+            sums = ReduceSum<axes = [0], keepdims = 0>(both)
+            inner = MatMul(y, w)
+            out = Gemm<transB = 1>(inner, w)
+        }""")
+    tw.export(model, tmp_path / "net", shapes={"x": "0..x8", "y": "1..x8"}, constants={"w": WEIGHTS}, threads=1)
     body = r"""
         float x[9 * 8], sums[8], out[9 * 8];
         for (int i = 0; i < 9 * 8; i++) x[i] = i % 5;

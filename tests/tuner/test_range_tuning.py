@@ -1,7 +1,7 @@
 import math
-from collections import Counter
 
 import numpy as np
+import onnx
 import pytest
 from helpers import key_of, sql
 
@@ -84,13 +84,14 @@ def test_the_flag_takes_lists_and_files(tmp_path):
 
 
 def test_a_models_lengths_count_the_calls_of_each_workload():
-    def twice(x):
-        return np.exp(x.reshape(-1, 8) @ np.eye(8, dtype="f") @ np.ones((8, 8), "f"))
-
-    tally = read_sources(twice, {"x": (range(1, 10), 16)}, [np.ones((3, 16), "f")])
-    calls = calls_at([3, 3, 5], tally)
-    products = [each for workload, each in calls.items() if workload.operator == "matmul"]
-    assert sum(products, Counter()) == {(6,): 4, (10,): 2}
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        twice (float[batch, length, 8] x, float[8, 8] w) => (float[batch, length, 8] z) {
+            y = MatMul(x, w)
+            z = MatMul(y, w)
+        }""")
+    tally = read_sources(model, {"x": (range(1, 5), range(1, 10), 8)})
+    assert list(calls_at({"batch": [2, 1, 2], "length": [3, 6, 5]}, tally).values()) == [{(6,): 4, (10,): 2}]
+    assert list(calls_at({"length": [3]}, tally).values()) == [{(3,): 2}]
 
 
 @pytest.mark.thorough
