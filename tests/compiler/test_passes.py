@@ -172,3 +172,23 @@ def test_buffers_that_live_together_never_overlap_and_a_chain_reuses_memory():
             assert not x.nbytes * y.nbytes or not -y.nbytes < arena.offsets[b] - arena.offsets[a] < x.nbytes
     chain = {n: Lifetime(n, n + 1, 640) for n in range(50)}
     assert lay_out(chain).nbytes == peak_bytes(chain) == 1280
+
+
+def test_layers_share_a_pass_s_work_only_if_they_are_joined_alike():
+    def function(a, b):
+        return (a + b) * a, (a + b.T) * a, (b + a) * a, (a + a) * b, (b + a) * b
+
+    arrays = np.random.default_rng(0).standard_normal((2, 3, 3), "f")
+    graph = optimise(open_model(function, tuple(arrays)).specialise({}))
+    for result, wanted in zip(
+        interpret(graph, dict(zip("ab", arrays, strict=True))).values(), function(*arrays), strict=True
+    ):
+        np.testing.assert_array_equal(result, wanted)
+
+
+def test_a_large_constant_is_transposed_whole():
+    weights = np.arange(2 * 300 * 130, dtype="f").reshape(2, 300, 130)
+    text = "net (float[2,130,300] x) => (float[2,130,300] y) { t = Transpose<perm = [0, 2, 1]>(w)  y = Add(x, t) }"
+    graph = optimise(open_model(onnx_model(text, w=weights)).specialise({}))
+    (folded,) = (node.value for node in graph.nodes if node.value is not None)
+    assert (folded == weights.transpose(0, 2, 1).reshape(-1)).all()

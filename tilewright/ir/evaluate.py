@@ -22,6 +22,8 @@ _SLOPES = {"erf": 1.13, "gelu": 1.13, "tanh": 1, "relu": 1, "neg": 1, "abs": 1, 
 """For the functions whose slope is bounded, the most by which they can magnify an argument's error."""
 _KEEP_WHOLE = ("round", "floor", "ceil", "add", "sub", "maximum", "minimum", "relu", "cast")
 """Where these give a whole number that their type holds, they add no error. So a quantised result has none."""
+_BAND, _LARGE = 128, 1 << 16
+"""The fewest columns, and the fewest elements, that are worth a step of a copy."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,18 @@ class Estimate:
 def evaluate(nest: Nest, arrays: Mapping[str, Array]) -> Array:
     grid = _Grid(nest, arrays)
     with np.errstate(all="ignore"):
-        return np.ascontiguousarray(grid.spread(grid.compute(nest.value))).reshape(nest.shape)
+        return _row_major(grid.spread(grid.compute(nest.value))).reshape(nest.shape)
+
+
+def _row_major(array: Array) -> Array:
+    """Copy a transposed array in bands of columns. Row by row, as NumPy would, each element is a cache miss."""
+    if not array.ndim or array.shape[-1] <= _BAND or abs(array.strides[-1]) <= array.itemsize or array.size < _LARGE:
+        return np.ascontiguousarray(array)
+    copy = np.empty(array.shape, array.dtype)
+    band = max(_BAND, _LARGE * array.shape[-1] // array.size)
+    for start in range(0, array.shape[-1], band):
+        copy[..., start : start + band] = array[..., start : start + band]
+    return copy
 
 
 def estimate(nest: Nest, arrays: Mapping[str, Array]) -> Estimate:

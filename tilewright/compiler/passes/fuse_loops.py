@@ -15,6 +15,7 @@ from tilewright.schedules.loops.form import form_of
 
 from .fuse_epilogues import contraction_in, is_open
 from .inlining import inline, is_copy
+from .repeats import remembered
 
 _TRAFFIC = 6
 """Storing an element and loading it again costs as much as this many operations."""
@@ -53,14 +54,14 @@ def _fuse(keeps_epilogues: bool, refused: set[object], node: Node, is_sole: Call
             continue
         # A copy or a constant costs nothing to repeat, so it may fuse into any number of readers.
         is_free = is_copy(producer) or inner.nest.value.op == "constant"
-        finishes = keeps_epilogues and not is_free and contraction_in(producer, is_sole) is not None
+        finishes = keeps_epilogues and not is_free and _finishes(producer, is_sole)
         if finishes and any(map(is_open, filter(is_sole, node.inputs))):
             continue  # One nest cannot finish two contractions.
         attempt = (reader, inner, node.inputs.index(producer), finishes)
         if not (is_free or is_sole(producer)) or attempt in refused:
             continue
-        fused = _try(node, producer, finishes)
         saving = typical(producer.size) * (_ROW_TRAFFIC if inner.nest.value.reduces else _TRAFFIC)
+        fused = remembered((_try, finishes), [node, producer], partial(_try, node, producer, finishes))
         if fused and (is_free or _work(fused) <= _work(node) + _work(producer) + saving):
             if fused in producer.inputs:
                 return fused
@@ -68,6 +69,14 @@ def _fuse(keeps_epilogues: bool, refused: set[object], node: Node, is_sole: Call
         else:
             refused.add(attempt)
     return node
+
+
+def _finishes(node: Node, is_sole: Callable[[Node], bool]) -> bool:
+    """Whether a nest could be the epilogue of a contraction that it reads."""
+    sources = [each for each in node.inputs if is_sole(each) and is_open(each)]
+    if not sources:
+        return False
+    return bool(remembered(_finishes, [node, *sources], lambda: node if contraction_in(node, is_sole) else None))
 
 
 def _try(node: Node, producer: Node, finishes: bool) -> Node | None:

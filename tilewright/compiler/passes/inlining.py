@@ -11,6 +11,8 @@ from tilewright.ir.loops import Loops
 from tilewright.ir.nest import AXIS_NAMES
 from tilewright.ir.sizes import exact_quotient, greatest, typical
 
+from .repeats import remembered
+
 
 def is_copy(node: Node) -> bool:
     """Whether it only moves elements, evenly: a transpose, a slice or a broadcast."""
@@ -21,6 +23,13 @@ def is_copy(node: Node) -> bool:
 
 def transposed(node: Node, shape: Sequence[int], order: Sequence[int]) -> Node:
     """With dimension `order[i]` in place `i`. A copy that it would read is taken in."""
+    question = (_transposed, tuple(shape), tuple(order))
+    result = remembered(question, [node], lambda: _transposed(node, shape, order))
+    assert result
+    return result
+
+
+def _transposed(node: Node, shape: Sequence[int], order: Sequence[int]) -> Node:
     source = Tensor(node, tuple(shape))
     result = loops([shape[each] for each in order], lambda *i: at(source, *(i[order.index(d)] for d in range(len(i)))))
     if result.node is node or not is_copy(node) or not (formula := Formula.of(result.node)):
