@@ -253,6 +253,12 @@ class DynamicModel:
     def __reduce__(self) -> str | tuple[Any, ...]:
         return self._whole().__reduce__()
 
+    def __copy__(self) -> "DynamicModel":
+        return self
+
+    def __deepcopy__(self, _: object) -> "DynamicModel":
+        return self
+
     def __repr__(self) -> str:
         return f"<tilewright.DynamicModel {self._source.name}>"
 

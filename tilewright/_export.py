@@ -149,7 +149,9 @@ def export_saved(
         raise Error("a saved model holds the code for one target; save a file for each")
     path = output_path(stem if stem.suffix == ".tw" else f"{stem}.tw")
     model = open_model(source, inputs, constants)
-    program = compilers[0].program(model.specialise(shapes_for([model], shapes, inputs)))
+    given = shapes_for([model], shapes, inputs)
+    is_open = None in model.settle(given).values()
+    program = compilers[0].program(model.symbolic(given) if is_open else model.specialise(given))
     return Exported([model_for(program, model.name).save(path)], *describe_programs(str(source), [program]))
 
 

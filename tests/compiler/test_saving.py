@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from graphs import small_network
+from graphs import onnx_model, small_network
 from helpers import cli, python
 
 import tilewright as tw
@@ -29,7 +29,7 @@ X = np.arange(6, dtype="f").reshape(2, 3)
 
 @pytest.fixture(scope="module")
 def net():
-    return tw.compile(small_network(), shapes={"ids": (1, 7)}, threads=1)
+    return tw.compile(small_network(), shapes={"ids": "1x7:int64"}, threads=1)
 
 
 @pytest.fixture
@@ -74,6 +74,20 @@ def test_a_threaded_model_loads_without_llvm_or_onnx(tmp_path):
         cwd=tmp_path,
     )
     assert not {"llvmlite", "onnx", "sqlite3", "ml_dtypes"} & set(modules.split())
+
+
+def test_a_quantised_model_with_a_range_survives():
+    text = """net (float[n,32] x) => (int32[n,16] y) {
+        codes, scale, zero = DynamicQuantizeLinear(x)
+        y = MatMulInteger(codes, w, zero)
+    }"""
+    weights = np.arange(-256, 256).astype(np.int8).reshape(32, 16)
+    model = tw.compile(onnx_model(text, w=weights), shapes={"n": range(1, 10)}, threads=1)
+    loaded, x = pickle.loads(pickle.dumps(model)), IMAGE.reshape(-1)[:320].reshape(10, 32)
+    assert (loaded.inputs, loaded.explain()) == (model.inputs, model.explain())
+    assert_same([loaded(x[:rows]) for rows in (1, 9)], [model(x[:rows]) for rows in (1, 9)])
+    with pytest.raises(tw.Error, match=r"x of .* 1.*9"):
+        loaded(x)
 
 
 def test_types_that_numpy_lacks_survive():
@@ -152,11 +166,13 @@ def test_a_model_for_another_system_is_not_saved(tmp_path):
     assert not (tmp_path / "m.tw").exists()
 
 
-def test_the_command_line_saves_a_model(net, tmp_path):
+@pytest.mark.thorough
+def test_the_command_line_saves_a_model_with_open_sizes(net, tmp_path):
     onnx.save(small_network(), tmp_path / "net.onnx")
-    flags = ("--emit", "model", "--shape", "ids=1x7:int64", "--threads", 1, "-o", tmp_path / "net-v1.2")
+    flags = ("--emit", "model", "--threads", 1, "-o", tmp_path / "net-v1.2")
     assert cli("compile", tmp_path / "net.onnx", *flags).stdout == f"{tmp_path / 'net-v1.2.tw'}\n"
-    assert_same(tw.load(tmp_path / "net-v1.2.tw")(IDS, IMAGE), net(IDS, IMAGE))
+    for result, wanted in zip(tw.load(tmp_path / "net-v1.2.tw")(IDS[:, :3], IMAGE), net(IDS, IMAGE), strict=True):
+        np.testing.assert_allclose(result, wanted[:, : result.shape[1]], atol=1e-5)
 
 
 def test_what_cannot_be_one_saved_model_is_refused(tmp_path):

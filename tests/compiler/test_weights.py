@@ -36,6 +36,8 @@ def test_all_shapes_read_one_packed_copy_which_goes_with_the_model(front_end, he
     for rows in (1, 3, 40):
         x = random(rows, 96)
         np.testing.assert_allclose(model(x), x @ w, atol=1e-4)
+        if front_end == "onnx":
+            np.testing.assert_allclose(model.for_shapes({"n": rows})(x), x @ w, atol=1e-4)
     assert held() == w.nbytes
     del model
     assert held() == 0

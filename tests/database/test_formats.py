@@ -1,5 +1,6 @@
 """Format 2: its migration from format 1, and the tables of findings. Declaring a table gives it these tests."""
 
+import gzip
 import itertools
 import json
 import shutil
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
 import pytest
 from helpers import sql
 
@@ -54,6 +56,33 @@ def test_reading_format_1_leaves_the_file_alone(old, tmp_path):
     assert all(found(old, table) == [] for table in TABLES.values())
     assert tw.Database(old).export(tmp_path / "out.jsonl") == 2
     assert old.read_bytes() == before
+
+
+def test_the_files_of_release_0_1_0_open_whole_before_and_after_migration(tmp_path):
+    """That release tuned two specs and a traced function for x86_64-v3, and exported its winners."""
+    db, export = tmp_path / "release-0.1.0.db", tmp_path / "release-0.1.0.jsonl"
+    for path in (db, export):
+        path.write_bytes(gzip.decompress(Path(__file__).with_name(f"{path.name}.gz").read_bytes()))
+    trials, weights = sql(db, "SELECT count(*) FROM trials")[0][0], np.ones((32, 24), "f")
+
+    def function(x):
+        return np.maximum(x @ weights, 0) * 2 + np.sin(x).sum()
+
+    def check(path):
+        tw.Database(path).export(tmp_path / "again.jsonl")
+        released, again = (each.read_text().splitlines() for each in (export, tmp_path / "again.jsonl"))
+        assert all(json.loads(x).items() <= json.loads(y).items() for x, y in zip(released, again, strict=True))
+        options = {"db": path, "target": "x86_64-v3", "threads": 1, "strict": True}
+        assert tw.compile(function, inputs=np.ones((4, 32), "f"), **options).kernels()[0]["origin"] == "tuned"
+
+    db.chmod(0o444)
+    check(export)
+    check(db)
+    assert sql(db, "PRAGMA user_version") == [(1,)]
+    db.chmod(0o644)
+    assert not any(tw.Database(db).merge(export).values())
+    check(db)
+    assert sql(db, "PRAGMA user_version") == [(2,)] and len(tw.Database(db).trials()) == trials
 
 
 def test_writers_migrate_format_1_whole_and_once(old, tmp_path):
