@@ -68,17 +68,15 @@ def measure(bits: int, level: int, rows: int, threads: int) -> dict[str, float]:
     x = np.random.default_rng(1).standard_normal((rows, SIZES[0]), np.float32)
     calls: dict[str, Callable[[], Any]] = {
         "ours": partial(tw.compile(model, threads=threads), x),
-        "theirs": lambda: session.run(None, {"x0": x})[0],
+        "theirs": partial(session.run, None, {"x0": x}),
     }
-    ours, theirs = (call() for call in calls.values())
     share = nbytes // threads // 4096 * 4096
     if rows == 1:
         calls["stream"] = partial(CpuDevice(target).probe(generate_stream(target, threads, share), threads, share), 1)
-    rounds = [{name: seconds_of(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+    rounds = [{name: seconds_of(call) for name, call in calls.items()} for _ in range(1 + ROUNDS)][1:]
     row = {
         "GFLOP/s": 2e-9 * rows * count / min(each["ours"] for each in rounds),
         "over ONNX Runtime": statistics.median(each["theirs"] / each["ours"] for each in rounds),
-        "difference": float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)),
     }
     if rows == 1:
         row["memory GB/s"] = 1e-9 * share * threads / min(each["stream"] for each in rounds)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tilewright.frontends.suites import SUITES, suite
 from tilewright.ir.conv2d import Conv2d
 from tilewright.ir.dtypes import F32, OPERATOR_DTYPES
+from tilewright.ir.grouped import GroupedMatmul
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.spec import parse_spec
 from tilewright.ir.workload import Workload
@@ -55,7 +56,7 @@ def spread(seed: int, kinds: Sequence[str] = ()) -> Iterator[Workload]:
 
 
 def _sizes(workload: Workload) -> object:
-    if isinstance(workload, Matmul):
+    if isinstance(workload, Matmul | GroupedMatmul):
         return workload.m, workload.n, workload.k
     if isinstance(workload, Conv2d):
         return replace(workload.bare, layout="nchw", dtype=F32)
@@ -71,6 +72,18 @@ def _matmul(rng: random.Random, types: Sequence[str] = ("f32",) * 11 + ("f64",))
     dtype, transposes = rng.choice(types), ":ta" * (rng.random() < 0.06) + ":tb" * (rng.random() < 0.14)
     layer = layer if OPERATOR_DTYPES[dtype].is_real else layer.replace("gelu", "relu")
     return f"matmul:{m}x{n}x{k}:batch={batch}:{dtype}{transposes}{layer}"
+
+
+def _narrow_weights(rng: random.Random) -> str:
+    rows = rng.choice([1, 1, _size(rng, 2, 16, False), _size(rng, 16, 512, True)])
+    sizes = f"{rows}x{_size(rng, 128, 4096, True)}x{_size(rng, 256, 4096, True)}"
+    if rng.random() < 0.25:
+        return f"matmul:{sizes}:weights=bf16:const"
+    group, zeros = rng.choice([32, 32, 64, 128]), rng.choice(["", "", ":zeros=uint8"])
+    block = rng.choice(["", ":block=32", f":block={group}"])
+    return (
+        f"matmul:{sizes}:bits={rng.choice([4, 4, 8])}:group={group}:scales={rng.choice(['f32', 'bf16'])}{zeros}{block}"
+    )
 
 
 def _conv2d(rng: random.Random, is_depthwise: bool = False) -> str:
@@ -102,6 +115,7 @@ def _attention(rng: random.Random) -> str:
 KINDS: dict[str, Callable[[random.Random], str]] = {
     "matmul": _matmul,
     "narrow": lambda rng: _matmul(rng, _NARROW),
+    "weights": _narrow_weights,
     "conv2d": _conv2d,
     "depthwise": lambda rng: _conv2d(rng, is_depthwise=True),
     "loops": _nest,

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from tilewright.ir.attention import Attention
 from tilewright.ir.conv2d import Conv2d
 from tilewright.ir.dtypes import F32, INT8, Array
+from tilewright.ir.grouped import GroupedMatmul
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.reference import from_nchw, to_nchw
 from tilewright.ir.rows import LayerNorm, Softmax
@@ -73,6 +74,21 @@ def variants(workload: Workload, inputs: Mapping[str, Array], threads: int) -> I
         plain = {**inputs, **{name: inputs[name].mT for name in "ab" if getattr(workload, f"t{name}")}}
         node = helper.make_node("MatMul" if dtype == F32 else "MatMulInteger", ["a", "b"], ["y"])
         yield bound(session(_fused(workload, node, plain), threads), plain)
+    elif isinstance(workload, GroupedMatmul):
+        yield from _by_group(workload, inputs, threads)
+
+
+def _by_group(workload: GroupedMatmul, inputs: Mapping[str, Array], threads: int) -> Iterator[Variant]:
+    """Its groups are powers of two, and its blocks are groups. Zero points that may be any byte would slow it down."""
+    groups = workload.groups
+    if groups.size.bit_count() != 1 or workload.block not in (0, groups.size) or groups.zeros:
+        return
+    sizes = {"K": workload.k, "N": workload.n, "bits": groups.bits, "block_size": groups.size}
+    options: dict[str, Any] = {"domain": "com.microsoft", "accuracy_level": 4 if workload.block else 1, **sizes}
+    node = helper.make_node("MatMulNBits", ["a", "b", "scales"], ["y"], **options)
+    codes = inputs["b"].reshape(*inputs["scales"].shape, -1)
+    given = {**inputs, "b": codes, "scales": inputs["scales"].astype(np.float32)}
+    yield bound(session(_fused(workload, node, given), threads), given)
 
 
 def _convolution(workload: Conv2d, inputs: Mapping[str, Array], threads: int) -> Variant:

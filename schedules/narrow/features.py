@@ -1,4 +1,4 @@
-"""What the cost model sees of a contraction with narrow weights, beyond what it sees of any contraction."""
+"""What the cost model sees of a contraction with narrow weights."""
 
 from math import log2
 
@@ -12,16 +12,10 @@ from .plan import NarrowPlan
 
 
 def narrow_features(plan: NarrowPlan, cold: bool) -> Features:
-    product, schedule, sums = plan.product, plan.schedule, plan.row_registers * plan.vectors
-    return contraction_features(plan, cold) | {
-        "columns: prefetched": schedule.prefetch_b,
-        "steps in a stored word": log2(product.word_steps),
-        "unpacking per multiply": product.overhead.for_column * plan.vectors / sums,
-        "scaling per multiply": product.overhead.for_sum,
-        "widens blocks": product.widens_blocks,
-        "totals in memory": bool(product.groups) and not product.widens_blocks and not plan.holds_totals,
-        "panel over tile": log2(plan.weight_format.panel / schedule.tile_n),
-    }
+    """They have the names of any contraction's, since they share its model. Here the microkernel may prefetch."""
+    features = contraction_features(plan, cold) | {"columns: prefetched": plan.schedule.prefetch_b}
+    waits_in_memory = plan.product.groups and not plan.product.widens_blocks and not plan.holds_totals
+    return features | {"scaling per multiply": features["scaling per multiply"] * (2 if waits_in_memory else 1)}
 
 
 def narrow_traits(workload: Workload) -> Features:
