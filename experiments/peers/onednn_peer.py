@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -117,7 +118,7 @@ def _convolutions(workload: Conv2d) -> Iterator[_Recipe]:
         return _INFERENCE, _DIRECT_CONVOLUTION, at["x"], at["w"], at.get("bias"), at["out"], *window
 
     images = ("x", "residual", "out")
-    views: dict[str, Callable[[Array], Array]] = dict.fromkeys(images, lambda x: to_nchw(x, workload.layout))
+    views: dict[str, Callable[[Array], Array]] = {x: partial(to_nchw, layout=workload.layout_of(x)) for x in images}
     if workload.groups > 1:
         views["w"] = lambda w: w.reshape(workload.groups, -1, *w.shape[1:])
     ahead, in_call = (("w",), ()) if workload.const else ((), ("w",))

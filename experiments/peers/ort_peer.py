@@ -93,7 +93,9 @@ def _by_group(workload: GroupedMatmul, inputs: Mapping[str, Array], threads: int
 
 def _convolution(workload: Conv2d, inputs: Mapping[str, Array], threads: int) -> Variant:
     """Inside a network, its convolutions hand on a blocked layout. So the reordering around this one is cut off."""
-    inputs = {name: to_nchw(x, workload.layout) if name in ("x", "residual") else x for name, x in inputs.items()}
+    inputs = {
+        name: to_nchw(x, workload.layout_of(name)) if name in ("x", "residual") else x for name, x in inputs.items()
+    }
     shape: dict[str, Any] = {"strides": workload.stride, "pads": workload.pad, "dilations": workload.dilation}
     node = helper.make_node("Conv", ["x", "w", *["bias"] * workload.bias], ["y"], group=workload.groups, **shape)
     with tempfile.TemporaryDirectory() as folder:

@@ -63,7 +63,9 @@ def _products(workload: Matmul, x: Mapping[str, Any]) -> Iterator[Callable[[], A
 def _convolutions(workload: Conv2d, inputs: Mapping[str, Array]) -> Iterator[Callable[[], Any]]:
     """Plainly; fused in channels-last, as Inductor calls oneDNN; and in oneDNN's own blocked layout."""
     top, left, bottom, right = workload.pad
-    images = {name: _tensor(to_nchw(inputs[name], workload.layout)) for name in ("x", "residual") if name in inputs}
+    images = {
+        name: _tensor(to_nchw(inputs[name], workload.layout_of(name))) for name in ("x", "residual") if name in inputs
+    }
     if (top, left) != (bottom, right):
         images["x"], top, left = functional.pad(images["x"], (left, right, top, bottom)), 0, 0
     images = {name: each.contiguous(memory_format=torch.channels_last) for name, each in images.items()}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from tilewright.ir.expr import Expr
 from tilewright.ir.operand import Operand
 from tilewright.ir.sizes import greatest
 from tilewright.ir.weight_format import WeightFormat
@@ -252,6 +253,18 @@ class Plan:
     def keeps_sums_apart(self) -> bool:
         """Whether unfinished sums wait in the scratch. Otherwise they wait in the result itself."""
         return self.k.threads > 1 or (self.converts_sums and self.k.blocks > 1)
+
+    @cached_property
+    def summed(self) -> Expr:
+        """The value of the epilogue that a tile's registers end with.
+
+        Where they hold whole integer sums, column beside column, they begin with the corrections in place of zeros.
+        """
+        product = self.product
+        is_whole = self.k.blocks == self.k.threads == 1 and not product.accumulates
+        lies_as_result = self.schedule.microkernel == "outer-n" and product.is_dense(product.out, "n")
+        may_begin = is_whole and lies_as_result and product.changes_type and not product.dtype.is_real
+        return product.corrected_sum if may_begin else product.sum
 
     @cached_property
     def weight_format(self) -> WeightFormat | None:

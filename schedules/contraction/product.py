@@ -7,7 +7,7 @@ around the microkernel know nothing of images, or of types narrower than the sum
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any, TypeAlias
 
 from tilewright.ir import expr as ex
@@ -167,6 +167,24 @@ class Product:
     @property
     def has_epilogue(self) -> bool:
         return self.epilogue.op != "load"
+
+    @property
+    def sum(self) -> Expr:
+        """What the epilogue calls the sum."""
+        return ex.symbol(SUM, self.dtype)
+
+    @cached_property
+    def corrected_sum(self) -> Expr:
+        """The epilogue's last value that is the sum plus terms of its column alone, such as a bias."""
+        by_row = {SUM, *(each.name for each in self.extras if "m" in each.digits)}
+        order, last = ex.nodes(self.epilogue), self.sum
+        while len(readers := [each for each in order if last in each.arguments]) == 1:
+            (step,) = readers
+            is_addition = step.op in ("add", "sub") and step.arguments[0] is last
+            if not is_addition or any(each.name in by_row for each in ex.loads(step.arguments[1])):
+                break
+            last = step
+        return last
 
     @property
     def changes_type(self) -> bool:

@@ -70,6 +70,7 @@ def conv2d(rng: random.Random, types=("f32", "f32", "f32", "f64", "bf16", "int8"
         window += rng.choice([[], ["pad=1"], ["pad=1"], ["pad=" + "x".join(str(rng.randint(0, 6)) for _ in range(4))]])
         window = ["kernel=1"] if rng.random() < 0.15 else window
         window += ["fill"] * (types == QUANTISED and "pad=1" in window)
+        window += ["planar"] * (types == QUANTISED and layout == "nhwc" and not depthwise and rng.random() < 0.3)
         sizes = f"{rng.choice([1, 1, 2])}x{channels}x{_size(rng, 12)}x{_size(rng, 40)}"
         with contextlib.suppress(tw.Error):  # The kernel may be larger than the image.
             shape = [f"filters={filters}", f"groups={groups}", f"layout={layout}", *window]

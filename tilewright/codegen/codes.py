@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from tilewright.ir.dtypes import F32, DType
 from tilewright.ir.expr import Expr, constant
-from tilewright.targets.instructions import BLOCK_BITS, PACKS, intrinsic_for
+from tilewright.targets.instructions import BLOCK_BITS, PACKS, ROUNDINGS, Intrinsic, intrinsic_for
 from tilewright.targets.target import CpuTarget
 
 from .values import I8, I32, Value, call, element_type
@@ -21,6 +21,8 @@ PACKED_AT_ONCE = 4
 _MAGIC = 1.5 * 2**23
 """Beside this number an f32's last bit counts ones. Adding it rounds to even, and leaves the integer in the bits."""
 _MAX_ZERO = 2**16
+_TO_NEAREST = 4
+"""The rounding mode that the processor is in, which all other arithmetic takes to be this one."""
 
 
 @dataclass(frozen=True)
@@ -47,16 +49,19 @@ class Rounding:
 
     def codes(self, arguments: Sequence[tuple[Value, ...]], target: CpuTarget) -> list[Value]:
         """The codes for each of several values of the arguments, all of one width."""
-        integers, codes = [self.integers(*each) for each in arguments], []
+        integers, codes = [self.integers(steps, zero, target) for steps, zero in arguments], []
         for first in range(0, len(integers), PACKED_AT_ONCE):
             group = saturate_together(integers[first : first + PACKED_AT_ONCE], self.dtype, target)
             codes += [group(place, 1) for place in range(min(PACKED_AT_ONCE, len(integers) - first))]
         return codes
 
-    def integers(self, steps: Value, zero: Value) -> Value:
-        """The codes in 32 bits, which may still lie above the type's range, but not below it. NaN gives 0."""
+    def integers(self, steps: Value, zero: Value, target: CpuTarget) -> Value:
+        """The codes in 32 bits, before they are saturated. NaN gives 0 in the end."""
         lanes = max(steps.lanes, zero.lanes)
-        least, _ = self.dtype.limits
+        least, most = self.dtype.limits
+        rounding = intrinsic_for(ROUNDINGS, steps.lanes * F32.bits, target.features)
+        if rounding and not least and self.zero is constant(0, F32):  # So it is after a ReLU, and saves an addition.
+            return _rounded(rounding, (steps > float(most)).select(float(most), steps))
         lowest, origin = ((number - zero).spread(lanes) for number in (float(least), _MAGIC))
         steps = steps.spread(lanes)
         raised = (steps > lowest).select(steps, lowest)
@@ -66,10 +71,9 @@ class Rounding:
 
 
 def saturate(integers: Value, dtype: DType) -> Value:
-    """Narrow what `Rounding.integers` gave. These are the forms that LLVM has single instructions for."""
+    """Narrow what `Rounding.integers` gave. LLVM knows this form, and finds the saturating instructions for it."""
     least, most = map(int, dtype.limits)
-    inside = integers.intrinsic("smax", least).intrinsic("smin", most) if least else integers.intrinsic("umin", most)
-    return inside.each("trunc", element_type(dtype))
+    return integers.intrinsic("smax", least).intrinsic("smin", most).each("trunc", element_type(dtype))
 
 
 def saturate_together(vectors: Sequence[Value], dtype: DType, target: CpuTarget) -> Callable[[int, int], Value]:
@@ -78,8 +82,14 @@ def saturate_together(vectors: Sequence[Value], dtype: DType, target: CpuTarget)
     pack = intrinsic_for(PACKS, lanes * I32.width, target.features)
     if not pack or dtype.size > 1 or len(vectors) == 1:
         return lambda place, count: saturate(_joined(vectors[place : place + count]), dtype)
-    codes = _packed(pack, dtype, *(*vectors, *vectors)[:PACKED_AT_ONCE])
+    codes = _packed(pack.name, dtype, *(*vectors, *vectors)[:PACKED_AT_ONCE])
     return lambda place, count: codes.shuffle(codes, range(place * lanes, (place + count) * lanes))
+
+
+def _rounded(rounding: Intrinsic, x: Value) -> Value:
+    result = ir.VectorType(I32, x.lanes)
+    masking = [result(None), ir.IntType(x.lanes)(-1), I32(_TO_NEAREST)] if rounding.is_masked else []
+    return call(x.builder, rounding.name, result, [x.raw, *masking])
 
 
 def _packed(pack: str, dtype: DType, first: Value, second: Value, third: Value, fourth: Value) -> Value:

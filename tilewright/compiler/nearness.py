@@ -46,7 +46,7 @@ _ASPECTS = {
     "short_sums": Aspect.SHORT_SUMS,
     "leading": Aspect.STRIDES,
     **dict.fromkeys(("const", "weight_format"), Aspect.WEIGHTS),
-    **dict.fromkeys(("ta", "tb", "layout", "bshd"), Aspect.LAYOUT),
+    **dict.fromkeys(("ta", "tb", "layout", "planar", "bshd"), Aspect.LAYOUT),
 }
 """By the name of a workload's field. Workloads that differ in any other field are not near."""
 

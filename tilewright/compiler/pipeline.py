@@ -18,6 +18,7 @@ from .passes.group_weights import group_weights
 from .passes.keep_narrow import keep_narrow
 from .passes.multiply_codes import multiply_codes
 from .passes.own_outputs import own_outputs
+from .passes.read_planes import read_planes
 from .passes.recognise_attention import recognise_attention
 from .passes.recognise_rows import recognise_rows
 from .passes.share_results import share_results
@@ -45,6 +46,7 @@ PASSES: Sequence[Pass] = (
     fold_leftovers,  # Recognition has taken masks and transposes of constants out of larger nests.
     share_results,
     absorb_transposes,  # After folding, since a transposed constant needs no flag.
+    read_planes,
     fix_weights,
     share_weights,  # It needs to know which weights are constant.
     shorten_sums,  # So does this.

@@ -92,6 +92,10 @@ class Contracting(Fused):
         """The same workload on an operand whose last two axes are swapped, if it can read one where it lies."""
         return None
 
+    def reading_planes(self) -> Self | None:
+        """The same workload on data whose channels come first, if it reads that faster and keeps its result."""
+        return None
+
     def channels_last(self) -> Self | None:
         """The same workload on images whose channels come last, if its own come first."""
         return None

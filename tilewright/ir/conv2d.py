@@ -20,6 +20,7 @@ Pair: TypeAlias = tuple[int, int]
 
 LAYOUTS = {"nchw": 1, "nhwc": 1, "nchw4c": 4, "nchw8c": 8, "nchw16c": 16}
 """Each layout, and the channels in one of its blocks. A blocked array has the shape (N, C / block, H, W, block)."""
+_FEW_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Conv2d(Contracting):
     layout: str = "nchw"
     fill: bool = False
     """Whether the padding holds the value of a last input, `fill`, in place of zero. That is a quantised zero point."""
+    planar: bool = False
+    """Whether `x` has its channels first, although the layout of the result and of residuals has them last."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,6 +54,8 @@ class Conv2d(Contracting):
             raise SpecError(f"layout={self.layout} needs channels and filters in multiples of {self.block * parts}")
         if self.fill and not any(self.pad):
             raise SpecError("option fill gives the value of the padding, so it needs pad")
+        if self.planar and (self.layout != "nhwc" or self.is_depthwise):
+            raise SpecError("option planar needs nhwc, and no depthwise convolution takes it")
         if self.weight_format and not self.takes_format:
             raise SpecError("a depthwise convolution has no panels of weights, so it takes no format")
 
@@ -68,11 +73,17 @@ class Conv2d(Contracting):
             head.append(f"groups={self.groups}")
         if self.fill:
             head.append("fill")
+        if self.planar:
+            head.append("planar")
         return self._spell(head, {"nhwc": self.layout == "nhwc", f"layout={self.layout}": self.block > 1})
 
     @property
     def block(self) -> int:
         return LAYOUTS[self.layout]
+
+    def layout_of(self, name: str) -> str:
+        """The layout of an operand that is an image."""
+        return "nchw" if self.planar and name == "x" else self.layout
 
     @property
     def is_depthwise(self) -> bool:
@@ -80,7 +91,7 @@ class Conv2d(Contracting):
 
     @property
     def suits_winograd(self) -> bool:
-        is_plain = self.stride == self.dilation == (1, 1) and self.groups == 1 and self.layout == "nhwc"
+        is_plain = self.stride == self.dilation == (1, 1) and self.groups == 1 and self.layout_of("x") == "nhwc"
         is_allowed = self.fast and self.const and self.is_plain_float and not self.fill and not self.symbols
         return is_allowed and is_plain and self.kernel == (3, 3) and min(self.channels, self.filters) >= 8
 
@@ -94,6 +105,12 @@ class Conv2d(Contracting):
 
     def allowing(self, fast: bool, blas: bool) -> Self:
         return self if self.is_depthwise else super().allowing(fast, blas)
+
+    def reading_planes(self) -> Self | None:
+        """Narrow channels that do not fill whole words are copied in any case."""
+        is_copied = self.channels < _FEW_CHANNELS and self.channels * self.dtype.size % self.dtype.wide.size != 0
+        suits = self.layout_of("x") == "nhwc" and self.groups == 1 < self.channels and not self.has_plain_epilogue
+        return replace(self, planar=True) if is_copied and suits else None
 
     def channels_last(self) -> Self | None:
         return replace(self, layout="nhwc") if self.layout == "nchw" else None
@@ -145,7 +162,7 @@ class Conv2d(Contracting):
         filter_ = group * (self.filters // self.groups) + own_filter
         is_pointwise = (*self.kernel, *self.stride, *self.pad) == (1, 1, 1, 1, 0, 0, 0, 0)
         # In a pointwise convolution with channels last, all the images' pixels are the rows of one tall matrix.
-        is_tall = is_pointwise and self.layout == "nhwc"
+        is_tall = is_pointwise and self.layout_of("x") == "nhwc"
         return Contraction(
             batch=(group,) if is_tall else (image, group),
             m=(image, row, column) if is_tall else (row, column),
@@ -201,7 +218,7 @@ class Conv2d(Contracting):
     def _images(self, name: str, channels: int, size: tuple[int, ...], dtype: DType) -> Operand:
         if self.block > 1:
             return Operand(name, (self.images, channels // self.block, *size, self.block), dtype)
-        if self.layout == "nhwc":
+        if self.layout_of(name) == "nhwc":
             return Operand(name, (self.images, *size, channels), dtype)
         return Operand(name, (self.images, channels, *size), dtype)
 
@@ -210,6 +227,6 @@ class Conv2d(Contracting):
             return load_extra(operand, image, row, column, channel)
         if self.block > 1:
             return load(operand, image, channel // self.block, row, column, channel % self.block)
-        if self.layout == "nhwc":
+        if self.layout_of(operand.name) == "nhwc":
             return load(operand, image, row, column, channel)
         return load(operand, image, channel, row, column)

@@ -255,7 +255,7 @@ def _(workload: Conv2d, values: Mapping[str, Array]) -> Estimate:
             out += taps * seen if w.shape[1] == 1 else taps @ seen
         return from_nchw(out.reshape(images, -1, height, width), workload.layout, workload.block)
 
-    return _sums(workload, convolve, to_nchw(values["x"], workload.layout), values["w"])
+    return _sums(workload, convolve, to_nchw(values["x"], workload.layout_of("x")), values["w"])
 
 
 def to_nchw(x: Array, layout: str) -> Array:

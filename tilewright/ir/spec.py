@@ -238,7 +238,7 @@ def _conv2d(sizes: str, options: _Options) -> Workload:
         Conv2d,
         *(images, channels, (height, width), _size(options.value("filters"), "filters")),
         *(pair("kernel"), pair("stride", "1"), tuple(pads * (4 // len(pads))), pair("dilation", "1")),
-        *(_size(options.value("groups", "1"), "groups"), layout, options.flag("fill")),
+        *(_size(options.value("groups", "1"), "groups"), layout, options.flag("fill"), options.flag("planar")),
     )
 
 

@@ -106,10 +106,12 @@ class Intrinsic:
     bits: int
     features: frozenset[str]
     name: str
+    is_masked: bool = False
+    """Whether it also takes the values of unused lanes, a mask and a rounding mode."""
 
 
-def intrinsic_for(table: Sequence[Intrinsic], bits: int, features: frozenset[str]) -> str | None:
-    return next((each.name for each in table if each.bits == bits and each.features <= features), None)
+def intrinsic_for(table: Sequence[Intrinsic], bits: int, features: frozenset[str]) -> Intrinsic | None:
+    return next((each for each in table if each.bits == bits and each.features <= features), None)
 
 
 def widening(fmas: Sequence[Instruction]) -> Iterator[Instruction]:
@@ -194,6 +196,13 @@ BYTE_SHUFFLES = (
 )
 BLOCK_BITS = 128
 """The instructions of both tables move bytes only within blocks of this size."""
+ROUNDINGS = (
+    Intrinsic(512, _needs(_AVX512), f"{_X86}.avx512.mask.cvtps2dq.512", is_masked=True),
+    Intrinsic(256, _needs("avx"), f"{_X86}.avx.cvt.ps2dq.256"),
+    Intrinsic(128, _needs("sse2"), f"{_X86}.sse2.cvtps2dq"),
+    Intrinsic(128, _needs("neon"), f"{_NEON}.fcvtns.v4i32.v4f32"),
+)
+"""They round f32 to the nearest int32. For NaN, and for numbers below that type's range, they give 0 or less."""
 
 _FMA = (
     Instruction("fma", 512, _needs(_AVX512), _FLOATS),

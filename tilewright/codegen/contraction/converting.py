@@ -10,7 +10,9 @@ from functools import cache
 
 from tilewright.ir.contraction import SUM
 from tilewright.ir.expr import Expr, loads
+from tilewright.schedules.contraction.plan import Plan
 from tilewright.schedules.contraction.product import Product
+from tilewright.targets.target import CACHE_LINE
 
 from ..codes import PACKED_AT_ONCE, Rounding, saturate_together
 from ..elementwise import compute, same_width
@@ -19,11 +21,26 @@ from ..vectors import Vectors
 from .epilogue import Strip, View
 
 
+def prefetch_converted(product: Product, views: Mapping[str, View], strips: Sequence[Strip]) -> None:
+    """Fetch a tile's results and residuals, once for each cache line that one of its lines begins."""
+    for access in (*product.extras, product.out):
+        if {"m", "n"} <= access.digits.keys():
+            for strip in (each for each in strips if each.start * access.dtype.size % CACHE_LINE == 0):
+                views[access.name].at(**strip.position).origin.prefetch(level=1, write=access is product.out)
+
+
+def first_sums(vectors: Vectors, plan: Plan, views: Mapping[str, View], strips: Sequence[Strip]) -> list[Value]:
+    """What the sums of these strips begin with, so that they end as the value of `plan.summed`."""
+    values = _TileEpilogue(vectors, views, strips, plan.product.sum, [vectors.zero()] * len(strips))
+    return [values.of(plan.summed, number) for number in range(len(strips))]
+
+
 def store_converted(
-    vectors: Vectors, product: Product, views: Mapping[str, View], strips: Sequence[Strip], sums: Sequence[Value]
+    vectors: Vectors, plan: Plan, views: Mapping[str, View], strips: Sequence[Strip], sums: Sequence[Value]
 ) -> None:
     """Apply the epilogue to the finished sums of a tile's strips, and store the results."""
-    values, out = _TileEpilogue(vectors, views, sums, strips), views[product.out.name]
+    product, target = plan.product, vectors.fn.module.target
+    values, out = _TileEpilogue(vectors, views, strips, plan.summed, sums), views[product.out.name]
     rounding = Rounding.of(product.epilogue)
     # Going down one column after another, only that column's inputs need registers.
     order = sorted(range(len(strips)), key=lambda number: strips[number].start)
@@ -31,11 +48,11 @@ def store_converted(
         for number in order:
             strips[number].store(vectors, out, values.of(product.epilogue, number).spread(vectors.lanes))
         return
-    integers = {number: rounding.integers(*(values.of(x, number) for x in rounding.arguments)) for number in order}
+    integers = {x: rounding.integers(values.of(rounding.steps, x), values.of(rounding.zero, x), target) for x in order}
     for first in range(0, len(strips), PACKED_AT_ONCE):
         group = strips[first : first + PACKED_AT_ONCE]
         wide = [integers[first + place] for place in range(len(group))]
-        codes = saturate_together(wide, rounding.dtype, vectors.fn.module.target)
+        codes = saturate_together(wide, rounding.dtype, target)
         for place, length in _runs(group, out, vectors.lanes):
             run, pointer = codes(place, length), out.at(**group[place].position).origin
             Vectors(vectors.fn, run.element, run.lanes).store(
@@ -62,9 +79,10 @@ class _TileEpilogue:
     """The values of an epilogue's nodes. Strips that agree along the axes that a node varies with share its value."""
 
     def __init__(
-        self, vectors: Vectors, views: Mapping[str, View], sums: Sequence[Value], strips: Sequence[Strip]
+        self, vectors: Vectors, views: Mapping[str, View], strips: Sequence[Strip], summed: Expr, sums: Sequence[Value]
     ) -> None:
-        self._vectors, self._views, self._sums, self._strips = vectors, views, sums, strips
+        """`sums` has each strip's value of the node `summed`."""
+        self._vectors, self._views, self._strips, self._summed, self._sums = vectors, views, strips, summed, sums
         self._known: dict[object, Value] = {}
         self._axes = cache(self._find_axes)
 
@@ -80,9 +98,10 @@ class _TileEpilogue:
         return [axis for axis in "mn" if SUM in names or any(axis in self._views[x].access.digits for x in names)]
 
     def _compute(self, node: Expr, number: int) -> Value:
+        if node is self._summed:
+            return self._sums[number]
         if node.op == "load":
-            is_sum = node.name == SUM
-            return self._sums[number] if is_sum else self._strips[number].load(self._vectors, self._views[node.name])
+            return self._strips[number].load(self._vectors, self._views[node.name])
         if fused := self._multiply_add(node):
             return Value.multiply_add(*same_width(*(self.of(each, number) for each in fused)))
         return compute(self._vectors.fn, node, [self.of(each, number) for each in node.arguments])

@@ -14,7 +14,7 @@ from tilewright.schedules.layout import Layout, ceil_div
 from ..builder import Span
 from ..values import Index, Pointer, Value, negated
 from ..vectors import Vectors
-from .converting import store_converted
+from .converting import first_sums, prefetch_converted, store_converted
 from .epilogue import SET_ASIDE, UNFINISHED, Strip, View, apply_epilogue
 from .multiply import Multiplier
 from .panels import Lines, Panel
@@ -49,9 +49,14 @@ def microkernel(vectors: Vectors, plan: Plan, tile: Tile) -> None:
 
 
 def prefetch_results(vectors: Vectors, plan: Plan, tile: Tile) -> None:
-    if plan.schedule.prefetch_out:
-        for strip in strips_of(vectors, plan, tile)[:: max(1, plan.line_elements // vectors.lanes)]:
-            _unfinished(plan, tile).at(**strip.position).origin.prefetch(level=1, write=True)
+    if not plan.schedule.prefetch_out:
+        return
+    strips = strips_of(vectors, plan, tile)
+    if plan.product.changes_type and not plan.keeps_sums_apart:
+        prefetch_converted(plan.product, tile.views, strips)
+        return
+    for strip in strips[:: max(1, plan.line_elements // vectors.lanes)]:
+        _unfinished(plan, tile).at(**strip.position).origin.prefetch(level=1, write=True)
 
 
 def finish_tile(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]]) -> None:
@@ -84,7 +89,7 @@ def finish_strips(vectors: Vectors, plan: Plan, tile: Tile, results: list[Value]
         store(unfinished, results)
     elif product.changes_type:
         with fn.when(tile.completes):
-            store_converted(vectors, product, tile.views, strips, results)
+            store_converted(vectors, plan, tile.views, strips, results)
         if tile.completes is not True:
             with fn.when(negated(tile.completes)):
                 store(unfinished, results)
@@ -110,6 +115,8 @@ def accumulate(vectors: Vectors, plan: Plan, tile: Tile) -> list[list[Value]]:
     multiplier = Multiplier(vectors, plan.instruction, plan.product.dtype, swapped=plan.row_source is plan.b)
     width = ceil_div(tile.columns, plan.column_lanes)
     sums = [vectors.zero()] * (ceil_div(tile.rows, plan.instruction.rows) * width)
+    if plan.summed is not plan.product.sum:
+        sums = first_sums(vectors, plan, tile.views, strips_of(vectors, plan, tile)[:width]) * tile.rows
     for stretch in tile.stretches(tile.depth, sums):
         for k, steps in vectors.fn.tiles(stretch, tile.unroll * plan.step, carry=sums):
             words = Iteration(vectors, plan, tile, k, steps)

@@ -34,7 +34,7 @@ class Interleaver:
             # A load can put all the bytes into each block for free, and from there one shuffle takes them anywhere.
             repeated = (each.shuffle(each, [*range(lanes)] * INT32.size) for each in elements)
             first, *others = (
-                call(each.builder, self._shuffle, each.type, [each.raw, picks.raw])
+                call(each.builder, self._shuffle.name, each.type, [each.raw, picks.raw])
                 for each, picks in zip(repeated, self._picks, strict=False)
             )
             for other in others:

@@ -123,7 +123,7 @@ def _is_particular(node: Expr) -> bool:
 
     Such a number becomes an input, so that layers of one shape share their kernel and its tuning.
     """
-    return node.op == "constant" and node.dtype.kind == "float" and node.detail not in (0, 0.5, 1, -1)
+    return node.op == "constant" and node.dtype.kind == "float" and node.detail != 0
 
 
 def _scalar(number: Expr) -> Node:
