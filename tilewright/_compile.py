@@ -1,7 +1,7 @@
 """`tilewright.compile`."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,8 @@ from tilewright.compiler.memory import set_aside, tidying
 from tilewright.compiler.model import Model
 from tilewright.compiler.offload import kernel_for, model_for
 from tilewright.compiler.operands import checked_constants, name_arguments, shape_of
-from tilewright.compiler.pipeline import optimise
+from tilewright.compiler.precision.request import Lowered, Precision
+from tilewright.compiler.precision.samples import SampleError
 from tilewright.compiler.program import Program, keys_of
 from tilewright.compiler.tasks import read_sources
 from tilewright.database.files import PathLike, database_path, output_path
@@ -52,6 +53,8 @@ def compile(
     record_misses: PathLike | None = None,
     fast: bool = False,
     blas: bool = False,
+    precision: str | None = None,
+    samples: Iterable[object] | None = None,
 ) -> Any:
     """Compile a workload or a model with its schedules from the tuning database. This never starts tuning.
 
@@ -74,11 +77,18 @@ def compile(
         record_misses: A shape list to append each missed workload to. By default `TILEWRIGHT_RECORD_MISSES`.
         fast: Allow algorithms that round differently, such as Winograd's, in every product and convolution.
         blas: Allow a product to be a call to NumPy's BLAS, where tuning found that faster.
+        precision: `f32`, `bf16`, `int8` or `int4` for a model's products, convolutions and embedding tables. Its
+            inputs and results keep their types. By default a model runs as it is given.
+        samples: Inputs like those that the model will get, from which int8 takes static scales. Each is a mapping by
+            input name, a tuple, or the path of an `.npz` file. Without them, it takes the scales that `tune` stored,
+            or else quantises activations as it runs.
     """
-    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
+    flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
+    compiler = Compiler.of(db, target, *flags, precision, samples)
     if not is_model(source):
         return build(compiler.choose(source, shapes, inputs), {} if constants is None else constants)
     with tidying():
+        inputs = compiler.precision.examples_for(source, inputs)
         return _compile_model(open_model(source, inputs, constants), shapes, inputs, compiler)
 
 
@@ -100,6 +110,7 @@ class Compiler:
     strict: bool
     misses: PathLike | None
     allowance: Allowance
+    precision: Precision
     are_threads_given: bool = True
     shares_weights: bool = False
     """Whether models for other shapes may follow, which should read the same packed weights."""
@@ -116,10 +127,13 @@ class Compiler:
         record_misses: PathLike | None = None,
         fast: bool = False,
         blas: bool = False,
+        precision: str | None = None,
+        samples: Iterable[object] | None = None,
     ) -> "Compiler":
         setting = Setting.resolve(target, threads, cache, objective, max_workspace)
         allowance = Allowance(bool(fast), bool(blas))
-        return Compiler(setting, cache is not None, db, strict, record_misses, allowance, threads is not None)
+        asked = Precision.of(precision, samples, db)
+        return Compiler(setting, cache is not None, db, strict, record_misses, allowance, asked, threads is not None)
 
     @property
     def for_many_shapes(self) -> "Compiler":
@@ -131,21 +145,26 @@ class Compiler:
         return [replace(self.setting, threads=count) for count in counts] or [self.setting]
 
     def choose(self, source: WorkloadSource, shapes: Shapes | None = None, inputs: object = None) -> Choice:
+        self.precision.refuse_without_model()
         workloads = list(read_sources(source, shapes, inputs, allowance=self.allowance).counts)
         if len(workloads) != 1:
             raise SpecError(f"compile takes one workload, but {quote(source)} has {len(workloads)}; give one spec")
         return self.look_up([Key(workloads[0], self.setting)])[0]
 
+    def optimised(self, graph: Graph) -> Lowered:
+        lowered = self.precision.optimise(graph, self.setting.target)
+        return lowered._replace(graph=self.allowance.graph(lowered.graph))
+
     def program(self, graph: Graph) -> Program:
         if graph.symbols and not isinstance(self.setting.target, CpuTarget):
             raise UnsupportedError(f"code for {self.setting.target} has fixed shapes; give each size one value")
-        graph = self.allowance.graph(optimise(graph))
+        graph, notes = self.optimised(graph)
         keys = keys_of(graph, self.setting, self.is_cache_given)
         choices = dict(zip(keys, self.look_up(list(keys.values()), graph.digest), strict=True))
         if self.shares_weights:
             with Store.for_reading(database_path(self.db), missing_ok=True) as store:
                 choices = with_common_formats(graph, choices, partial(look_up, store))
-        return Program(graph, choices, self.setting)
+        return Program(graph, choices, self.setting, notes)
 
     def model(self, graph: Graph, name: str) -> Model:
         return model_for(self.program(graph), name)
@@ -205,10 +224,15 @@ class DynamicModel:
         """Why there is no general model."""
         try:
             self._general = self._compiler.model(source.symbolic(given), source.name)
+        except SampleError:
+            raise
         except Error as error:
             self._obstacle = str(error)
         self._latest: Model | None = None
         self._latest_shapes: Sequence[tuple[int, ...]] = ()
+        if not self._general and (samples := compiler.precision.samples):
+            # The scales are measured at the samples' own shapes, and then serve all others.
+            self.for_shapes(shapes_for([source], None, samples[0].example))
         self._overrides = Overrides(source, given, compiler)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:

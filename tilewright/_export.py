@@ -1,7 +1,7 @@
 """`tilewright.export`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tilewright.compiler.lookup import Choice
 from tilewright.compiler.offload import model_for
 from tilewright.compiler.operands import checked_constants
 from tilewright.compiler.outline import processor
+from tilewright.compiler.precision.request import Precision
 from tilewright.compiler.program import Constant, Program
 from tilewright.compiler.tasks import read_sources
 from tilewright.database.files import PathLike, database_path, output_path
@@ -53,6 +54,8 @@ def export(
     record_misses: PathLike | None = None,
     fast: bool = False,
     blas: bool = False,
+    precision: str | None = None,
+    samples: Iterable[object] | None = None,
 ) -> list[Path]:
     """Write code for programs that have no Python, as `tilewright compile` does, and give its path and its header's.
 
@@ -66,13 +69,21 @@ def export(
         target: One processor, or a list of them with one architecture. The code chooses among them where it runs.
     """
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
-    compilers = [Compiler.of(db, each, *flags) for each in listed_targets(target)]
+    compilers = for_targets(target, Precision.of(precision, samples, db), db, *flags)
+    inputs = compilers[0].precision.examples_for(source, inputs)
     stem = Path(output).expanduser()
     if one_of("emit", emit, FORMS) == "blas":
         return export_blas(source, stem, compilers).files
     if emit == "model":
         return export_saved(source, stem, compilers, shapes, inputs, constants or {}).files
     return export_for_c(source, stem, compilers, emit == "shared", shapes, inputs, constants or {}).files
+
+
+def for_targets(
+    target: str | Sequence[str] | None, precision: Precision, db: PathLike | None, *flags: Any
+) -> list[Compiler]:
+    """A compiler for each target, with the `flags` that follow it in `Compiler.of`. They share one calibration."""
+    return [replace(Compiler.of(db, each, *flags), precision=precision) for each in listed_targets(target)]
 
 
 def listed_targets(target: str | Sequence[str] | None) -> Sequence[str | None]:
@@ -170,6 +181,7 @@ def export_blas(
     first, by_target = compilers[0], {compiler.setting.target: compiler for compiler in compilers}
     if first.allowance != EXACT:
         raise Error("a BLAS library rounds as BLAS does and calls no other; leave out fast and blas")
+    first.precision.refuse_without_model()
     tally = read_sources(sources)
 
     def choose(workload: Routine, target: Target) -> Choice:

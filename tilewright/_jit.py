@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from tilewright.compiler.dynamic import Specialisations
@@ -29,13 +29,16 @@ def jit(
     record_misses: PathLike | None = None,
     fast: bool = False,
     blas: bool = False,
+    precision: str | None = None,
+    samples: Iterable[object] | None = None,
 ) -> Any:
     """Compile a function of NumPy arrays, on its first call with each set of shapes and types.
 
     Use it as `@tw.jit` or `@tw.jit(db="tuning.db")`. The keywords are those of `compile`. Arrays that the function
     closes over are constants, copied when it is traced. So is any argument that is not an array.
     """
-    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
+    flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
+    compiler = Compiler.of(db, target, *flags, precision, samples)
     return functools.partial(Jitted, compiler=compiler) if function is None else Jitted(function, compiler)
 
 

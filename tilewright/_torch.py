@@ -46,6 +46,12 @@ def backend(graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | No
     warn_if_too_old()
     given = {"frozen": dynamo.is_freezing_on(), **(options or {})}
     shared, own = (list(inspect.signature(each).parameters) for each in (Compiler.of, _Options))
+    if "samples" in given:
+        raise Error(
+            "torch.compile takes no samples, since its graphs have inputs of their own; "
+            "tilewright.tune(module, precision='int8', samples=...) stores scales that it then finds"
+        )
+    shared.remove("samples")
     for name in given.keys() - {*shared, *own}:
         raise Error(f"unknown option {quote(name)}; the options are {', '.join([*shared, *own])}")
     own_options = _Options(**{name: bool(given.pop(name)) for name in own if name in given})

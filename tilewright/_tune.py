@@ -11,12 +11,13 @@ from time import monotonic
 from typing import Any
 
 from tilewright.backends.registry import device_for, space_for
+from tilewright.compiler.precision.request import Precision
 from tilewright.compiler.program import keys_of
 from tilewright.compiler.tasks import read_sources
 from tilewright.database.files import PathLike, database_path
 from tilewright.database.store import Store
-from tilewright.frontends.models import Shapes
-from tilewright.frontends.sources import WorkloadSource
+from tilewright.frontends.models import Shapes, is_model
+from tilewright.frontends.sources import WorkloadSource, as_list
 from tilewright.frontends.tally import Missed, Tally
 from tilewright.ir.allowance import Allowance
 from tilewright.ir.arguments import one_of, whole_number
@@ -58,6 +59,8 @@ def tune(
     quiet: bool = False,
     fast: bool = False,
     blas: bool = False,
+    precision: str | None = None,
+    samples: Iterable[object] | None = None,
 ) -> list[dict[str, Any]]:
     """Run a campaign, or resume one, and return the winners as `tilewright best` lists them.
 
@@ -85,6 +88,7 @@ def tune(
             are by default the workers'.
         quiet: Show warnings only, and no progress.
         fast, blas: Also try what these allow, as `compile` describes.
+        precision, samples: As `compile` takes them. The scales that samples give are stored, so that it needs none.
     """
     deadline = math.inf if time is None else monotonic() + parse_duration(time)
     limit = DEFAULT_TRIALS if time is None else math.inf
@@ -99,11 +103,25 @@ def tune(
     }
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     Setting.resolve(**given)  # Mistakes are reported before any slow step.
-    tally = read_sources(sources, shapes, inputs, constants, Allowance(bool(fast), bool(blas)))
-    calls = {} if lengths is None else calls_at(lengths, tally)
+    asked, allowance = Precision.of(precision, samples, db), Allowance(bool(fast), bool(blas))
+    sources = as_list(sources)
+    if not any(map(is_model, sources)):
+        asked.refuse_without_model()
+    if inputs is None and asked.samples and (not shapes or any(map(callable, sources))):
+        inputs = asked.samples[0].example
+
+    def read() -> tuple[Tally, Mapping[Workload, Calls]]:
+        machine = Setting.resolve(**given).target
+        tally = read_sources(sources, shapes, inputs, constants, allowance, lambda x: asked.optimise(x, machine).graph)
+        return tally, {} if lengths is None else calls_at(lengths, tally)
+
+    tally, calls = read()
     with Cluster(cluster) if cluster is not None and limit else nullcontext() as remote:
         if remote:
             given["target"], given["threads"] = remote.settle(target, threads)
+            if precision:  # The form of each layer depends on the target.
+                tally, calls = read()
+        asked.store_scales()
         return _run(tally, calls, given, database_path(db), remote, limit, deadline, strategy, seed, quiet)
 
 

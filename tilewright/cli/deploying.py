@@ -8,8 +8,23 @@ from typer import Argument, Option
 
 from tilewright.ir.errors import Error
 
-from .options import Blas, Cache, Constant, Db, Fast, Format, MaxWorkspace, Objective, Output, Shape, Target, Threads
-from .pairs import load_constants, read_shapes
+from .options import (
+    Blas,
+    Cache,
+    Constant,
+    Db,
+    Fast,
+    Format,
+    MaxWorkspace,
+    Objective,
+    Output,
+    Precision,
+    Samples,
+    Shape,
+    Target,
+    Threads,
+)
+from .pairs import load_constants, read_shapes, split_samples
 
 
 class Emit(StrEnum):
@@ -59,24 +74,27 @@ def compile_source(
     max_workspace: MaxWorkspace = None,
     fast: Fast = False,
     blas: Blas = False,
+    precision: Precision = None,
+    samples: Samples = None,
     form: Output = Format.table,
 ) -> None:
     """Compile a kernel or a model from the database into an object and a header.
 
     Without -o, --emit graph prints to standard output.
     """
-    from tilewright._compile import Compiler
-    from tilewright._export import export_blas, export_for_c, export_saved, listed_targets
+    from tilewright._export import export_blas, export_for_c, export_saved, for_targets
+    from tilewright.compiler.precision import request
 
     from . import emitting
     from .output import note, print_rows
 
+    source, samples = split_samples(source, samples)
     if output is None and emit is not Emit.graph:
         raise Error("say where to write, as in -o out/layer1")
     if len(source) > 1 and emit is not Emit.blas:
         raise Error("only --emit blas takes several sources; run the command once for each")
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
-    compilers = [Compiler.of(db, each, *flags) for each in listed_targets(target)]
+    compilers = for_targets(target, request.Precision.of(precision, samples, db), db, *flags)
     if len(compilers) > 1 and emit in (Emit.graph, Emit.llvm, Emit.asm):
         raise Error(f"--emit {emit} shows the code for one target; give --target once")
     shapes, constants = read_shapes(shape), load_constants(constant)
@@ -112,6 +130,8 @@ def profile(
     max_workspace: MaxWorkspace = None,
     fast: Fast = False,
     blas: Blas = False,
+    precision: Precision = None,
+    samples: Samples = None,
     form: Output = Format.table,
 ) -> None:
     """Show where a model's time and memory go, kernel by kernel."""
@@ -126,7 +146,9 @@ def profile(
 
     if not is_model(model):
         raise Error("profile takes a model; to time a workload, use `tilewright bench`")
-    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, fast=fast, blas=blas)
+    compiler = Compiler.of(
+        db, target, threads, cache, objective, max_workspace, fast=fast, blas=blas, precision=precision, samples=samples
+    )
     program = compiler.program(emitting.read_graph(model, read_shapes(shape), load_constants(constant)))
     compiled = model_for(program, model)
     rows = compiled.profile(*example_inputs(program.graph).values(), rounds=rounds)

@@ -7,7 +7,7 @@ from typing import Any
 from tilewright._compile import Compiler
 from tilewright._export import Exported, describe_programs, kernel_facts
 from tilewright.compiler.export import export_text, write_beside
-from tilewright.compiler.pipeline import optimise, stages
+from tilewright.compiler.pipeline import stages
 from tilewright.frontends.models import Shapes, is_model, open_model, shapes_for
 from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.spec import parse_spec
@@ -26,11 +26,13 @@ def graph(
     source: str, shapes: Shapes, constants: Mapping[str, Any], compiler: Compiler, passes: bool, output: Path | None
 ) -> Exported:
     read = read_graph(source, shapes, constants)
-    listing = (
-        "\n\n".join(f"; after {name}\n{each}" for name, each in stages(read))
-        if passes
-        else str(compiler.allowance.graph(optimise(read)))
-    )
+    if not is_model(source):
+        compiler.precision.refuse_without_model()
+    if passes:
+        lowered = compiler.precision.lower(read, compiler.setting.target).graph
+        listing = "\n\n".join(f"; after {name}\n{each}" for name, each in stages(lowered))
+    else:
+        listing = str(compiler.optimised(read).graph)
     if output is None:
         print(listing)
     return Exported([write_beside(output, ".graph", f"{listing}\n".encode())] if output else [], [], {"model": source})

@@ -51,6 +51,14 @@ Constant = Annotated[
 ]
 Fast = Annotated[bool, Option("--fast", help="Allow algorithms that round differently, such as Winograd's.")]
 Blas = Annotated[bool, Option("--blas", help="Allow a product to be a call to NumPy's BLAS. It cannot be exported.")]
+Precision = Annotated[
+    str | None,
+    Option("--precision", metavar="f32|bf16|int8|int4", help="Lower a model's products. [default: as its file says]"),
+]
+Samples = Annotated[
+    list[str] | None,
+    Option("--samples", metavar="FILE.npz...", help="Real inputs by name, or a folder of them, for int8's scales."),
+]
 Output = Annotated[Format, Option("--format", help="How to print the result.")]
 
 OnlyOperator = Annotated[str | None, Option("--operator", metavar="NAME", help="Only this operator.")]

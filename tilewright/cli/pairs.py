@@ -37,6 +37,16 @@ def _numbers(argument: str) -> list[int]:
     return list(map(int, words))
 
 
+def split_samples(sources: list[str], samples: list[str] | None) -> tuple[list[str], list[str] | None]:
+    """In `--samples *.npz`, the flag only takes the first file. The others arrive among the sources."""
+    if not samples:
+        return sources, None
+    more = [each for each in sources if each.lower().endswith(".npz")]
+    if len(more) == len(sources):
+        raise OperandError("all the files are samples; also name the model, as in net.onnx --samples a.npz b.npz")
+    return [each for each in sources if each not in more], [*samples, *more]
+
+
 def load_constants(arguments: list[str] | None) -> dict[str, Any]:
     import numpy as np
 

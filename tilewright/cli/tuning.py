@@ -14,12 +14,14 @@ from .options import (
     MaxWorkspace,
     Objective,
     Output,
+    Precision,
+    Samples,
     Shape,
     Sources,
     Target,
     Threads,
 )
-from .pairs import load_constants, read_lengths, read_shapes
+from .pairs import load_constants, read_lengths, read_shapes, split_samples
 
 
 def tasks(
@@ -34,20 +36,30 @@ def tasks(
     max_workspace: MaxWorkspace = None,
     fast: Fast = False,
     blas: Blas = False,
+    precision: Precision = None,
+    samples: Samples = None,
     form: Output = Format.table,
 ) -> None:
     """List the workloads in some sources, and how often each occurs.
 
     It takes the flags that it shares with tune, so that a script can pass both the same. Most change nothing here.
     """
+    from tilewright.compiler.precision import request
     from tilewright.compiler.tasks import read_sources
     from tilewright.ir.allowance import Allowance
+    from tilewright.schedules.key import Setting
 
     from . import tables
     from .output import note, print_rows
 
+    sources, samples = split_samples(sources, samples)
+    asked, machine = request.Precision.of(precision, samples, db), Setting.resolve(target if precision else None).target
     tally = read_sources(
-        sources, read_shapes(shape), constants=load_constants(constant), allowance=Allowance(fast, blas)
+        sources,
+        read_shapes(shape),
+        constants=load_constants(constant),
+        allowance=Allowance(fast, blas),
+        passes=lambda graph: asked.optimise(graph, machine).graph,
     )
     rows = [{"workload": str(each), "count": count, "name": tally.name(each)} for each, count in tally.counts.items()]
     print_rows(rows, form, ("workload", "count", "name"), tables.TASKS)
@@ -86,6 +98,8 @@ def tune(
     max_workspace: MaxWorkspace = None,
     fast: Fast = False,
     blas: Blas = False,
+    precision: Precision = None,
+    samples: Samples = None,
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Send the trials to this scheduler's workers.")
     ] = None,
@@ -99,6 +113,7 @@ def tune(
     from . import tables
     from .output import print_rows
 
+    sources, samples = split_samples(sources, samples)
     winners = run(
         sources,
         shapes=read_shapes(shape),
@@ -118,5 +133,7 @@ def tune(
         quiet=quiet,
         fast=fast,
         blas=blas,
+        precision=precision,
+        samples=samples,
     )
     print_rows(winners, form, BEST_COLUMNS, tables.BEST)

@@ -54,6 +54,9 @@ PASSES: Sequence[Pass] = (
     generalise,  # The others compare the sizes of different nodes, which needs the graph's own symbols.
 )
 
+FUSING = PASSES[: PASSES.index(absorb_transposes)]
+"""The passes after which a model's precision is lowered. Each layer then has its epilogue, and no flags yet."""
+
 
 def optimise(graph: Graph, passes: Sequence[Pass] = PASSES) -> Graph:
     for each in passes:

@@ -1,6 +1,6 @@
 """A graph, scheduled and placed in memory: all that is needed to run it or to export it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -66,10 +66,13 @@ def _has_fixed_weights(workload: Workload) -> bool:
 class Program:
     """A graph's kernel calls, its constants and its arena. The graph must have been through `own_outputs`."""
 
-    def __init__(self, graph: Graph, choices: Mapping[Workload, Choice], setting: Setting) -> None:
+    def __init__(
+        self, graph: Graph, choices: Mapping[Workload, Choice], setting: Setting, notes: Sequence[str] = ()
+    ) -> None:
         self.graph = graph
         self.choices = choices
         self.setting = setting
+        self.notes = notes
         self.steps = graph.steps
         self._plans = {workload: space_for(each.key).plan(each.schedule) for workload, each in choices.items()}
         arrays = (*graph.inputs.values(), *graph.outputs.values())
@@ -112,6 +115,7 @@ class Program:
             workspace_bytes=self.workspace_bytes,
             live_bytes=self.live_bytes,
             constant_bytes=sum(each.nbytes for each in self.constants),
+            notes=self.notes,
         )
         return Outline(description, self.setting.target, list(self.choices.values()), self.calls)
 

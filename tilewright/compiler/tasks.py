@@ -1,11 +1,12 @@
 """The workloads that the compiler will ask for, given some sources. These are the tuner's tasks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from tilewright.frontends.models import Shapes
 from tilewright.frontends.sources import ModelGraph, WorkloadSource, open_sources
 from tilewright.frontends.tally import Tally
 from tilewright.ir.allowance import EXACT, Allowance
+from tilewright.ir.graph import Graph
 
 from .pipeline import optimise
 
@@ -16,12 +17,13 @@ def read_sources(
     inputs: object = None,
     constants: Mapping[str, object] | None = None,
     allowance: Allowance = EXACT,
+    passes: Callable[[Graph], Graph] = optimise,
 ) -> Tally:
     """Count the workloads of all the sources. Those of a model are the steps that its graph has after the passes."""
     tally = Tally()
     for content in open_sources(sources, shapes, inputs, constants):
         if isinstance(content, ModelGraph):
-            tally.add_model(content.source, allowance.graph(optimise(content.graph)))
+            tally.add_model(content.source, allowance.graph(passes(content.graph)))
         else:
             tally.include(content, allowance)
     return tally

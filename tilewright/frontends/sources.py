@@ -35,7 +35,7 @@ def open_sources(
     constants: Mapping[str, object] | None = None,
 ) -> Iterator[ModelGraph | Tally]:
     """What each source holds, in order: a graph for a model, and a tally of workloads for any other."""
-    listed = _as_list(sources)
+    listed = as_list(sources)
     models = {place: open_model(source, inputs, constants) for place, source in enumerate(listed) if is_model(source)}
     shapes_are_for_kernels = not models and any(map(is_kernel, listed))
     model_shapes = shapes_for(list(models.values()), None if shapes_are_for_kernels else shapes, inputs)
@@ -46,7 +46,7 @@ def open_sources(
             yield _tally_of(source, shapes, inputs)
 
 
-def _as_list(sources: Any) -> list[Any]:
+def as_list(sources: Any) -> list[Any]:
     is_one = isinstance(sources, str) or is_model(sources) or not isinstance(sources, Iterable)
     return [sources] if is_one else list(sources)
 
