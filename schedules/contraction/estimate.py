@@ -8,7 +8,7 @@ from tilewright.targets.instructions import Instruction
 from tilewright.targets.target import CpuTarget
 
 from ..layout import ceil_div
-from .plan import must_pack, register_height, step_of, tile_sides
+from .plan import must_pack, register_depth, register_height, step_of, tile_sides
 from .product import Product
 
 _LATENCY = 4
@@ -53,12 +53,13 @@ def _tile_register_cycles(product: Product, instruction: Instruction, rows: int,
         instruction.bits // product.dtype.bits,
         register_height(product, instruction),
     )
-    steps, is_ragged = ceil_div(extents["k"], lanes), extents["k"] % lanes > 0
+    depth = register_depth(product, instruction)
+    steps, is_ragged = ceil_div(extents["k"], depth), extents["k"] % depth > 0
     cycles_per_vector = 3 if product.is_dense(product.out, "n") else 9
     cycles = 0.0
     for tile_rows, row_tiles in _tiles(extents["m"], rows):
         for width, column_tiles in _tiles(ceil_div(extents["n"], lanes), vectors):
-            loaded_rows = tile_rows + width * lanes
+            loaded_rows = tile_rows + width * depth
             arithmetic = width * max(tile_rows, ceil_div(tile_rows, height) * lanes / 2)
             step = max(arithmetic, _TILE_LOAD_CYCLES * loaded_rows) + _CYCLES_PER_LOAD * loaded_rows
             finish = cycles_per_vector * tile_rows * width + 3 * loaded_rows * is_ragged + _TILE_REGISTER_OVERHEAD

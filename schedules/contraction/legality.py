@@ -74,7 +74,7 @@ def check_plan(plan: Plan) -> None:
     require(plan.free_registers >= 0, "the tile does not fit the registers")
     require(plan.instruction.on_tiles == (schedule.microkernel == "tiles"), "tile registers have their own microkernel")
     if plan.instruction.on_tiles:
-        require(schedule.unroll == schedule.lanes, "an iteration is one instruction deep")
+        require(schedule.unroll <= schedule.lanes, "an iteration is one instruction deep")
         require(not schedule.prefetch_steps, "tile registers are not fetched ahead by steps")
         require(product.a.is_even("m") or plan.rows % plan.register_height == 0, "a register must lie within one run")
     if schedule.microkernel == "pairs-n":

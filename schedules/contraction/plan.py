@@ -156,6 +156,16 @@ def register_height(product: Product, instruction: Instruction) -> int:
     return max(rows for rows in range(1, most + 1) if product.a.run("m") % rows == 0)
 
 
+def register_depth(product: Product, instruction: Instruction) -> int:
+    """How many words along k an instruction on tile registers should take. They must be neighbours in `a`.
+
+    A last step that is shorter than the others needs padded copies, which cost more than one further step.
+    """
+    most, run = instruction.bits // product.dtype.bits, product.a.run("k")
+    evenly = max(words for words in range(1, most + 1) if run % words == 0)
+    return evenly if not product.a.is_even("k") or run // evenly <= ceil_div(run, most) + 1 else most
+
+
 def free_registers(product: Product, instruction: Instruction, rows: int, vectors: int, target: CpuTarget) -> int:
     """How many are left beside a tile. It is negative if the tile does not fit."""
     if not instruction.on_tiles:

@@ -12,7 +12,17 @@ from tilewright.targets.target import CpuTarget
 from ..layout import ceil_div, round_up
 from ..menu import WHOLE, Chosen, Wish
 from .legality import MAX_UNROLL
-from .plan import Axis, depth_tile, fits_panels, free_registers, must_pack, register_height, step_of, tile_sides
+from .plan import (
+    Axis,
+    depth_tile,
+    fits_panels,
+    free_registers,
+    must_pack,
+    register_depth,
+    register_height,
+    step_of,
+    tile_sides,
+)
 from .product import Access, Product
 from .schedule import ORDERS, VECTOR_AXES, Schedule
 
@@ -144,11 +154,11 @@ class ProductMenu:
         """Whether the operands can be cut into registers that are not mostly empty."""
         product, lanes = self.product, instruction.bits // self.product.dtype.bits
         panel = product.weight_format.panel if product.weight_format else lanes
-        runs = [x.run(axis) for x, axis in ((product.a, "k"), (product.out, "n")) if not x.is_even(axis)]
+        columns = lanes if product.out.is_even("n") else product.out.run("n")
         is_dense = not product.is_scattered or product.a.stride("k") == 1
         rows = min(product.extents["m"], register_height(product, instruction))
-        is_filled = rows >= 2 and min(product.extents["n"], product.extents["k"]) >= 4
-        return is_dense and is_filled and not any(size % lanes for size in (panel, *runs))
+        is_filled = rows >= 2 and min(product.extents["n"], register_depth(product, instruction)) >= 4
+        return is_dense and is_filled and not any(size % lanes for size in (panel, columns))
 
     def _lanes(self, chosen: Chosen) -> list[int]:
         """Narrow vectors only serve short axes, and wide ones only axes that half of them cannot hold."""
@@ -219,7 +229,7 @@ class ProductMenu:
 
     def _unrolls(self, chosen: Chosen) -> list[int]:
         if self.instruction(chosen).on_tiles:
-            return [chosen["lanes"]]
+            return [register_depth(self.product, self.instruction(chosen))]
         steps = ceil_div(self.product.extents["k"], step_of(chosen["microkernel"], chosen["lanes"]))
         unit = self.instruction(chosen).steps
         most = max(unit, min(2 * steps - 1, _MAX_UNROLLED // (chosen["rows"] * chosen["vectors"])))

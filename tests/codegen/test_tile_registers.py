@@ -21,6 +21,8 @@ WINDOWS = [
     "conv2d:1x64x14x14:filters=40:kernel=3:pad=1:nhwc:const:bias:int8",
     "conv2d:2x32x7x7:filters=32:kernel=3:pad=1:residual:bf16",
     "conv2d:1x64x20x20:filters=32:kernel=1:stride=2:nhwc:bf16",
+    "conv2d:1x3x20x32:filters=32:kernel=7:stride=2:pad=3:fill:planar:nhwc:uint8:weights=int8:const"
+    ":bias=f32:epilogue=uint8(round(f32(sum)*bias))",
 ]
 
 

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from tilewright.ir.dtypes import BOOL, F16, F32, F64, DType
+from tilewright.ir.dtypes import BF16, BOOL, F16, F32, F64, DType
 from tilewright.targets.target import CpuTarget
 
-from .values import I32, Value, call, element_type, mangle
+from .values import I32, Value, arithmetic_type, call, element_type, mangle
 
 _FLOAT = ir.FloatType()
+_LEAST_BF16_LANES = 4
 
 
 def convert(x: Value, old: DType, new: DType, target: CpuTarget) -> Value:
@@ -35,6 +36,13 @@ def convert(x: Value, old: DType, new: DType, target: CpuTarget) -> Value:
     if new.bits <= x.element.width:
         return x.each("trunc", element)
     return x.each("sext" if old.kind == "int" else "zext", element)
+
+
+def narrow_flushing(x: Value, new: DType, target: CpuTarget) -> Value:
+    """Like converting an f32 to a half, but a subnormal may become zero, as it does when bf16 is multiplied."""
+    if new != BF16 or x.lanes < _LEAST_BF16_LANES or not {"avx512bf16", "bf16"} & target.features:
+        return convert(x, F32, new, target)
+    return x.each("fptrunc", arithmetic_type(new)).each("bitcast", element_type(new))
 
 
 def _round_to_odd(x: Value) -> Value:

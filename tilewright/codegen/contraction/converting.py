@@ -9,11 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 from tilewright.ir.contraction import SUM
+from tilewright.ir.dtypes import F32
 from tilewright.ir.expr import Expr, loads
 from tilewright.schedules.contraction.plan import Plan
 from tilewright.schedules.contraction.product import Product
 from tilewright.targets.target import CACHE_LINE
 
+from ..casts import narrow_flushing
 from ..codes import PACKED_AT_ONCE, Rounding, saturate_together
 from ..elementwise import compute, same_width
 from ..values import Value
@@ -102,6 +104,8 @@ class _TileEpilogue:
             return self._sums[number]
         if node.op == "load":
             return self._strips[number].load(self._vectors, self._views[node.name])
+        if node.op == "cast" and node.dtype.kind == "half" and node.arguments[0].dtype == F32:
+            return narrow_flushing(self.of(node.arguments[0], number), node.dtype, self._vectors.fn.module.target)
         if fused := self._multiply_add(node):
             return Value.multiply_add(*same_width(*(self.of(each, number) for each in fused)))
         return compute(self._vectors.fn, node, [self.of(each, number) for each in node.arguments])

@@ -36,7 +36,9 @@ class TileKernel:
     def __init__(self, vectors: Vectors, plan: Plan) -> None:
         self.vectors, self.plan, self.fn = vectors, plan, vectors.fn
         self.side = vectors.lanes
-        """A whole register is a square with this side, and so is one step along k."""
+        """A whole register is a square with this side."""
+        self.depth = plan.schedule.unroll
+        """The words along k that one instruction takes."""
         self.width = plan.vectors * self.side
         self.sums = self.fn.local(vectors.element, plan.rows * self.width, CACHE_LINE)
         self.edges = self.fn.local(vectors.element, (plan.row_registers + plan.vectors) * self.side**2, CACHE_LINE)
@@ -66,8 +68,8 @@ class TileKernel:
         first_a, first_b = len(grid), len(grid) + len(rows)
         registers.shape(
             [(rows[i][1], columns[j][1]) for i, j in grid]
-            + [(count, self.side) for _, count in rows]
-            + [(self.side, count) for _, count in columns]
+            + [(count, self.depth) for _, count in rows]
+            + [(self.depth, count) for _, count in columns]
         )
         for number in range(len(grid)):
             registers.zero(number)
@@ -95,7 +97,7 @@ class TileKernel:
                 for row in fn.loop(0, count):
                     places = [self.sums + (row + first) * self.width + start for start, _ in columns]
                     sums = [place.load(self.side) for place in places]
-                    for step in fn.loop(0, self.side, carry=sums):
+                    for step in fn.loop(0, self.depth, carry=sums):
                         word = vectors.broadcast(matrix.first_row + row * matrix.stride + step)
                         lines = [
                             vectors.load(each.first_row + step * each.stride, used)
@@ -115,11 +117,11 @@ class TileKernel:
         row_stride, depth_stride = self.plan.a.layout.line_stride, self.plan.b.layout.depth_stride
         rows, columns = self._row_parts(tile), self.vectors.split(tile.columns)
         for stretch in tile.stretches(tile.depth, []):
-            for k, words in self.fn.tiles(stretch, self.side):
+            for k, words in self.fn.tiles(stretch, self.depth):
                 row_lines, column_lines = tile.row_panel(k), tile.column_panel(k)
                 a = [_Matrix(row_lines(first, 0), row_stride) for first, _ in rows]
                 b = [_Matrix(column_lines(first, 0), depth_stride) for first, _ in columns]
-                if words < self.side:
+                if words < self.depth:
                     a = [self._padded(i, a[i], count, words) for i, (_, count) in enumerate(rows)]
                     b = [self._padded(len(a) + j, b[j], words, count) for j, (_, count) in enumerate(columns)]
                 yield a, b
