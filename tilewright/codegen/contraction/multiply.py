@@ -28,12 +28,12 @@ class Multiplier:
     """Whether a tile's rows come from `b`."""
 
     @property
-    def _is_native(self) -> bool:
+    def is_native(self) -> bool:
         return bool(self.instruction.intrinsic) and self.instruction.features <= self.vectors.fn.module.target.features
 
     def outer_products(self, sums: list[Value], width: int, steps: Sequence[tuple[Words, Words]]) -> None:
         """Add the outer products of the rows and the columns of several steps."""
-        if self.instruction.steps > 1 and self._is_native:
+        if self.instruction.steps > 1 and self.is_native:
             for first in range(0, len(steps), self.instruction.steps):
                 self._run(sums, width, steps[first : first + self.instruction.steps])
         else:
@@ -44,12 +44,12 @@ class Multiplier:
         """Add the product of each row's words and each column's to `sums`, which go by row, then by vector."""
         instruction = self.instruction
         unsigned_rows, unsigned_columns = (instruction.unsigned_a and x for x in (not self.swapped, self.swapped))
-        if self._is_native and instruction.by_halves:
+        if self.is_native and instruction.by_halves:
             for place in (0, 1):
                 rows, columns = self._halves(row, place, unsigned_rows), self._halves(column, place, unsigned_columns)
                 self._round(sums, width, rows, columns, lambda total, x, y: total + self._call(total.type, x, y))
             return
-        if self._is_native:
+        if self.is_native:
             self._round(sums, width, row, column, self._native)
             return
         # There is one round for each element of a word. A matrix instruction has that many for each of a line's
@@ -93,13 +93,13 @@ class Multiplier:
                 shorts = [x + y for x, y in zip(shorts, products, strict=True)] if shorts else products
                 self.vectors.settle(shorts)
             own = slice(i * width, (i + 1) * width)
-            sums[own] = [total + self._widened(short) for total, short in zip(sums[own], shorts, strict=True)]
+            sums[own] = [total + self.widened(short) for total, short in zip(sums[own], shorts, strict=True)]
             self.vectors.settle(sums[own])
 
     def _short_products(self, a: Value, b: Value) -> Value:
         return self._call(self._vector_of(INT16), *(x.convert("bitcast", self._vector_of(UINT8)) for x in (a, b)))
 
-    def _widened(self, shorts: Value) -> Value:
+    def widened(self, shorts: Value) -> Value:
         assert self.instruction.widened_by
         ones = shorts.like(1)
         return call(shorts.builder, self.instruction.widened_by, self._vector_of(self.sum_type), [shorts.raw, ones.raw])
@@ -129,7 +129,7 @@ class Multiplier:
         a, b = (x.convert("bitcast", words) for x in ((column, row) if column_first else (row, column)))
         if instruction.widened_by:
             shorts = self._short_products(a, b)  # A caller that keeps its sums in 16 bits widens them itself.
-            return total + (shorts if total.type == shorts.type else self._widened(shorts))
+            return total + (shorts if total.type == shorts.type else self.widened(shorts))
         return self._call(total.type, total, a, b) if instruction.accumulates else total + self._call(total.type, a, b)
 
     def _elements(self, words: Words, place: int, lanes: list[int] | None, is_unsigned: bool) -> Words:

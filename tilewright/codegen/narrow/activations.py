@@ -1,7 +1,7 @@
 """Packing rows of activations as integers, with a scale for each block.
 
-A packed row holds the instruction's words, then a scale for each run, and then for each run what one unit of a zero
-point adds to its scaled sum. Where all zero points are the middle code, that last float is their whole term.
+A packed row holds the instruction's words, then a scale for each run, and then an offset for each run. That is what
+one unit of a zero point adds to the run's scaled sum or, if all zero points are the middle code, what that code adds.
 """
 
 from collections.abc import Sequence
@@ -18,12 +18,14 @@ from ..contraction.panels import Panels
 from ..values import I32, Index, Pointer, Value, element_type, minimum
 from ..vectors import Vectors
 
+SCALE, OFFSET = range(2)
+"""The floats that a packed row has for each run."""
 _ROUNDER = 1.5 * 2.0**F32.fraction_bits
 """Adding this rounds a small float to a whole number, and leaves that in the low bits."""
 
 
 def row_factor(plan: NarrowPlan, row: Pointer, step: Index, which: int) -> Pointer:
-    """Where a packed row has the scale (0) or the zero point's term (1) of the run that begins so many steps in."""
+    """Where a packed row has the `SCALE` or the `OFFSET` of the run that begins so many steps in."""
     return row + plan.row_words + which * plan.row_runs + step // plan.product.run
 
 
@@ -58,11 +60,11 @@ def _quantise(floats: Vectors, plan: NarrowPlan, values: list[Value], row: Point
     zero = 1 if product.groups.zeros else product.groups.middle - product.code_shift
     for first, count in floats.split(len(runs)):
         own = scales.shuffle(scales, [(first + lane % count) * run_vectors // block_vectors for lane in range(lanes)])
-        floats.store(row_factor(plan, row, step, 0) + first, own, count)
+        floats.store(row_factor(plan, row, step, SCALE) + first, own, count)
         if zero:
             sums = integers.sum_each([reduce(Value.__add__, run) for run in runs[first : first + count]])
             terms = sums.each("sitofp", floats.element) * -zero * own
-            floats.store(row_factor(plan, row, step, 1) + first, terms, count)
+            floats.store(row_factor(plan, row, step, OFFSET) + first, terms, count)
 
 
 def _pieces(values: list[Value], size: int) -> list[list[Value]]:

@@ -17,7 +17,8 @@ from ..contraction.phases import contraction_phases
 from ..kernel import Phases
 from ..values import Index
 from .activations import quantise_rows
-from .microkernel import NarrowTile
+from .microkernel import HalfTile, NarrowTile
+from .runs import FloatTile, IntegerTile
 from .weights import widen_block
 
 _Pack: TypeAlias = Callable[[Panels, Panels, Span, Span], None]
@@ -66,4 +67,6 @@ class _NarrowNest(ThreadNest):
             super()._compute(tile)
             return
         prefetch_results(self.vectors, self.plan, tile)
-        finish_tile(self.vectors, self.plan, tile, NarrowTile(self.vectors, self.plan, tile).accumulate())
+        product = self.plan.product
+        kind: type[NarrowTile] = IntegerTile if product.block else FloatTile if product.groups else HalfTile
+        finish_tile(self.vectors, self.plan, tile, kind(self.vectors, self.plan, tile).accumulate())

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from tilewright.ir.dtypes import F32
 from tilewright.ir.weight_format import Groups
@@ -103,9 +102,6 @@ class TableCodes:
         intrinsic, indices = self._vectors.unit.look_up, word.each("bitcast", I32) >> place * self._bits
         assert intrinsic
         return call(word.builder, intrinsic, self._table.type, [self._table.raw, indices.raw])
-
-
-Codes: TypeAlias = FloatCodes | TableCodes
 
 
 def widen_block(
