@@ -93,10 +93,10 @@ class VectorUnit:
     """The inline-assembly constraint for its registers. Without one, LLVM may reorder a microkernel's loads."""
     scale: str | None = None
     """Its intrinsic for `x * 2**n` on its widest vectors, with `{}` for `ps` or `pd`."""
-    look_up: str | None = None
-    """Its intrinsic that picks lanes from one of its widest vectors of f32, by the low bits of each index."""
     llvm_options: tuple[str, ...] = ()
     """LLVM features that steer its code generator, and ask nothing of the hardware."""
+    look_up: str | None = None
+    """Its intrinsic that picks lanes from one of its widest vectors of f32, by the low bits of each index."""
 
 
 @dataclass(frozen=True)
