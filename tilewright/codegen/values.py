@@ -299,6 +299,16 @@ class Pointer:
         builder = self.base.builder
         return Value(builder, builder.load(self.address.raw, typ=type_, align=bits_of(type_) // 8 if aligned else 1))
 
+    def opaque(self) -> Pointer:
+        """The same pointer, of which LLVM knows nothing. No instruction is emitted.
+
+        Strength reduction then leaves alone the addresses that come from it. With many addresses at run-time distances,
+        its search would take most of the compile time.
+        """
+        builder = self.base.builder
+        raw = builder.asm(ir.FunctionType(PTR, [PTR]), "", "=r,0", [self.base.raw], side_effect=False)
+        return Pointer(Value(builder, raw), self.element, self.offset)
+
     def follow(self, element: Type) -> Pointer:
         """Read the pointer that is stored here."""
         return Pointer(self.to(PTR).load(), element)

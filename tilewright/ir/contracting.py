@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from .contraction import Contraction
@@ -114,7 +115,7 @@ class Contracting(Fused):
     def unformatted(self) -> Self:
         return replace(self, weight_format=None)
 
-    @property
+    @cached_property
     def result_columns(self) -> Columns | None:
         """Which results share a bias. It is None in a blocked layout, where no single stride tells that."""
         return self._columns_of("out")

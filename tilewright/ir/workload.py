@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, Self
 
 from .dtypes import BOOL, F32, Array, DType
@@ -143,14 +143,7 @@ class Fused(Workload):
 
     @property
     def epilogue(self) -> Expr:
-        if self.formula:
-            return self.formula
-        value = symbol(SUM, self.dtype.wide)
-        if self.bias:
-            value += extra(Role.BIAS, self.dtype.wide)
-        if self.residual:
-            value += extra(Role.RESIDUAL, self.dtype.wide)
-        return apply(self.activation, value) if self.activation else value
+        return self.formula or _plain_epilogue(self.dtype.wide, self.bias, self.residual, self.activation)
 
     @property
     def result_dtype(self) -> DType:
@@ -229,6 +222,16 @@ class Fused(Workload):
         }
         head = with_ranges(head, self.symbols)
         return ":".join([self.operator, *head, *(flag for flag, is_set in flags.items() if is_set)])
+
+
+@cache
+def _plain_epilogue(dtype: DType, bias: bool, residual: bool, activation: str | None) -> Expr:
+    value = symbol(SUM, dtype)
+    if bias:
+        value += extra(Role.BIAS, dtype)
+    if residual:
+        value += extra(Role.RESIDUAL, dtype)
+    return apply(activation, value) if activation else value
 
 
 def load_extra(operand: Operand, *place: Expr) -> Expr:

@@ -101,6 +101,7 @@ class OpenTiles:
     def __call__(self, tile: Tile, height: Value | None) -> None:
         """`height` is the tile's number of rows, if that is only known at run time."""
         plan, fn = self._plan, self._vectors.fn
+        tile = replace(tile, views={name: replace(view, base=view.base.opaque()) for name, view in tile.views.items()})
         is_costly = operations(plan.product.epilogue) >= _COSTLY_EPILOGUE
         shares_epilogue = stores_along_columns(plan) and (is_costly or height is not None)
         summing = replace(tile, views={**tile.views, SET_ASIDE: self._sums}) if shares_epilogue else tile

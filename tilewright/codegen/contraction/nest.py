@@ -176,7 +176,7 @@ class ThreadNest:
         panels = self.panels[source.name]
         if count < source.axis.tile and source.packs_blocks and isinstance(self.shares[source.axis.name].extent, Value):
             panels = replace(panels, is_subdivided=True)  # The edge of a packed panel takes several tiles.
-        return panels.panel(line, depth.start)
+        return panels.panel(line, depth.start, is_opaque=bool(self.plan.grids))
 
     def _stretches(self, depth: Span, sums: list[Value]) -> Iterator[Span]:
         steps = self.pace.stretch

@@ -42,8 +42,9 @@ class Panels:
             across = lines // layout.width * layout.panel_stride
         return self.origin + across + layout.depth_offset(step - self.first_step)
 
-    def panel(self, line: Index, first_step: Index) -> Panel:
+    def panel(self, line: Index, first_step: Index, is_opaque: bool = False) -> Panel:
         start, layout = self.at(line, first_step), self.layout
+        start = start.opaque() if is_opaque else start
 
         def from_step(k: Index) -> Lines:
             here = start + layout.depth_offset(k - first_step)
@@ -107,6 +108,8 @@ def _copy_squares(vectors: Vectors, source: Panels, packed: Panels, lines: Span,
                 own_lines, own_steps = each(count, min(vectors.lanes, new.width)), each(steps, vectors.lanes)
                 read = source.at(line, step) + offset * old.line_stride
                 write = packed.at(line, step) + offset * new.line_stride
+                if isinstance(lines.extent, Value) or isinstance(depth.extent, Value):
+                    read, write = read.opaque(), write.opaque()
                 if read_along:
                     square = [vectors.load(read + i * old.line_stride, steps * parts) for i in own_lines[::parts]]
                 else:
