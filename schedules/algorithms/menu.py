@@ -1,6 +1,7 @@
 """The menu of a workload that allows other algorithms. Each has a contraction's menu for the knobs that follow."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -17,6 +18,8 @@ from ..contraction.plan import Plan
 from ..contraction.schedule import Schedule
 from ..knobs import Knobs
 from ..menu import Chosen, Wish
+from ..ranges.menu import Switch
+from ..ranges.repeated import RepeatedPlan
 from ..space import Space
 from .plans import (
     BLAS,
@@ -45,13 +48,23 @@ def algorithms_for(workload: Workload) -> list[str]:
         algorithms += [f"winograd{tile}" for tile in (2, 3, 4)]
     if isinstance(workload, Matmul):
         algorithms += [f"strassen{levels}" for levels in workload.strassen_levels]
-        if workload.blas:
+        if workload.blas and not workload.symbols:
             algorithms.append(BLAS)
     return algorithms
 
 
 def has_other_algorithms(workload: Workload) -> bool:
     return len(algorithms_for(workload)) > 1
+
+
+def image_by_image(workload: Conv2d, schedule: AlgorithmSchedule, target: CpuTarget, threads: int) -> RepeatedPlan:
+    """Winograd's transforms are made for one size, so a batch that each call counts takes one image at a time."""
+    unit = replace(workload, images=1)
+    return RepeatedPlan(workload, unit, workload.images, AlgorithmMenu(unit, target, threads).plan(schedule))
+
+
+def one_image(workload: Conv2d) -> Switch:
+    return Switch(workload.symbols[0], (1,))
 
 
 class AlgorithmMenu:

@@ -61,8 +61,8 @@ class CoverMenu:
         switch: Switch,
     ) -> None:
         """`space`, `schedule` and `stretch` are those of the family that the pieces come from."""
-        # Other algorithms and libraries only run at fixed sizes.
-        self._workload = workload.exact if isinstance(workload, Contracting) else workload
+        # An option that the range has no use for would send its fixed sizes to another family.
+        self._workload = workload.exact if isinstance(workload, Contracting) and not workload.may_mix_sums else workload
         self._target, self._threads = target, threads
         self._space, self._schedule, self._stretch = space, schedule, stretch
         self.symbol = switch.symbol

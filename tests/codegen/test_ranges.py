@@ -44,6 +44,8 @@ PRODUCTS = [
     "matmul:1..x40x64:weights=bf16:const",
     "conv2d:1..3x8x6x6:filters=24:kernel=3:pad=1:nhwc:const",
     "conv2d:1..3x4x1..x1..:filters=24:kernel=3:pad=1:stride=2:nhwc:const:bias",
+    "conv2d:1..3x32x12x12:filters=32:kernel=3:pad=1:nhwc:const:residual:fast",
+    "matmul:1..x20x8:const:fast:blas",
     "conv2d:2x8x1..x5:filters=6:kernel=1",
     "matmul:1..x40x70:bits=4:group=32:block=32:residual",
     "matmul:1..x24x40:bits=8:zeros=uint8",
@@ -80,10 +82,11 @@ def test_any_schedule_that_stretches_is_right_at_every_size(seed):
     rng = random.Random(seed)
     workload = parse_spec(rng.choice((LOOPS, PRODUCTS, ATTENTIONS)[seed % 3]))
     setting = Setting(with_tiny_caches(rng.choice(RUNNABLE)), rng.choice([1, 2, 4]))
-    menu = space_for(Key(workload, setting)).menu
+    whole = space_for(Key(workload, setting))
+    menu = whole.menu
     space = space_for(Key(menu.fixed(rng.choice([3, 50, 200]), ""), setting))
     covers = (menu.alone(space.sample(rng)) for _ in range(50))
-    check(workload, next(filter(None, covers), menu.default), setting.target, rng)
+    check(workload, next(filter(None, covers), whole.default), setting.target, rng)
 
 
 def test_pieces_must_agree_on_one_packed_copy():

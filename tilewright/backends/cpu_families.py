@@ -22,7 +22,7 @@ from tilewright.ir.nest import Nest
 from tilewright.ir.scatter import Scatter
 from tilewright.ir.update import Update
 from tilewright.schedules.algorithms.features import algorithm_features
-from tilewright.schedules.algorithms.menu import AlgorithmMenu, has_other_algorithms
+from tilewright.schedules.algorithms.menu import AlgorithmMenu, has_other_algorithms, image_by_image, one_image
 from tilewright.schedules.algorithms.plans import AlgorithmSchedule
 from tilewright.schedules.attention.features import attention_features, attention_traits
 from tilewright.schedules.attention.menu import AttentionMenu, attention_switch
@@ -59,6 +59,8 @@ ALGORITHMS = CpuFamily(
     features=algorithm_features,
     traits=contraction_traits,
     generate=algorithm_phases,
+    stretch=image_by_image,
+    switch=one_image,
 )
 GROUPED_WEIGHTS = CpuFamily(
     form=GroupedContraction,

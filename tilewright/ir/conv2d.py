@@ -13,7 +13,7 @@ from .expr import Expr, axis, cast, reduce
 from .indexing import load, pad
 from .nest import Nest, Stage, axes_for
 from .operand import Operand, Role
-from .sizes import greatest
+from .sizes import greatest, is_fixed
 from .workload import load_extra, spell_sizes
 
 Pair: TypeAlias = tuple[int, int]
@@ -92,7 +92,7 @@ class Conv2d(Contracting):
     @property
     def suits_winograd(self) -> bool:
         is_plain = self.stride == self.dilation == (1, 1) and self.groups == 1 and self.layout_of("x") == "nhwc"
-        is_allowed = self.fast and self.const and self.is_plain_float and not self.fill and not self.symbols
+        is_allowed = self.fast and self.const and self.is_plain_float and not self.fill and is_fixed(*self.size)
         return is_allowed and is_plain and self.kernel == (3, 3) and min(self.channels, self.filters) >= 8
 
     @property

@@ -10,8 +10,10 @@ from tilewright.ir.workload import Fused
 from tilewright.schedules.algorithms.bilinear import Table
 from tilewright.schedules.algorithms.plans import LibraryPlan, Planes, Strassen, TransformedPlan, Winograd
 from tilewright.schedules.contraction.plan import Plan
+from tilewright.schedules.ranges.repeated import RepeatedPlan
 
 from ..builder import Span
+from ..cover import repeated_phases
 from ..elementwise import evaluate
 from ..kernel import Frame, Phase, Phases
 from ..values import Index, Pointer, Value, both, element_type, even_share, minimum
@@ -20,7 +22,9 @@ from .library import call_library
 from .phases import contraction_phases
 
 
-def algorithm_phases(plan: Plan | TransformedPlan | LibraryPlan) -> Phases:
+def algorithm_phases(plan: Plan | TransformedPlan | LibraryPlan | RepeatedPlan) -> Phases:
+    if isinstance(plan, RepeatedPlan):
+        return repeated_phases(algorithm_phases, plan)
     if isinstance(plan, LibraryPlan):
         return [(partial(call_library, plan), 1)]
     return _transformed_phases(plan) if isinstance(plan, TransformedPlan) else contraction_phases(plan)
