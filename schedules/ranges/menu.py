@@ -15,6 +15,7 @@ from tilewright.targets.target import CpuTarget
 
 from ..goal import Goal
 from ..knobs import Knobs
+from ..layout import round_up
 from ..menu import Chosen, CpuPlan, Wish, format_of
 from ..space import Space
 from .cover import Cover, CoverPlan, Piece
@@ -25,6 +26,8 @@ Stretch: TypeAlias = Callable[[Any, Any, CpuTarget, int], CpuPlan]
 It raises `ScheduleError` if the schedule only works at a fixed size.
 """
 
+_ROUND = 24
+"""The end of a range is rounded up to a multiple of this, so that its edge does not sway the choice of a tile."""
 _REACH = 8
 """A schedule that was chosen for one size is taken to beat a default that was chosen within this factor of it."""
 
@@ -66,7 +69,8 @@ class CoverMenu:
         self._target, self._threads = target, threads
         self._space, self._schedule, self._stretch = space, schedule, stretch
         self.symbol = switch.symbol
-        self.sizes = sorted({max(self.symbol.low, min(size, self.symbol.high)) for size in switch.sizes})
+        high = self.symbol.high if self.symbol.high <= _ROUND else round_up(self.symbol.high, _ROUND)
+        self.sizes = sorted({max(self.symbol.low, min(size, high)) for size in switch.sizes})
         """Where the default's pieces are chosen."""
         self._defaults: dict[bool, Cover] = {}
 

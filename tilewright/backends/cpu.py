@@ -15,6 +15,7 @@ from tilewright.codegen.machine import emit_object
 from tilewright.ir.custom import Custom
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import TargetError, UnsupportedError
+from tilewright.ir.sizes import is_fixed
 from tilewright.ir.workload import Workload
 from tilewright.runtime.buffers import address_of, allocate, allocate_fenced
 from tilewright.runtime.loaded import Loaded
@@ -39,6 +40,8 @@ class CpuBackend:
     def accept(self, workload: Workload) -> Workload:
         if isinstance(workload, Custom):
             _ = workload.definition  # This raises for a kernel that is known only by its spec.
+        if varying := [each.name for each in workload.inputs if each.constant and not is_fixed(*each.shape)]:
+            raise UnsupportedError(f"the constant {varying[0]} of {workload} cannot vary in size; leave out const")
         return workload
 
     def space(self, workload: Workload, target: CpuTarget, threads: int) -> Space:
