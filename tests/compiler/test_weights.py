@@ -59,10 +59,11 @@ def test_memory_that_another_library_may_change_is_not_shared():
 
 
 def test_a_model_lets_go_of_the_weights_as_given(monkeypatch):
+    monkeypatch.setattr(memory, "LEAST_BYTES", 1)
     made, constant = [], Node.constant
     monkeypatch.setattr(Node, "constant", lambda array: made.append(weakref.ref(node := constant(array))) or node)
-    text = "net (float[2,96] x) => (float[2,768] y) { t = Transpose(w)  y = MatMul(x, t) }"
-    model = tw.compile(onnx_model(text, w=(768, 96)), threads=1)
+    text = "net (float[2,96] x) => (float[2,768] y) { t = Transpose(w)  h = MatMul(x, t)  y = Add(h, b) }"
+    model = tw.compile(onnx_model(text, w=(768, 96), b=(768,)), threads=1)
     assert len(made) >= 2 and not any(each() for each in made)
     assert model(random(2, 96)).any()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -17,9 +18,10 @@ from tilewright.targets.target import CACHE_LINE
 from .cache import cache_folder
 
 LEAST_BYTES = 1 << 22
-"""Weights that take less than this in all stay in memory."""
+"""Weights that take less than this in all are not worth any trouble."""
 
 _set_aside: WeakSet[mmap.mmap] = WeakSet()
+_has_large_garbage = False
 
 
 def set_aside(constants: Iterable[Node]) -> None:
@@ -49,12 +51,24 @@ def set_aside(constants: Iterable[Node]) -> None:
             move_value(node, np.ndarray(node.size, node.dtype.numpy, memory, offset))
 
 
+def note_weights(nbytes: int) -> None:
+    """Say that a graph with so many bytes of weights was compiled, and will soon be garbage."""
+    global _has_large_garbage
+    _has_large_garbage |= nbytes >= LEAST_BYTES
+
+
 @contextlib.contextmanager
 def tidying() -> Iterator[None]:
-    """Compile within this. Afterwards the system gets back the pages of weights that were set aside, and those that
-    the C library has kept after `free`.
+    """Compile within this, and the system gets back what that used.
+
+    That is the graph, the pages of weights that were set aside, and what the C library has kept after `free`.
     """
+    global _has_large_garbage
     yield
+    if _has_large_garbage:
+        # Cycles among expressions hold the graph, and with it the weights as given. A collection can take 0.3 s.
+        _has_large_garbage = False
+        gc.collect()
     for memory in _set_aside.copy():
         memory.madvise(mmap.MADV_DONTNEED)
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.

@@ -17,6 +17,7 @@ from tilewright.runtime.buffers import allocate
 from tilewright.schedules.layout import round_up
 from tilewright.targets.target import CACHE_LINE
 
+from .memory import note_weights
 from .program import Constant
 
 SHARED_BYTES = 1 << 16
@@ -38,6 +39,7 @@ def place(constants: Sequence[Constant]) -> list[Array]:
     Those that are new go in one buffer, in the order of their use, so that they fill whole huge pages and are read as
     one stream.
     """
+    note_weights(sum(each.node.nbytes for each in constants))
     identities = list(map(_identity, constants))
     distinct = dict(zip(identities, constants, strict=True))
     arrays = {identity: array for identity in distinct if (array := _placed.get(identity)) is not None}

@@ -231,16 +231,17 @@ def typed(purpose: str, terms: Sequence[Term]) -> tuple[Expr, ...]:
 def nodes(*roots: Expr, children: Callable[[Expr], Iterable[Expr]] = lambda node: node.arguments) -> list[Expr]:
     """Each distinct subexpression once, after its arguments."""
     seen: dict[Expr, None] = {}
-
-    def visit(node: Expr) -> None:
-        if node not in seen:
-            for child in children(node):
-                visit(child)
-            seen[node] = None
-
     for root in roots:
-        visit(root)
+        if root not in seen:
+            _visit(root, children, seen)
     return list(seen)
+
+
+def _visit(node: Expr, children: Callable[[Expr], Iterable[Expr]], seen: dict[Expr, None]) -> None:
+    for child in children(node):
+        if child not in seen:
+            _visit(child, children, seen)
+    seen[node] = None
 
 
 def loads(expr: Expr) -> list[Expr]:

@@ -4,7 +4,7 @@ A model repeats one layer many times, with other weights. What a step of a pass 
 their workloads and on how they are joined, so the first layer's answer serves the others.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from tilewright.ir.graph import Node
@@ -33,20 +33,25 @@ def remembered(question: Hashable, steps: Sequence[Node], work: Callable[[], Nod
         *((x.size, x.dtype, x.value.tobytes() if x.size == 1 and x.value is not None else None) for x in known),
     )
 
-    def recipe_of(node: Node) -> _Recipe:
-        if node in places or not node.workload:
-            return places[node]
-        return node.workload, tuple(map(recipe_of, node.inputs))
-
-    def made_by(recipe: _Recipe) -> Node:
-        return known[recipe] if isinstance(recipe, int) else Node.of(recipe[0], *map(made_by, recipe[1]))
-
     try:
         answer = _answers[key]
     except KeyError:
         result = work()
         if len(_answers) >= MAX_ANSWERS:
             _answers.clear()
-        _answers[key] = recipe_of(result) if result else None
+        _answers[key] = _recipe_of(result, places) if result else None
         return result
-    return None if answer is None else made_by(answer)
+    return None if answer is None else _made_by(answer, known)
+
+
+def _recipe_of(node: Node, places: Mapping[Node, int]) -> _Recipe:
+    if node in places or not node.workload:
+        return places[node]
+    return node.workload, tuple(_recipe_of(each, places) for each in node.inputs)
+
+
+def _made_by(recipe: _Recipe, known: Sequence[Node]) -> Node:
+    if isinstance(recipe, int):
+        return known[recipe]
+    workload, inputs = recipe
+    return Node.of(workload, *(_made_by(each, known) for each in inputs))
