@@ -14,10 +14,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import onnx
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 NAMES = ("minilm", "resnet50", "mobilenet_v2")
+PER_CHANNEL_OPSET = 13
 
 
 class Calibration:
@@ -65,8 +67,10 @@ def write_quantised(name: str, folder: Path) -> dict[str, Path]:
     paths = {form: folder / f"{name}.{form}.onnx" for form in FORMS}
     if missing := [form for form, path in paths.items() if not path.exists()]:
         with TemporaryDirectory() as scratch:
-            prepared = Path(scratch) / "prepared.onnx"
-            quantization.quant_pre_process(folder / f"{name}.onnx", prepared, skip_symbolic_shape=True)
+            prepared, model = Path(scratch) / "prepared.onnx", onnx.load(folder / f"{name}.onnx")
+            if model.opset_import[0].version < PER_CHANNEL_OPSET:
+                model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
+            quantization.quant_pre_process(model, prepared, skip_symbolic_shape=True)
             for form in missing:
                 FORMS[form](name, prepared, folder / f"{name}.samples", paths[form])
     if name == "minilm":
