@@ -61,8 +61,8 @@ def _requests(
     """Each distinct set of values, with how often it occurs. A symbol that is left out has its least value."""
     if "" in columns:
         if len(symbols) > 1:
-            names = ", ".join(each.name for each in symbols)
-            raise Error(f"{owner} has several sizes ({names}); give the lengths by name, as in {symbols[-1]}=9,31")
+            listed = ", ".join(each.name for each in symbols)
+            raise Error(f"{owner} has several sizes ({listed}); give the lengths by name, as in {symbols[-1]}=9,31")
         columns = {symbols[0].name: columns[""]}
     count = len(next(iter(columns.values())))
     table = [columns.get(each.name, [max(each.low, 1)] * count) for each in symbols]

@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from tilewright.ir.expr import Expr
 from tilewright.ir.operand import Operand
@@ -16,12 +15,10 @@ from tilewright.targets.target import CACHE_LINE, CpuTarget
 
 from ..layout import Layout, PanelPacking, ceil_div, round_up
 from ..storage import Packing, Storage
+from .grids import Grids
 from .outliers import OutlierPacking
 from .product import Access, Product
 from .schedule import VECTOR_AXES, Schedule
-
-if TYPE_CHECKING:
-    from .stretch import Grids
 
 
 class Axis:
@@ -200,7 +197,7 @@ def must_pack(product: Product, access: Access, microkernel: str) -> bool:
 class Plan:
     """A tile has `rows` by `vectors` sums. An outer product broadcasts its rows and loads its columns."""
 
-    grids: "Grids | None" = None
+    grids: Grids | None = None
     """Set if some extent is only known at run time. The axes then have the greatest extents, and one thread each."""
 
     def __init__(self, product: Product, schedule: Schedule, target: CpuTarget) -> None:

@@ -1,6 +1,5 @@
 """The choices that the search is offered for a contraction, once its instruction is chosen."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from tilewright.targets.target import CpuTarget
 
 from ..layout import ceil_div, round_up
 from ..menu import WHOLE, Chosen, Wish
+from .grids import FLOPS_PER_THREAD, factorisations
 from .legality import MAX_UNROLL
 from .plan import (
     Axis,
@@ -37,8 +37,6 @@ _SKINNY = 32
 """With no more lines than this on one side, the other operand is streamed rather than reused."""
 _MAX_UNROLLED = 224
 """Multiply-accumulates in one loop body. More would fall out of the decoded-instruction cache."""
-FLOPS_PER_THREAD = 1 << 17
-"""Less work than this takes no longer than handing it to another thread."""
 _MAX_SPLIT_RESULTS = 1 << 16
 _MIN_SPLIT_DEPTH = 256
 
@@ -320,13 +318,3 @@ def _column_lanes(chosen: Chosen) -> int:
 def _balanced(axis: Axis, tiles: int) -> int:
     """The size of the fewest equal blocks of at most this many tiles that cover a share."""
     return round_up(ceil_div(axis.share, ceil_div(axis.share, tiles * axis.tile)), axis.tile)
-
-
-def factorisations(count: int, limits: Sequence[int]) -> list[tuple[int, ...]]:
-    divisors = [d for d in range(1, count + 1) if count % d == 0]
-    heads = itertools.product(*([d for d in divisors if d <= limit] for limit in limits[:-1]))
-    return [
-        (*head, count // math.prod(head))
-        for head in heads
-        if count % math.prod(head) == 0 and count // math.prod(head) <= limits[-1]
-    ]

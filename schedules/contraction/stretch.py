@@ -4,43 +4,22 @@ The tile, the loop order and the packing stay as they are. Each call works out i
 prefetching, and reaches an edge with lower tiles or with masks.
 """
 
-import math
 from dataclasses import replace
 from functools import partial
 
 from tilewright.ir.contracting import Contracting
-from tilewright.ir.sizes import Dim, greatest, is_fixed, maximum, minimum
+from tilewright.ir.sizes import is_fixed
 from tilewright.targets.target import CpuTarget
 
-from ..layout import ceil_div
 from ..ranges.menu import Switch, widest_range
+from .grids import Grids
 from .legality import check_knobs, check_plan, require_for
 from .plan import Plan
 from .product import Product, product_of
-from .product_menu import FLOPS_PER_THREAD, factorisations
 from .schedule import Schedule
 
 _MANY_ROWS = 480
 """Enough rows to fill the caches. Most heights of a tile divide it, so no edge sways the choice among them."""
-
-
-class Grids:
-    """The ways in which a call may share batch, m and n among threads."""
-
-    AXES = ("batch", "m", "n")
-
-    def __init__(self, product: Product, schedule: Schedule, threads: int) -> None:
-        tiles = (1, schedule.tile_m, schedule.tile_n)
-        limits = [ceil_div(greatest(product.extents[axis]), tile) for axis, tile in zip(self.AXES, tiles, strict=True)]
-        counts = [threads >> halvings for halvings in range(threads.bit_length())]
-        self.own = (schedule.threads_batch, schedule.threads_m, schedule.threads_n)
-        """The schedule's grid, which a call keeps unless another is clearly better."""
-        self.all = [grid for count in counts for grid in factorisations(count, limits)]
-        if math.prod(self.own) <= threads and self.own not in self.all:
-            self.all.append(self.own)
-        worthwhile = product.work // FLOPS_PER_THREAD
-        self.threads: Dim = minimum(max(map(math.prod, self.all)), maximum(1, worthwhile))
-        """How many threads a call has work for."""
 
 
 def stretched_plan(workload: Contracting, schedule: Schedule, target: CpuTarget, threads: int) -> Plan:

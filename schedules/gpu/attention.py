@@ -24,7 +24,7 @@ class GpuAttentionMenu(GpuProductMenu):
         sizes = attention.batch, attention.key_heads, attention.queries, attention.keys, attention.depth
         batch, key_head, query, key, depth = map(axis, ("batch", "head", "query", "key", "depth"), sizes)
         heads = (key_head, axis("member", attention.group)) if attention.group > 1 else (key_head,)
-        head = key_head * attention.group + heads[1] if attention.group > 1 else key_head
+        head = key_head * attention.group + heads[-1] if attention.group > 1 else key_head
         q, k, v = attention.inputs[:3]
         masks = [each for each in attention.inputs if each.role is Role.MASK]
         dtype = attention.dtype.wide

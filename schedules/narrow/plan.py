@@ -10,11 +10,12 @@ from tilewright.ir.weight_format import WeightFormat, in_panels
 from tilewright.targets.instructions import Instruction
 from tilewright.targets.target import CpuTarget
 
+from ..contraction.grids import Grids
 from ..contraction.legality import check_among, check_plan, require_for
 from ..contraction.plan import Axis, PanelSource, Plan, stored_layout
 from ..contraction.product import Access
 from ..contraction.schedule import Schedule
-from ..contraction.stretch import Grids, contraction_switch, stretched_schedule
+from ..contraction.stretch import contraction_switch, stretched_schedule
 from ..layout import Layout, PanelPacking, ceil_div, round_up
 from ..ranges.menu import Switch
 from ..storage import Storage

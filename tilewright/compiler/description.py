@@ -80,7 +80,8 @@ class Description:
         def with_sizes(stored: Mapping[str, Any]) -> dict[str, Any]:
             return {name: size(x) if name in _COUNTS else x for name, x in stored.items() if name != "symbols"}
 
-        parts = with_sizes(given) | {
+        parts: dict[str, Any] = {
+            **with_sizes(given),
             "inputs": list(map(operand, given["inputs"])),
             "outputs": list(map(operand, given["outputs"])),
             "kernels": [KernelDescription(**with_sizes(each)) for each in given["kernels"]],

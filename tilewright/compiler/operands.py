@@ -42,7 +42,7 @@ def checked(workload: Workload | str, operand: Operand, given: object) -> Array:
 
 def shape_of(name: str, given: Any) -> tuple[int, ...]:
     if type(given) is np.ndarray:
-        return given.shape
+        return tuple(given.shape)
     try:
         return tuple(np.shape(given))
     except (ValueError, TypeError, RuntimeError) as error:

@@ -85,7 +85,9 @@ class Program:
             for step, node in enumerate(self.steps)
             if node not in self._places
         }
-        workspaces = {step: Lifetime(step, step, self.workspace_of(node)) for step, node in enumerate(self.steps)}
+        workspaces: dict[Hashable, Lifetime] = {
+            step: Lifetime(step, step, self.workspace_of(node)) for step, node in enumerate(self.steps)
+        }
         self.arena = lay_out(self._tensors, workspaces)
 
         self.constants: dict[Constant, int] = {}

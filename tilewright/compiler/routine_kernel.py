@@ -39,7 +39,7 @@ class RoutineKernel(Kernel):
         self._has_beta, (*self._read, self._result) = routine.has_beta, routine.matrices
         passed = self._read if self._has_beta else routine.matrices
         self._names = {routine.names[matrix.name][0]: matrix for matrix in passed}
-        self._spec, self._largest = str(routine), float(np.finfo(self._dtype).max)
+        self._spec, self._largest_number = str(routine), float(np.finfo(self._dtype).max)
         self._idle: list[Array] = []
         """Workspaces. There are as many as calls have ever overlapped."""
         self._loaded = load(self._artifact.code, ENTRY) if host_target().can_run(self._target) else None
@@ -137,7 +137,7 @@ class RoutineKernel(Kernel):
             found = quote(given) if isinstance(given, numbers.Complex | str) else type(given).__name__
             raise self._error(name, f"must be a {'real ' * is_real}number, not {found}")
         parts: tuple[Any, Any] = given.real, given.imag
-        if any(self._largest < abs(part) < math.inf for part in parts):
+        if any(self._largest_number < abs(part) < math.inf for part in parts):
             raise self._error(name, f"is too large for {self._routine.number}")
         return complex(given)
 

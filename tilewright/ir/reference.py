@@ -215,7 +215,8 @@ def _rounded_by_block(a: Array, block: int) -> Array:
     blocks = np.pad(a, ((0, 0), (0, -a.shape[1] % block))).astype(np.float32).reshape(len(a), -1, block)
     peak = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(LEAST_PEAK))
     codes = np.rint(blocks * (np.float32(LARGEST_CODE) / peak))
-    return (codes * peak.astype(np.float64) / LARGEST_CODE).reshape(len(a), -1)[:, : a.shape[1]]
+    rounded: Array = codes * peak.astype(np.float64) / LARGEST_CODE
+    return rounded.reshape(len(a), -1)[:, : a.shape[1]]
 
 
 @_operator.register

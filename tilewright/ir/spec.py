@@ -256,7 +256,8 @@ def _layernorm(sizes: str, options: _Options) -> Workload:
 
 def _attention(sizes: str, options: _Options) -> Workload:
     batch, heads, queries, depth = options.sizes(sizes, "BxHxSxD")
-    keys, mask = options.size(options.value("keys"), "keys") if options.has("keys") else queries, None
+    keys = options.size(options.value("keys"), "keys") if options.has("keys") else queries
+    mask: tuple[int, ...] | None = None
     if options.has("mask"):
         mask = (1, 1, queries, keys)
         if not options.is_bare("mask"):

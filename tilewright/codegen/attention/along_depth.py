@@ -40,7 +40,8 @@ class _Query:
         self.keys = head.keys_seen(query + 1)
         self.q, self.out = (each + query * head.query_stride for each in (head.q, head.out))
         self.head_stride = frame.size(attention.depth * (1 if attention.bshd else attention.queries))
-        self.mask, self.mask_stride = head.mask, 0
+        self.mask = head.mask
+        self.mask_stride: Index = 0
         if head.mask and attention.mask:
             _, heads, queries, keys = attention.mask
             self.mask = head.mask + query * frame.size(keys * (queries != 1))

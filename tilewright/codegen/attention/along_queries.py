@@ -13,9 +13,9 @@ from tilewright.schedules.attention.plan import AttentionPlan
 from tilewright.schedules.layout import Layout, ceil_div
 
 from ..builder import Span
-from ..contraction.multiply import Multiplier
 from ..contraction.panels import Panels, pack
 from ..kernel import Frame
+from ..multiply import Multiplier
 from ..transcendental import decay
 from ..values import I32, Index, Pointer, Value, constant_vector, element_type, even_share, minimum
 from ..vectors import Vectors
@@ -243,6 +243,7 @@ class _Block:
         """Transpose the columns `steps` of these queries' rows of an operand into the scratch array `lines`."""
         width, vectors = self.plan.width, self.vectors
         if self.plan.has_fixed_edges:
+            assert isinstance(stride, int)
             source = Panels(operand + self.first * stride, Layout.in_place(width, 0, stride, 1))
             packed = Panels(self.scratch[lines], Layout.across(width, width, 1), first_step=steps.start)
             pack(vectors, source, packed, Span.whole(self.count), steps)

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
+from tilewright.schedules.contraction.grids import Grids
 from tilewright.schedules.contraction.plan import Plan
-from tilewright.schedules.contraction.stretch import Grids
 
 from ..builder import Span
 from ..kernel import Frame

@@ -12,11 +12,11 @@ from tilewright.schedules.contraction.plan import Plan
 from tilewright.schedules.layout import Layout, ceil_div
 
 from ..builder import Span
+from ..multiply import Multiplier
 from ..values import Index, Pointer, Value, negated
 from ..vectors import Vectors
 from .converting import first_sums, prefetch_converted, store_converted
 from .epilogue import SET_ASIDE, UNFINISHED, Strip, View, apply_epilogue
-from .multiply import Multiplier
 from .panels import Lines, Panel
 
 

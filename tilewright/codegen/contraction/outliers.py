@@ -6,11 +6,11 @@ from functools import partial
 from tilewright.schedules.contraction.outliers import COLUMN_BITS, ENTRY_WORDS
 from tilewright.schedules.contraction.plan import Plan
 
+from ..multiply import Multiplier
 from ..values import I64, Index, Pointer, Value, choose
 from ..vectors import Vectors
 from .epilogue import View
 from .microkernel import Tile, accumulate, finish_tile, prefetch_results
-from .multiply import Multiplier
 from .panels import Lines, window
 
 

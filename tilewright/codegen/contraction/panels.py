@@ -40,7 +40,8 @@ class Panels:
             across = lines * (layout.panel_stride // layout.width)
         else:
             across = lines // layout.width * layout.panel_stride
-        return self.origin + across + layout.depth_offset(step - self.first_step)
+        along: Index = layout.depth_offset(step - self.first_step)
+        return self.origin + across + along
 
     def panel(self, line: Index, first_step: Index, is_opaque: bool = False) -> Panel:
         start, layout = self.at(line, first_step), self.layout

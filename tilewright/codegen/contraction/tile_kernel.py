@@ -13,10 +13,10 @@ from tilewright.targets.target import CACHE_LINE
 
 from ..amx import TileRegisters, ask_permission
 from ..builder import Span
+from ..multiply import Multiplier
 from ..values import Pointer, Value, negated
 from ..vectors import Vectors
 from .microkernel import Tile, finish_tile, prefetch_results
-from .multiply import Multiplier
 
 _ROWS_AT_ONCE = 4
 """So many rows of sums are finished in one loop body, unless they must be transposed."""

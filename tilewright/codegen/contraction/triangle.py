@@ -52,6 +52,7 @@ def tiles_in_order(fn: Function, plan: Plan, axis: Axis, span: Span) -> Iterator
     if not plan.product.runs_backwards(axis.name):
         yield from fn.tiles(span, axis.tile)
         return
+    assert isinstance(span.extent, int), "triangles have fixed sizes"
     edge = span.extent % axis.tile
     if edge:
         with fn.when(span.stop >= span.extent):

@@ -19,9 +19,9 @@ from tilewright.schedules.loops.plan import Dot, LoopPlan
 
 from ..builder import Span
 from ..codes import Rounding
-from ..contraction.multiply import Multiplier
 from ..elementwise import compute, constant, function, same_width
 from ..kernel import Frame
+from ..multiply import Multiplier
 from ..values import I64, Index, Value, constant_vector
 from ..vectors import Vectors
 from .memory import Memory

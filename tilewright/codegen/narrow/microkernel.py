@@ -9,7 +9,7 @@ from tilewright.targets.target import CACHE_LINE
 
 from ..builder import Span
 from ..contraction.microkernel import Iteration, Tile
-from ..contraction.multiply import Multiplier
+from ..multiply import Multiplier
 from ..values import Index, Pointer, Value, bits_of, choose
 from ..vectors import Vectors
 from .weights import unpack_half

@@ -17,7 +17,7 @@ from tilewright.targets.target import CACHE_LINE
 
 from ..builder import Span
 from ..contraction.microkernel import Iteration, Tile
-from ..contraction.multiply import Multiplier
+from ..multiply import Multiplier
 from ..values import I32, VOID, Index, Value, element_type
 from ..vectors import Vectors
 from .activations import OFFSET, SCALE, row_factor

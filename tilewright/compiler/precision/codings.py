@@ -132,7 +132,7 @@ class _Sensitivity:
         """The squared error from rounding the weights. Bias correction takes out the part that the means cause."""
         scales = (scales / scales.max()).reshape(self._variances.shape)
         steps = (self._peaks * scales[:, None].astype(np.float32)).max(axis=2).astype(np.float64) / LARGEST_WEIGHT
-        return float((steps**2 / 12).sum(axis=1) @ (self._variances / scales**2).sum(axis=1)) * self._taps
+        return float((steps**2 / 12).sum(axis=1) @ (self._variances / scales**2).sum(axis=1) * self._taps)
 
 
 @dataclass(frozen=True, eq=False)

@@ -134,8 +134,9 @@ class Network:
     def _head_of(self, table: Node, shape: tuple[int, ...]) -> Layer | None:
         assert table.value is not None
         for layer in self.layers.values():
-            is_alike = layer.weights is not None and layer.weights.shape == (1, *shape, 1) and not layer.is_convolution
-            if is_alike and np.array_equal(layer.weights[0, :, :, 0], table.value.reshape(shape)):
+            if layer.weights is None or layer.weights.shape != (1, *shape, 1) or layer.is_convolution:
+                continue
+            if np.array_equal(layer.weights[0, :, :, 0], table.value.reshape(shape)):
                 return layer
         return None
 

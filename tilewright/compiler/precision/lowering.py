@@ -80,7 +80,7 @@ class _Lowering:
         workload, form = layer.workload, self._forms[layer.node]
 
         def element(row: Expr, column: Expr) -> Expr:
-            places = {Role.BIAS: column, Role.ROW: row, Role.SCALAR: 0}
+            places: dict[Role, Expr | int] = {Role.BIAS: column, Role.ROW: row, Role.SCALAR: 0}
 
             def value(read: Expr) -> Expr:
                 if read.name == SUM:

@@ -65,14 +65,14 @@ def forms_of(part: Layer | Table) -> list[Form]:
 
 def plan_for(network: Network, precision: str, target: Target, is_calibrated: bool) -> Plan:
     rules = _Rules(network, precision, target, is_calibrated)
-    wanted = {layer: rules.layer_form(layer) for layer in network.layers.values()}
-    wanted_of_tables = {
+    wanted: dict[Layer | Table, Form] = {layer: rules.layer_form(layer) for layer in network.layers.values()}
+    wanted_of_tables: dict[Layer | Table, Form] = {
         x: wanted[x.head] if x.head and wanted[x.head] in GROUPED else rules.table_form(x)
         for x in network.tables.values()
     }
     return {
         part.name: form if form is Form.GIVEN or form in forms_of(part) else Form.GIVEN
-        for part, form in (*wanted_of_tables.items(), *wanted.items())
+        for part, form in (wanted_of_tables | wanted).items()
     }
 
 

@@ -91,8 +91,12 @@ def _by_parameters(
 
 
 @translates("DynamicQuantizeLinear")
-def dynamic_quantize(node: OnnxNode) -> Sequence[Tensor]:
-    x = node[0]
+def _dynamic_quantize(node: OnnxNode) -> Sequence[Tensor]:
+    return quantised_by_range(node[0])
+
+
+def quantised_by_range(x: Tensor) -> Sequence[Tensor]:
+    """Bytes that span the values of `x`, with their scale and zero point."""
     if x.dtype != F32:
         raise GraphError(f"its input must be of type f32, not {x.dtype}")
     scale, zero = (reshape(each, ()) for each in dynamic_parameters(x, range(x.rank)))

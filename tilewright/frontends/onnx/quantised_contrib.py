@@ -13,7 +13,7 @@ from ..ops.integer_products import BYTES, integer_matmul
 from ..ops.movement import concatenate, swap_axes, transpose
 from ..ops.quantisation import dequantise, quantise
 from .node import TRANSLATORS, OnnxNode, translates
-from .quantised import by_column, by_row, dynamic_quantize, product_of_scales, requantise, single, zero_point
+from .quantised import by_column, by_row, product_of_scales, quantised_by_range, requantise, single, zero_point
 
 _UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "ReduceMean", "AveragePool", "GlobalAveragePool")
 
@@ -94,7 +94,7 @@ def _matmul_to_float(node: OnnxNode) -> Tensor:
 
 @translates("com.microsoft.DynamicQuantizeMatMul")
 def _dynamic_matmul(node: OnnxNode) -> Tensor:
-    (a, a_scale, a_zero), b = dynamic_quantize(node), node[1]
+    (a, a_scale, a_zero), b = quantised_by_range(node[0]), node[1]
     return product_in_floats(a, b, (a_scale, node[2]), (a_zero, zero_point(node, 3, b.dtype)), node.optional(4))
 
 

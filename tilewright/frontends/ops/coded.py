@@ -28,15 +28,19 @@ def encoded(x: Tensor, dtype: DType, saturates: bool = True) -> Tensor:
     """
     if x.dtype == dtype:
         return x
-    byte = (lambda v: _float_bits(v, dtype, saturates)) if x.dtype.is_real else lambda v: _integer_bits(v, dtype)
-    return each(lambda v: bits(cast(byte(v), UINT8), dtype), x)
+
+    def code(value: Expr) -> Expr:
+        byte = _float_bits(value, dtype, saturates) if x.dtype.is_real else _integer_bits(value, dtype)
+        return bits(cast(byte, UINT8), dtype)
+
+    return each(code, x)
 
 
 def _integer_bits(value: Expr, dtype: DType) -> Expr:
     import ml_dtypes
 
     limits = ml_dtypes.iinfo(dtype.numpy)
-    return clamp(value, limits.min, limits.max) & (1 << limits.bits) - 1
+    return clamp(value, limits.min, limits.max) & (1 << int(limits.bits)) - 1
 
 
 def _float_bits(value: Expr, dtype: DType, saturates: bool) -> Expr:

@@ -140,6 +140,6 @@ def _centred(product: Tensor, data_zero: Tensor, weight_zero: Tensor, bias: Tens
     contraction = workload.contraction()
     place = unravel(offset(contraction.out).expr, product.shape)
     data, weights = map(Codes, product.node.inputs, (broadcast_at(zero, place) for zero in (data_zero, weight_zero)))
-    sums = centred_sums(workload, data, weights, bias and broadcast_at(bias, place))
+    sums = centred_sums(workload, data, weights, broadcast_at(bias, place) if bias else None)
     assert sums
     return Tensor(Formula(Results(contraction).axes, sums).node(), product.shape)

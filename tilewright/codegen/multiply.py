@@ -11,9 +11,9 @@ from tilewright.ir.dtypes import INT16, UINT8, DType
 from tilewright.schedules.contraction.plan import holds_rows
 from tilewright.targets.instructions import Instruction
 
-from ..casts import convert
-from ..values import I32, Type, Value, arithmetic_type, call, element_type
-from ..vectors import Vectors
+from .casts import convert
+from .values import I32, Type, Value, arithmetic_type, call, element_type
+from .vectors import Vectors
 
 Words: TypeAlias = Callable[[int], Value]
 """From the number of a tile's row, or of a vector of its columns, to their words at one step along k."""
