@@ -11,6 +11,7 @@ from tilewright.backends.verify import Verifier
 from tilewright.ir.errors import ScheduleError
 from tilewright.ir.spec import parse_spec
 from tilewright.schedules.key import Key, Setting
+from tilewright.targets.catalog import parse_target
 from tilewright.targets.host import host_target
 
 LOOPS = [
@@ -60,8 +61,8 @@ ATTENTIONS = [
 ]
 
 
-def check(workload, cover, target, rng, calls=5):
-    artifact, device = backend_for(target).compile(workload, cover, target), device_for(target)
+def check(workload, cover, target, rng, host=None, calls=5):
+    artifact, device = backend_for(target).compile(workload, cover, target, host), device_for(host or target)
     executable = device.load(artifact)
     for call in range(calls):
         sizes = [rng.choice([rng.randint(1, 9), rng.randint(10, 40), rng.randint(60, 140)]) for _ in workload.symbols]
@@ -87,6 +88,14 @@ def test_any_schedule_that_stretches_is_right_at_every_size(seed):
     space = space_for(Key(menu.fixed(rng.choice([3, 50, 200]), ""), setting))
     covers = (menu.alone(space.sample(rng)) for _ in range(50))
     check(workload, next(filter(None, covers), whole.default), setting.target, rng)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["x86_64-sapphirerapids", "aarch64-neoverse-v1"])
+def test_matrix_instructions_take_any_rows(name):
+    """They run by their portable meaning where this processor lacks them."""
+    workload, target = parse_spec("matmul:2..x40x128:int8:const:bias"), parse_target(name)
+    check(workload, space_for(Key(workload, Setting(target, 2))).default, target, random.Random(0), host_target())
 
 
 def test_pieces_must_agree_on_one_packed_copy():

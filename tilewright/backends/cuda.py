@@ -32,6 +32,8 @@ class CudaBackend:
     families = FAMILIES
 
     def accept(self, workload: Workload) -> Workload:
+        if workload.symbols:
+            raise UnsupportedError(f"{workload} has a range of sizes, which only CPUs take; give it fixed sizes")
         self._family(workload)
         return workload
 

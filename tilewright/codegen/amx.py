@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from .builder import Function
-from .values import I8, I32, I64, VOID, Pointer, Value
+from .values import I8, I32, I64, VOID, Index, Pointer, Value
 
-Shape: TypeAlias = tuple[int, int]
-"""A register's rows, and the words in each."""
+Shape: TypeAlias = tuple[Index, int]
+"""A register's rows, and the words in each. The rows may only be known at run time."""
 
 _WORD_BYTES = 4
+_ROWS_AT = 48
+"""Where the table of shapes has a byte for each register's rows."""
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 _UNASKED, _GRANTED, _REFUSED = range(3)
 
@@ -36,19 +38,32 @@ class TileRegisters:
 
     def __init__(self, fn: Function) -> None:
         self.fn = fn
-        self._numbers: dict[tuple[Shape, ...], int] = {}
+        self._numbers: dict[str, int] = {}
         self._current = fn.local(I32, 1)
         """The number of the set of shapes that the registers have, or 0 before they have any."""
         self._current.store(0)
 
     def shape(self, shapes: Sequence[Shape]) -> None:
-        """Give the first registers these shapes. That takes about 100 cycles, so it is skipped if they have them."""
-        number = self._numbers.setdefault(tuple(shapes), len(self._numbers) + 1)
-        rows, words = zip(*shapes, *[(0, 0)] * (16 - len(shapes)), strict=True)
+        """Give the first registers these shapes. That takes about 100 cycles, so it is skipped if they have them.
+
+        All the registers whose rows are only known at run time must have as many.
+        """
+        fn, varying = self.fn, {place: rows for place, (rows, _) in enumerate(shapes) if isinstance(rows, Value)}
+        known = [(0 if isinstance(rows, Value) else rows, words) for rows, words in shapes]
+        rows, words = zip(*known, *[(0, 0)] * (16 - len(shapes)), strict=True)
         table = struct.pack("<B15x16H16B", 1, *(_WORD_BYTES * each for each in words), *rows)
-        name = "tilewright_tiles_" + "_".join(f"{rows}x{words}" for rows, words in shapes)
-        with self.fn.when(~self._current.load().equals(number)):
-            self.fn.call("llvm.x86.ldtilecfg", VOID, self.fn.value(self.fn.module.constant(name, table)))
+        name = "tilewright_tiles_" + "_".join(f"{rows}x{words}" for rows, words in known)
+        number: Index = self._numbers.setdefault(name, len(self._numbers) + 1)
+        if varying:
+            number = ((next(iter(varying.values())) << 16) + number).convert("trunc", I32)
+        with fn.when(~self._current.load().equals(number)):
+            config = Pointer(fn.value(fn.module.constant(name, table)), I8)
+            if varying:
+                fixed, config = config.load(len(table)), fn.local(I8, len(table))
+                config.store(fixed)
+                for place, count in varying.items():
+                    (config + (_ROWS_AT + place)).store(count.convert("trunc", I8))
+            fn.call("llvm.x86.ldtilecfg", VOID, config)
             self._current.store(number)
 
     def release(self) -> None:

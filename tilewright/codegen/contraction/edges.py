@@ -6,6 +6,7 @@ taken by lower tiles, each height of which has a loop along k of its own, and wh
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from tilewright.ir.expr import operations
 from tilewright.schedules.contraction.plan import Axis, Plan
@@ -57,9 +58,10 @@ def _column_cuts(fn: Function, plan: Plan, axis: Axis, span: Span) -> Iterator[C
 
 
 def _row_cuts(fn: Function, plan: Plan, axis: Axis, span: Span) -> Iterator[Cut]:
-    source, length, heights = plan.row_source, span.stop - span.start, _heights(axis)
+    source, length, heights = plan.row_source, span.stop - span.start, _heights(plan)
     whole = length // axis.tile
-    if source.packing == "none" and source.access.is_even(axis.name) and axis.tile - 1 in heights:
+    begins_anywhere = source.packing == "none" and source.access.is_even(axis.name)
+    if begins_anywhere and axis.tile - 1 in heights and not plan.instruction.on_tiles:
         # A low tile mostly waits for its own sums. So where a tile may begin at any row, all get about as many rows,
         # and seven are cut into four and three instead of six and one.
         whole = maximum(length - quotient_up(length, axis.tile) * (axis.tile - 1), 0)
@@ -67,6 +69,10 @@ def _row_cuts(fn: Function, plan: Plan, axis: Axis, span: Span) -> Iterator[Cut]
     if axis.extent >= axis.tile:
         for start in fn.loop(span.start, edge, axis.tile):
             yield Cut(start, axis.tile)
+    if _reshapes_registers(plan):
+        with fn.when(edge < span.stop):
+            yield Cut(edge, axis.tile, fn.index(span.stop - edge))
+        return
     if not heights:
         return
     place = fn.local(fn.index(0).type, 1)
@@ -83,7 +89,15 @@ def _row_cuts(fn: Function, plan: Plan, axis: Axis, span: Span) -> Iterator[Cut]
         yield Cut(first, heights[-1], fn.index(height))
 
 
-def _heights(axis: Axis) -> list[int]:
+def _reshapes_registers(plan: Plan) -> bool:
+    """Whether an edge is one tile, whose tile registers are given as many rows as are left."""
+    return plan.instruction.on_tiles and stores_along_columns(plan)
+
+
+def _heights(plan: Plan) -> list[int]:
+    axis, step = plan.row_source.axis, plan.register_height
+    if _reshapes_registers(plan):
+        return [min(first + step, axis.tile) for first in range(0, min(axis.tile, axis.extent), step)]
     return [height for height in _HEIGHTS if height < axis.tile and height <= axis.extent]
 
 
@@ -102,15 +116,20 @@ class OpenTiles:
         """`height` is the tile's number of rows, if that is only known at run time."""
         plan, fn = self._plan, self._vectors.fn
         tile = replace(tile, views={name: replace(view, base=view.base.opaque()) for name, view in tile.views.items()})
-        is_costly = operations(plan.product.epilogue) >= _COSTLY_EPILOGUE
+        # Sums from tile registers are always finished in a loop.
+        is_costly = operations(plan.product.epilogue) >= _COSTLY_EPILOGUE and not plan.instruction.on_tiles
         shares_epilogue = stores_along_columns(plan) and (is_costly or height is not None)
         summing = replace(tile, views={**tile.views, SET_ASIDE: self._sums}) if shares_epilogue else tile
         if height is None:
             self._compute(summing)
+        elif _reshapes_registers(plan):
+            for fewer, rows in pairwise([0, *_heights(plan)]):
+                with fn.when((height > fewer) & (height <= rows)):
+                    self._compute(replace(self._lowered(summing, rows), height=height))
         else:
             if plan.schedule.unroll % _EDGE_UNROLL == 0 and not plan.instruction.by_lane:
                 summing = replace(summing, unroll=_EDGE_UNROLL)
-            for rows in _heights(plan.row_source.axis):
+            for rows in _heights(plan):
                 with fn.when(height.equals(rows)):
                     self._compute(self._lowered(summing, rows))
         if shares_epilogue:

@@ -41,6 +41,8 @@ class Tile:
     unroll: int
     limit: Value | None = None
     """If this is set, the tile is one vector wide and may cross the end of its axis. So many columns exist."""
+    height: Value | None = None
+    """If this is set, only so many rows exist, and the last tile register holds fewer than it could."""
 
 
 def microkernel(vectors: Vectors, plan: Plan, tile: Tile) -> None:

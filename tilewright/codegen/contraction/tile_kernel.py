@@ -14,7 +14,7 @@ from tilewright.targets.target import CACHE_LINE
 from ..amx import TileRegisters, ask_permission
 from ..builder import Span
 from ..multiply import Multiplier
-from ..values import Pointer, Value, negated
+from ..values import Index, Pointer, Value, negated
 from ..vectors import Vectors
 from .microkernel import Tile, finish_tile, prefetch_results
 
@@ -107,10 +107,11 @@ class TileKernel:
                     for place, total in zip(places, sums, strict=True):
                         place.store(total)
 
-    def _row_parts(self, tile: Tile) -> list[tuple[int, int]]:
+    def _row_parts(self, tile: Tile) -> list[tuple[int, Index]]:
         """The first row, and the number of rows, in each register of `a`."""
         height = self.plan.register_height
-        return [(first, min(height, tile.rows - first)) for first in range(0, tile.rows, height)]
+        *whole, last = range(0, tile.rows, height)
+        return [*((first, height) for first in whole), (last, (tile.height or tile.rows) - last)]
 
     def _steps(self, tile: Tile) -> Iterator[tuple[list[_Matrix], list[_Matrix]]]:
         """The loop along k. It gives the matrices of `a` and of `b` for each step."""
@@ -126,7 +127,7 @@ class TileKernel:
                     b = [self._padded(len(a) + j, b[j], words, count) for j, (_, count) in enumerate(columns)]
                 yield a, b
 
-    def _padded(self, slot: int, matrix: _Matrix, rows: int, words: int) -> _Matrix:
+    def _padded(self, slot: int, matrix: _Matrix, rows: Index, words: int) -> _Matrix:
         """A copy that zeros fill to a whole square. Reshaping the registers for a short step would lose the sums."""
         copy = self.edges + slot * self.side**2
         for row in self.fn.loop(0, rows):
