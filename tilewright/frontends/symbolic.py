@@ -2,17 +2,16 @@
 
 import keyword
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilewright.ir.assumptions import Assumptions, Bound, Replacement, assuming
-from tilewright.ir.dtypes import INT64
 from tilewright.ir.errors import Error, GraphError
-from tilewright.ir.expr import constant
-from tilewright.ir.formula import loops
 from tilewright.ir.graph import Check, Graph
-from tilewright.ir.sizes import OPEN, Dim, Symbol, at_most, describe_values, symbols_in, value_of
+from tilewright.ir.sizes import OPEN, Dim, Symbol, describe_values, symbols_in, value_of
+
+from .ops.elementwise import bound_check
 
 MAX_READINGS = 32
 """Each assumption that is adopted costs one more reading of the model."""
@@ -87,36 +86,26 @@ def _adopt(assumptions: Assumptions, sizes: dict[Varying, Dim], error: Error) ->
     return changed
 
 
-def _range_checks(model: str, wanted: Wanted, sizes: Mapping[Varying, Dim]) -> list[Check]:
+def _range_checks(model: str, wanted: Wanted, sizes: Mapping[Varying, Dim]) -> Iterator[Check]:
     """A dimension that turned out to follow from others must still lie in the range that the user gave it."""
-    checks: dict[Varying, list[Check]] = {}
     for name, shape in wanted.items():
         for axis, each in enumerate(shape):
-            if isinstance(each, Varying) and each.is_promised and each not in checks:
+            if isinstance(each, Varying) and each.is_promised:
                 low, high = each.values[0], each.values[-1]
-                message = f"{name} of {model} must have a size from {low} to {high} along axis {axis}"
-                checks[each] = _check(low, sizes[each], message)
-                checks[each] += _check(sizes[each], high, message) if high < OPEN else []
-    return [check for each in checks.values() for check in each]
+                allowed = describe_values(Symbol("", low, high).size)
+                message = f"{name} of {model} must have a size {allowed} along axis {axis}"
+                yield bound_check(low, sizes[each], message)
+                if high < OPEN:
+                    yield bound_check(sizes[each], high, message)
 
 
-def _bound_checks(model: str, bounds: Sequence[Bound], shapes: Mapping[str, Sequence[Dim]]) -> list[Check]:
+def _bound_checks(model: str, bounds: Sequence[Bound], shapes: Mapping[str, Sequence[Dim]]) -> Iterator[Check]:
     def source(symbol: Symbol) -> str:
         places = ((name, axis, size) for name, shape in shapes.items() for axis, size in enumerate(shape))
         name, axis, _ = min((x for x in places if symbol in symbols_in(x[2])), key=lambda x: x[2] != symbol.size)
         return f"{symbol} is axis {axis} of {name}"
 
-    checks = []
     for each in bounds:
         sources = " and ".join(map(source, symbols_in(each.size, each.limit)))
-        checks += _check(
-            each.size, each.limit, f"{model} needs {each.size} to be at most {each.limit}, where {sources}"
-        )
-    return checks
-
-
-def _check(size: Dim, limit: Dim, message: str) -> list[Check]:
-    """It is empty if the ranges already see to it that `size <= limit`."""
-    if at_most(size, limit):
-        return []
-    return [Check(loops((), lambda: constant(size - limit, INT64) > 0).node, message)]
+        message = f"{model} needs {each.size} to be at most {each.limit}, where {sources}"
+        yield bound_check(each.size, each.limit, message)

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 
+from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import Expr, cost, loads, nodes
 from tilewright.ir.formula import Formula
 from tilewright.ir.functions import REDUCTIONS
 from tilewright.ir.graph import Graph, Node
+from tilewright.ir.indexing import affine
 from tilewright.ir.loops import Loops
 from tilewright.ir.nest import Nest
 from tilewright.ir.sizes import typical
@@ -53,7 +55,7 @@ def _fuse(keeps_epilogues: bool, refused: set[object], node: Node, is_sole: Call
         if not isinstance(reader, Loops) or not isinstance(inner, Loops) or producer not in node.inputs:
             continue
         # A copy or a constant costs nothing to repeat, so it may fuse into any number of readers.
-        is_free = is_copy(producer) or inner.nest.value.op == "constant"
+        is_free = is_copy(producer) or inner.nest.value.op == "constant" or _is_counting(inner)
         finishes = keeps_epilogues and not is_free and _finishes(producer, is_sole)
         if finishes and any(map(is_open, filter(is_sole, node.inputs))):
             continue  # One nest cannot finish two contractions.
@@ -77,6 +79,12 @@ def _finishes(node: Node, is_sole: Callable[[Node], bool]) -> bool:
     if not sources:
         return False
     return bool(remembered(_finishes, [node, *sources], lambda: node if contraction_in(node, is_sole) else None))
+
+
+def _is_counting(workload: Loops) -> bool:
+    """Whether it gives evenly spaced numbers that depend on sizes. At a fixed shape they would be a constant."""
+    value = workload.nest.value
+    return bool(workload.symbols) and value.dtype == INT64 and affine(value).is_plain
 
 
 def _try(node: Node, producer: Node, finishes: bool) -> Node | None:

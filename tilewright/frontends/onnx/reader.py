@@ -78,9 +78,11 @@ class OnnxModel(ModelSource):
     @cached_property
     def _appended_to(self) -> set[tuple[str, int]]:
         """Each array that a node extends, with the axis. An attention's past is (batch, heads, tokens, depth)."""
-        found = set()
-        for node in self._nodes:
-            if node.op_type == "Concat":
+        found: set[tuple[str, int]] = set()
+        for node in reversed(self._nodes):
+            if node.op_type in ("Concat", "Identity", "Cast") and len(node.input) == 1:
+                found |= {(node.input[0], axis) for name, axis in found if name in node.output}
+            elif node.op_type == "Concat":
                 found |= {(name, each.i) for name in node.input[:-1] for each in node.attribute if each.name == "axis"}
             elif node.op_type.endswith("Attention"):
                 found |= {(name, 2) for name in node.input[3:]}

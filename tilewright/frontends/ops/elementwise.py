@@ -269,6 +269,12 @@ def element_check(x: Tensor, is_wrong: Callable[[Expr], Expr], message: str) -> 
     return Check(fold("max", each(is_wrong, x), range(x.rank)).node, message)
 
 
+def bound_check(size: int, limit: int, message: str) -> Check:
+    """A check that `size <= limit`. If the ranges already see to that, it is a constant, which a pass drops."""
+    fails = scalar(0, BOOL) if at_most(size, limit) else loops((), lambda: constant(size - limit, INT64) > 0)
+    return Check(fails.node, message)
+
+
 def zero_check(divisor: Tensor, message: str) -> list[Check]:
     """For a framework that raises an error on integer division by zero. It is empty if that plainly cannot happen."""
     if divisor.dtype.is_real or uniform_value(divisor):

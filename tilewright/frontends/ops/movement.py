@@ -1,7 +1,7 @@
 """Operations that only move elements."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.ir.assumptions import are_equal, greater, is_at_most, lesser
 from tilewright.ir.dtypes import INT64
@@ -9,10 +9,21 @@ from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, apply, cast, where
 from tilewright.ir.formula import at, loops
 from tilewright.ir.graph import Check, Tensor
+from tilewright.ir.indexing import affine, substitute
 from tilewright.ir.indexing import pad as padded
-from tilewright.ir.sizes import as_size, is_fixed
+from tilewright.ir.sizes import as_size, at_most, is_fixed
 
-from .elementwise import axes_of, axis_of, broadcast_at, broadcast_shape, checked_shape, element_check, is_same_shape
+from .elementwise import (
+    axes_of,
+    axis_of,
+    bound_check,
+    broadcast_at,
+    broadcast_shape,
+    checked_shape,
+    element_check,
+    is_same_shape,
+)
+from .positions import evenly_spaced
 from .slices import Run, sliced
 
 _PARTS = 8
@@ -180,7 +191,8 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis = axis_of(axis, x.rank)
     end = axis + indices.rank
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    return loops(shape, lambda *i: at(x, *i[:axis], wrapped(at(indices, *i[axis:end]), x.shape[axis]), *i[end:]))
+    pick = _picker(indices, x.shape[axis])
+    return loops(shape, lambda *i: at(x, *i[:axis], pick(i[axis:end]), *i[end:]))
 
 
 def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -189,7 +201,15 @@ def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         not is_at_most(a, b) for at, (a, b) in enumerate(zip(indices.shape, x.shape, strict=True)) if at != axis
     ):
         raise GraphError(f"indices of shape {indices.shape} do not fit an array of shape {x.shape}")
-    return loops(indices.shape, lambda *i: at(x, *i[:axis], wrapped(at(indices, *i), x.shape[axis]), *i[axis + 1 :]))
+    pick = _picker(indices, x.shape[axis])
+    return loops(indices.shape, lambda *i: at(x, *i[:axis], pick(i), *i[axis + 1 :]))
+
+
+def _picker(indices: Tensor, size: int) -> Callable[[Sequence[Expr]], Expr]:
+    """A function that gives the index at a place in `indices`, counted from the start of an axis of this size."""
+    if even := evenly_spaced(indices):
+        return lambda place: substitute(even.value, dict(zip(even.axes, place, strict=True)))
+    return lambda place: wrapped(at(indices, *place), size)
 
 
 def wrapped(index: Expr, size: int) -> Expr:
@@ -207,4 +227,7 @@ def index_check(indices: Tensor, size: int, what: str, wraps: bool = True) -> Ch
         wide = cast(index, INT64)
         return (wide < (least if index.dtype.kind == "int" else 0)) | (wide >= size)
 
-    return element_check(indices, is_outside, f"an index of {what} is outside the range from {least} to {size - 1}")
+    message = f"an index of {what} is outside the range from {least} to {size - 1}"
+    if at_most(1, indices.node.size) and (even := evenly_spaced(indices)):
+        return bound_check(affine(even.value).bounds[1], size - 1, message)
+    return element_check(indices, is_outside, message)
