@@ -2,12 +2,14 @@
 
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tilewright.compiler.dynamic import Specialisations
 from tilewright.compiler.model import Model
 from tilewright.database.files import PathLike
+from tilewright.frontends.model_source import parameter_names
+from tilewright.frontends.models import Shapes, shapes_for
 from tilewright.frontends.tracing.function import TracedFunction, is_array
 from tilewright.frontends.tracing.subclasses import refuse_other_meanings
 from tilewright.frontends.tracing.tracer import TRACE
@@ -19,6 +21,7 @@ from ._compile import Compiler
 def jit(
     function: Callable[..., Any] | None = None,
     *,
+    shapes: Shapes | None = None,
     db: PathLike | None = None,
     target: str | None = None,
     threads: int | None = None,
@@ -36,18 +39,24 @@ def jit(
 
     Use it as `@tw.jit` or `@tw.jit(db="tuning.db")`. The keywords are those of `compile`. Arrays that the function
     closes over are constants, copied when it is traced. So is any argument that is not an array.
+
+    `shapes` gives arguments ranges by name, as in `{"x": (range(1, 513), 64)}`. It then compiles once for all of those.
     """
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
     compiler = Compiler.of(db, target, *flags, precision, samples)
-    return functools.partial(Jitted, compiler=compiler) if function is None else Jitted(function, compiler)
+    decorate = functools.partial(Jitted, compiler=compiler, shapes=shapes)
+    return decorate if function is None else decorate(function)
 
 
 class Jitted:
-    def __init__(self, function: Callable[..., Any], compiler: Compiler) -> None:
+    def __init__(self, function: Callable[..., Any], compiler: Compiler, shapes: Shapes | None = None) -> None:
         if not callable(function):
             raise OperandError(f"jit takes a function, not {type(function).__name__}; give options by keyword")
         functools.update_wrapper(self, function)
         self.traced_function, self._compiler = function, compiler.for_many_shapes
+        self._shapes = shapes
+        self._ranged = _keys_of(function, shapes) if isinstance(shapes, Mapping) else set()
+        """The positions and the keywords of the arguments whose shapes are given."""
         self._models = Specialisations[tuple[Model, Callable[[Sequence[Any]], Any]]]()
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
@@ -73,15 +82,24 @@ class Jitted:
     ) -> tuple[Model, Callable[[Sequence[Any]], Any]]:
         def trace() -> tuple[Model, Callable[[Sequence[Any]], Any]]:
             source = TracedFunction(self.traced_function, dict([*enumerate(arguments), *named.items()]))
-            return self._compiler.model(source.specialise({}), source.name), source.rebuild
+            graph = source.specialise(shapes_for([source], self._shapes))
+            return self._compiler.model(graph, source.name), source.rebuild
 
+        if self._ranged:
+            given = (*enumerate(arguments), *named.items())
+            signatures = (_signature(value, key in self._ranged) for key, value in given)
+            return self._models.get((*signatures, *named), trace)
         return self._models.get((*map(_signature, (*arguments, *named.values())), *named), trace)
 
 
-def _signature(value: Any) -> Hashable:
+def _keys_of(function: Callable[..., Any], names: Collection[str]) -> set[int | str]:
+    return {*names, *(place for place, name in enumerate(parameter_names(function)) if name in names)}
+
+
+def _signature(value: Any, has_given_shape: bool = False) -> Hashable:
     if is_array(value):
         refuse_other_meanings(value)
-        return value.shape, value.dtype
+        return None if has_given_shape else value.shape, value.dtype
     if isinstance(value, tuple) and not any(map(is_array, value)):
         return tuple(map(_signature, value))
     if not isinstance(value, Hashable) or isinstance(value, tuple) or hasattr(value, "__array__"):

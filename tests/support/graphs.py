@@ -7,9 +7,11 @@ from onnx import numpy_helper, parser
 
 from tilewright.frontends.ops import elementwise, layers, movement, products
 from tilewright.frontends.ops.elementwise import each
+from tilewright.frontends.ops.slices import sliced
 from tilewright.ir.dtypes import F32
 from tilewright.ir.expr import apply, where
 from tilewright.ir.graph import Graph, Tensor
+from tilewright.ir.sizes import greatest, is_fixed, least
 
 
 def onnx_model(text, opset=17, **weights):
@@ -43,17 +45,15 @@ def small_network():
     )
 
 
-def random_graph(seed):
+def random_graph(seed, varying=None):
+    """`varying` maps some axes of the first input to sizes that a call gives."""
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
-    inputs = {
-        "x": Tensor.input(
-            (rng.randint(1, 2), rng.choice([2, 4, 6]), rng.choice([4, 6, 9]), rng.choice([4, 8, 18])), F32
-        )
-    }
+    shape = rng.randint(1, 2), rng.choice([2, 4, 6]), rng.choice([4, 6, 9]), rng.choice([4, 8, 18])
+    inputs = {"x": Tensor.input([(varying or {}).get(axis, size) for axis, size in enumerate(shape)], F32)}
     made = list(inputs.values())
 
     def weight(*shape):
-        if rng.random() < 0.15:
+        if rng.random() < 0.15 or not is_fixed(*shape):
             return inputs.setdefault(f"w{len(inputs)}", Tensor.input(shape, F32))
         return Tensor.constant((numbers.standard_normal(shape) / 2).astype("f"))
 
@@ -66,7 +66,9 @@ def random_graph(seed):
         return layers.Window([taps] * 2, [rng.choice([1, 1, 2])] * 2, [1, 1], before, after)
 
     def convolved(x):
-        groups, taps = rng.choice([1, 1, x.shape[1]]), min(rng.choice([1, 3]), *x.shape[2:])
+        if not is_fixed(x.shape[1]):
+            return x
+        groups, taps = rng.choice([1, 1, x.shape[1]]), min(rng.choice([1, 3]), *map(least, x.shape[2:]))
         filters = groups if groups > 1 else rng.choice([4, 6])
         y = layers.convolve(x, weight(filters, x.shape[1] // groups, taps, taps), window(taps), groups)
         return each(lambda v, s, t: v * s - t, y, weight(filters, 1, 1), weight(filters, 1, 1))
@@ -108,16 +110,18 @@ def random_graph(seed):
         lambda x: products.matmul(x, weight(x.shape[3], rng.choice([4, 7, 20]))),
         lambda x: products.matmul(movement.swap_axes(x, 2, 3), each(lambda v: apply("tanh", v), x)),
         lambda x: movement.transpose(x, rng.sample(range(4), 4)),
-        lambda x: movement.take_ranges(x, {(axis := rng.randint(1, 3)): range(x.shape[axis])[:: rng.choice([2, -1])]}),
+        lambda x: movement.take_ranges(
+            x, {(axis := rng.randint(1, 3)): sliced(x.shape[axis], step=rng.choice([2, -1]))}
+        ),
         lambda x: movement.concatenate([x, rng.choice([y for y in made if y.shape == x.shape])], rng.randint(1, 3)),
         lambda x: movement.pad(
             x, [0, 0, 1, 0], [0, 1, 0, 2], rng.choice(["constant", "edge"]), elementwise.scalar(0.5, F32)
         ),
-        lambda x: layers.max_pool(x, window(min(3, *x.shape[2:])), False),
-        lambda x: layers.average_pool(x, window(min(3, *x.shape[2:])), False, False),
+        lambda x: layers.max_pool(x, window(min(3, *map(least, x.shape[2:]))), False),
+        lambda x: layers.average_pool(x, window(min(3, *map(least, x.shape[2:]))), False, False),
         lambda x: elementwise.mean(x, rng.sample(range(4), rng.randint(1, 2)), keepdims=True),
     ]
     for _ in range(rng.randint(4, 11)):
         x = made[-1] if rng.random() < 0.8 else rng.choice(made)
-        made.append(rng.choice(steps)(x if x.node.size < 4000 and x.shape[3] < 50 else made[0]))
+        made.append(rng.choice(steps)(x if greatest(x.node.size) < 4000 and greatest(x.shape[3]) < 50 else made[0]))
     return Graph(inputs, {"last": made[-1], "other": rng.choice(made)})

@@ -49,6 +49,8 @@ class Declared:
     dtype: DType
     sizes: tuple[int | str, ...] | None
     """A string, which may be empty, names a size that is left open. None means that the rank is open too."""
+    is_example: bool = False
+    """Whether the sizes are only those of an example, so that a range may take the place of any."""
 
     @property
     def is_open(self) -> bool:
@@ -56,7 +58,10 @@ class Declared:
 
     def admits(self, shape: Sequence[Extent]) -> bool:
         sizes = shape if self.sizes is None else self.sizes
-        return len(sizes) == len(shape) and all(isinstance(a, str) or a == b for a, b in zip(sizes, shape, strict=True))
+        return len(sizes) == len(shape) and all(
+            isinstance(own, str) or own == given or (self.is_example and isinstance(given, range))
+            for own, given in zip(sizes, shape, strict=True)
+        )
 
     def __str__(self) -> str:
         if self.sizes is None:
@@ -243,12 +248,14 @@ def named_arguments(name: str, examples: object) -> dict[Any, Any]:
 def parameter_name(function: Callable[..., Any], key: int | str) -> str:
     if isinstance(key, str):
         return key
-    try:
-        names = [
-            each.name
-            for each in inspect.signature(function).parameters.values()
-            if each.kind <= each.POSITIONAL_OR_KEYWORD
-        ]
-    except (TypeError, ValueError):
-        names = []
+    names = parameter_names(function)
     return names[key] if key < len(names) else f"argument{key}"
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    """Of the parameters that can be given by position."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]

@@ -112,7 +112,7 @@ def _solutions(difference: Dim) -> list[Replacement | Bound]:
         rest = value_of(difference, {symbol.name: 0})
         factor = exact_quotient(difference - rest, symbol.size)
         size = None if factor is None or symbol in symbols_in(factor) else exact_quotient(-rest, factor)
-        if size is not None and at_most(0, size):
+        if size is not None and at_most(0, size) and symbol.low <= greatest(size) and least(size) <= symbol.high:
             found.append(Replacement(symbol, size))
     return list(found)
 

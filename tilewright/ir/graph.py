@@ -145,6 +145,25 @@ class Graph:
         """How many nodes read each one. Being a result or a check counts too."""
         return Counter([*self.roots, *(each for node in self.nodes for each in set(node.inputs))])
 
+    def at(self, values: Mapping[str, int]) -> "Graph":
+        """The same steps at fixed sizes, given each symbol's value by name. A step without results is left out."""
+        new: dict[Node, Node] = {}
+        for node in (*(x.node for x in self.inputs.values()), *self.nodes):
+            size, workload = value_of(node.size, values), node.workload
+            if not workload:
+                new.setdefault(node, node if size == node.size else Node(size, node.dtype))
+            elif not size:
+                new[node] = Node.constant(np.empty(0, node.dtype.numpy))
+            else:
+                own = {each.name: value_of(node.sized(each.size), values) for each in workload.symbols}
+                new[node] = Node.of(workload.at(own), *(new[each] for each in node.inputs))
+
+        def fixed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {x: Tensor(new[t.node], tuple(value_of(n, values) for n in t.shape)) for x, t in tensors.items()}
+
+        checks = tuple(Check(new[check.failed], check.message) for check in self.checks)
+        return Graph(fixed(self.inputs), fixed(self.outputs), checks)
+
     def rewrite(self, change: Callable[[Node, Callable[[Node], bool]], Node | None]) -> "Graph":
         """Pass each step through `change`, which sees it with its inputs already changed, and may replace it.
 

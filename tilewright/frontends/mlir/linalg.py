@@ -10,17 +10,20 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
+from tilewright.ir.assumptions import are_equal, is_at_most
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, apply, cast, constant, loads, reduce, symbol, where, widened
 from tilewright.ir.formula import Formula, at, fresh
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import affine, substitute
+from tilewright.ir.sizes import is_fixed
 
 from ..ops import layers
 from ..ops.elementwise import combined, convert
 from ..ops.movement import reshape, take_ranges, transpose
 from ..ops.products import contract
+from ..ops.slices import Run
 from .scalars import as_reduction, run_region
 from .step import Padding, Step, translates
 
@@ -52,19 +55,23 @@ def structured(step: Step) -> Sequence[Tensor | None]:
     maps, count = [each.value for each in linalg.get_indexing_maps(step.op)], len(step.op.results)
     if not count:
         raise GraphError("only Linalg on tensors is supported, not on buffers")
-    extents = {
-        dimension.position: size
+    sizes = [
+        (dimension.position, size)
         for tensor, map_ in zip(step.all, maps, strict=True)
         for result, size in zip(map_.results, tensor.shape, strict=True)
         if (dimension := _as_kind(ir.AffineDimExpr, result)) is not None
-    }
+    ]
+    extents = dict(sizes)
+    if not all(is_fixed(size, extents[loop]) or are_equal(size, extents[loop]) for loop, size in sizes):
+        raise GraphError("its operands give one loop different lengths")
     if 0 in extents.values():
         return step.all[-count:]
     axes = [fresh(extents[place]) for place in range(maps[0].n_dims)]
     accesses = [_Access(x, [_index(r, axes) for r in map_.results]) for x, map_ in zip(step.all, maps, strict=True)]
     for access in accesses:
         for index, size in zip(access.indices, access.tensor.shape, strict=True):
-            if not 0 <= affine(index).bounds[0] <= affine(index).bounds[1] < size:
+            low, high = affine(index).bounds
+            if not (is_at_most(0, low) and is_at_most(high + 1, size)):
                 raise GraphError(f"its loops run beyond {access.tensor}")
     inputs, outputs = accesses[:-count], accesses[-count:]
     totals = {widened(symbol(f"total{place}", x.tensor.dtype)): x for place, x in enumerate(outputs)}
@@ -119,7 +126,7 @@ class _Nest:
         kept = [x if x.op == "axis" else fresh(1) for x in out.indices]
         if len(set(kept)) < len(kept) or tuple(x.extent for x in kept) != out.tensor.shape:
             raise GraphError("the map of a result must name each of its loops once")
-        over = [x for x in self.axes if x not in kept and x.extent > 1]
+        over = [x for x in self.axes if x not in kept and x.extent != 1]
 
         def tensor(element: Expr) -> Tensor:
             element = substitute(element, {x: constant(0, x.dtype) for x in element.axes if x.extent == 1})
@@ -166,7 +173,7 @@ class _Nest:
         if term.op != "mul" or not all(x in factors for x in term.arguments) or not out.is_plain:
             return None
         a, b = (factors[x] for x in term.arguments)
-        if {x for x in self.axes if x.extent > 1} - term.axes:
+        if {x for x in self.axes if x.extent != 1} - term.axes:
             return None
         if a.is_plain and b.is_plain and set(out.indices) <= {*a.indices, *b.indices}:
             left, right, result = (
@@ -213,7 +220,7 @@ class _Nest:
             return None
         window = layers.Window(weights.shape[2:], strides, dilations, before, after)
         y = layers.convolve(image, weights, window, math.prod(each.extent for each in groups), wide=True)
-        y = take_ranges(y, {2 + place: range(each.extent) for place, each in enumerate(places)})
+        y = take_ranges(y, {2 + place: Run(0, each.extent) for place, each in enumerate(places)})
         order = [*images, *groups, *filters, *places]
         return transpose(reshape(y, [each.extent for each in order]), list(map(order.index, out.indices)))
 

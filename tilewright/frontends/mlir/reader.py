@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tilewright.ir.assumptions import are_equal
 from tilewright.ir.errors import Error, GraphError, UnsupportedError
 from tilewright.ir.graph import Check, Graph, Tensor
 
@@ -112,14 +113,16 @@ class _Translation:
             given = TRANSLATORS.get(op.name, linalg.structured)(step)
             results = [given] if isinstance(given, Tensor) else given
             for value, result in zip(op.results, results, strict=True):
-                sizes = tuple("" if size == OPEN else size for size in sizes_of(value.type))
-                if result and (
-                    result.dtype != dtype_of(value.type) or not Declared(result.dtype, sizes).admits(result.shape)
-                ):
+                if result and (result.dtype != dtype_of(value.type) or not _fits(result.shape, sizes_of(value.type))):
                     raise GraphError(f"its operands give {result}, not {value.type}")
             return results
         except (Error, *MALFORMED) as error:
             raise GraphError(f"{line_of(op.location)}: {op.name}: {error}") from None
+
+
+def _fits(shape: Sequence[int], stated: Sequence[int]) -> bool:
+    pairs = zip(shape, stated, strict=False)
+    return len(shape) == len(stated) and all(wanted == OPEN or are_equal(size, wanted) for size, wanted in pairs)
 
 
 def _read(path: Path) -> str:

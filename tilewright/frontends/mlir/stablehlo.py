@@ -36,7 +36,7 @@ def _iota(step: Step) -> Tensor:
 @translates("stablehlo.broadcast_in_dim")
 def _broadcast(step: Step) -> Tensor:
     sides = list(zip(step.integers("broadcast_dimensions"), step[0].shape, strict=True))
-    return loops(step.shape, lambda *i: at(step[0], *(i[axis] if size > 1 else 0 for axis, size in sides)))
+    return loops(step.shape, lambda *i: at(step[0], *(i[axis] if size != 1 else 0 for axis, size in sides)))
 
 
 @translates("stablehlo.transpose")

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import GraphError
 from tilewright.ir.graph import Check, Tensor
-from tilewright.ir.interpreter import constant_value
+from tilewright.ir.size_values import sizes_in
 
 from ..translators import Translators
 from .values import OPEN, dtype_of, integers, sizes_of
@@ -60,9 +60,9 @@ class Step:
         return integers(self.op.attributes[name]) if name in self.op.attributes else list(default)
 
     def value(self, place: int) -> int:
-        if (value := constant_value(self[place].node)) is None:
+        if not (values := sizes_in(self[place].node)):
             raise GraphError("a size or an offset depends on the inputs, and must be known at compile time")
-        return int(value[0])
+        return values[0]
 
     def mixed(self, first: int, *names: str) -> list[list[int]]:
         """The lists of numbers in these attributes. Those marked as dynamic are the operands from `first` on."""

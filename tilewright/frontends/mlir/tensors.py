@@ -1,16 +1,19 @@
 """The operations that only move elements, of the dialects `tensor` and `linalg`."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
-from tilewright.ir.dtypes import INT64
+from tilewright.ir.assumptions import is_at_most
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import apply, cast
 from tilewright.ir.formula import at, fresh, loops
 from tilewright.ir.graph import Check, Tensor
+from tilewright.ir.size_values import tensor_of_sizes
 
 from ..ops import movement as ops
 from ..ops.elementwise import each, full, scalar, uniform_value
+from ..ops.slices import Run
 from .scalars import run_region
 from .step import Padding, Step, translates
 from .values import OPEN, integers, line_of, sizes_of
@@ -44,7 +47,7 @@ def _cast(step: Step) -> Tensor:
 
 @translates("tensor.dim")
 def _dim(step: Step) -> Tensor:
-    return scalar(step[0].shape[step.value(1)], INT64)
+    return tensor_of_sizes([step[0].shape[step.value(1)]], ())
 
 
 @translates("tensor.reshape", "stablehlo.reshape")
@@ -80,12 +83,14 @@ def _assert(step: Step) -> Sequence[Tensor]:
     return ()
 
 
-def _ranges(step: Step, first: int, whole: Tensor) -> dict[int, range]:
+def _ranges(step: Step, first: int, whole: Tensor) -> dict[int, Run]:
     sides = zip(*step.mixed(first, "static_offsets", "static_sizes", "static_strides"), strict=True)
-    ranges = dict(enumerate(range(start, start + size * stride, stride) for start, size, stride in sides))
-    if any(own and not 0 <= own[0] <= own[-1] < whole.shape[axis] for axis, own in ranges.items()):
-        raise GraphError(f"the slice does not lie within {whole}")
-    return ranges
+    runs = [Run.between(start, start + size * stride, int(stride)) for start, size, stride in sides]
+    for run, size in zip(runs, whole.shape, strict=True):
+        ends = (0, run.start, run.start + (run.count - 1) * run.step, size - 1)
+        if run.count and not all(itertools.starmap(is_at_most, itertools.pairwise(ends))):
+            raise GraphError(f"the slice does not lie within {whole}")
+    return dict(enumerate(runs))
 
 
 @translates("tensor.extract_slice")

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewright.ir.assumptions import are_equal, greater, lesser
-from tilewright.ir.dtypes import BOOL
+from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, cast, widened
 from tilewright.ir.formula import at, loops
 from tilewright.ir.graph import Tensor
+from tilewright.ir.indexing import affine
 from tilewright.ir.size_values import sizes_in, tensor_of_sizes
-from tilewright.ir.sizes import at_most
+from tilewright.ir.sizes import at_most, is_fixed
 
 from ..ops import movement as ops
 from ..ops.elementwise import axes_of, axis_of, broadcast_shape, checked_shape, full, is_same_shape, scalar
@@ -47,6 +48,8 @@ def _range(node: OnnxNode) -> Tensor:
     if not step:
         raise GraphError("its step is zero")
     count = math.ceil((limit - start) / step) if is_real else Run.between(start, limit, int(step)).count
+    if node[0].dtype == INT64 and not is_fixed(start, count):
+        return loops([count], lambda i: affine(i * step + start).expr)
     first, delta = (widened(at(ops.reshape(node[place], ()))) for place in (0, 2))
     return loops(
         checked_shape([greater(0, count)]), lambda i: cast(first + cast(i, first.dtype) * delta, node[0].dtype)

@@ -1,7 +1,7 @@
 """ONNX's Resize, by nearest neighbour or linearly. Each axis is resized in turn."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,9 +9,10 @@ from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import GraphError, quote
 from tilewright.ir.expr import where
 from tilewright.ir.graph import Tensor
+from tilewright.ir.sizes import UndecidedError, exact_quotient, is_fixed
 
 from ..ops.elementwise import axes_of, checked_shape, convert, each, scalar
-from ..ops.resampling import along, check_side, pick
+from ..ops.resampling import along, check_side, pick, repeated
 from .node import OnnxNode, translates
 
 _CROP = "tf_crop_and_resize"
@@ -78,6 +79,8 @@ def _resize(call: OnnxNode) -> Tensor:
         raise GraphError(f"the nearest mode {quote(rounding)} is not supported")
 
     sides = {axis: side for axis, side in _sides(call, transformation == _CROP).items() if not side.is_unchanged}
+    for axis in [axis for axis, side in sides.items() if not is_fixed(side.old, side.new)]:
+        x = repeated(x, axis, _repeats(sides.pop(axis), transformation, rounding if mode == "nearest" else None))
     places = {axis: side.places(transformation) for axis, side in sides.items()}
     y = convert(x, x.dtype.wide) if mode == "linear" else x
     for axis, side in sides.items():
@@ -102,15 +105,30 @@ def _sides(call: OnnxNode, crops: bool) -> dict[int, _Side]:
     sides = {}
     for axis, target, start, end in zip(axes, targets, starts, ends, strict=True):
         old = x.shape[axis]
-        if not crops and target == (1 if has_scales else old):
-            continue  # Such an axis, as the batch is, need not have a fixed size.
-        old = int(old)
+        if not is_fixed(old):
+            whole = (int(target) if target % 1 == 0 else None) if has_scales else exact_quotient(target, old)
+            if whole is None or not is_fixed(whole) or whole < 1:
+                raise UndecidedError(f"the size {old} varies, so it can only be resized by a whole factor")
+            sides[axis] = _Side(old, old * whole, (whole, 1), (start, end))
+            continue
         # ONNX's shape inference and ONNX Runtime both multiply in f32.
         (new,) = checked_shape([int(np.float32(old) * np.float32(target)) if has_scales else target])
-        check_side(new)
+        check_side(int(new))
         scale = target.as_integer_ratio() if has_scales else (new, old)
         sides[axis] = _Side(old, new, scale, (start, end))
     return sides
+
+
+def _repeats(side: _Side, transformation: str, rounding: str | None) -> int:
+    """How often each element is repeated along an axis whose size varies. Any other rule needs a table of pixels."""
+    factor, is_periodic = side.scale[0], transformation not in ("align_corners", _CROP)
+    check_side(factor)
+    if rounding and is_periodic:
+        sample = replace(side, old=3, new=3 * factor)
+        sources = _ROUNDINGS[rounding](np.clip(sample.places(transformation), 0, 2))
+        if np.array_equal(sources, np.arange(3).repeat(factor)):
+            return factor
+    raise UndecidedError(f"the size {side.old} varies, so it can only be resized by repeating each element")
 
 
 def _interpolate(x: Tensor, axis: int, places: Array) -> Tensor:

@@ -95,7 +95,7 @@ def take_one(x: Tensor, axis: int, index: int) -> Tensor:
     """Keep one place along an axis. A negative index counts from the end."""
     size = x.shape[axis]
     if not (is_at_most(-index, size) if index < 0 else is_at_most(index + 1, size)):
-        raise GraphError(f"index {index} is out of range for an axis of {size}")
+        raise GraphError(f"index {index} is out of range for an axis of size {size}")
     return take_ranges(x, {axis: Run(index + size if index < 0 else index, 1)})
 
 

@@ -23,14 +23,19 @@ def check_side(size: int) -> None:
 
 def pick(x: Tensor, axis: int, sources: Array) -> Tensor:
     """The elements at these indices along an axis. An index beyond an edge stands for that edge."""
-    size, before, after = x.shape[axis], x.shape[:axis], x.shape[axis + 1 :]
+    size = int(x.shape[axis])
     sources = np.clip(sources, 0, size - 1).astype(np.int64)
     repeats = len(sources) // size
     if not np.array_equal(sources, np.arange(size).repeat(repeats)):
         return gather(x, Tensor.constant(sources), axis)
-    # Repeating each element is a broadcast, which fuses better than a gather.
-    repeated = broadcast_to(insert_axes(x, [axis + 1]), (*before, size, repeats, *after))
-    return reshape(repeated, (*before, len(sources), *after))
+    return repeated(x, axis, repeats)
+
+
+def repeated(x: Tensor, axis: int, times: int) -> Tensor:
+    """Repeating each element is a broadcast, which fuses better than a gather."""
+    size, before, after = x.shape[axis], x.shape[:axis], x.shape[axis + 1 :]
+    copies = broadcast_to(insert_axes(x, [axis + 1]), (*before, size, times, *after))
+    return reshape(copies, (*before, size * times, *after))
 
 
 def along(x: Tensor, axis: int, values: Array) -> Tensor:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilewright.ir.assumptions import greater, is_at_most, lesser
-from tilewright.ir.sizes import OPEN, Dim, at_most, is_fixed
+from tilewright.ir.sizes import OPEN, Dim, as_size, at_most, is_fixed
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Run:
 
 def sliced(size: Dim, start: Dim | None = None, stop: Dim | None = None, step: int | None = None) -> Run:
     """As `range(size)[start:stop:step]`."""
-    if is_fixed(*(each or 0 for each in (size, start, stop))):
+    if is_fixed(*(each for each in (size, start, stop) if each is not None)):
         return Run.of(range(size)[start:stop:step])
     if (step := 1 if step is None else int(step)) == 0:
         raise ValueError("slice step cannot be zero")
@@ -36,6 +36,7 @@ def sliced(size: Dim, start: Dim | None = None, stop: Dim | None = None, step: i
     def clipped(end: Dim | None, default: Dim) -> Dim:
         if end is None:
             return default
+        end = as_size(end)
         if at_most(OPEN, abs(end) if is_fixed(end) else 0):  # Files write a huge number to mean "to the very end".
             return last if end > 0 else first
         # An end that is never above zero and is not fixed, as in `x[-length:]`, is taken to count from the back.

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright.ir.errors import Error, GraphError
 from tilewright.ir.graph import Graph, Tensor
+from tilewright.ir.sizes import Size
 
 from ..model_source import Declared, ModelSource, named_arguments, parameter_name
 from . import numpy_api  # noqa: F401  It fills the tracer's tables.
@@ -41,7 +42,7 @@ class TracedFunction(ModelSource):
         arrays: dict[str, Any] = {name: self._arguments[key] for key, name in self._names.items()}
         for array in arrays.values():
             refuse_other_meanings(array)
-        self.inputs = {name: Declared(supported(array.dtype), array.shape) for name, array in arrays.items()}
+        self.inputs = {name: Declared(supported(x.dtype), x.shape, is_example=True) for name, x in arrays.items()}
         self.rebuild: Callable[[Sequence[Any]], Any] = tuple
         """Puts the graph's outputs into the kind of container that the function returned. Tracing sets it."""
 
@@ -75,7 +76,9 @@ class TracedFunction(ModelSource):
             self.rebuild = getattr(type(result), "_make", type(result))
         else:
             named, self.rebuild = {"out": result}, lambda arrays: arrays[0]
-        if not named or not all(is_array(each) or isinstance(each, Traced | int | float) for each in named.values()):
+        if not named or not all(
+            is_array(each) or isinstance(each, Traced | Size | int | float) for each in named.values()
+        ):
             raise GraphError(f"{self.name} must return an array, or a tuple, a list or a dict of arrays")
         return named
 

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.ir.assumptions import is_at_most
 from tilewright.ir.dtypes import BOOL, F64, INT64
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, apply, cast, where
 from tilewright.ir.functions import IN_NUMPY
 from tilewright.ir.graph import Check, Tensor
 from tilewright.ir.interpreter import constant_value
+from tilewright.ir.sizes import Size, maximum
 
 from ..ops import elementwise as ops
 from ..ops import movement, products
@@ -78,16 +80,23 @@ _ELEMENTWISE: Mapping[str, Callable[..., Expr]] = {
 
 
 def _dtype(value: Any) -> Any:
+    if isinstance(value, Size):
+        return np.dtype(np.int64)
     return value.dtype if isinstance(value, Traced) else np.asarray(value).dtype
 
 
 def _is_weak(value: Any) -> bool:
     """Whether it is a Python number, which in a ufunc takes the type of the array beside it."""
-    return type(value) in (int, float)
+    return type(value) in (int, float) or isinstance(value, Size)
+
+
+def _sample(number: Any) -> Any:
+    """A size that varies has the type of a Python integer."""
+    return 0 if isinstance(number, Size) else number
 
 
 def _promoted(*values: Any) -> list[Tensor]:
-    dtype = np.result_type(*(value if _is_weak(value) else _dtype(value) for value in values))
+    dtype = np.result_type(*(_sample(value) if _is_weak(value) else _dtype(value) for value in values))
     return [tensor_of(value, dtype) for value in values]
 
 
@@ -107,7 +116,7 @@ def _require(check: Check) -> None:
 
 
 def _ufunc(ufunc: np.ufunc, *inputs: Any, dtype: Any = None) -> Traced:
-    given = [type(value) if _is_weak(value) else _dtype(value) for value in inputs]
+    given = [type(_sample(value)) if _is_weak(value) else _dtype(value) for value in inputs]
     signature = (*[None] * len(inputs), dtype and np.dtype(dtype))
     *types, result_type = ufunc.resolve_dtypes((*given, None), signature=signature)
     tensors = list(map(tensor_of, inputs, types))
@@ -130,7 +139,7 @@ def _accumulate(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepd
 
 def _extreme(name: str, a: Any, axis: Any = None, *, keepdims: bool = False, dtype: Any = None) -> Traced:
     x = tensor_of(a, dtype)
-    if dtype is None and not math.prod(x.shape[each] for each in ops.axes_of(_axes(axis, x.rank), x.rank)):
+    if dtype is None and not all(is_at_most(1, x.shape[each]) for each in ops.axes_of(_axes(axis, x.rank), x.rank)):
         raise GraphError(f"an empty array has no {name}")
     return Traced(ops.fold(name, x, _axes(axis, x.rank), keepdims))
 
@@ -142,8 +151,8 @@ def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 
 def _var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
     centred = a - _mean(a, axis, dtype, keepdims=True)
-    count = math.prod(a.shape[each] for each in _axes(axis, a.ndim))
-    return _accumulate("sum", centred * centred, axis, dtype, keepdims=keepdims) / max(0, count - ddof)
+    count = math.prod(a.tensor.shape[each] for each in _axes(axis, a.ndim))
+    return _accumulate("sum", centred * centred, axis, dtype, keepdims=keepdims) / maximum(0, count - ddof)
 
 
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
@@ -169,7 +178,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:
     if not isinstance(axes, Sequence):
         axes = range(x.rank - axes, x.rank), range(axes)
     left, right = (ops.axes_of(_axes(each, 0), z.rank) for each, z in zip(axes, (x, y), strict=True))
-    if [x.shape[each] for each in left] != [y.shape[each] for each in right]:
+    if not ops.is_same_shape([x.shape[each] for each in left], [y.shape[each] for each in right]):
         raise GraphError(f"the axes {left} of {x} and {right} of {y} differ in size")
     first = [chr(ord("a") + each) for each in range(x.rank)]
     second = [first[left[right.index(each)]] if each in right else chr(ord("A") + each) for each in range(y.rank)]
@@ -261,7 +270,7 @@ def _round(a: Any, decimals: int = 0) -> Any:
 
 
 def _full_like(a: Any, fill_value: float, dtype: Any = None) -> Traced:
-    return Traced(movement.broadcast_to(tensor_of(fill_value, dtype or a.dtype), a.shape), is_array=True)
+    return Traced(movement.broadcast_to(tensor_of(fill_value, dtype or a.dtype), a.tensor.shape), is_array=True)
 
 
 def _tile(a: Any, reps: Any) -> Traced:

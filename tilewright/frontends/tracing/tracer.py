@@ -11,10 +11,14 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from tilewright.ir.dtypes import BOOL, Array, DType, dtype_of
 from tilewright.ir.errors import GraphError
 from tilewright.ir.graph import Check, Tensor
+from tilewright.ir.size_values import tensor_of_sizes
+from tilewright.ir.sizes import Size, as_size
 
 from ..limits import MAX_TRACED_OPERATIONS, OperationCount
 from ..ops import movement
 from ..ops.elementwise import convert_as_in_c
+from ..ops.slices import sliced
+from .lengths import plain, shown
 from .subclasses import refuse_other_meanings
 
 UFUNCS: dict[str, Callable[..., Any]] = {}
@@ -45,6 +49,8 @@ def tensor_of(value: object, dtype: object = None) -> Tensor:
         if value.trace is not TRACE.get(None):
             raise GraphError("a traced array was kept from another call; return arrays instead of storing them")
         return value.tensor if dtype is None else convert_as_in_c(value.tensor, supported(dtype))
+    if isinstance(value, Size):
+        return convert_as_in_c(tensor_of_sizes([plain(value)], ()), supported(dtype or np.int64))
     refuse_other_meanings(value)
     array, constants = np.asarray(value, dtype), TRACE.get().constants  # type: ignore[call-overload]
     elements = np.array(array, supported(array.dtype).numpy, order="C")
@@ -92,9 +98,9 @@ class Traced(NDArrayOperatorsMixin):
         """`isinstance` asks for this, so code that tests for an array takes the branch that it takes in NumPy."""
         return self.dtype.type if self.is_scalar else np.ndarray
 
-    shape = property(lambda self: self.tensor.shape)
+    shape = property(lambda self: tuple(map(shown, self.tensor.shape)))
     ndim = property(lambda self: self.tensor.rank)
-    size = property(lambda self: self.tensor.node.size)
+    size = property(lambda self: shown(self.tensor.node.size))
     dtype = property(lambda self: self.tensor.dtype.numpy)
     T = property(np.transpose)
     mT = property(np.matrix_transpose)
@@ -154,10 +160,10 @@ class Traced(NDArrayOperatorsMixin):
     ) -> Any:
         if function not in FUNCTIONS:
             raise GraphError(f"{function.__module__}.{function.__name__} cannot be traced")
-        return FUNCTIONS[function](*arguments, **options)
+        return FUNCTIONS[function](*plain(arguments), **{name: plain(each) for name, each in options.items()})
 
     def __getitem__(self, key: Any) -> "Traced":
-        parts = list(key) if isinstance(key, tuple) else [key]
+        parts = plain(list(key) if isinstance(key, tuple) else [key])
         spare = self.ndim - sum(part is not None and part is not ... for part in parts)
         dots = [place for place, part in enumerate(parts) if part is ...]
         if spare < 0 or len(dots) > 1:
@@ -169,11 +175,9 @@ class Traced(NDArrayOperatorsMixin):
             if part is None:
                 x = movement.insert_axes(x, [axis])
             elif isinstance(part, slice):
-                x = movement.take_ranges(x, {axis: range(x.shape[axis])[part]})
-            elif isinstance(part, int | np.integer) and not isinstance(part, bool | Traced):
-                if not -x.shape[axis] <= part < x.shape[axis]:
-                    raise GraphError(f"index {part} is out of range for an axis of size {x.shape[axis]}")
-                x = movement.squeeze(movement.take_ranges(x, {axis: range(x.shape[axis])[int(part) :][:1]}), [axis])
+                x = movement.take_ranges(x, {axis: sliced(x.shape[axis], part.start, part.stop, part.step)})
+            elif isinstance(part, int | np.integer | Size) and not isinstance(part, bool | Traced):
+                x = movement.squeeze(movement.take_one(x, axis, as_size(part)), [axis])
                 continue
             else:
                 picks.append((place, axis))
