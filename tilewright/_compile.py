@@ -252,9 +252,8 @@ class DynamicModel:
     def explain(self) -> str:
         """For the code that was last used."""
         waiting = ", ".join(f"{name} {each}" for name, each in self._source.inputs.items())
-        lines = [] if self._latest else [f"{self._source.name} waits for shapes: {waiting}"]
-        if model := self._latest or self._general:
-            lines.append(model.explain())
+        model = self._latest or self._general
+        lines = [model.explain() if model else f"{self._source.name} waits for shapes: {waiting}"]
         if self._obstacle:
             lines.append(f"It compiles for each set of shapes, since it cannot for all at once: {self._obstacle}")
         return "\n".join(lines)

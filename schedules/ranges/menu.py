@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeAlias, cast
 from tilewright.ir.contracting import Contracting
 from tilewright.ir.errors import ScheduleError, SpecError, UnsupportedError, quote
 from tilewright.ir.sizes import OPEN, Symbol, typical
-from tilewright.ir.weight_format import WeightFormat
+from tilewright.ir.weight_format import PANEL_STEP, WeightFormat
 from tilewright.ir.workload import Workload
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import CpuTarget
@@ -141,7 +141,10 @@ class CoverMenu:
             plan = self._plan(self._workload, cover.pieces[0])
         except ScheduleError:
             return None
-        return replace(cover, format=str(format_of(plan) or ""))
+        weights = format_of(plan)
+        if weights and weights.panel % PANEL_STEP:  # Other sizes could not be asked to read such a panel.
+            return None
+        return replace(cover, format=str(weights or ""))
 
     def admits(self, cover: Cover) -> bool:
         try:

@@ -41,6 +41,7 @@ PRODUCTS = [
     "matmul:5x33x17:batch=1..9",
     "matmul:1..x40x70:uint8:weights=int8:const:bias=f32:epilogue=uint8(round(f32(sum)*bias))",
     "matmul:1..x1..x1..:int8",
+    "matmul:1..x48x96:bf16:const:bias:gelu",
     "matmul:1..x40x64:bits=4:group=32:scales=bf16:block=32:const:gelu",
     "matmul:1..x40x64:weights=bf16:const",
     "conv2d:1..3x8x6x6:filters=24:kernel=3:pad=1:nhwc:const",

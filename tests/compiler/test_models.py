@@ -66,7 +66,7 @@ def test_a_bad_call_names_its_cause_and_spoils_nothing(net, arguments, cause):
 def test_open_sizes_come_from_each_call_and_fixed_forms_stay_in_a_bounded_cache(net, monkeypatch):
     monkeypatch.setattr(dynamic, "MAX_SHAPES", 2)
     model = tw.compile(net, threads=1)
-    assert "waits for shapes" in model.explain()
+    assert "tokens in 1.." in model.explain()
     first = model.for_shapes({"tokens": 1})
     for tokens in (2, 1, 3, 1):
         assert_agrees(model(IDS[:, :tokens], IMAGE), IDS[:, :tokens])

@@ -16,6 +16,7 @@ from tilewright.ir.dtypes import F32
 from tilewright.ir.errors import GraphError
 from tilewright.ir.graph import Node, Tensor
 from tilewright.ir.interpreter import example_inputs, interpret
+from tilewright.ir.sizes import Symbol
 from tilewright.ir.spec import parse_spec
 
 *OPTIONAL, LAST = PASSES
@@ -46,6 +47,19 @@ def test_a_random_graph_keeps_its_meaning_with_each_pass_on_and_off(seed):
         optimised = optimise(graph, passes)
         assert_near(compiled(optimised, 1 + seed % 2)(**inputs), expected, str(optimised))
         assert all(parse_spec(str(node.workload)) == node.workload for node in optimised.steps)
+
+
+@pytest.mark.thorough
+@seeds(3)
+def test_a_random_graph_with_sizes_that_vary_is_right_at_each(seed):
+    rng = random.Random(seed)
+    symbols = {axis: Symbol(f"n{axis}", 1, rng.choice([5, 12])) for axis in rng.sample(range(4), rng.randint(1, 2))}
+    graph = random_graph(seed, {axis: each.size for axis, each in symbols.items()})
+    model = compiled(optimised := optimise(graph), 1 + seed % 2)
+    for pick in (min, max, rng.randint):
+        fixed = graph.at({each.name: pick(each.low, each.high) for each in symbols.values()})
+        inputs = example_inputs(fixed)
+        assert_near(model(**inputs), interpret(fixed, inputs), str(optimised))
 
 
 def steps(source, *inputs):
