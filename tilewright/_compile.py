@@ -12,7 +12,7 @@ from tilewright.compiler.binding import ShapeError
 from tilewright.compiler.common_formats import with_common_formats
 from tilewright.compiler.dynamic import Specialisations
 from tilewright.compiler.kernel import Kernel
-from tilewright.compiler.lookup import Choice, look_up, record_miss, refuse_miss
+from tilewright.compiler.lookup import Choice, across_threads, look_up, record_miss, refuse_miss
 from tilewright.compiler.memory import set_aside, tidying
 from tilewright.compiler.model import Model
 from tilewright.compiler.offload import kernel_for, model_for
@@ -31,7 +31,7 @@ from tilewright.ir.graph import Graph
 from tilewright.ir.sizes import least
 from tilewright.schedules.key import Key, Setting
 from tilewright.targets.host import host_target
-from tilewright.targets.limits import require_memory
+from tilewright.targets.limits import MAX_THREADS, require_memory
 from tilewright.targets.target import CpuTarget
 
 T = TypeVar("T")
@@ -114,6 +114,8 @@ class Compiler:
     are_threads_given: bool = True
     shares_weights: bool = False
     """Whether models for other shapes may follow, which should read the same packed weights."""
+    former_threads: int | None = None
+    """Another number of threads whose winners count as this one's, if there are none of its own."""
 
     @staticmethod
     def of(
@@ -138,6 +140,12 @@ class Compiler:
     @property
     def for_many_shapes(self) -> "Compiler":
         return replace(self, shares_weights=True)
+
+    def following(self, threads: int) -> "Compiler":
+        """On the threads that a framework is set to use. What was tuned for the default number is still found."""
+        setting = replace(self.setting, threads=min(threads, MAX_THREADS))
+        is_other = isinstance(setting.target, CpuTarget) and setting != self.setting
+        return replace(self, setting=setting, former_threads=self.setting.threads) if is_other else self
 
     def settings_for(self, recorded_threads: Sequence[int]) -> list[Setting]:
         """Unless the user says otherwise, a recorded call runs on the threads that its library had."""
@@ -174,6 +182,8 @@ class Compiler:
             backend_for(key.setting.target).accept(key.workload)
         with Store.for_reading(database_path(self.db), missing_ok=True) as store:
             choices = [look_up(store, key, model) for key in keys]
+            if threads := self.former_threads:
+                choices = [across_threads(store, each, threads, model) if each.is_miss else each for each in choices]
         for choice in choices if (misses := self.misses or os.environ.get("TILEWRIGHT_RECORD_MISSES")) else ():
             record_miss(choice, output_path(misses or ""))
         for choice in choices if self.strict else ():

@@ -5,7 +5,7 @@ import sys
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,14 +13,18 @@ import torch
 
 from tilewright.compiler.dynamic import Specialisations
 from tilewright.compiler.lookup import Choice
-from tilewright.compiler.model import Model
+from tilewright.compiler.model import by_addresses
 from tilewright.compiler.offload import model_for
 from tilewright.frontends.pytorch import dynamo
-from tilewright.frontends.pytorch.capture import capture, changed_inputs, first_line, protect_negative_bases
+from tilewright.frontends.pytorch.call_sizes import CallSizes
+from tilewright.frontends.pytorch.calls import Compiled
+from tilewright.frontends.pytorch.capture import first_line, protect_negative_bases
 from tilewright.frontends.pytorch.eager import InputError, eager_layouts
 from tilewright.frontends.pytorch.floats import Floats
 from tilewright.frontends.pytorch.partition import Partition
-from tilewright.frontends.pytorch.tensors import any_overlap, is_dense_on_cpu
+from tilewright.frontends.pytorch.tensors import OverlapCheck, is_dense_on_cpu
+from tilewright.frontends.pytorch.trace import Trace
+from tilewright.frontends.pytorch.variables import SizesNeededError
 from tilewright.frontends.pytorch.version import warn_if_too_old
 from tilewright.frontends.pytorch.weights import Watch
 from tilewright.ir.errors import Error, GraphError, UnsupportedError, quote
@@ -30,6 +34,8 @@ from ._compile import Compiler
 
 MAX_CHANGES = 3
 """A weight that has changed so often becomes an input, and is no longer packed ahead."""
+MAX_FORMS = 8
+"""A graph whose operators have taken so many different paths for different sizes is compiled for each size instead."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,16 @@ def backend(graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | No
     return _Region(graph, examples, Compiler.of(**given).for_many_shapes, own_options)
 
 
+@dataclass(frozen=True)
+class _Form:
+    """A graph as it was compiled."""
+
+    run: Callable[[Sequence[int], Sequence[Any]], Any]
+    """It takes the values of the symbols, and the graph's arguments."""
+    admits: Callable[[Sequence[int]], bool] = lambda _: True
+    """Whether it holds for these values of the symbols."""
+
+
 @dataclass
 class _Instance:
     """The code for one module's weights. Dynamo gives all modules of one class the same graph."""
@@ -65,15 +81,15 @@ class _Instance:
     weights: Watch
     changes: Counter[int]
     """How often the weight at each place has changed."""
-    runs: Specialisations[Callable[..., Any]] = field(default_factory=Specialisations)
+    forms: Specialisations[_Form] = field(default_factory=Specialisations)
 
 
-class _FloatsNeeded(Exception):
-    """The graph must be compiled again, with its Python floats as constants."""
+class _Again(Exception):
+    """The graph must be compiled again, now that more of its floats or sizes are constants."""
 
 
 class _Region:
-    """One graph of Dynamo's. It is compiled when it is called, since only then are its sizes and weights known."""
+    """One graph of Dynamo's. It is compiled when it is called, since only then are its weights known."""
 
     def __init__(self, graph: Any, examples: Sequence[Any], compiler: Compiler, options: _Options) -> None:
         for module in graph.modules():
@@ -83,11 +99,12 @@ class _Region:
         self._graph, self._compiler, self._options = graph, compiler, options
         self._obstacle = dynamo.obstacle(graph, examples)
         self._final_settings = dynamo.final_settings(graph)
-        self._floats = Floats(graph.graph.find_nodes(op="placeholder"), examples)
+        placeholders, weights = graph.graph.find_nodes(op="placeholder"), dynamo.weight_places(graph, examples)
+        self._floats = Floats(placeholders, examples)
+        self._sizes = CallSizes(placeholders, weights)
         # Under Inductor's freezing, the graph holds its weights itself. They are watched as if they were arguments.
         self._held = [each for each in (*graph.parameters(), *graph.buffers()) if is_dense_on_cpu(each)]
-        self._weights = dynamo.weight_places(graph, examples)
-        self._others = [place for place in range(len(examples)) if place not in self._weights]
+        self._weights = [place for place in weights if not self._sizes.varies(place)]
         self._parameters = [place for place in self._weights if isinstance(examples[place], torch.nn.Parameter)]
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._reported_fallbacks: set[str] = set()
@@ -98,29 +115,35 @@ class _Region:
             self._report_fallback(self._obstacle)
             return self._graph(*arguments)
         instance = self._instance(arguments)
-        try:
-            run = instance.runs.get(self._key(arguments), lambda: self._compile(arguments, instance))
-        except _FloatsNeeded:
-            self._floats.fix_all()
-            return self(*arguments)
-        return run(*arguments)
+        while True:
+            values = self._sizes.values(arguments)
+            try:
+                form = self._form(arguments, values, instance)
+            except _Again:
+                continue
+            return form.run(values, arguments)
 
-    def _key(self, arguments: Sequence[Any]) -> Hashable:
-        """What the compiled code depends on, apart from the weights and from what Dynamo itself has checked."""
-        others = (arguments[place] for place in self._others)
-        layouts = tuple((x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in others)
-        return layouts, self._floats.constants(arguments)
+    def _form(self, arguments: Sequence[Any], values: Sequence[int], instance: _Instance) -> _Form:
+        """The key is what the code depends on, apart from the weights and from what Dynamo itself has checked."""
+        threads = 0 if self._compiler.are_threads_given else torch.get_num_threads()
+        key = self._sizes.constants(arguments), self._floats.constants(arguments), threads
+        for number in range(MAX_FORMS):
+            form = instance.forms.get((key, number), lambda: self._compile(arguments, instance, threads))
+            if form.admits(values):
+                return form
+        self._sizes.fix()
+        raise _Again
 
     def _instance(self, arguments: Sequence[Any]) -> _Instance:
         """A module is known by its parameters alone, since one that keeps state may replace a buffer on every call."""
-        identity = tuple([id(arguments[place]) for place in self._parameters])
+        identity = tuple(map(id, map(arguments.__getitem__, self._parameters)))
         watched = [*arguments, *self._held]
-        changes = Counter[int]()
         if old := self._instances.get(identity):
             if not (changed := old.weights.changed(watched)):
                 return old
             changes = old.changes + Counter(changed)
         else:
+            changes = Counter[int]()
             for place in self._parameters:
                 weakref.finalize(arguments[place], _forget, weakref.ref(self), identity)
         steady = [place for place in self._weights if changes[place] < MAX_CHANGES]
@@ -128,80 +151,91 @@ class _Region:
         self._instances[identity] = new = _Instance(weights, changes)
         return new
 
-    def _compile(self, arguments: Sequence[Any], instance: _Instance) -> Callable[..., Any]:
-        traced = self._floats.for_tracing(arguments)
-        places = [place for place, each in enumerate(traced) if isinstance(each, torch.Tensor)]
-
-        def call_with(*tensors: Any) -> Any:
-            replaced = dict(zip(places, tensors, strict=True))
-            return self._graph(*(replaced.get(place, each) for place, each in enumerate(traced)))
-
+    def _compile(self, arguments: Sequence[Any], instance: _Instance, threads: int) -> _Form:
+        if outside := self._sizes.outside_their_ranges(arguments):
+            self._sizes.fix(outside)
+            raise _Again
         try:
-            captured = capture(call_with, [arguments[place] for place in places])
-            changed = [places[index] for index in changed_inputs(captured)]
-            instance.weights.ignore(changed)  # A buffer that the graph itself changes is state, and so an input.
-            constants = set(instance.weights.places)
-            partition = Partition(captured, {i: arguments[x] for i, x in enumerate(places) if x in constants})
+            trace = Trace.of(self._graph, arguments, self._floats, self._sizes)
+            instance.weights.ignore(trace.changed)  # A buffer that the graph itself changes is state, and so an input.
+            partition = trace.partition({x: arguments[x] for x in instance.weights.places if x < len(arguments)})
+        except SizesNeededError as error:
+            self._sizes.fix(error.names)
+            raise _Again from error
         except Exception as error:
             if self._floats.any_vary:
-                raise _FloatsNeeded from error
+                self._floats.fix_all()
+                raise _Again from error
+            self._try_fixed_sizes()
             return self._whole_fallback(error)
         if partition.needs_constants and self._floats.any_vary:
-            raise _FloatsNeeded
+            self._floats.fix_all()
+            raise _Again
         if partition.reasons:
             self._report_fallback("; ".join(partition.reasons))
-        return self._assemble(partition, arguments, places, changed, dynamo.is_safe_to_repeat(captured))
+        return self._assemble(
+            trace, partition, arguments, self._compiler.following(threads) if threads else self._compiler
+        )
 
-    def _assemble(
-        self, partition: Partition, arguments: Sequence[Any], places: list[int], changed: list[int], rehearses: bool
-    ) -> Callable[..., Any]:
+    def _assemble(self, trace: Trace, partition: Partition, arguments: Sequence[Any], compiler: Compiler) -> _Form:
         layouts, eager_error, choices = None, None, list[Choice]()
         try:
-            layouts = eager_layouts(self._graph, arguments, changed) if rehearses else None
+            layouts = eager_layouts(self._graph, arguments, trace.changed) if trace.is_safe_to_repeat else None
         except InputError as error:
             eager_error = error
         try:
-            function = partition.assemble(lambda graph: self._build(graph, choices), layouts)
-        except GraphError as error:
+            function = partition.assemble(lambda graph: self._build(compiler, graph, choices), layouts)
+        except Error as error:
+            # With fixed sizes it may have kernels, or the winners that `strict` asks for.
+            self._try_fixed_sizes()
+            if not isinstance(error, GraphError):
+                raise
             return self._whole_fallback(error)
-        run = self._guarded(function, places, changed)
+        form = _Form(self._guarded(function, trace.places, trace.changed), trace.guard())
         if eager_error:
             # The strides are unknown, so this code is not kept. Its own checks give the error that later calls would.
-            run(*arguments)
+            form.run(self._sizes.values(arguments), arguments)
             raise eager_error
         self._report_misses(choices)
-        return run
+        return form
 
-    def _build(self, graph: Graph, choices: list[Choice]) -> Model:
-        program = self._compiler.program(graph)
+    def _try_fixed_sizes(self) -> None:
+        if self._sizes.any_vary:
+            self._sizes.fix()
+            raise _Again
+
+    def _build(self, compiler: Compiler, graph: Graph, choices: list[Choice]) -> Compiled:
+        program = compiler.program(graph)
         choices += program.choices.values()
         model = model_for(program, "the PyTorch graph")
         if self._options.explain:
             print(model.explain(), file=sys.stderr)
-        return model
+        return Compiled(by_addresses(model), model.in_place)
 
-    def _guarded(self, function: Callable[..., Any], places: list[int], changed: list[int]) -> Callable[..., Any]:
+    def _guarded(
+        self, function: Callable[..., Any], places: Sequence[int], changed: Sequence[int]
+    ) -> Callable[[Sequence[int], Sequence[Any]], Any]:
         """A function of all the arguments, from one of the tensors at these places."""
-        changed_tensors = [places.index(place) for place in changed]
+        overlaps = OverlapCheck([places.index(place) for place in changed])
 
-        def run(*arguments: Any) -> Any:
-            tensors = [arguments[place] for place in places]
-            if changed and any_overlap([*tensors, *self._held], changed_tensors):
+        def run(values: Sequence[int], arguments: Sequence[Any]) -> Any:
+            tensors = list(map(arguments.__getitem__, places))
+            if changed and overlaps([*tensors, *self._held], values):
                 self._report_fallback("a call that changes an input that shares memory with another")
                 return self._graph(*arguments)
             # Tracing has already decided every type, and that nothing needs a gradient.
             with torch._C._DisableAutocast(), torch.no_grad():
-                results = function(*tensors)
-            for setter, values in self._final_settings:
-                setter(*values)
+                results = function(values, *tensors)
+            for setter, setting in self._final_settings:
+                setter(*setting)
             return results
 
         return run
 
-    def _whole_fallback(self, error: Exception) -> Callable[..., Any]:
+    def _whole_fallback(self, error: Exception) -> _Form:
         self._report_fallback(f"a whole graph, because of {first_line(error)}")
-        graph: Callable[..., Any] = self._graph
-        return graph
+        graph = self._graph
+        return _Form(lambda _, arguments: graph(*arguments))
 
     def _report_fallback(self, what: str) -> None:
         if not self._options.fallback:

@@ -26,6 +26,7 @@ from .results import destinations
 from .saved_code import SavedCode
 
 MAX_FORMS = 256
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class Code(Protocol):
@@ -36,6 +37,9 @@ class Code(Protocol):
 
         The operands have fixed shapes, and `sizes` are the values that the model's symbols have for those.
         """
+
+    @property
+    def entry(self) -> Loaded: ...
 
     def with_clocks(self) -> tuple[Loaded, Array]:
         """An entry point that notes the time around each step, and where: as seconds and nanoseconds."""
@@ -77,13 +81,8 @@ class CpuModel(Model):
             out = named.pop("out", None) if self._takes_out else None
             arrays = self._in_order(arrays, named)
         form = self._fixed or self._form_for(arrays)
+        workspace = self._borrow(form.workspace_bytes)
         try:
-            workspace = self._idle.pop()
-        except IndexError:
-            workspace = self._allocate(form.workspace_bytes)
-        try:
-            if len(workspace) < form.workspace_bytes:
-                workspace = self._allocate(form.workspace_bytes)
             results = [np.empty(*each) for each in form.results] if out is None else []
             if out is not None or not form.run(*arrays, *results, workspace):
                 results = self._call_carefully(form, arrays, out, workspace)
@@ -122,6 +121,24 @@ class CpuModel(Model):
         workspace_bytes = value_of(self._description.workspace_bytes, values)
         return _Form(sizes, inputs, outputs, results, workspace_bytes, self._code.bind([*inputs, *outputs], sizes))
 
+    def _run_at(self, addresses: Sequence[int], values: Mapping[str, int]) -> None:
+        sizes = [values[each.name] for each in self._description.symbols]
+        workspace = self._borrow(value_of(self._description.workspace_bytes, values))
+        try:
+            table = np.array([*addresses, address_of(workspace), *sizes], np.uint64)
+            _ENTRY(self._code.entry.address)(address_of(table))
+            self._raise_failed_check(workspace)
+        finally:
+            self._idle.append(workspace)
+
+    def _borrow(self, nbytes: int) -> Array:
+        """Take a workspace that no other call is using. The caller puts it back among the idle ones."""
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            return self._allocate(nbytes)
+        return workspace if len(workspace) >= nbytes else self._allocate(nbytes)
+
     def _allocate(self, nbytes: int) -> Array:
         """A workspace with room to grow, as a decoder's does with each token. Untouched pages take no memory."""
         if not self._fixed:
@@ -131,7 +148,7 @@ class CpuModel(Model):
     def _call_carefully(self, form: _Form, arrays: Sequence[Any], out: object, workspace: Array) -> list[Array]:
         """Raise the error that fits, or copy the arrays that the code cannot use as they are."""
         given = match_arguments(self._name, form.inputs, arrays, {})
-        wanted = {} if out is None else destinations(self._name, form.outputs, out, given)
+        wanted = {} if out is None else destinations(self._name, form.outputs, out, given, self._description.in_place)
         inputs = [dense(each, given[each.name]) for each in form.inputs]
         direct = {name for name, array in wanted.items() if array.size and array.flags.carray and array.dtype.isnative}
         results = [
@@ -164,7 +181,7 @@ class CpuModel(Model):
         ]
         addresses, samples = np.array([*map(address_of, buffers), *form.sizes], np.uint64), []
         for _ in range(rounds):
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry.address)(address_of(addresses))
+            _ENTRY(entry.address)(address_of(addresses))
             self._raise_failed_check(buffers[-1])
             nanoseconds = clocks @ [10**9, 1]  # Each reading of the clock is its seconds and its nanoseconds.
             samples.append(np.diff(nanoseconds) / 1e9)

@@ -5,7 +5,7 @@ counts of bytes or of operations may be sizes that each call gives.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
 from typing import Any
 
@@ -45,6 +45,8 @@ class Description:
     constant_bytes: int
     notes: Sequence[str] = ()
     """Further lines for `explain`."""
+    in_place: Mapping[str, str] = field(default_factory=dict)
+    """For each output that may be written over an input, that input."""
 
     @property
     def flops(self) -> int:

@@ -59,6 +59,13 @@ class Linked:
         parameters = [Parameter(operand, slot) for slot, operand in enumerate(operands)]
         return bind(self._entry, parameters, {}, self._outline.description.flops >= TINY_FLOPS)
 
+    @property
+    def entry(self) -> Loaded:
+        if not self._entry:
+            device_for(self._outline.target)  # It raises, since this machine cannot run the code.
+        assert self._entry
+        return self._entry
+
     def with_clocks(self) -> tuple[Loaded, Array]:
         device_for(self._outline.target)  # It raises if this machine cannot run the code.
         clocks = np.zeros((len(self._outline.calls) + 1, 2), np.int64)

@@ -56,6 +56,8 @@ class Choice:
             return f"miss, so predicted by the cost model and never measured{adapted}: {self.reason}"
         if self.is_miss:
             return f"miss, so borrowed from {record['workload']} ({record['cache']} cache){adapted}: {self.reason}"
+        if record.get("threads", self.key.setting.threads) != self.key.setting.threads:
+            return f"hit, tuned for {record['threads']} threads in {self.database} on {record['created'][:10]}{adapted}"
         if record["model"]:
             return f"hit, chosen by timing this whole model, in {self.database} on {record['created'][:10]}"
         seconds = record["seconds"]
@@ -88,6 +90,21 @@ def look_up(store: Store, key: Key, model: str = "") -> Choice:
         own_packing = look_up(store, Key(workload.unformatted, key.setting), model)
         return choice if own_packing.is_miss else own_packing
     return choice
+
+
+def across_threads(store: Store, miss: Choice, threads: int, model: str) -> Choice:
+    """The winner for another number of threads, if there is one. It is cut down if it uses more than the miss may."""
+    setting = miss.key.setting
+    found = look_up(store, Key(miss.key.workload, replace(setting, threads=threads)), model)
+    key = Key(found.key.workload, setting)
+    if found.is_miss:
+        return miss
+    if found.schedule.threads <= setting.threads:
+        return replace(found, key=key)
+    if key.workload.symbols:
+        return miss
+    schedule = space_for(key).nearest(found.schedule)
+    return replace(found, key=key, schedule=schedule, adaptation=_adaptation(found.schedule, schedule, space_for(key)))
 
 
 def _borrowed_across_families(default: Choice, other: Choice) -> Choice:

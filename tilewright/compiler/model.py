@@ -3,10 +3,11 @@
 Loading a model imports this module, so it must not import LLVM.
 """
 
+import ctypes
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,6 +53,14 @@ class Model(ABC):
     @property
     def outputs(self) -> dict[str, tuple[tuple[Any, ...], np.dtype[Any]]]:
         return dict(map(_declared, self._outputs))
+
+    @property
+    def in_place(self) -> dict[str, str]:
+        """For each output that is an updated cache, the input with its old value.
+
+        Pass that input's own array as the output's `out=`, and only the new rows are written.
+        """
+        return dict(self._description.in_place)
 
     @property
     def workspace_bytes(self) -> int:
@@ -149,6 +158,14 @@ class Model(ABC):
         """The values that a call gives the symbols."""
         return {}
 
+    def _run_at(self, addresses: Sequence[int], values: Mapping[str, int]) -> None:
+        arrays = list(map(_array_at, (*self._inputs, *self._outputs), addresses))
+        results = self(*arrays[: len(self._inputs)])
+        for array, result in zip(
+            arrays[len(self._inputs) :], results if type(results) is tuple else [results], strict=True
+        ):
+            array[...] = result
+
     @abstractmethod
     def _export(self, stem: Path, shared: bool) -> list[Path]: ...
 
@@ -159,3 +176,16 @@ class Model(ABC):
 
 def _declared(operand: Operand) -> tuple[str, tuple[tuple[int | range, ...], np.dtype[Any]]]:
     return operand.name, (tuple(map(as_range, operand.shape)), operand.dtype.numpy)
+
+
+def by_addresses(model: Model) -> Callable[[Sequence[int], Mapping[str, int]], None]:
+    """The model as a function of its arrays' addresses, inputs first, and of its symbols' values.
+
+    Nothing is checked, so this is for a front end whose framework has already checked every shape and type.
+    """
+    return model._run_at
+
+
+def _array_at(operand: Operand, address: int) -> Array:
+    memory = (ctypes.c_uint8 * operand.nbytes).from_address(address) if operand.nbytes else bytearray()
+    return np.frombuffer(memory, operand.dtype.numpy).reshape(operand.shape)

@@ -196,7 +196,7 @@ class DeviceModel(Model):
         if named and (other := self.overriding(named)):
             return other(*arrays, **named)
         out = named.pop("out", None) if self._takes_out else None
-        wanted = {} if out is None else destinations(self._name, self._outputs, out, {})
+        wanted = {} if out is None else destinations(self._name, self._outputs, out, {}, {})
         results = self._resident.run(arrays, named)
         for place, operand in enumerate(self._outputs):
             if (destination := wanted.get(operand.name)) is not None:

@@ -13,6 +13,7 @@ from .passes.fold_requantising import fold_requantising
 from .passes.fold_scales import fold_scales
 from .passes.fuse_epilogues import fuse_epilogues
 from .passes.fuse_loops import fuse_elementwise, fuse_loops
+from .passes.fuse_rotations import fuse_rotations
 from .passes.generalise import generalise
 from .passes.group_weights import group_weights
 from .passes.keep_narrow import keep_narrow
@@ -35,6 +36,7 @@ PASSES: Sequence[Pass] = (
     fold_constants,
     share_results,
     assign_layouts,  # Before fusion, which would bury the transposes that it moves.
+    fuse_rotations,
     fuse_elementwise,  # A decomposed operator becomes one expression, in which the next two can find it.
     simplify,
     recognise_rows,

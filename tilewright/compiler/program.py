@@ -63,6 +63,18 @@ def _has_fixed_weights(workload: Workload) -> bool:
     return any(operand.constant and operand.role is Role.WEIGHTS for operand in workload.inputs)
 
 
+def _in_place(graph: Graph) -> dict[str, str]:
+    """The outputs that may lie where an input does: their kernels allow that, and nothing else reads the input."""
+    names, pairs = {tensor.node: name for name, tensor in graph.inputs.items()}, {}
+    for name, tensor in graph.outputs.items():
+        node = tensor.node
+        if node.workload and (operand := node.workload.overwritable):
+            old = node.named[operand.name]
+            if old in names and graph.users[old] == node.inputs.count(old) == 1:
+                pairs[name] = names[old]
+    return pairs
+
+
 class Program:
     """A graph's kernel calls, its constants and its arena. The graph must have been through `own_outputs`."""
 
@@ -118,6 +130,7 @@ class Program:
             live_bytes=self.live_bytes,
             constant_bytes=sum(each.nbytes for each in self.constants),
             notes=self.notes,
+            in_place=_in_place(self.graph),
         )
         return Outline(description, self.setting.target, list(self.choices.values()), self.calls)
 

@@ -11,16 +11,26 @@ from tilewright.ir.operand import Operand
 from .operands import checked_destination, overlap
 
 
-def destinations(model: str, outputs: Sequence[Operand], out: object, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """Check `out`, and give its arrays by the names of their outputs. A result that it leaves out is missing there."""
+def destinations(
+    model: str, outputs: Sequence[Operand], out: object, inputs: Mapping[str, Array], in_place: Mapping[str, str]
+) -> dict[str, Array]:
+    """Check `out`, and give its arrays by the names of their outputs. A result that it leaves out is missing there.
+
+    An output that is listed in `in_place` may be given the very array of its input.
+    """
     given = _by_name(model, [each.name for each in outputs], out)
     arrays = {
         each.name: checked_destination(model, each, given[each.name], f"out for {each.name}")
         for each in outputs
         if given.get(each.name) is not None
     }
-    _refuse_overlaps(model, arrays, inputs)
+    updated = {old for new, old in in_place.items() if new in arrays and _is_same(arrays[new], inputs[old])}
+    _refuse_overlaps(model, arrays, {name: array for name, array in inputs.items() if name not in updated})
     return arrays
+
+
+def _is_same(x: Array, y: Array) -> bool:
+    return x is y or (x.shape, x.strides, byte_bounds(x)) == (y.shape, y.strides, byte_bounds(y))
 
 
 def _by_name(model: str, names: Sequence[str], out: object) -> Mapping[str, object]:

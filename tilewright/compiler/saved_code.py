@@ -38,7 +38,11 @@ class SavedCode:
             )
 
     def bind(self, operands: Sequence[Operand], sizes: Sequence[int]) -> Callable[..., bool]:
-        return bind_plainly(self._library[self._contents.symbols.entry], operands, sizes)
+        return bind_plainly(self.entry, operands, sizes)
+
+    @property
+    def entry(self) -> Loaded:
+        return self._library[self._contents.symbols.entry]
 
     def with_clocks(self) -> tuple[Loaded, Array]:
         library, clocks = self._load()  # Each caller gets clocks of its own.

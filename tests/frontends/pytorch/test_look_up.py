@@ -26,7 +26,7 @@ def test_misses_are_reported_once_and_only_if_there_is_a_database(tuned_db, tmp_
     assert not reports(compiled(layer, db=tuned_db), x)
     run = torch.compile(layer, backend="tilewright", dynamic=True, options={"db": tuned_db, "threads": 1})
     (report,) = reports(run, x[:5], x[:5], x[:6])
-    assert "1 of this graph's 1 kernels" in report and "matmul:5x33x17" in report and "explain" in report
+    assert "1 of this graph's 1 kernels" in report and "matmul:2..x33x17" in report and "explain" in report
     assert not capsys.readouterr().err
     reports(compiled(layer, db=tuned_db, explain=True), x)
     assert "hit, tuned in" in capsys.readouterr().err

@@ -227,7 +227,8 @@ def index_check(indices: Tensor, size: int, what: str, wraps: bool = True) -> Ch
         wide = cast(index, INT64)
         return (wide < (least if index.dtype.kind == "int" else 0)) | (wide >= size)
 
-    message = f"an index of {what} is outside the range from {least} to {size - 1}"
+    allowed = f"the range from {least} to {size - 1}" if is_fixed(size) else "the axis that it indexes"
+    message = f"an index of {what} is outside {allowed}"
     if at_most(1, indices.node.size) and (even := evenly_spaced(indices)):
         return bound_check(affine(even.value).bounds[1], size - 1, message)
     return element_check(indices, is_outside, message)

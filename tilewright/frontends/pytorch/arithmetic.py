@@ -131,7 +131,7 @@ def _elementwise(op: Operation, *arguments: Any) -> Tensor:
     if op.name in _DIVISIONS and not op.dtype.is_real and 0 not in op.shape:
         _check_divisor(op, arguments[1])
     single_values = [
-        place for place, x in enumerate(arguments) if place > 0 and not (isinstance(x, Tensor) and x.node.size > 1)
+        place for place, x in enumerate(arguments) if place > 0 and (not isinstance(x, Tensor) or x.node.size in (0, 1))
     ]
     if op.name == "div" and op.dtype.kind == "half" and arguments[2:] == ("trunc",) and 1 not in single_values:
         return each(ops.truncate, pointwise(_divide, op.dtype, arguments[:2]))  # The quotient is rounded first.
@@ -151,7 +151,7 @@ def _check_divisor(op: Operation, divisor: Tensor | int) -> None:
 @translates(*_TESTS)
 def _test(op: Operation, *arguments: Any) -> Tensor:
     examples = [x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in op.node.args]
-    first, last = (0.0 if isinstance(x, torch.SymFloat) else x for x in (examples[0], examples[-1]))
+    first, last = ({torch.SymFloat: 0.0, torch.SymInt: 0}.get(type(x), x) for x in (examples[0], examples[-1]))
     return pointwise(_TESTS[op.name], dtype_of(torch.result_type(first, last)), arguments)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.ir.dtypes import F64, INT64
@@ -9,9 +10,12 @@ from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.expr import Expr, cast
 from tilewright.ir.formula import at, loops
 from tilewright.ir.graph import Tensor
+from tilewright.ir.sizes import Size, is_fixed
 
 from ..ops import movement as ops
-from ..ops.elementwise import axis_of, broadcast_at, broadcast_shape, full, scalar
+from ..ops.caches import write_rows
+from ..ops.elementwise import axis_of, broadcast_at, broadcast_shape, each, full, scalar
+from ..ops.slices import Run, sliced
 from .operation import TAKE_RUN_TIME_FLOATS, Operation, as_operand, convert, translates
 
 
@@ -52,7 +56,7 @@ TAKE_RUN_TIME_FLOATS.update(("full", "full_like", "fill", "scalar_tensor"))
 
 @translates("arange")
 def _range(op: Operation, *arguments: Any) -> Tensor:
-    numbers = [each for each in arguments if type(each) in (int, float)]
+    numbers = [x for x in arguments if type(x) in (int, float, Size)]
     start, _, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     return loops(op.shape, lambda i: cast(i, F64 if op.dtype.is_real else INT64) * step + start)
 
@@ -74,39 +78,68 @@ def _repeat(_: Operation, x: Tensor, repeats: Sequence[int]) -> Tensor:
 
 @translates("cat")
 def _concatenate(op: Operation, parts: Sequence[Tensor], axis: int) -> Tensor:
-    kept = [convert(each, op.dtype) for each in parts if each.node.size]
+    kept = [convert(part, op.dtype) for part in parts if part.node.size]
     return ops.concatenate(kept, axis) if kept else full(op.shape, 0, op.dtype)
 
 
-def _ranges(x: Tensor, axis: int, *bounds: int | None) -> dict[int, range]:
-    return {axis_of(axis, x.rank): range(x.shape[axis])[slice(*bounds)]}
+def _ranges(x: Tensor, axis: int, *bounds: int | None) -> dict[int, Run]:
+    return {axis_of(axis, x.rank): sliced(x.shape[axis], *bounds)}
+
+
+def _counted(x: Tensor, axis: int, count: int, *bounds: int | None) -> dict[int, Run]:
+    """Tracing has already worked out how many elements a slice has, and may have made that simpler by a guard."""
+    return {place: replace(run, count=count) for place, run in _ranges(x, axis, *bounds).items()}
 
 
 @translates("slice")
-def _slice(_: Operation, x: Tensor, axis: int, *bounds: int | None) -> Tensor:
-    return ops.take_ranges(x, _ranges(x, axis, *bounds))
+def _slice(op: Operation, x: Tensor, axis: int, *bounds: int | None) -> Tensor:
+    return ops.take_ranges(x, _counted(x, axis, op.shape[axis], *bounds))
 
 
 @translates("select")
 def _select(op: Operation, x: Tensor, axis: int, index: int) -> Tensor:
-    return ops.reshape(ops.take_ranges(x, _ranges(x, axis, index, index + 1 or None)), op.shape)
+    return ops.reshape(ops.take_ranges(x, _counted(x, axis, 1, index)), op.shape)
 
 
 @translates("slice_scatter")
 def _slice_scatter(_: Operation, x: Tensor, part: Tensor, axis: int, *bounds: int | None) -> Tensor:
-    return ops.with_ranges(x, _ranges(x, axis, *bounds), convert(part, x.dtype))
+    ranges = _counted(x, axis, part.shape[axis], *bounds)
+    ((axis, run),) = ranges.items()
+    if is_fixed(run.start):
+        return ops.with_ranges(x, ranges, convert(part, x.dtype))
+    # A place that moves from call to call is that of a cache.
+    return write_rows(x, axis, loops([run.count], lambda i: i * run.step + run.start), convert(part, x.dtype))
 
 
 @translates("select_scatter")
-def _select_scatter(_: Operation, x: Tensor, part: Tensor, axis: int, index: int) -> Tensor:
-    return ops.with_ranges(x, _ranges(x, axis, index, index + 1 or None), convert(part, x.dtype))
+def _select_scatter(op: Operation, x: Tensor, part: Tensor, axis: int, index: int) -> Tensor:
+    return _slice_scatter(op, x, ops.insert_axes(part, [axis_of(axis, x.rank)]), axis, index)
+
+
+@translates("index_copy")
+def _index_copy(op: Operation, x: Tensor, axis: int, indices: Tensor, rows: Tensor) -> Tensor:
+    if not x.rank:
+        raise UnsupportedError("the tensor has no axes")
+    op.checks.append(ops.index_check(indices, x.shape[axis], "index_copy", wraps=False))
+    return write_rows(x, axis, indices, rows)
+
+
+@translates("index_put")
+def _index_put(op: Operation, x: Tensor, indices: Sequence[Tensor | None], rows: Tensor, accumulates: bool) -> Tensor:
+    (axis, index), *others = ((axis, index) for axis, index in enumerate(indices) if index)
+    if others or accumulates or index.dtype.kind != "int":
+        raise UnsupportedError("only an assignment to whole numbers along one axis is compiled")
+    size = x.shape[axis]
+    op.checks.append(ops.index_check(index, size, "a subscript"))
+    shape = (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
+    rows = ops.broadcast_to(ops.reshape(rows, rows.shape[-len(shape) :] if shape else ()), shape)
+    return write_rows(x, axis, each(lambda i: ops.wrapped(i, size), index, dtype=INT64), convert(rows, x.dtype))
 
 
 @translates("split_with_sizes")
 def _split(_: Operation, x: Tensor, sizes: Sequence[int], axis: int) -> Sequence[Tensor]:
-    return [
-        ops.take_ranges(x, _ranges(x, axis, *ends)) for ends in itertools.pairwise(itertools.accumulate([0, *sizes]))
-    ]
+    runs = map(Run, itertools.accumulate([0, *sizes]), sizes)
+    return [ops.take_ranges(x, {axis_of(axis, x.rank): run}) for run in runs]
 
 
 @translates("tril", "triu")

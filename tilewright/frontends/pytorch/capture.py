@@ -1,4 +1,4 @@
-"""From PyTorch code to a graph of core ATen, with no mutation and with fixed shapes."""
+"""From PyTorch code to a graph of core ATen, with no mutation."""
 
 import logging
 import operator
@@ -16,6 +16,7 @@ from . import arithmetic, arrays, layers, reductions, resizing  # noqa: F401  Ea
 from .fused_layers import encoder_layer, multi_head_attention
 from .operation import TRANSLATORS, name_of
 from .tensors import blank_like
+from .variables import follows_from_sizes
 
 aten = torch.ops.aten
 
@@ -24,7 +25,10 @@ _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 
 def capture(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
-    """The function as an FX module. A change to an input becomes a `copy_` at the end of its graph."""
+    """The function as an FX module. A change to an input becomes a `copy_` at the end of its graph.
+
+    Beside real tensors, the arguments may be fake tensors and symbolic integers of one `Variables`.
+    """
     module = trace(limited(function), tensors)
     if any(map(is_mutation, module.graph.nodes)):
         with torch._C._DisableAutocast():  # The first trace has already written out autocast's conversions.
@@ -32,6 +36,10 @@ def capture(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
         _return_changed_inputs(module.graph)
     for node in module.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         module.graph.erase_node(node)  # Tracing has checked it.
+    for node in module.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        holds = node.args[0].meta["val"] if isinstance(node.args[0], torch.fx.Node) else node.args[0]
+        if (holds is True or follows_from_sizes(holds)) and holds:  # Asking makes it a guard of the trace.
+            module.graph.erase_node(node)
     for node in module.graph.find_nodes(op="call_function", target=aten.as_strided.default):
         # Pooling uses `as_strided` only to change the strides of axes of size 1, which moves nothing.
         if _layout(node.meta["val"]) == _layout(node.args[0].meta["val"]):
@@ -46,7 +54,7 @@ def trace(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
     with torch.inference_mode(False), torch.no_grad(), torch.jit.optimized_execution(False):
         was_disabled, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True
         try:
-            return tracer(*(blank_like(x) if x.is_inference() else x for x in tensors))
+            return tracer(*(blank_like(x) if torch.is_tensor(x) and x.is_inference() else x for x in tensors))
         finally:
             _FAKE_LOG.disabled = was_disabled
             torch.clear_autocast_cache()  # It would hand fake copies of the weights to the user's next call.
@@ -104,8 +112,9 @@ def is_view(node: Any) -> bool:
 
 
 def _layout(example: Any) -> list[object]:
-    strides = (stride * (size > 1) for size, stride in zip(example.shape, example.stride(), strict=True))
-    return [example.shape, example.storage_offset(), *strides]
+    pairs = zip(example.shape, example.stride(), strict=True)
+    strides = (0 if isinstance(size, int) and size <= 1 else stride for size, stride in pairs)
+    return list(map(str, [*example.shape, example.storage_offset(), *strides]))
 
 
 def _return_changed_inputs(graph: Any) -> None:
@@ -132,6 +141,7 @@ def _return_changed_inputs(graph: Any) -> None:
 def _decompositions() -> dict[Any, Any]:
     """PyTorch's rules for writing operators in simpler ones, except for the operators that we translate whole."""
     table = {op: rule for op, rule in core_aten_decompositions().items() if name_of(op) not in TRANSLATORS}
+    del table[aten.index_copy_.default]  # It becomes `index_copy`, which unlike `index_put` refuses negative places.
     table[aten._native_multi_head_attention.default] = multi_head_attention
     table[aten._transformer_encoder_layer_fwd.default] = encoder_layer
     return table

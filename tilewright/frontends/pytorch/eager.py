@@ -43,6 +43,13 @@ def with_strides(tensor: Any, strides: tuple[int, ...]) -> Any:
     return _fill(copy, tensor)
 
 
+def in_order(tensor: Any, order: tuple[int, ...]) -> Any:
+    """The tensor, dense and with its axes in this order in memory. It is copied only if it lies otherwise."""
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
 def _copy(tensor: Any) -> Any:
     return _fill(blank_like(tensor), tensor)
 

@@ -1,5 +1,6 @@
 """The Python floats among a graph's arguments. Dynamo passes one that may vary as an f64 tensor with no axes."""
 
+from array import array
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -20,12 +21,19 @@ class Floats:
         # Dynamo passes a float once it has seen two values of it. Under `dynamic=True` it passes them all, also a
         # module's fixed scales, so each is then a constant until it changes.
         self._varying = set(self._may_vary) if torch._dynamo.config.assume_static_by_default else set()
+        self._latest: tuple[bytes | None, str] = (None, "")
 
     def constants(self, arguments: Sequence[Any]) -> Hashable:
         """The values that the compiled code must have been made for. This also notes which floats have changed."""
-        values = {place: repr(arguments[place].item()) for place in self._first if place not in self._varying}
-        self._varying |= {place for place, value in values.items() if value != self._first[place]} & self._may_vary
-        return tuple(item for item in values.items() if item[0] not in self._varying)
+        # A decoder has hundreds, which hardly ever change. Comparing their bytes tells NaN and -0.0 apart as well.
+        seen = array("d", map(torch.Tensor.item, map(arguments.__getitem__, self._first))).tobytes()
+        last_seen, key = self._latest
+        if seen != last_seen:
+            values = dict(zip(self._first, map(repr, array("d", seen)), strict=True))
+            self._varying |= {place for place, value in values.items() if value != self._first[place]} & self._may_vary
+            key = repr([item for item in values.items() if item[0] not in self._varying])
+            self._latest = seen, key
+        return key
 
     @property
     def any_vary(self) -> bool:
@@ -34,6 +42,7 @@ class Floats:
     def fix_all(self) -> None:
         """From now on every float is a constant, because some operator needs a value at compile time."""
         self._may_vary, self._varying = set(), set()
+        self._latest = (None, "")
 
     def for_tracing(self, arguments: Sequence[Any]) -> list[Any]:
         """The arguments, with each constant as a NumPy scalar, whose `item` gives a plain float while tracing."""

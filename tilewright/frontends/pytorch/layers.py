@@ -49,7 +49,8 @@ def _spread(count: int, *lists: Sequence[int]) -> list[list[int]]:
 
 
 @translates("convolution", "_convolution")
-def _convolution(_: Operation, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+def _convolution(op: Operation, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    op.require_fixed(x.shape[1], *w.shape)
     count, is_transposed, groups = x.rank - 2, options[3], options[5]
     stride, before, dilation, extra = _spread(count, *options[:3], options[4])
     after = before
@@ -157,6 +158,7 @@ def _attention(
     """
     if dropout or op.wants(1):
         raise UnsupportedError("it is training; call .eval() first")
+    op.require_fixed(q.shape[1], k.shape[1], q.shape[-1])
     wide, factor = q.dtype.wide, 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     q, k, v = (_with_heads(convert(x, wide), q.shape[1]) for x in (q, k, v))
     scores = each(lambda s: s * factor, matmul(q, swap_axes(k, -1, -2)))

@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+from torch.utils import _pytree
 
 from tilewright.ir.dtypes import F32, INT64, UINT8, DType
 from tilewright.ir.errors import Error, UnsupportedError
 from tilewright.ir.graph import Check, Tensor
+from tilewright.ir.size_values import tensor_of_sizes
+from tilewright.ir.sizes import Dim, Size, UndecidedError, is_fixed, symbols_in
 
 from ..model_source import MALFORMED
 from ..ops import elementwise
 from ..translators import Translators
 from .tensors import dtype_of, stand_in
+from .variables import SizesNeededError, follows_from_sizes, is_size, names_in, size_of
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,12 @@ class Operation:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.example.shape)
+        return tuple(map(size_of, self.example.shape))
+
+    def require_fixed(self, *sizes: Dim) -> None:
+        """Have the graph compiled for each value of these sizes, which the operator needs ahead."""
+        if symbols := symbols_in(*sizes):
+            raise SizesNeededError(f"{self.name} needs the size {symbols[0]} at compile time", map(str, symbols))
 
     def wants(self, result: int) -> bool:
         """Whether anything reads this one of its several results."""
@@ -54,7 +63,7 @@ TRANSLATORS = Translators[Translator]()
 translates = TRANSLATORS.translates
 
 TAKE_RUN_TIME_FLOATS: set[str] = set()
-"""The operators whose translators accept an f64 tensor with no axes wherever they accept a Python float."""
+"""The operators whose translators accept a tensor with no axes wherever they accept a Python number."""
 
 
 class ConstantNeededError(UnsupportedError):
@@ -91,24 +100,51 @@ def translate(node: Any, value_of: Callable[[Any], Any], checks: list[Check]) ->
     operation, label = Operation(node, checks), str(getattr(node.target, "overloadpacket", node.target))
     if operation.name not in TRANSLATORS:
         raise UnsupportedError(label)
-    if operation.name not in TAKE_RUN_TIME_FLOATS and any(map(is_python_number, node.all_input_nodes)):
-        raise ConstantNeededError(f"{label} (it needs its numbers at compile time)")
-    arguments = [
+    numbers = [each.meta["val"] for each in node.all_input_nodes if is_python_number(each)]
+    takes_numbers = operation.name in TAKE_RUN_TIME_FLOATS
+    for number in numbers:
+        if (
+            follows_from_sizes(number)
+            and not is_size(number)
+            and not (takes_numbers and isinstance(number, torch.SymFloat))
+        ):
+            raise SizesNeededError(f"{label} needs its numbers at compile time", names_in(number))
+        if not takes_numbers and not is_size(number):
+            raise ConstantNeededError(f"{label} (it needs its numbers at compile time)")
+    given = [
         node.args[place] if place < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
         for place, parameter in enumerate(node.target._schema.arguments)
     ]
     try:
-        results = TRANSLATORS[operation.name](operation, *torch.fx.node.map_arg(arguments, value_of))
+        arguments = torch.fx.node.map_arg(
+            given, lambda x: size_of(x.meta["val"]) if is_size(x.meta.get("val")) else value_of(x)
+        )
+        if takes_numbers:
+            arguments = [tensor_of_sizes([x], ()) if isinstance(x, Size) else x for x in arguments]
+        results = TRANSLATORS[operation.name](operation, *arguments)
         if isinstance(results, Tensor):
             return _like(results, node.meta["val"])
         return [_like(result, example) for result, example in zip(results, node.meta["val"], strict=False)]
+    except SizesNeededError:
+        raise
     except (Error, *MALFORMED) as error:
+        if not isinstance(error, UnsupportedError) and (names := _likely_obstacles(node)):
+            raise SizesNeededError(f"{label} cannot take sizes that vary ({error})", names) from None
         raise UnsupportedError(f"{label} ({error})") from None
+
+
+def _likely_obstacles(node: Any) -> set[str]:
+    """The symbols that a node uses. One that only counts a batch is left out, unless there is no other."""
+    values = _pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    shapes = [list(each.shape) for each in values if torch.is_tensor(each)]
+    return names_in([shape[1:] for shape in shapes]) or names_in([*shapes, *values])
 
 
 def _like(result: Tensor, example: Any) -> Tensor:
     """A translator's result in the type that PyTorch gives it."""
     wanted = stand_in(example)
+    if not is_fixed(*result.shape, *wanted.shape) and not elementwise.is_same_shape(result.shape, wanted.shape):
+        raise UndecidedError(f"it gives {result} for {wanted}")
     if result.shape != wanted.shape:
         raise UnsupportedError(f"this form gives {wanted}")
     return convert(result, wanted.dtype)

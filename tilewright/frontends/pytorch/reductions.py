@@ -9,6 +9,7 @@ from tilewright.ir.dtypes import BOOL, F32, F64, INT64, DType
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.expr import apply
 from tilewright.ir.graph import Tensor
+from tilewright.ir.sizes import at_most
 
 from ..ops import elementwise as ops
 from ..ops.elementwise import each, fold
@@ -31,7 +32,7 @@ def _count(x: Tensor, axes: Sequence[int]) -> int:
 
 
 def _ready_to_sum(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return convert(x, F64) if x.dtype.is_real and _count(x, axes) > _LONG_SUM else x
+    return convert(x, F64) if x.dtype.is_real and not at_most(_count(x, axes), _LONG_SUM) else x
 
 
 def _running_type(dtype: DType) -> DType:

@@ -30,6 +30,7 @@ _SMALL_IMAGE = 128
 
 @translates(*_NEAREST)
 def _nearest(op: Operation, x: Tensor, sizes: Sequence[int], *scales: float | None) -> Tensor:
+    op.require_fixed(*x.shape[1:], *op.shape[1:])
     for axis in range(2, x.rank):
         check_side(max(x.shape[axis], op.shape[axis]))
     for axis in range(2, x.rank):

@@ -1,6 +1,6 @@
 """PyTorch's tensors and element types, as ours and as NumPy's."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from tilewright.ir.dtypes import DTYPES, F64, Array, DType
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.graph import Tensor
 
+from .variables import example_of, size_of
+
 _OURS = {getattr(torch, each.numpy_name): each for each in DTYPES.values() if hasattr(torch, each.numpy_name)}
 _BEYOND_NUMPY = {theirs: ours for theirs, ours in _OURS.items() if not ours.is_in_numpy}
 """PyTorch cannot exchange these types with NumPy, so they cross as integers of the same size."""
@@ -20,6 +22,10 @@ def dtype_of(dtype: Any) -> DType:
     if dtype not in _OURS:
         raise UnsupportedError(f"the type {dtype} is not supported")
     return _OURS[dtype]
+
+
+def torch_dtype(dtype: DType) -> Any:
+    return getattr(torch, dtype.numpy_name)
 
 
 def is_dense_on_cpu(tensor: Any) -> bool:
@@ -34,9 +40,7 @@ def stand_in(example: Any) -> Tensor:
         raise UnsupportedError(f"a value of type {type(example).__name__} is not known at compile time")
     if not is_dense_on_cpu(example):
         raise UnsupportedError("only dense tensors on the CPU are supported")
-    if not all(isinstance(size, int) for size in example.shape):
-        raise UnsupportedError("its shape depends on values")
-    return Tensor.input(tuple(example.shape), dtype_of(example.dtype))
+    return Tensor.input(tuple(map(size_of, example.shape)), dtype_of(example.dtype))
 
 
 def as_array(tensor: Any) -> Array:
@@ -53,7 +57,7 @@ def as_tensor(array: Array) -> Any:
     """A tensor that shares the array's memory."""
     is_added_to_numpy = array.dtype.isbuiltin == 2
     if is_added_to_numpy and (dtype := dtypes.dtype_of(array)):
-        return torch.from_numpy(array.view(f"int{dtype.bits}")).view(getattr(torch, dtype.numpy_name))
+        return torch.from_numpy(array.view(f"int{dtype.bits}")).view(torch_dtype(dtype))
     return torch.from_numpy(array)
 
 
@@ -70,19 +74,40 @@ def memory_of(tensor: Any) -> range:
     return range(start, start + (last + 1) * item_bytes)
 
 
-def any_overlap(tensors: Sequence[Any], places: Sequence[int]) -> bool:
+def any_overlap(tensors: Sequence[Any], places: Collection[int]) -> bool:
     """Whether a tensor at one of these places may share memory with any other of the tensors."""
-    memories = list(map(memory_of, tensors))
-    return any(
-        other != place and memory.start < memories[place].stop and memories[place].start < memory.stop
-        for place in places
-        for other, memory in enumerate(memories)
-    )
+    spans = sorted((x.start, x.stop, place in places) for place, x in enumerate(map(memory_of, tensors)) if x)
+    end_of_any = end_of_chosen = 0
+    for start, stop, is_chosen in spans:
+        if start < (end_of_any if is_chosen else end_of_chosen):
+            return True
+        end_of_any = max(end_of_any, stop)
+        end_of_chosen = max(end_of_chosen, stop if is_chosen else 0)
+    return False
+
+
+class OverlapCheck:
+    """`any_overlap` for the calls of one graph. A call whose tensors lie where the last one's did costs little."""
+
+    def __init__(self, places: Collection[int]) -> None:
+        self._places = set(places)
+        self._apart: object = None
+
+    def __call__(self, tensors: Sequence[Any], sizes: Sequence[int]) -> bool:
+        """The tensors' shapes and strides must follow from `sizes`."""
+        where = sizes, list(map(torch._C._data_address, tensors)), list(map(torch.Tensor.storage_offset, tensors))
+        if where != self._apart and any_overlap(tensors, self._places):
+            return True
+        self._apart = where
+        return False
 
 
 def memory_order(tensor: Any) -> list[int]:
     """A tensor's axes in the order in which they lie in memory, outermost first."""
     axes = list(range(tensor.dim()))
+    # Comparing symbolic strides would tie the trace to the outcome, so those of the traced call decide.
+    shape, strides = (list(map(example_of, each)) for each in (tensor.shape, tensor.stride()))
+    tensor = torch.empty_strided(shape, strides, device="meta")
     if tensor.is_contiguous() or 0 in tensor.stride():
         return axes
     return sorted(axes, key=lambda axis: -tensor.stride(axis))
