@@ -33,7 +33,7 @@ _NEVER = float(np.finfo(np.float32).min)
 
 @translates("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
 def _gelu(node: OnnxNode) -> Tensor:
-    x = _sum(node[0], node.optional(1))
+    x = sum_of(node[0], node.optional(1))
     return each(rough_gelu if node.proto.op_type == "FastGelu" else lambda v: apply("gelu", v), x)
 
 
@@ -44,7 +44,7 @@ def _quick_gelu(node: OnnxNode) -> Tensor:
 
 @translates("com.microsoft.FusedMatMul")
 def _fused_matmul(node: OnnxNode) -> Tensor:
-    _refuse_attributes(node, "transBatchA", "transBatchB")
+    refuse_attributes(node, "transBatchA", "transBatchB")
     flagged = ((node[0], "transA"), (node[1], "transB"))
     a, b = (swap_axes(x, -1, -2) if node.get(flag, 0) and x.rank > 1 else x for x, flag in flagged)
     return each(lambda v: v * node.get("alpha", 1.0), matmul(a, b, wide=True), dtype=a.dtype)
@@ -54,7 +54,7 @@ def _fused_matmul(node: OnnxNode) -> Tensor:
 def _skip_layer_norm(node: OnnxNode) -> Sequence[Tensor]:
     if node.wants(1) or node.wants(2):
         raise GraphError("its mean and its deviation, which only training needs, are not supported")
-    total, scale = _sum(node[0], node.optional(4), node[1]), node[2]
+    total, scale = sum_of(node[0], node.optional(4), node[1]), node[2]
     bias = node.optional(3) or full(scale.shape, 0, scale.dtype)
     return layer_norm(total, -1, scale, bias, node.get("epsilon", _EPSILON)), total, total, total
 
@@ -86,7 +86,7 @@ def _embed(
     if not positions and not is_at_most(length, places.shape[0]):
         raise GraphError(f"it has {places.shape[0]} positions, which are too few for {length} tokens")
     position_rows = rows(places, positions) if positions else take_ranges(places, {0: Run(0, length, 1)})
-    total = _sum(rows(words, ids), position_rows, rows(segments, node[1]) if segments else None)
+    total = sum_of(rows(words, ids), position_rows, rows(segments, node[1]) if segments else None)
     mask = node.optional(7) or full((batch, 1), 0, INT32)
     lengths = fold("sum", each(lambda v: apply("eq", v, 1), mask, dtype=INT32), [1])
     return layer_norm(total, -1, scale, bias, node.get("epsilon", _EPSILON)), lengths, total
@@ -96,7 +96,7 @@ def _embed(
 def _attention(node: OnnxNode) -> Sequence[Tensor]:
     x, weights, bias = node[0], node[1], node.optional(2)
     projections = [
-        _sum(matmul(x, take_ranges(weights, {1: part})), bias and take_ranges(bias, {0: part}))
+        sum_of(matmul(x, take_ranges(weights, {1: part})), bias and take_ranges(bias, {0: part}))
         for part in _projections(node)
     ]
     return _attend(node, projections, node.optional(3), node.optional(4), node.optional(5))
@@ -131,7 +131,7 @@ def _projections(node: OnnxNode) -> list[range]:
 def _attend(
     node: OnnxNode, projections: Sequence[Tensor], mask: Tensor | None, past: Tensor | None, bias: Tensor | None
 ) -> Sequence[Tensor]:
-    _refuse_attributes(node, "do_rotary", "past_present_share_buffer")
+    refuse_attributes(node, "do_rotary", "past_present_share_buffer")
     (batch, queries), heads = node[0].shape[:2], node.get("num_heads")
     q, k, v = (swap_axes(reshape(x, (batch, queries, heads, x.shape[2] // heads)), 1, 2) for x in projections)
     if past:
@@ -139,15 +139,21 @@ def _attend(
             concatenate([reshape(movement.take_one(past, 0, place), past.shape[1:]), new], 2)
             for place, new in enumerate((k, v))
         )
+    result = attend(node, q, k, v, mask, bias)
+    return [result, concatenate([reshape(x, (1, *x.shape)) for x in (k, v)], 0)] if node.wants(1) else [result]
+
+
+def attend(node: OnnxNode, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Its operands are (batch, heads, tokens, depth), and its result is (batch, tokens, heads * depth)."""
+    batch, heads, queries, _ = q.shape
     keys, scale = k.shape[2], node.get("scale", 0.0) or 1 / math.sqrt(q.shape[3])
     hidden = _added_mask(mask, batch, queries, keys, node.get("mask_filter_value", -10000.0)) if mask else None
     future = None
     if node.get("unidirectional", 0):
         future = loops((queries, keys), lambda i, j: where(j <= i + (keys - queries), 0.0, _NEVER))
     scores = each(lambda s: s * scale, matmul(q, swap_axes(k, 2, 3), wide=True))
-    weights = softmax(_sum(scores, hidden, future, bias and convert(bias, scores.dtype)), -1)
-    result = reshape(swap_axes(matmul(convert(weights, v.dtype), v), 1, 2), projections[2].shape)
-    return [result, concatenate([reshape(x, (1, *x.shape)) for x in (k, v)], 0)] if node.wants(1) else [result]
+    weights = softmax(sum_of(scores, hidden, future, bias and convert(bias, scores.dtype)), -1)
+    return reshape(swap_axes(matmul(convert(weights, v.dtype), v), 1, 2), (batch, queries, heads * v.shape[3]))
 
 
 def _added_mask(mask: Tensor, batch: int, queries: int, keys: int, hidden: float) -> Tensor:
@@ -172,13 +178,13 @@ def _added_mask(mask: Tensor, batch: int, queries: int, keys: int, hidden: float
     return loops((batch, 1, 1, keys), element)
 
 
-def _sum(first: Tensor, *others: Tensor | None) -> Tensor:
+def sum_of(first: Tensor, *others: Tensor | None) -> Tensor:
     for term in filter(None, others):
         first = each(lambda x, y: x + y, first, term)
     return first
 
 
-def _refuse_attributes(node: OnnxNode, *names: str) -> None:
+def refuse_attributes(node: OnnxNode, *names: str) -> None:
     for name in names:
         if node.get(name, 0):
             raise GraphError(f"its attribute {name} is not supported")

@@ -31,6 +31,8 @@ class OnnxNode:
     """The graph's checks, to which a translator may add."""
     earlier: Mapping[Tensor, "OnnxNode"]
     """The node that gave each tensor so far."""
+    declared: Mapping[str, Sequence[int | str]]
+    """The sizes that the file gives the model's inputs and outputs, by name."""
 
     def __getitem__(self, place: int) -> Tensor:
         if (tensor := self.optional(place)) is None:
@@ -55,6 +57,13 @@ class OnnxNode:
 
     def wants(self, output: int) -> bool:
         return output < len(self.proto.output) and bool(self.proto.output[output])
+
+    def keeps_declared_shape(self, place: int, output: int) -> bool:
+        """Whether the file says that an output has the shape of an input."""
+        if not self.optional(place) or not self.wants(output):
+            return False
+        old, new = self.declared.get(self.proto.input[place], ()), self.declared.get(self.proto.output[output], ())
+        return bool(old) and old == new and "" not in old
 
     def get(self, name: str, default: Any = _REQUIRED) -> Any:
         """An attribute. A float is the shortest decimal that its 32 bits stand for."""

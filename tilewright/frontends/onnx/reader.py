@@ -18,7 +18,7 @@ from tilewright.ir.sizes import is_fixed
 
 from ..limits import OperationCount, expanded_size
 from ..model_source import MALFORMED, Declared, ModelSource, blaming
-from . import arithmetic, arrays, encoders, grouped, layers, quantised, quantised_contrib, resize  # noqa: F401  Each fills the table of translators.
+from . import arithmetic, arrays, decoders, encoders, grouped, layers, quantised, quantised_contrib, resize  # noqa: F401  Each fills the table of translators.
 from .node import TRANSLATORS, OnnxNode, element_type, label_of, operator_of, read_tensor
 
 OLDEST_OPSET = 11
@@ -57,12 +57,14 @@ class OnnxModel(ModelSource):
             # The nodes are copied, so that the file's bytes need not be kept beside the weights read from them.
             self._nodes = [type(node).FromString(node.SerializeToString()) for node in model.graph.node]
             self._outputs = [each.name for each in model.graph.output]
+            self._declared = {each.name: _sizes(each) for each in (*model.graph.input, *model.graph.output)}
 
     def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
         with blaming(self.name):
             inputs = {name: Tensor.input(shapes[name], each.dtype) for name, each in self.inputs.items()}
             has_symbols = not all(is_fixed(*x.shape) for x in inputs.values())
-            translation, known = _Translation(self._functions, has_symbols), ChainMap(dict(inputs), self._weights)
+            translation = _Translation(self._functions, self._declared, has_symbols)
+            known = ChainMap(dict(inputs), self._weights)
             translation.count(self._nodes)
             translation.run(self._nodes, known, self._opset, 0)
             outputs = {name: _named(known, name) for name in self._outputs}
@@ -116,7 +118,10 @@ class OnnxModel(ModelSource):
 
 
 class _Translation:
-    def __init__(self, functions: Mapping[tuple[str, str, str], Any], has_symbols: bool) -> None:
+    def __init__(
+        self, functions: Mapping[tuple[str, str, str], Any], declared: Mapping[str, Sequence[int | str]], has_symbols: bool
+    ) -> None:
+        self._declared = declared
         self._functions, self._has_symbols, self._count = functions, has_symbols, OperationCount()
         self.checks: list[Check] = []
         self._earlier: dict[Tensor, OnnxNode] = {}
@@ -131,7 +136,7 @@ class _Translation:
         for proto in nodes:
             try:
                 inputs = [_named(known, name) if name else None for name in proto.input]
-                node = OnnxNode(proto, opset, inputs, self.checks, self._earlier)
+                node = OnnxNode(proto, opset, inputs, self.checks, self._earlier, self._declared)
                 results = self._translate(node, known, depth)
                 if self._has_symbols:
                     results = [each and resolved(each) for each in results]
@@ -208,11 +213,12 @@ def _declared(value: Any) -> Declared:
     if not value.type.HasField("tensor_type"):
         raise GraphError(f"its input {quote(value.name)} is not a tensor")
     tensor = value.type.tensor_type
-    sizes = tuple(
-        each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else each.dim_param
-        for each in tensor.shape.dim
-    )
-    return Declared(element_type(tensor.elem_type), sizes if tensor.HasField("shape") else None)
+    return Declared(element_type(tensor.elem_type), _sizes(value) if tensor.HasField("shape") else None)
+
+
+def _sizes(value: Any) -> tuple[int | str, ...]:
+    dims = value.type.tensor_type.shape.dim
+    return tuple(x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param for x in dims)
 
 
 def _named(known: Mapping[str, Tensor], name: str) -> Tensor:
