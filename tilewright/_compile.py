@@ -95,7 +95,8 @@ def compile(
 def _compile_model(model: ModelSource, shapes: Shapes | None, inputs: object, compiler: "Compiler") -> Any:
     given = shapes_for([model], shapes, inputs)
     if None in model.settle(given).values() and not model.has_ranges(given):
-        return DynamicModel(model, given, compiler)
+        dynamic = DynamicModel(model, given, compiler)
+        return dynamic._general if model.states_ranges and dynamic._general else dynamic
     compiled = compiler.model(model.specialise(given), model.name)
     if model.defaulted:
         compiled.overriding = Overrides(model, given, compiler).model_for
@@ -177,13 +178,18 @@ class Compiler:
     def model(self, graph: Graph, name: str) -> Model:
         return model_for(self.program(graph), name)
 
-    def look_up(self, keys: Sequence[Key], model: str = "") -> list[Choice]:
+    def find(self, keys: Sequence[Key], model: str = "") -> list[Choice]:
         for key in keys:
             backend_for(key.setting.target).accept(key.workload)
         with Store.for_reading(database_path(self.db), missing_ok=True) as store:
             choices = [look_up(store, key, model) for key in keys]
             if threads := self.former_threads:
                 choices = [across_threads(store, each, threads, model) if each.is_miss else each for each in choices]
+        return choices
+
+    def look_up(self, keys: Sequence[Key], model: str = "") -> list[Choice]:
+        """As `find`, but each miss is recorded or refused if the user asked for that."""
+        choices = self.find(keys, model)
         for choice in choices if (misses := self.misses or os.environ.get("TILEWRIGHT_RECORD_MISSES")) else ():
             record_miss(choice, output_path(misses or ""))
         for choice in choices if self.strict else ():

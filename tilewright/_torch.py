@@ -15,6 +15,7 @@ from tilewright.compiler.dynamic import Specialisations
 from tilewright.compiler.lookup import Choice
 from tilewright.compiler.model import by_addresses
 from tilewright.compiler.offload import model_for
+from tilewright.compiler.program import Program
 from tilewright.frontends.pytorch import dynamo
 from tilewright.frontends.pytorch.call_sizes import CallSizes
 from tilewright.frontends.pytorch.calls import Compiled
@@ -29,6 +30,8 @@ from tilewright.frontends.pytorch.version import warn_if_too_old
 from tilewright.frontends.pytorch.weights import Watch
 from tilewright.ir.errors import Error, GraphError, UnsupportedError, quote
 from tilewright.ir.graph import Graph
+from tilewright.ir.sizes import value_of
+from tilewright.schedules.key import Key
 
 from ._compile import Compiler
 
@@ -99,6 +102,7 @@ class _Region:
         self._graph, self._compiler, self._options = graph, compiler, options
         self._obstacle = dynamo.obstacle(graph, examples)
         self._final_settings = dynamo.final_settings(graph)
+        self._is_dynamic_by_request = dynamo.is_dynamic_by_request()
         placeholders, weights = graph.graph.find_nodes(op="placeholder"), dynamo.weight_places(graph, examples)
         self._floats = Floats(placeholders, examples)
         self._sizes = CallSizes(placeholders, weights)
@@ -184,7 +188,7 @@ class _Region:
         except InputError as error:
             eager_error = error
         try:
-            function = partition.assemble(lambda graph: self._build(compiler, graph, choices), layouts)
+            function = partition.assemble(lambda graph: self._build(compiler, graph, trace, choices), layouts)
         except Error as error:
             # With fixed sizes it may have kernels, or the winners that `strict` asks for.
             self._try_fixed_sizes()
@@ -204,8 +208,10 @@ class _Region:
             self._sizes.fix()
             raise _Again
 
-    def _build(self, compiler: Compiler, graph: Graph, choices: list[Choice]) -> Compiled:
+    def _build(self, compiler: Compiler, graph: Graph, trace: Trace, choices: list[Choice]) -> Compiled:
         program = compiler.program(graph)
+        if not self._is_dynamic_by_request and _is_tuned_by_shape(compiler, program, trace.variables.examples):
+            self._try_fixed_sizes()
         choices += program.choices.values()
         model = model_for(program, "the PyTorch graph")
         if self._options.explain:
@@ -253,12 +259,26 @@ class _Region:
         self._has_reported_misses = True
         near_hits = sum(choice.origin == "borrowed" for choice in misses)
         heaviest = max(misses, key=lambda choice: choice.key.workload.flops)
+        remedy = "tilewright.tune(module, inputs=...) tunes them"
+        if any(choice.key.workload.symbols for choice in misses):
+            remedy = "options={'record_misses': FILE} writes a list that tilewright.tune takes"
         warnings.warn(
             f"Tilewright has no exact winner for {len(misses)} of this graph's {len(distinct)} kernels; {near_hits} of "
             f"them borrow the nearest record. For the largest, {quote(heaviest.key.workload, 120)}: {heaviest.reason}. "
-            "options={'explain': True} lists them all, and tilewright.tune(module, inputs=...) tunes them.",
+            f"options={{'explain': True}} lists them all, and {remedy}.",
             stacklevel=2,
         )
+
+
+def _is_tuned_by_shape(compiler: Compiler, program: Program, sizes: Mapping[str, int]) -> bool:
+    """Whether a kernel has no winner for its range, but has one for these sizes. Its user tunes each shape they run."""
+    keys = {
+        Key(workload.at({x.name: value_of(node.sized(x.size), sizes) for x in workload.symbols}), choice.key.setting)
+        for node in program.steps
+        if (workload := node.workload) and workload.symbols and (choice := program.choices[workload]).is_miss
+        if choice.database.exists() and value_of(node.size, sizes)
+    }
+    return not all(each.is_miss for each in compiler.find(list(keys)))
 
 
 def _forget(region: "weakref.ref[_Region]", identity: tuple[int, ...]) -> None:

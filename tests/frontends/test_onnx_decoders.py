@@ -105,8 +105,8 @@ def test_rotary_embeddings_and_attention_with_a_past():
         q = ms.RotaryEmbedding(x, positions, cos, sin)
         k = ms.RotaryEmbedding<interleaved = 1, num_heads = 1, rotary_embedding_dim = 16>(x, start, cos, sin)
         turned = ms.RotaryEmbedding(past, start, cos, sin)
-        y, keys, values = ms.MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, k, x, bias, mask, "", turned, past)"""
+        y, k2, v2 = ms.MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, k, x, bias, mask, "", turned, past)"""
     inputs = {"x": normal(2, 3, 32), "past": normal(2, 2, 4, 16), "mask": int32([[1] * 7, [0] + [1] * 6])}
     inputs |= {"positions": int64([[4, 5, 6], [11, 0, 2]]), "start": int64([4])}
-    specs = agreeing(body, inputs, TABLES | {"bias": normal(96)}, "y, keys, values")
+    specs = agreeing(body, inputs, TABLES | {"bias": normal(96)}, "y, k2, v2")
     assert sum(spec.startswith("attention") for spec in specs) == 1

@@ -74,6 +74,8 @@ class ModelSource(ABC):
     inputs: Mapping[str, Declared]
     defaulted: Mapping[str, Declared] = MappingProxyType({})
     """Further inputs, which have values in the model. They are compiled as constants until a call gives them."""
+    states_ranges = False
+    """Whether the model itself says how its open sizes may vary, so that the user need not."""
 
     @abstractmethod
     def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
@@ -141,9 +143,9 @@ class ModelSource(ABC):
 
     def specialise(self, given: Shapes) -> Graph:
         """The graph for these shapes. A size may only be left open if another is given as a range."""
-        if self.has_ranges(given):
-            return self.symbolic(given)
         shapes = self.settle(given)
+        if self.has_ranges(given) or (self.states_ranges and None in shapes.values()):
+            return self.symbolic(given)
         if still_open := [name for name, shape in shapes.items() if shape is None]:
             listed = ", ".join(f"{name} {self.inputs[name]}" for name in still_open)
             raise GraphError(

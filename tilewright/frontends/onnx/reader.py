@@ -119,7 +119,10 @@ class OnnxModel(ModelSource):
 
 class _Translation:
     def __init__(
-        self, functions: Mapping[tuple[str, str, str], Any], declared: Mapping[str, Sequence[int | str]], has_symbols: bool
+        self,
+        functions: Mapping[tuple[str, str, str], Any],
+        declared: Mapping[str, Sequence[int | str]],
+        has_symbols: bool,
     ) -> None:
         self._declared = declared
         self._functions, self._has_symbols, self._count = functions, has_symbols, OperationCount()

@@ -17,6 +17,11 @@ def is_freezing_on() -> bool:
     return bool(torch._inductor.config.freezing)
 
 
+def is_dynamic_by_request() -> bool:
+    """Whether the user gave `dynamic=True`. Otherwise Dynamo lets a size vary once it has seen two values of it."""
+    return not torch._dynamo.config.assume_static_by_default
+
+
 def obstacle(graph: Any, examples: Sequence[Any]) -> str | None:
     """Why the whole graph must stay with PyTorch, if it must."""
     try:

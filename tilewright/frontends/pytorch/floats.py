@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .dynamo import is_dynamic_by_request
+
 
 class Floats:
     """Decides which floats are constants of the compiled code, and which are read on each call."""
@@ -20,7 +22,7 @@ class Floats:
         self._may_vary = {place for place in self._first if not _is_fixed_by_dynamo(placeholders[place])}
         # Dynamo passes a float once it has seen two values of it. Under `dynamic=True` it passes them all, also a
         # module's fixed scales, so each is then a constant until it changes.
-        self._varying = set(self._may_vary) if torch._dynamo.config.assume_static_by_default else set()
+        self._varying = set() if is_dynamic_by_request() else set(self._may_vary)
         self._latest: tuple[bytes | None, str] = (None, "")
 
     def constants(self, arguments: Sequence[Any]) -> Hashable:

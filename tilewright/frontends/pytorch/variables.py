@@ -59,6 +59,11 @@ class Variables(ShapeEnv):  # type: ignore[misc]
         self.integers[symbol.name] = self.create_symintnode(theirs, hint=example)
         return self.integers[symbol.name]
 
+    @property
+    def examples(self) -> dict[str, int]:
+        """The symbols' values in the traced call, by name."""
+        return {name: example_of(number) for name, number in self.integers.items()}
+
     def tensor(self, dtype: Any, shape: Sequence[Any], strides: Sequence[Any] | None = None) -> Any:
         """A fake tensor. It is contiguous unless `strides` are given."""
         with self._mode, torch.inference_mode(False):
@@ -77,9 +82,8 @@ class Variables(ShapeEnv):  # type: ignore[misc]
 
         PyTorch's tracing does not check every size that an operator needs to be equal to another.
         """
-        examples = {name: example_of(number) for name, number in self.integers.items()}
         for each in proposed:
-            if isinstance(each, Replacement) and not is_fixed(each.size) and _is_met(each, examples):
+            if isinstance(each, Replacement) and not is_fixed(each.size) and _is_met(each, self.examples):
                 self._adopted.append(each)
                 self._ours = {x: value_of(size, {each.symbol.name: each.size}) for x, size in self._ours.items()}
                 return True
