@@ -2,7 +2,8 @@
 
 The folder must hold the model from `networks.py` and its samples from `samples.py`. `NAME.dynamic.onnx` quantises its
 activations as it runs. `NAME.qdq.onnx` and `NAME.qoperator.onnx` have static scales from the calibration samples.
-`minilm.published.onnx` is the quantised file that is published with MiniLM.
+`minilm.int4.onnx` has its weights in `MatMulNBits` nodes, and `minilm.published.onnx` is the quantised file that is
+published with MiniLM.
 """
 
 import shutil
@@ -54,17 +55,27 @@ def static(form: QuantFormat, activations: QuantType, name: str, model: Path, sa
     )
 
 
+def int4(name: str, model: Path, samples: Path, path: Path) -> None:
+    """Weights and activations are both quantised in blocks of 32, the activations to int8."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantiser = MatMulNBitsQuantizer(onnx.load(model), block_size=32, is_symmetric=True, accuracy_level=4)
+    quantiser.process()
+    quantiser.model.save_model_to_file(str(path))
+
+
 FORMS: dict[str, Callable[[str, Path, Path, Path], None]] = {
     "dynamic": dynamic,
     "qdq": partial(static, QuantFormat.QDQ, QuantType.QInt8),
     "qoperator": partial(static, QuantFormat.QOperator, QuantType.QUInt8),
+    "int4": int4,
 }
 """Each static form has the type of activations that ONNX Runtime is fastest with in that form."""
 
 
 def write_quantised(name: str, folder: Path) -> dict[str, Path]:
     """Write the forms that are still missing, and return the files of all."""
-    paths = {form: folder / f"{name}.{form}.onnx" for form in FORMS}
+    paths = {form: folder / f"{name}.{form}.onnx" for form in FORMS if form != "int4" or is_transformer(name)}
     if missing := [form for form, path in paths.items() if not path.exists()]:
         with TemporaryDirectory() as scratch:
             prepared, model = Path(scratch) / "prepared.onnx", onnx.load(folder / f"{name}.onnx")

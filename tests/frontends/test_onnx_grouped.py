@@ -71,6 +71,16 @@ def test_matmul_nbits_is_one_kernel_with_its_bias(options, spec):
     assert workloads_of(compiled) == [f"matmul:3x{N}x{K}:{spec}:const:bias"]
 
 
+@pytest.mark.thorough
+def test_one_saved_model_serves_a_range_of_rows(tmp_path):
+    model, inputs = nbits(np.random.default_rng(0), accuracy_level=4)
+    wanted = agreeing(model, inputs)(**inputs)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "rows"
+    tw.compile(model, shapes={"x": (1, range(0, 4), K)}, threads=1).save(tmp_path / "model.tw")
+    for rows in range(4):
+        np.testing.assert_array_equal(tw.load(tmp_path / "model.tw")(inputs["x"][:, :rows]), wanted[:, :rows])
+
+
 def test_g_idx_may_reorder_the_blocks():
     rng = np.random.default_rng(0)
     agreeing(*nbits(rng, extra={"g_idx": rng.permutation(np.arange(K, dtype=np.int32) // 32)}))

@@ -22,6 +22,7 @@ from .quantised import is_code, known_values, rounding_in
 _MAX_STEPS = 2.0**12
 """Terms of more quantisation steps than this could cancel, and leave a rounding error that is near to a step."""
 _NEARLY_WHOLE = 1e-9
+_FINEST_RATIO = 2.0**16
 
 
 def fold_requantising(graph: Graph) -> Graph:
@@ -62,7 +63,10 @@ class _Folding:
         if parts := rounding_in(node):
             return self._code(*parts, node.dtype) or node
         if node.op == "cast" and node.dtype == F32:
-            return self._without_narrowing(node.arguments[0]) or node
+            (code,) = node.arguments
+            if code.op == "constant" and is_code(code.dtype):
+                return constant(code.detail, F32)
+            return self._without_narrowing(code) or node
         return node
 
     def _without_narrowing(self, code: Expr) -> Expr | None:
@@ -87,16 +91,25 @@ class _Folding:
             return None
         scales = self._values(steps.arguments[1]) if steps.op == "div" else None
         if scales is not None and all(map(is_moderate, scales.ravel().tolist())) and scales.min() > 0:
-            # Ties go to even numbers, so only an even number can be added before the rounding in place of after it.
-            even = zeros // 2 * 2
-            if folded := self._steps(steps.arguments[0], 1 / scales, even, zeros - even, dtype):
-                steps, zeros = folded, zeros - even
+            # Ties go to even numbers, so adding an odd number before the rounding would send each the other way.
+            early = zeros // 2 * 2 if self._has_many_ties(steps) else zeros
+            if folded := self._steps(steps.arguments[0], 1 / scales, early, zeros - early, dtype):
+                steps, zeros = folded, zeros - early
             elif _is_inexact(steps):
                 steps = steps.arguments[0] * self._expr(1 / scales)
         if (found := self._as_code(steps, zeros)) and found.dtype == dtype:
             return found
         rounded = apply("round", steps)
         return cast(rounded + self._expr(zeros) if zeros.any() else rounded, dtype)
+
+    def _has_many_ties(self, steps: Expr) -> bool:
+        """Whether its scales are in simple ratios. With any others, a value lies halfway between codes only by chance."""
+        value, scale = steps.arguments
+        while clip := self._clip(value):
+            value = clip[1]
+        scales = self._values(scale)
+        linear = None if scales is None else self._linear(value, _FINEST_RATIO / scales)
+        return bool(linear and all((factor % 1 == 0).any() for _, factor in linear.terms))
 
     def _as_code(self, steps: Expr, zeros: Array) -> Expr | None:
         """The integer that `round(steps) + zeros` is, if quantising only undoes a dequantising."""

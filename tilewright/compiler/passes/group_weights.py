@@ -39,6 +39,9 @@ def _grouped(node: Node) -> Node | None:
     if not found or (codes := constant_value(weights.codes)) is None:
         return None
     group, scales, zeros = found
+    with np.errstate(over="ignore"):
+        if np.array_equal(halves := scales.astype(weights.dtype.numpy), scales):
+            scales = halves  # The file has them in the type of the weights.
     codes = codes.reshape(contraction.b.operand.shape)
     narrow = coded_weights(codes if matmul.tb else codes.T, scales, zeros, _bits_of(codes), group)
     data = Tensor(node.inputs[0], contraction.a.operand.shape)
@@ -56,7 +59,7 @@ def _by_group(parameters: Sequence[Expr], n: Expr, k: Expr) -> tuple[int, Array,
             if scales is None or zeros is None:
                 return None
             shape = (n.extent, group.extent)
-            return size if group.extent > 1 else 0, np.broadcast_to(scales, shape), np.broadcast_to(zeros, shape)
+            return size, np.broadcast_to(scales, shape), np.broadcast_to(zeros, shape)
     return None
 
 

@@ -10,8 +10,8 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, constant
 
 _MODERATE = 2.0**32
-_MAX_DEPTH, _MAX_FACTOR_DEPTH = 24, 12
-"""Deeper expressions are not taken apart, since one that reuses its parts could have exponentially many factors."""
+_MAX_LEVELS = 10
+"""A product is taken apart only so far, since one that reuses its parts could have exponentially many factors."""
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,14 @@ class Factors:
     below: Sequence[Expr]
 
     @staticmethod
-    def of(expr: Expr, whole: Expr | None = None) -> "Factors":
+    def of(expr: Expr, whole: Expr | None = None, levels: int = _MAX_LEVELS) -> "Factors":
         """The expression `whole`, if it is given, stays one factor."""
         undivided = Factors(1, (expr,), ())
         if expr.op == "constant":
             return Factors(expr.detail, (), ()) if is_moderate(expr.detail) else undivided
-        if expr.op not in ("mul", "div") or expr is whole or expr.depth > _MAX_DEPTH:
+        if expr.op not in ("mul", "div") or expr is whole or not levels:
             return undivided
-        x, y = (
-            Factors.of(each, whole) if each.depth < _MAX_FACTOR_DEPTH else Factors(1, (each,), ())
-            for each in expr.arguments
-        )
+        x, y = (Factors.of(each, whole, levels - 1) for each in expr.arguments)
         if expr.op == "mul":
             product = Factors(x.number * y.number, (*x.above, *y.above), (*x.below, *y.below))
         else:

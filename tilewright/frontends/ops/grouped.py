@@ -60,7 +60,7 @@ def coded_weights(codes: Array, scales: Array, zeros: Array, bits: int, group: i
 
     Scales and zero points have the shape (columns, groups).
     """
-    groups = Groups(bits, group)
+    groups = Groups(bits, group if group < codes.shape[1] else 0)
     shift = groups.middle if codes.dtype.kind == "i" else 0
     packed = Node.constant(_packed(_in_groups(codes.view(np.uint8) + np.uint8(shift), groups), bits))
     return packed_weights(packed, Node.constant(scales), zeros.astype(np.float32) + shift, groups, *codes.shape)
