@@ -30,6 +30,8 @@ class Table:
     family: str
     names: tuple[str, ...]
     rows: Array
+    schedules: Sequence[Knobs] = ()
+    """Those of the rows, where a model may need more than their features."""
 
     @property
     def known_gains(self) -> Array:
@@ -40,7 +42,7 @@ class Table:
 def describe(key: Key, space: Space, schedules: Sequence[Knobs]) -> Table:
     described = [space.features(schedule, key.setting.cache == "cold") for schedule in schedules]
     rows = np.array([list(each.values()) for each in described], np.float32)
-    return Table(space.family, tuple(described[0]), rows)
+    return Table(space.family, tuple(described[0]), rows, schedules)
 
 
 def distance(a: Key, b: Key) -> float:

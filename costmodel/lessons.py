@@ -27,7 +27,7 @@ class Lesson:
 
     @staticmethod
     def of(key: Key, times: Mapping[Knobs, float], space: Space | None = None) -> "Lesson":
-        table = describe(key, space or space_for(key), list(times))
+        table = replace(describe(key, space or space_for(key), list(times)), schedules=())
         return Lesson(key, table, np.array(list(times.values())))
 
     def __add__(self, more: "Lesson") -> "Lesson":

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -50,6 +50,14 @@ class Forecast:
 
     scores: Array
     doubts: Array
+
+
+class Forecaster(Protocol):
+    @property
+    def is_informed(self) -> bool:
+        """Whether its forecasts say anything."""
+
+    def predict(self, table: Table) -> Forecast: ...
 
 
 class CostModel:

@@ -28,6 +28,7 @@ from tilewright.tuner.predict import predict
 from tilewright.tuner.progress import Progress
 from tilewright.tuner.referee import FINALISTS
 from tilewright.tuner.standing import Standing
+from tilewright.tuner.strategy import Strategy
 from tilewright.tuner.task import Task
 
 from .curves import CHECKPOINTS, UNAIDED, Step
@@ -76,7 +77,7 @@ def _search(key: Key, name: str, kept: Path) -> list[tuple[Knobs, float, float]]
 
     with tempfile.TemporaryDirectory() as scratch, Store.for_writing(Path(scratch, "db")) as store, Runner() as runner:
         experience, start = Experience(store, NO_PRIOR if name == UNAIDED else shipped_prior()), time.monotonic()
-        task = Task(Standing(key, 1), store, runner, experience, name.partition(",")[0], 0, note)
+        task = Task(Standing(key, 1), store, runner, experience, Strategy(name.partition(",")[0]), 0, note)
         task.begin()
         # The guide descends at the end of each turn. The samplers lose nothing by having only one.
         for goal in (SHORT_TRIALS, 2 * TURN, TRIALS[name]) if name.startswith("guided") else (TRIALS[name],):

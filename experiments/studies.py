@@ -19,6 +19,7 @@ from tilewright.measure.runner import Runner
 from tilewright.schedules.key import Key, Setting
 from tilewright.tuner.experience import Experience
 from tilewright.tuner.standing import Standing
+from tilewright.tuner.strategy import Strategy
 from tilewright.tuner.task import Task
 
 from . import live_study
@@ -54,7 +55,7 @@ def record(db: Path, sources: Sources, trials: int = 2000, threads: int = 1) -> 
     """Measure the default and a random sample of each workload's space."""
     with Store.for_writing(db) as store, Runner() as runner:
         for key in _keys(sources, threads):
-            task = Task(Standing(key, 1), store, runner, Experience(store, NO_PRIOR), "random", 0)
+            task = Task(Standing(key, 1), store, runner, Experience(store, NO_PRIOR), Strategy("random"), 0)
             task.begin()
             task.explore(trials, math.inf)
 

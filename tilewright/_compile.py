@@ -11,6 +11,7 @@ from tilewright.backends.registry import backend_for
 from tilewright.compiler.binding import ShapeError
 from tilewright.compiler.common_formats import with_common_formats
 from tilewright.compiler.dynamic import Specialisations
+from tilewright.compiler.given import read_schedule, with_given
 from tilewright.compiler.kernel import Kernel
 from tilewright.compiler.lookup import Choice, across_threads, look_up, record_miss, refuse_miss
 from tilewright.compiler.memory import set_aside, tidying
@@ -55,6 +56,7 @@ def compile(
     blas: bool = False,
     precision: str | None = None,
     samples: Iterable[object] | None = None,
+    schedule: Mapping[str, Any] | PathLike | None = None,
 ) -> Any:
     """Compile a workload or a model with its schedules from the tuning database. This never starts tuning.
 
@@ -82,9 +84,12 @@ def compile(
         samples: Inputs like those that the model will get, from which int8 takes static scales. Each is a mapping by
             input name, a tuple, or the path of an `.npz` file. Without them, it takes the scales that `tune` stored,
             or else quantises activations as it runs.
+        schedule: Knobs to use in place of the database's, as a mapping, JSON or a file of it. Those left out keep their
+            defaults. For a model, it maps the specs of some of its kernels to their knobs.
     """
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
     compiler = Compiler.of(db, target, *flags, precision, samples)
+    compiler = compiler.given(schedule)
     if not is_model(source):
         return build(compiler.choose(source, shapes, inputs), {} if constants is None else constants)
     with tidying():
@@ -117,6 +122,8 @@ class Compiler:
     """Whether models for other shapes may follow, which should read the same packed weights."""
     former_threads: int | None = None
     """Another number of threads whose winners count as this one's, if there are none of its own."""
+    schedule: Mapping[str, Any] | None = None
+    """What the user gave in place of the database's schedules."""
 
     @staticmethod
     def of(
@@ -137,6 +144,9 @@ class Compiler:
         allowance = Allowance(bool(fast), bool(blas))
         asked = Precision.of(precision, samples, db)
         return Compiler(setting, cache is not None, db, strict, record_misses, allowance, asked, threads is not None)
+
+    def given(self, schedule: object) -> "Compiler":
+        return self if schedule is None else replace(self, schedule=read_schedule(schedule))
 
     @property
     def for_many_shapes(self) -> "Compiler":
@@ -170,7 +180,7 @@ class Compiler:
         graph, notes = self.optimised(graph)
         keys = keys_of(graph, self.setting, self.is_cache_given)
         choices = dict(zip(keys, self.look_up(list(keys.values()), graph.digest), strict=True))
-        if self.shares_weights:
+        if self.shares_weights and self.schedule is None:
             with Store.for_reading(database_path(self.db), missing_ok=True) as store:
                 choices = with_common_formats(graph, choices, partial(look_up, store))
         return Program(graph, choices, self.setting, notes)
@@ -190,6 +200,8 @@ class Compiler:
     def look_up(self, keys: Sequence[Key], model: str = "") -> list[Choice]:
         """As `find`, but each miss is recorded or refused if the user asked for that."""
         choices = self.find(keys, model)
+        if self.schedule is not None:
+            choices = with_given(choices, self.schedule, is_model=bool(model))
         for choice in choices if (misses := self.misses or os.environ.get("TILEWRIGHT_RECORD_MISSES")) else ():
             record_miss(choice, output_path(misses or ""))
         for choice in choices if self.strict else ():

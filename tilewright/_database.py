@@ -5,21 +5,24 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from datetime import date
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilewright.compiler.staleness import is_stale
 from tilewright.compiler.tasks import read_sources
 from tilewright.database import queries
 from tilewright.database.files import PathLike, database_path, kind_of, output_path
-from tilewright.database.records import Record
+from tilewright.database.records import KeyValues, Record, key_values
 from tilewright.database.store import Store
 from tilewright.frontends.models import Shapes
 from tilewright.frontends.sources import WorkloadSource
 from tilewright.ir.allowance import Allowance
+from tilewright.ir.errors import Error, quote
 from tilewright.ir.text import write_file
 from tilewright.ir.workload import Workload
 
 if TYPE_CHECKING:
+    import optuna
     import pandas as pd
 
 
@@ -74,6 +77,53 @@ class Database:
         with Store.for_reading(self.path) as store:
             return _frame(queries.log(store, where), queries.LOG_COLUMNS)
 
+    def study(
+        self,
+        workload: WorkloadSource,
+        *,
+        target: str | None = None,
+        threads: int | None = None,
+        cache: str | None = None,
+        shapes: Shapes | None = None,
+        inputs: object = None,
+    ) -> optuna.Study:
+        """One key's trials as an optuna study in memory. The knobs are its parameters, and seconds its values.
+
+        `target`, `threads` and `cache` are only needed if several keys of the workload have trials.
+        """
+        from tilewright.tuner.stored_studies import study_of
+
+        workloads = list(map(str, read_sources(workload, shapes, inputs).counts))
+        if len(workloads) != 1:
+            raise Error(f"a study is of one workload, but {quote(workload)} has {len(workloads)}; give one spec")
+        with Store.for_reading(self.path) as store:
+            logs = _logs(store, queries.Filter(workloads=workloads, target=target, threads=threads, cache=cache))
+            if len(logs) == 1:
+                return study_of(logs[0])
+            stored = logs or _logs(store, queries.Filter(workloads=workloads))
+        if not stored:
+            raise Error(f"{self.path} has no trials of {workloads[0]}; tune it first")
+        keys = "; ".join("target={target!r}, threads={threads}, cache={cache!r}".format_map(log[0]) for log in stored)
+        raise Error(f"{self.path} has trials of {workloads[0]} for these settings, so give one of them: {keys}")
+
+    def export_studies(
+        self, path: PathLike, sources: WorkloadSource | Iterable[WorkloadSource] | None = None, **filters: Any
+    ) -> int:
+        """Write each key's study to a storage that optuna-dashboard opens, and count them. It takes `best`'s filters.
+
+        The file is SQLite, or a journal if its name ends in `.log`. A journal is much quicker to write.
+        """
+        from tilewright.tuner.stored_studies import open_storage, study_of
+
+        with Store.for_reading(self.path) as store:
+            logs = _logs(store, make_filter(sources, **filters))
+        if not logs:
+            raise Error(f"{self.path} has none of the trials asked for; run `tilewright tune` first")
+        storage = open_storage(Path(path).expanduser())
+        for log in logs:
+            study_of(log, storage)
+        return len(logs)
+
     def export(
         self, path: PathLike, sources: WorkloadSource | Iterable[WorkloadSource] | None = None, **filters: Any
     ) -> int:
@@ -112,6 +162,14 @@ def filter_for(workloads: Collection[Workload], **filters: Any) -> queries.Filte
     allowances = [Allowance(fast, blas) for fast in (False, True) for blas in (False, True)]
     allowed = (allowance.workload(workload) for workload in workloads for allowance in allowances)
     return queries.Filter(workloads=list(map(str, dict.fromkeys(allowed))), **filters)
+
+
+def _logs(store: Store, where: queries.Filter) -> list[list[Record]]:
+    """The trials of each key, oldest first."""
+    by_key: dict[KeyValues, list[Record]] = {}
+    for trial in queries.log(store, where):
+        by_key.setdefault(key_values(trial), []).append(trial)
+    return list(by_key.values())
 
 
 def _frame(rows: Iterable[Record], columns: Sequence[str]) -> pd.DataFrame:

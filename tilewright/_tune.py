@@ -20,7 +20,7 @@ from tilewright.frontends.models import Shapes, is_model
 from tilewright.frontends.sources import WorkloadSource, as_list
 from tilewright.frontends.tally import Missed, Tally
 from tilewright.ir.allowance import Allowance
-from tilewright.ir.arguments import one_of, whole_number
+from tilewright.ir.arguments import whole_number
 from tilewright.ir.errors import Error
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.units import parse_duration
@@ -30,8 +30,8 @@ from tilewright.measure.runner import Runner, check_memory
 from tilewright.runtime.blas import for_library_calls
 from tilewright.schedules.key import Key, Setting
 from tilewright.tuner.lengths import Calls, Lengths, calls_at
+from tilewright.tuner.strategy import Strategy
 
-STRATEGIES = ("guided", "tpe", "random")
 DEFAULT_TRIALS = 128
 REFINING_SECONDS = 45
 CHECKING_SHARE = 0.05
@@ -61,6 +61,8 @@ def tune(
     blas: bool = False,
     precision: str | None = None,
     samples: Iterable[object] | None = None,
+    sampler: object = None,
+    cost_model: object = None,
 ) -> list[dict[str, Any]]:
     """Run a campaign, or resume one, and return the winners as `tilewright best` lists them.
 
@@ -77,6 +79,9 @@ def tune(
             With 0, the cost model's pick is stored as a prediction, for any target.
         time: This run's wall time, in seconds or as in `"8h"`.
         strategy: `guided` by the cost model, or optuna's `tpe` or `random`.
+        sampler: Any optuna sampler, in place of a strategy. It may also be named, as in `"cmaes"` or `"FILE.py:NAME"`.
+        cost_model: A function to guide the search in place of our model, or its `"FILE.py:NAME"`. It is called with a
+            spec, a list of schedules' knobs and a list of their features, and gives each one's time in any unit.
         seed: For the search. Measurements vary, so two runs still differ.
         target: `host` (the default), or another processor or a GPU whose code this machine can run.
         threads: By default, the cores that this process may use.
@@ -93,7 +98,8 @@ def tune(
     deadline = math.inf if time is None else monotonic() + parse_duration(time)
     limit = DEFAULT_TRIALS if time is None else math.inf
     limit = limit if trials is None else whole_number("trials", trials, 0, 10**9)
-    strategy, seed = one_of("strategy", strategy, STRATEGIES), whole_number("seed", seed, 0, 2**63 - 1)
+    seed = whole_number("seed", seed, 0, 2**63 - 1)
+    searching = Strategy(strategy, sampler, cost_model, seed)
     flags = {
         "target": target,
         "threads": threads,
@@ -122,7 +128,7 @@ def tune(
             if precision:  # The form of each layer depends on the target.
                 tally, calls = read()
         asked.store_scales()
-        return _run(tally, calls, given, database_path(db), remote, limit, deadline, strategy, seed, quiet)
+        return _run(tally, calls, given, database_path(db), remote, limit, deadline, searching, seed, quiet)
 
 
 def _run(
@@ -133,7 +139,7 @@ def _run(
     cluster: Cluster | None,
     limit: float,
     deadline: float,
-    strategy: str,
+    strategy: Strategy,
     seed: int,
     quiet: bool,
 ) -> list[dict[str, Any]]:
@@ -202,7 +208,7 @@ def _run(
                     progress.tell(f"{name}: {refine(graph, keys_of_model, setting, store, until)}")
             else:
                 left = len(standings)
-                for standing, pick in predict(standings, store, seed, deadline - racing_seconds):
+                for standing, pick in predict(standings, store, seed, deadline - racing_seconds, strategy):
                     progress.predicted(standing, pick)
                     left -= 1
                 if left:

@@ -17,6 +17,7 @@ from .experience import Experience
 from .progress import Progress
 from .referee import RACE_SECONDS
 from .standing import Standing, heaviest_first
+from .strategy import Strategy
 from .task import Task
 
 TURN_TRIALS = 32
@@ -42,7 +43,7 @@ class Campaign:
     experience: Experience
     progress: Progress
     budget: Budget
-    strategy: str = "guided"
+    strategy: Strategy = field(default_factory=Strategy)
     seed: int = 0
     check: Callable[[Key], object] = space_for
     """Raises an `Error` for a key that cannot be tuned. A key is checked when the campaign first gets to it."""

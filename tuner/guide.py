@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.costmodel.belief import Belief
-from tilewright.costmodel.model import CostModel
+from tilewright.costmodel.model import Forecaster
 from tilewright.ir.dtypes import Array
 from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs
@@ -37,7 +37,7 @@ IN_VIEW = 3000
 class Advice:
     """What is known before a workload's first trial."""
 
-    model: CostModel
+    model: Forecaster
     winners: Sequence[Knobs] = ()
     """The winners of very similar workloads on this target. They are measured first."""
     hints: Sequence[Knobs] = ()

@@ -1,7 +1,6 @@
 """Schedules without trials: the cost model's picks, stored as predictions."""
 
 import math
-import random
 import time
 from collections.abc import Iterator, Sequence
 
@@ -15,16 +14,16 @@ from tilewright.measure.measurement import prediction, this_machine
 from tilewright.schedules.knobs import Knobs
 
 from .experience import FIRST_ROWS, Experience
-from .guide import Guide
 from .history import History
 from .standing import Standing, heaviest_first
+from .strategy import Strategy
 
 STUDIED_ROWS = 20_000
 """No trial waits for the model here, so it may learn from far more than at the start of a campaign."""
 
 
 def predict(
-    standings: Sequence[Standing], store: Store, seed: int, deadline: float = math.inf
+    standings: Sequence[Standing], store: Store, seed: int, deadline: float = math.inf, strategy: Strategy | None = None
 ) -> Iterator[tuple[Standing, Knobs | Error | None]]:
     """Store a pick for each key until the deadline, and give it.
 
@@ -51,8 +50,9 @@ def predict(
         history, pick = History(store, key, space), None
         if not history.incumbents():
             experience.earn(max(FIRST_ROWS // 4, STUDIED_ROWS // len(standings)))
+            guide = (strategy or Strategy()).guide(key, space, experience, seed, times := history.times())
             with on_one_thread():
-                pick = Guide(key, space, experience.advise(key, space), random.Random(seed)).pick(history.times())
+                pick = guide.pick(times)
         with store.writing():
             earlier = history.predictions()
             if pick and list(earlier.values()) != [pick]:

@@ -1,24 +1,27 @@
 """The search over one space, as an optuna study. It proposes a batch, and is told the results.
 
-optuna samples the unit cube, which the space decodes into legal schedules. Studies live in memory and are
-rebuilt from the tuning database, since optuna's own storage takes longer than a trial does.
+Studies live in memory and are seeded from the tuning database, since optuna's own storage takes longer than a trial.
 """
 
 import itertools
 import random
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, FloatDistribution
-from optuna.trial import FrozenTrial, TrialState
+from optuna.distributions import CategoricalDistribution, IntDistribution
+from optuna.samplers import BaseSampler, GridSampler, RandomSampler, TPESampler
+from optuna.trial import TrialState
 
-from tilewright.costmodel.model import on_one_thread
+from tilewright.ir.errors import Error
 from tilewright.schedules.knobs import Knobs
 from tilewright.schedules.space import Space
 
 from .guide import Guide
+from .parameters import SCHEDULE, domains_for, nearest_legal, point_of
+from .sampler import GuidedSampler
 
 _REPEATS = 12
 """After a sampler repeats itself this often, an untried schedule is found without it."""
@@ -29,100 +32,136 @@ def next_batch(made: int, trials: float) -> int:
     return int(min(max(4, made // 8), 8, trials - made))
 
 
-class _GuidedSampler(optuna.samplers.RandomSampler):
-    """Samples the guide's suggestions, and at random when it has none."""
+class _Study(optuna.Study):
+    """A study that its sampler can stop, as one does that has been through its grid. optuna's only can in `optimize`."""
 
-    def __init__(self, space: Space, cube: dict[str, BaseDistribution], seed: int) -> None:
-        super().__init__(seed)
-        self._space, self._cube = space, cube
-        self.suggestions: list[Knobs] = []
+    is_stopped = False
 
-    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return self._cube
-
-    def sample_relative(
-        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        return self._space.encode(self.suggestions.pop(0)) if self.suggestions else {}
+    def stop(self) -> None:
+        self.is_stopped = True
 
 
 class Search:
     def __init__(
         self,
         space: Space,
-        strategy: str | Guide,
+        strategy: str | Guide | BaseSampler,
         seed: int,
         times: Mapping[Knobs, float],
         was_tried: Callable[[Knobs], bool],
     ) -> None:
-        """`strategy` is a guide, `tpe` or `random`.
+        """`strategy` is a guide, `tpe`, `random` or a sampler.
 
         `times` is what to learn from, with infinity for a failure. `was_tried` may know of more.
         """
-        self._space, self._was_tried = space, was_tried
-        self._times = dict(times)
-        self._rng = random.Random(seed)
-        self._guide = strategy if isinstance(strategy, Guide) else None
-        self._asked: dict[Knobs, optuna.Trial] = {}
-        self._cube: dict[str, BaseDistribution] = dict.fromkeys(space.dimensions, FloatDistribution(0, 1))
-        samplers: dict[str, Callable[[], optuna.samplers.BaseSampler]] = {
-            "guided": lambda: _GuidedSampler(space, self._cube, seed),
-            "tpe": lambda: optuna.samplers.TPESampler(seed=seed),
-            "random": lambda: optuna.samplers.RandomSampler(seed),
-        }
-        with _quietly():
-            self._sampler = samplers[strategy if isinstance(strategy, str) else "guided"]()
-            self._study = optuna.create_study(sampler=self._sampler)
-        for schedule, time in times.items() if strategy == "tpe" else ():
-            point = space.encode(schedule)
-            self._study.add_trial(optuna.trial.create_trial(params=point, distributions=self._cube, value=time))
+        self._space, self._rng, self._domains = space, random.Random(seed), domains_for(space, times)
+        self._told: set[Knobs] = set()
+        self._asked: dict[Knobs, optuna.Trial | None] = {}
+        """The schedules that are being measured. One that was found without the sampler has no trial yet."""
+        with quietly():
+            if isinstance(strategy, Guide):
+                strategy = GuidedSampler(strategy, space, self._domains, seed, was_tried)
+            elif isinstance(strategy, str):
+                strategy = TPESampler(seed=seed) if strategy == "tpe" else RandomSampler(seed)
+            storage = optuna.storages.InMemoryStorage()
+            self.study = _Study(optuna.create_study(storage=storage).study_name, storage, strategy)
+        self.resume(times, was_tried)
+
+    def resume(self, times: Mapping[Knobs, float], was_tried: Callable[[Knobs], bool]) -> None:
+        """Begin another turn: give up what the last one left unmeasured, and learn what was stored meanwhile."""
+        self._was_tried = was_tried
+        with self._sampling():
+            for trial in filter(None, self._asked.values()):
+                self.study.tell(trial, state=TrialState.FAIL)
+        self._asked.clear()
+        for schedule, time in times.items():
+            if schedule not in self._told:
+                self.observe(schedule, time)
 
     def propose(self, count: int, is_ending: bool = False) -> list[Knobs]:
-        """Up to `count` untried schedules. None at all means that the space is exhausted."""
-        if self._guide and isinstance(self._sampler, _GuidedSampler):
-            with on_one_thread():
-                self._sampler.suggestions = self._guide.suggest(self._times, self._is_new, count, is_ending)
-            count = len(self._sampler.suggestions) or count
+        """Up to `count` untried schedules. None at all means that the space, or the sampler's part, is exhausted."""
+        guided = self.study.sampler if isinstance(self.study.sampler, GuidedSampler) else None
+        if guided:
+            guided.expect(count, is_ending)
         batch: list[Knobs] = []
-        with _quietly():
+        with self._sampling():
             while len(batch) < count and (schedule := self._ask()):
                 batch.append(schedule)
+                if guided and guided.is_spent:
+                    break
         return batch
 
     def observe(self, schedule: Knobs, time: float) -> None:
-        self._times[schedule] = time
-        if trial := self._asked.pop(schedule, None):
-            with _quietly():
-                self._study.tell(trial, time)
+        self._told.add(schedule)
+        with self._sampling():
+            if trial := self._asked.pop(schedule, None):
+                self.study.tell(trial, time)
+                return
+            point = point_of(knobs := schedule.knobs(), self._domains)
+            made = optuna.trial.create_trial(
+                params=point, distributions=self._domains, value=time, user_attrs={SCHEDULE: knobs}
+            )
+            self.study.add_trial(made)
 
     def _ask(self) -> Knobs | None:
-        for repeat in range(_REPEATS + 1):
-            if repeat == _REPEATS:
-                if (untried := self._any_untried()) is None:
-                    break
-                self._study.enqueue_trial(self._space.encode(untried))
-            trial = self._study.ask(self._cube)
-            schedule = self._space.decode(trial.params)
-            if self._is_new(schedule):
+        for _ in range(_REPEATS):
+            if self.study.is_stopped:
+                return None
+            trial = self.study.ask()
+            schedule = nearest_legal(self._space, {name: self._suggest(trial, name) for name in self._domains})
+            if schedule and self._is_new(schedule):
+                trial.set_user_attr(SCHEDULE, schedule.knobs())
                 self._asked[schedule] = trial
                 return schedule
-            self._study.tell(trial, state=TrialState.FAIL)
-        return None
+            self.study.tell(trial, state=TrialState.FAIL)
+        if isinstance(self.study.sampler, GridSampler):  # What lies off the grid was not asked for.
+            return None
+        if untried := self._any_untried():
+            self._asked[untried] = None
+        return untried
+
+    def _suggest(self, trial: optuna.Trial, name: str) -> Any:
+        domain = self._domains[name]
+        try:
+            if isinstance(domain, IntDistribution):
+                return trial.suggest_int(name, domain.low, domain.high, log=domain.log)
+            assert isinstance(domain, CategoricalDistribution)
+            return trial.suggest_categorical(name, domain.choices)
+        except ValueError as error:
+            # A grid need not list every knob. The others keep their defaults.
+            if isinstance(self.study.sampler, GridSampler) and "not found in the given grid" in str(error):
+                return self._space.default.knobs()[name]
+            raise
 
     def _any_untried(self) -> Knobs | None:
         sampled = (self._space.sample(self._rng) for _ in range(32))
         return next(filter(self._is_new, itertools.chain(sampled, self._space)), None)
 
     def _is_new(self, schedule: Knobs) -> bool:
-        return schedule not in self._times and schedule not in self._asked and not self._was_tried(schedule)
+        return schedule not in self._told and schedule not in self._asked and not self._was_tried(schedule)
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        """A fault in a sampler of the user's choice is theirs to mend, as when it needs a package that is missing."""
+        try:
+            with quietly():
+                yield
+        except Exception as error:
+            if isinstance(error, Error) or isinstance(self.study.sampler, GuidedSampler):
+                raise
+            name = type(self.study.sampler).__name__
+            raise Error(f"the sampler {name} failed with {error!r}; mend it, or use another") from error
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """Silence optuna's log for us, and leave it as it was for the user's own studies."""
+def quietly() -> Iterator[None]:
+    """Silence optuna for us, and leave it as it was for the user's own studies."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+            warnings.filterwarnings("ignore", module="optuna|tilewright.tuner")
+            yield
     finally:
         optuna.logging.set_verbosity(verbosity)

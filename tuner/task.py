@@ -1,7 +1,6 @@
 """The tuning of one workload: its trials, from the search to the database."""
 
 import math
-import random
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -10,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from tilewright.backends.protocols import Artifact
 from tilewright.backends.registry import space_for
 from tilewright.compiler.staleness import is_stale
-from tilewright.costmodel.model import on_one_thread
 from tilewright.database.store import Store
 from tilewright.measure.measurement import Measurement
 from tilewright.measure.results import Failure, Timing
@@ -18,11 +16,11 @@ from tilewright.measure.runner import Runner
 from tilewright.schedules.knobs import Knobs
 
 from .experience import Experience
-from .guide import Guide
 from .history import History
 from .referee import Referee
 from .search import Search, next_batch
 from .standing import Standing
+from .strategy import Strategy
 
 DESCENT = 0.25
 """The last part of each stretch of search, in which a guide only refines the best schedule."""
@@ -34,7 +32,7 @@ class Task:
     store: Store
     runner: Runner
     experience: Experience
-    strategy: str
+    strategy: Strategy
     seed: int
     on_measurement: Callable[[Standing, Measurement], None] = lambda *_: None
     _compiled: dict[Knobs, Artifact] = field(default_factory=dict)
@@ -81,15 +79,11 @@ class Task:
 
     def search(self, is_underway: Callable[[Knobs], bool] = lambda _: False) -> Search:
         seed = zlib.crc32(f"{self.seed} {self.key.workload} {self.history.trials}".encode())
-        strategy: str | Guide = self.strategy
-        if strategy == "guided":
-            with on_one_thread():
-                strategy = Guide(
-                    self.key, self.space, self.experience.advise(self.key, self.space), random.Random(seed)
-                )
-        return Search(
-            self.space, strategy, seed, self.history.times(), lambda x: is_underway(x) or self.history.was_tried(x)
-        )
+
+        def was_tried(schedule: Knobs) -> bool:
+            return is_underway(schedule) or self.history.was_tried(schedule)
+
+        return self.strategy.search(self.key, self.space, self.experience, seed, self.history.times(), was_tried)
 
     def _race(self) -> None:
         self.note_race(self.referee.race(self.runner, self._compiled))
@@ -124,7 +118,11 @@ class Task:
             if self.history.trials < trials and not self.history.was_tried(trial.schedule):
                 self.store.add(
                     "trials",
-                    [trial.record(**trial.verdict, strategy=self.strategy, searched_within=self.space.max_workspace)],
+                    [
+                        trial.record(
+                            **trial.verdict, strategy=self.strategy.name, searched_within=self.space.max_workspace
+                        )
+                    ],
                 )
                 self.history.catch_up()
         self.standing.trials = self.history.trials

@@ -63,6 +63,9 @@ def compile_source(
     record_misses: Annotated[
         Path | None, Option(metavar="FILE", help="Append missed workloads to this shape list, which tune takes.")
     ] = None,
+    schedule: Annotated[
+        str | None, Option(metavar="JSON|FILE", help="Knobs to use in place of the database's, as `best` lists them.")
+    ] = None,
     db: Db = None,
     target: Annotated[
         list[str] | None,
@@ -95,6 +98,7 @@ def compile_source(
         raise Error("only --emit blas takes several sources; run the command once for each")
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
     compilers = for_targets(target, request.Precision.of(precision, samples, db), db, *flags)
+    compilers = [compiler.given(schedule) for compiler in compilers]
     if len(compilers) > 1 and emit in (Emit.graph, Emit.llvm, Emit.asm):
         raise Error(f"--emit {emit} shows the code for one target; give --target once")
     shapes, constants = read_shapes(shape), load_constants(constant)

@@ -25,7 +25,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-db = typer.Typer(help="Export and merge tuning databases.", no_args_is_help=True, rich_markup_mode=None)
+db = typer.Typer(
+    help="Export and merge tuning databases, or write them for optuna-dashboard.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
 
 _EXAMPLES: dict[Callable[..., None], str] = {
     tuning.tasks: "tasks model.onnx --shape input_ids=1x128",
@@ -43,6 +47,7 @@ _EXAMPLES: dict[Callable[..., None], str] = {
     serving.scheduler: "scheduler tcp://127.0.0.1:8786",
     serving.worker: "worker tcp://127.0.0.1:8786 --target cuda-sm_90",
     querying.export: "db export -o winners.jsonl --db tuning.db",
+    querying.studies: "db studies -o studies.db --db tuning.db",
     querying.merge: "db merge laptop.db server.jsonl --db team.db",
 }
 """Each command, with a use of it. That also gives its name."""

@@ -218,6 +218,27 @@ def export(
     note(f"wrote {count} winner{'s' * (count != 1)} to {output}")
 
 
+def studies(
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="FILE", help="An SQLite file, or a journal if it ends in .log.")
+    ],
+    sources: AnySources = None,
+    shape: Shape = None,
+    db: Db = None,
+    target: OnlyTarget = None,
+    threads: OnlyThreads = None,
+    cache: OnlyCache = None,
+) -> None:
+    """Write the trials as optuna studies, one for each key, in a storage that optuna-dashboard opens."""
+    from tilewright._database import Database
+
+    from .output import note
+
+    filters = {"shapes": read_shapes(shape), "target": target, "threads": threads, "cache": cache}
+    count = Database(db).export_studies(output, sources, **filters)
+    note(f"wrote {count} stud{'y' if count == 1 else 'ies'}; to see them, run `optuna-dashboard {output}`")
+
+
 def merge(
     files: Annotated[list[Path], Argument(metavar="FILE...", help="Databases or exports.", show_default=False)],
     db: Db = None,

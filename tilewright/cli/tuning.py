@@ -79,6 +79,13 @@ def tune(
     ] = None,
     time: Annotated[str | None, Option(metavar="8h", help="This run's wall time, as in 90s, 20m or 8h.")] = None,
     strategy: Annotated[str, Option(metavar="guided|tpe|random", help="How to search.")] = "guided",
+    sampler: Annotated[
+        str | None,
+        Option(metavar="NAME|FILE.py:NAME", help="Search with an optuna sampler, such as cmaes, gp or nsgaii."),
+    ] = None,
+    cost_model: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="Guide the search by this function, in place of our model.")
+    ] = None,
     seed: Annotated[int, Option(metavar="N", help="The search's random seed.")] = 0,
     constant: Constant = None,
     shape: Shape = None,
@@ -123,6 +130,8 @@ def tune(
         trials=trials,
         time=time,
         strategy=strategy,
+        sampler=sampler,
+        cost_model=cost_model,
         seed=seed,
         target=target,
         threads=threads,

@@ -13,6 +13,9 @@ from tilewright.ir.dtypes import STORED_DTYPES
 from tilewright.ir.operand import Operand
 from tilewright.ir.sizes import Dim, Size, Symbol, parse_size, symbols_in
 
+HITS = ("tuned", "given")
+"""The origins of a schedule that are not a miss in the database."""
+
 
 @dataclass(frozen=True)
 class KernelDescription:

@@ -41,7 +41,7 @@ class Kernel(ABC):
 
     @property
     def origin(self) -> str:
-        """Where the schedule came from: `tuned`, `borrowed`, `predicted` or `default`."""
+        """Where the schedule came from: `tuned`, `borrowed`, `predicted`, `default` or `given`."""
         return self._choice.origin
 
     @property

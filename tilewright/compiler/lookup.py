@@ -21,6 +21,7 @@ from tilewright.schedules.key import Key
 from tilewright.schedules.knobs import Knobs
 from tilewright.schedules.space import Space
 
+from .description import HITS
 from .nearness import Gap, adapt, gap_between, has_near_workloads, parsed, spec_prefix
 from .neighbours import Loan, borrow
 
@@ -30,7 +31,7 @@ class Choice:
     key: Key
     schedule: Knobs
     origin: str
-    """`tuned` for the exact winner, `borrowed` for a near record's, `predicted` or `default`."""
+    """`tuned` for the exact winner, `borrowed` for a near record's, `predicted`, `default`, or `given` by the user."""
     database: Path
     record: Record | None = None
     reason: str = ""
@@ -40,7 +41,7 @@ class Choice:
 
     @property
     def is_miss(self) -> bool:
-        return self.origin != "tuned"
+        return self.origin not in HITS
 
     @property
     def calls_library(self) -> bool:
@@ -49,6 +50,8 @@ class Choice:
     @property
     def explanation(self) -> str:
         record = self.record
+        if self.origin == "given":
+            return "given by the caller, so neither verified nor timed"
         if record is None:
             return f"miss, so the default schedule: {self.reason}"
         adapted = f", {self.adaptation}" if self.adaptation else ""

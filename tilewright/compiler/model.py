@@ -19,7 +19,7 @@ from tilewright.ir.operand import Operand
 from tilewright.ir.sizes import Dim, as_range, known_ends, value_of
 from tilewright.ir.units import gflops, show_bytes
 
-from .description import Description
+from .description import HITS, Description
 
 
 class Model(ABC):
@@ -90,7 +90,7 @@ class Model(ABC):
     def explain(self) -> str:
         """Each kernel's workload, schedule, and where that came from; and where the memory goes."""
         about, rows = self._description, self.kernels()
-        misses = sum(kernel.origin != "tuned" for kernel in about.kernels)
+        misses = sum(kernel.origin not in HITS for kernel in about.kernels)
         live_bytes = self._figure(about.live_bytes)
         lines = [
             f"{self._name} on {about.machine}",

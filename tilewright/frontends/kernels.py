@@ -22,7 +22,7 @@ def is_kernel(source: object) -> bool:
 def kernel_workload(source: object, inputs: object, shapes: Shapes | None) -> Custom:
     from tilewright.language.definition import KernelSource
 
-    kernel = _from_file(source) if isinstance(source, str) else source
+    kernel = from_file(source) if isinstance(source, str) else source
     if not isinstance(kernel, KernelSource):
         raise SpecError(f"{quote(source)} is not a function under @tl.kernel")
     operands = []
@@ -32,8 +32,8 @@ def kernel_workload(source: object, inputs: object, shapes: Shapes | None) -> Cu
     return kernel.workload(inputs, operands)
 
 
-def _from_file(source: str) -> object:
-    """The file is run, with its folder on the path as a script's is."""
+def from_file(source: str) -> object:
+    """What `FILE.py:NAME` names. The file is run, with its folder on the path as a script's is."""
     from tilewright.language.source import blamed
 
     file, _, name = source.rpartition(":")
