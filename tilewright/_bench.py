@@ -9,9 +9,9 @@ from tilewright.database.files import database_path
 from tilewright.database.store import Store
 from tilewright.experiments.bench import Comparison, compare, compare_model
 from tilewright.frontends.models import Shapes, is_model, open_model, shapes_for
+from tilewright.tuner.agenda import usable_keys
 
 from ._compile import Compiler
-from ._tune import usable_keys
 
 
 def run_bench(

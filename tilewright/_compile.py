@@ -18,6 +18,7 @@ from tilewright.compiler.memory import set_aside, tidying
 from tilewright.compiler.model import Model
 from tilewright.compiler.offload import kernel_for, model_for
 from tilewright.compiler.operands import checked_constants, name_arguments, shape_of
+from tilewright.compiler.precision.plannable import Plannable
 from tilewright.compiler.precision.request import Lowered, Precision
 from tilewright.compiler.precision.samples import SampleError
 from tilewright.compiler.program import Program, keys_of
@@ -56,6 +57,7 @@ def compile(
     blas: bool = False,
     precision: str | None = None,
     samples: Iterable[object] | None = None,
+    tolerance: float | None = None,
     schedule: Mapping[str, Any] | PathLike | None = None,
 ) -> Any:
     """Compile a workload or a model with its schedules from the tuning database. This never starts tuning.
@@ -84,12 +86,13 @@ def compile(
         samples: Inputs like those that the model will get, from which int8 takes static scales. Each is a mapping by
             input name, a tuple, or the path of an `.npz` file. Without them, it takes the scales that `tune` stored,
             or else quantises activations as it runs.
+        tolerance: How far a model's results may lie from the exact ones, as `norm(got - exact) / norm(exact)`. It
+            takes the fastest plan within that which `tune` stored. With none, the model is exact, or `strict` refuses.
         schedule: Knobs to use in place of the database's, as a mapping, JSON or a file of it. Those left out keep their
             defaults. For a model, it maps the specs of some of its kernels to their knobs.
     """
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples)
-    compiler = compiler.given(schedule)
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(schedule)
     if not is_model(source):
         return build(compiler.choose(source, shapes, inputs), {} if constants is None else constants)
     with tidying():
@@ -139,10 +142,11 @@ class Compiler:
         blas: bool = False,
         precision: str | None = None,
         samples: Iterable[object] | None = None,
+        tolerance: float | None = None,
     ) -> "Compiler":
         setting = Setting.resolve(target, threads, cache, objective, max_workspace)
         allowance = Allowance(bool(fast), bool(blas))
-        asked = Precision.of(precision, samples, db)
+        asked = Precision.of(precision, samples, db, tolerance)
         return Compiler(setting, cache is not None, db, strict, record_misses, allowance, asked, threads is not None)
 
     def given(self, schedule: object) -> "Compiler":
@@ -171,8 +175,11 @@ class Compiler:
         return self.look_up([Key(workloads[0], self.setting)])[0]
 
     def optimised(self, graph: Graph) -> Lowered:
-        lowered = self.precision.optimise(graph, self.setting.target)
-        return lowered._replace(graph=self.allowance.graph(lowered.graph))
+        self.precision.refuse_idle_samples()
+        return self.precision.optimise(self.plannable(graph), self.strict)
+
+    def plannable(self, graph: Graph) -> Plannable:
+        return Plannable(graph, self.setting, self.allowance)
 
     def program(self, graph: Graph) -> Program:
         if graph.symbols and not isinstance(self.setting.target, CpuTarget):

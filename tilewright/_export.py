@@ -56,6 +56,7 @@ def export(
     blas: bool = False,
     precision: str | None = None,
     samples: Iterable[object] | None = None,
+    tolerance: float | None = None,
     schedule: Mapping[str, Any] | PathLike | None = None,
 ) -> list[Path]:
     """Write code for programs that have no Python, as `tilewright compile` does, and give its path and its header's.
@@ -70,7 +71,7 @@ def export(
         target: One processor, or a list of them with one architecture. The code chooses among them where it runs.
     """
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
-    compilers = for_targets(target, Precision.of(precision, samples, db), db, *flags)
+    compilers = for_targets(target, Precision.of(precision, samples, db, tolerance), db, *flags)
     compilers = [compiler.given(schedule) for compiler in compilers]
     inputs = compilers[0].precision.examples_for(source, inputs)
     stem = Path(output).expanduser()

@@ -34,6 +34,7 @@ def jit(
     blas: bool = False,
     precision: str | None = None,
     samples: Iterable[object] | None = None,
+    tolerance: float | None = None,
 ) -> Any:
     """Compile a function of NumPy arrays, on its first call with each set of shapes and types.
 
@@ -43,7 +44,7 @@ def jit(
     `shapes` gives arguments ranges by name, as in `{"x": (range(1, 513), 64)}`. It then compiles once for all of those.
     """
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples)
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance)
     decorate = functools.partial(Jitted, compiler=compiler, shapes=shapes)
     return decorate if function is None else decorate(function)
 

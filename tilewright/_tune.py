@@ -1,41 +1,44 @@
 """`tilewright.tune`."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass
 from datetime import timedelta
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tilewright.backends.registry import device_for, space_for
+from tilewright.backends.registry import device_for
 from tilewright.compiler.precision.request import Precision
-from tilewright.compiler.program import keys_of
-from tilewright.compiler.tasks import read_sources
 from tilewright.database.files import PathLike, database_path
 from tilewright.database.store import Store
 from tilewright.frontends.models import Shapes, is_model
-from tilewright.frontends.sources import WorkloadSource, as_list
-from tilewright.frontends.tally import Missed, Tally
+from tilewright.frontends.sources import WorkloadSource, as_list, open_sources
+from tilewright.frontends.tally import Tally
 from tilewright.ir.allowance import Allowance
 from tilewright.ir.arguments import whole_number
 from tilewright.ir.errors import Error
-from tilewright.ir.matmul import Matmul
 from tilewright.ir.units import parse_duration
-from tilewright.ir.workload import Workload
 from tilewright.measure.cluster import Cluster
-from tilewright.measure.runner import Runner, check_memory
-from tilewright.runtime.blas import for_library_calls
+from tilewright.measure.runner import Runner
 from tilewright.schedules.key import Key, Setting
-from tilewright.tuner.lengths import Calls, Lengths, calls_at
+from tilewright.tuner.agenda import Agenda, check_key
+from tilewright.tuner.lengths import Lengths, calls_at
 from tilewright.tuner.strategy import Strategy
+
+if TYPE_CHECKING:
+    from tilewright.tuner.plans.campaign import ModelCampaign
 
 DEFAULT_TRIALS = 128
 REFINING_SECONDS = 45
 CHECKING_SHARE = 0.05
 """Of a time limit, the share that may go on checking workloads at the start. The rest are checked when reached."""
+ROUNDING_SHARE, ARRANGING_SHARE = 0.6, 0.2
+"""The most of a time limit that goes on finding models' plans, with an error budget and without."""
+LEAST_TO_ARRANGE = {"trials": 32, "seconds": 30}
+"""A smaller campaign does better to spend all that it has on kernels."""
 
 
 def tune(
@@ -61,6 +64,8 @@ def tune(
     blas: bool = False,
     precision: str | None = None,
     samples: Iterable[object] | None = None,
+    tolerance: float | None = None,
+    patience: int | None = None,
     sampler: object = None,
     cost_model: object = None,
 ) -> list[dict[str, Any]]:
@@ -79,6 +84,9 @@ def tune(
             With 0, the cost model's pick is stored as a prediction, for any target.
         time: This run's wall time, in seconds or as in `"8h"`.
         strategy: `guided` by the cost model, or optuna's `tpe` or `random`.
+        tolerance: How far a model's results may lie from the exact ones, such as 0.05. With `samples`, the campaign
+            chooses each layer's precision and algorithm. Without them, it tunes the plan that is stored.
+        patience: Leave a workload once so many trials in a row have gained nothing, and stop when all are left.
         sampler: Any optuna sampler, in place of a strategy. It may also be named, as in `"cmaes"` or `"FILE.py:NAME"`.
         cost_model: A function to guide the search in place of our model, or its `"FILE.py:NAME"`. It is called with a
             spec, a list of schedules' knobs and a list of their features, and gives each one's time in any unit.
@@ -98,6 +106,7 @@ def tune(
     deadline = math.inf if time is None else monotonic() + parse_duration(time)
     limit = DEFAULT_TRIALS if time is None else math.inf
     limit = limit if trials is None else whole_number("trials", trials, 0, 10**9)
+    endurance = math.inf if patience is None else whole_number("patience", patience, 1, 10**9)
     seed = whole_number("seed", seed, 0, 2**63 - 1)
     searching = Strategy(strategy, sampler, cost_model, seed)
     flags = {
@@ -109,70 +118,94 @@ def tune(
     }
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     Setting.resolve(**given)  # Mistakes are reported before any slow step.
-    asked, allowance = Precision.of(precision, samples, db), Allowance(bool(fast), bool(blas))
+    asked, allowance = Precision.of(precision, samples, db, tolerance), Allowance(bool(fast), bool(blas))
     sources = as_list(sources)
     if not any(map(is_model, sources)):
         asked.refuse_without_model()
+    asked.refuse_idle_samples()
     if inputs is None and asked.samples and (not shapes or any(map(callable, sources))):
         inputs = asked.samples[0].example
 
-    def read() -> tuple[Tally, Mapping[Workload, Calls]]:
-        machine = Setting.resolve(**given).target
-        tally = read_sources(sources, shapes, inputs, constants, allowance, lambda x: asked.optimise(x, machine).graph)
-        return tally, {} if lengths is None else calls_at(lengths, tally)
-
-    tally, calls = read()
+    contents = list(open_sources(sources, shapes, inputs, constants))
     with Cluster(cluster) if cluster is not None and limit else nullcontext() as remote:
         if remote:
             given["target"], given["threads"] = remote.settle(target, threads)
-            if precision:  # The form of each layer depends on the target.
-                tally, calls = read()
-        asked.store_scales()
-        return _run(tally, calls, given, database_path(db), remote, limit, deadline, searching, seed, quiet)
+        agenda = Agenda(contents, given, asked, allowance)
+        run = _Run(agenda, lengths, database_path(db), remote, limit, deadline, endurance, searching, seed, quiet)
+        return run.winners()
 
 
-def _run(
-    tally: Tally,
-    calls: Mapping[Workload, Calls],
-    given: Mapping[str, Any],
-    path: Path,
-    cluster: Cluster | None,
-    limit: float,
-    deadline: float,
-    strategy: Strategy,
-    seed: int,
-    quiet: bool,
-) -> list[dict[str, Any]]:
-    setting = Setting.resolve(**given)
-    models = [(source.name, graph, keys_of(graph, setting, "cache" in given)) for source, graph in tally.models]
-    for key in (key for _, _, keys in models for key in keys.values()):
-        space_for(key)  # A model cannot do without a kernel, so one that cannot meet the goal is an error.
-    # A part of the time is kept for timing whole models, which only this machine can do.
-    refined = [] if cluster else [each for each in models if not each[1].symbols]
-    refining_seconds = min(REFINING_SECONDS, 0.15 * (deadline - monotonic())) if refined else 0
+@dataclass(frozen=True)
+class _Run:
+    """optuna takes a second to import, so the methods import the tuner only when mistakes have been reported."""
 
-    @lru_cache
-    def as_missed(missed: Missed) -> Setting:
-        return Setting.resolve(**{**missed._asdict(), **given})
+    agenda: Agenda
+    lengths: Lengths | None
+    path: Path
+    cluster: Cluster | None
+    trials: float
+    deadline: float
+    patience: float
+    strategy: Strategy
+    seed: int
+    quiet: bool
 
-    def settings_of(workload: Workload) -> list[Setting]:
-        """A recorded miss is tuned as it was missed, except where the caller says otherwise."""
-        missed = sorted(tally.missed_with.get(workload, ()), key=str)
-        in_models = [keys[workload].setting for _, _, keys in models if workload in keys]
-        # A recorded call is tuned for the threads that its library had. A program may hold its library to fewer
-        # threads than the caller asks for, so those counts are tuned as well.
-        recorded = tally.recorded_threads(workload)
-        if recorded and "threads" in given:
-            recorded = [*(count for count in recorded if count < setting.threads), setting.threads]
-        as_recorded = [replace(setting, threads=count) for count in recorded]
-        return [*map(as_missed, missed), *in_models, *as_recorded] or [setting]
+    @property
+    def _measures(self) -> bool:
+        return self.trials > 0 and not self.cluster
 
-    measures = limit > 0 and not cluster
-    checked_until = monotonic() + CHECKING_SHARE * (deadline - monotonic())
-    keys = usable_keys(tally, settings_of, measures, checked_until)
+    def winners(self) -> list[dict[str, Any]]:
+        tally, keys = self._read()
+        self._check_the_budget()
+        self.agenda.precision.store_scales()
+        with Store.for_writing(self.path) as store:
+            models = self._model_campaigns(store)
+            if self._find_plans(models):
+                tally, keys = self._read()
+            with Runner() as runner:
+                return self._tune_kernels(store, runner, tally, keys, models if self._measures else [])
 
-    with Store.for_writing(path) as store, Runner() as runner:
-        # optuna takes a second to import, so mistakes are reported first.
+    def _read(self) -> tuple[Tally, list[Key]]:
+        tally, keys = self.agenda.read(self._measures, monotonic() + CHECKING_SHARE * self._seconds_left())
+        if self.lengths is not None:
+            calls_at(self.lengths, tally)
+        return tally, keys
+
+    def _seconds_left(self) -> float:
+        return self.deadline - monotonic()
+
+    def _check_the_budget(self) -> None:
+        asked = self.agenda.precision
+        for name, model in self.agenda.models if asked.tolerance is not None else ():
+            if not any(result.dtype.is_real for result in model.given.outputs.values()):
+                raise Error(f"a tolerance bounds float results, and {name} has none; let it give its scores too")
+            if asked.samples:
+                device_for(model.setting.target)  # Only this machine can time a whole model.
+            elif not asked.decide(model).plan:
+                raise Error(f"{self.path} has no plan of {name} within that tolerance; give samples to find one on")
+
+    def _model_campaigns(self, store: Store) -> list["ModelCampaign"]:
+        if not (agenda := self.agenda).models:
+            return []
+        from tilewright.tuner.plans.campaign import ModelCampaign
+        from tilewright.tuner.progress import Progress
+
+        tell, is_cache_given = Progress([], self.trials, self.deadline, self.quiet).tell, "cache" in agenda.given
+        return [ModelCampaign(name, x, agenda.precision, store, is_cache_given, tell) for name, x in agenda.models]
+
+    def _find_plans(self, models: list["ModelCampaign"]) -> bool:
+        """Whether any model was searched, and so may now have other kernels."""
+        is_large = self.trials >= LEAST_TO_ARRANGE["trials"] and self._seconds_left() >= LEAST_TO_ARRANGE["seconds"]
+        searched = [each for each in models if each.has_a_budget or (is_large and self._measures)]
+        share = ROUNDING_SHARE if any(each.has_a_budget for each in searched) else ARRANGING_SHARE
+        seconds = share * self._seconds_left()
+        for model in searched:
+            model.search(monotonic() + seconds / len(searched))
+        return bool(searched)
+
+    def _tune_kernels(
+        self, store: Store, runner: Runner, tally: Tally, keys: list[Key], models: list["ModelCampaign"]
+    ) -> list[dict[str, Any]]:
         from tilewright.costmodel.prior import shipped_prior
         from tilewright.tuner.campaign import Budget, Campaign
         from tilewright.tuner.cluster_campaign import ClusterCampaign
@@ -182,33 +215,31 @@ def _run(
         from tilewright.tuner.predict import predict
         from tilewright.tuner.progress import Progress
         from tilewright.tuner.range_campaign import RangeCampaign
-        from tilewright.tuner.refine import refine
 
+        trials, deadline, measures = self.trials, self.deadline, self._measures
         asked = enrol(store, keys, tally)
-        ranges = RangeCampaign(asked, calls, store)
+        ranges = RangeCampaign(asked, {} if self.lengths is None else calls_at(self.lengths, tally), store)
         standings = enrol_fixed_sizes(store, ranges.fixed_counts(), asked)
         entrants = entrants_of(tally.recorded, keys)
-        racing_seconds = seconds_for_racing(entrants, deadline - monotonic())
+        racing_seconds = seconds_for_racing(entrants, self._seconds_left())
+        refining_seconds = min(REFINING_SECONDS, 0.15 * self._seconds_left()) * any(x.is_timed for x in models)
         searching = deadline - refining_seconds - racing_seconds
-        with Progress(standings if limit else [], limit, deadline, quiet) as progress:
+        with Progress(standings if trials else [], trials, deadline, self.quiet) as progress:
             for note in tally.notes():
                 progress.say(note)
             if monotonic() > deadline:
                 progress.say("warning: reading the sources and starting up took all the time; give a longer one")
             if measures:
                 ranges.begin(runner, progress, searching)
-            if limit:
-                campaign = partial(ClusterCampaign, cluster=cluster) if cluster else Campaign
+            if trials:
+                campaign = partial(ClusterCampaign, cluster=self.cluster) if self.cluster else Campaign
                 kept = ranges.seconds_to_keep(searching - monotonic()) if measures else 0
-                experience, budget = Experience(store, shipped_prior()), Budget(limit, searching - kept)
+                experience, budget = Experience(store, shipped_prior()), Budget(trials, searching - kept, self.patience)
                 check = partial(check_key, measures=measures)
-                campaign(standings, store, runner, experience, progress, budget, strategy, seed, check).run()
-                for name, graph, keys_of_model in refined:
-                    until = min(deadline, monotonic() + REFINING_SECONDS)
-                    progress.tell(f"{name}: {refine(graph, keys_of_model, setting, store, until)}")
+                campaign(standings, store, runner, experience, progress, budget, self.strategy, self.seed, check).run()
             else:
                 left = len(standings)
-                for standing, pick in predict(standings, store, seed, deadline - racing_seconds, strategy):
+                for standing, pick in predict(standings, store, self.seed, deadline - racing_seconds, self.strategy):
                     progress.predicted(standing, pick)
                     left -= 1
                 if left:
@@ -217,41 +248,8 @@ def _run(
                 ranges.finish(runner, progress, searching)
             else:
                 ranges.predict(progress)
-            race_libraries(entrants, path, deadline, progress)
+            for model in (each for each in models if each.is_timed):
+                model.finish(min(deadline, monotonic() + REFINING_SECONDS))
+            race_libraries(entrants, self.path, deadline, progress)
         store_kernel_flops(store, keys)
         return winners_of(store, asked)
-
-
-def usable_keys(
-    tally: Tally, settings_of: Callable[[Workload], list[Setting]], measures: bool = True, until: float = math.inf
-) -> list[Key]:
-    """The keys that pass `check_key`. The others join the tally's skipped calls.
-
-    Once one key has passed and the clock has reached `until`, the rest are given unchecked.
-    """
-    keys: list[Key] = []
-    errors = []
-    for workload in tally.counts:
-        for setting in dict.fromkeys(settings_of(workload)):
-            key = Key(workload, setting)
-            try:
-                if not keys or monotonic() < until:
-                    check_key(key, measures)
-                keys.append(key)
-            except Error as error:
-                errors.append(error)
-                tally.skip_workload(workload, str(error))
-    if not keys:
-        raise errors[0] if errors else Error("; ".join(["the sources name no workloads", *tally.notes()]))
-    return keys
-
-
-def check_key(key: Key, measures: bool) -> None:
-    """Raise an `Error` unless the key can be compiled and, if this machine `measures`, also run here."""
-    space_for(key)
-    if measures:
-        device_for(key.setting.target)
-        if not key.workload.symbols:  # A range is measured at fixed sizes, which are checked in their turn.
-            check_memory(key)
-        if isinstance(key.workload, Matmul) and key.workload.blas:
-            for_library_calls()

@@ -33,6 +33,8 @@ class Budget:
     """For each workload, stored ones included."""
     deadline: float
     """On the clock of `time.monotonic`."""
+    patience: float = math.inf
+    """A workload is left once so many trials have passed since its last gain."""
 
 
 @dataclass
@@ -90,7 +92,8 @@ class Campaign:
                 task.confirm()
 
     def _is_open(self, standing: Standing) -> bool:
-        return standing.trials < self.budget.trials and not standing.is_exhausted and not standing.is_dropped
+        has_trials = standing.trials < min(self.budget.trials, standing.last_gain_at + self.budget.patience)
+        return has_trials and not standing.is_exhausted and not standing.is_dropped
 
     def _has_time_for_a_turn(self) -> bool:
         return self.budget.deadline - time.monotonic() >= SHORTEST_TURN + RACE_SECONDS
@@ -111,7 +114,8 @@ class Campaign:
             goal = standing.trials + min(max(standing.trials, TURN_TRIALS), 4 * TURN_TRIALS)
             # Under a tight budget a turn is short, so that every workload gets one. It is still longer than its race.
             seconds = max(2 * race, spare / rivals)
-            task.explore(min(self.budget.trials, goal - goal % TURN_TRIALS), start + seconds)
+            patience = standing.last_gain_at + self.budget.patience
+            task.explore(min(self.budget.trials, goal - goal % TURN_TRIALS, patience), start + seconds)
         task.confirm()
         standing.seconds_spent += time.monotonic() - start
         self.progress.update(standing)

@@ -15,6 +15,7 @@ from tilewright.compiler.offload import model_for
 from tilewright.compiler.program import Program
 from tilewright.database.records import goal_columns
 from tilewright.database.store import Store
+from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import OperandError
 from tilewright.ir.graph import Graph
 from tilewright.ir.interpreter import example_inputs
@@ -35,12 +36,20 @@ LEAST_SHARE = 0.02
 RACE_SECONDS = 0.6
 
 
-def refine(graph: Graph, keys: Mapping[Workload, Key], setting: Setting, store: Store, until: float) -> str:
-    """It says what came of it. `until` is on the clock of `time.monotonic`."""
+def refine(
+    graph: Graph,
+    keys: Mapping[Workload, Key],
+    setting: Setting,
+    store: Store,
+    until: float,
+    inputs: Sequence[Array] = (),
+) -> str:
+    """It says what came of it. `until` is on the clock of `time.monotonic`. Without `inputs`, some are made up."""
     choices = {workload: look_up(store, key) for workload, key in keys.items()}
     if time.monotonic() > until or any(choice.is_miss for choice in choices.values()):
         return "not timed as a whole, since the time ran out first"
-    arrays, clock = list(example_inputs(graph).values()), Clock(device_for(setting.target).anchor(setting.threads))
+    arrays = inputs or list(example_inputs(graph).values())
+    clock = Clock(device_for(setting.target).anchor(setting.threads))
 
     def build(chosen: Mapping[Workload, Choice]) -> Model:
         return model_for(Program(graph, chosen, setting), "the model")
@@ -69,7 +78,7 @@ def refine(graph: Graph, keys: Mapping[Workload, Key], setting: Setting, store: 
                 gain, changed = gain * relative_time(timing.samples, again.samples), changed + 1
                 holder, timing, choices[workload] = models[best], again, replace(choice, schedule=rivals[best])
         if choices[workload].schedule != stored.schedule:
-            _store_override(store, choices[workload], timing, graph.digest)
+            store_override(store, choices[workload], timing, graph.digest)
     overrides = f"{changed} override{'s' * (changed != 1)}" + f", for a gain of {gain - 1:.1%}" * (changed > 0)
     return f"{show_seconds(seconds / gain)} as a whole, with {overrides}"
 
@@ -88,7 +97,7 @@ def _rivals(store: Store, choice: Choice, override: Knobs) -> list[Knobs]:
     return [each for each in rivals if each != choice.schedule]
 
 
-def _store_override(store: Store, choice: Choice, timing: Timing, digest: str) -> None:
+def store_override(store: Store, choice: Choice, timing: Timing, digest: str) -> None:
     """Its times are the whole model's. One with the winner's own schedule ends an earlier override."""
     record = Measurement(choice.key, choice.schedule, None, timing).record(
         **goal_columns(choice.key),

@@ -33,7 +33,7 @@ def next_batch(made: int, trials: float) -> int:
 
 
 class _Study(optuna.Study):
-    """A study that its sampler can stop, as one does that has been through its grid. optuna's only can in `optimize`."""
+    """A study that its sampler can stop, as a grid does at its end. optuna's own can only stop in `optimize`."""
 
     is_stopped = False
 

@@ -18,7 +18,7 @@ from tilewright.database import files
 from tilewright.database.store import Store
 from tilewright.database.tables import TABLES
 
-each_table = pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
+each_table = pytest.mark.parametrize("table", [x for x in TABLES.values() if x.is_exported], ids=lambda x: x.name)
 
 
 def example(columns, number):

@@ -141,7 +141,7 @@ def test_a_time_limit_bounds_the_workloads_that_are_opened_and_the_next_run_goes
     script_times(monkeypatch, lambda _: 1e-3, lambda _: 1e-3)
     opened, build = [], CpuBackend.space
     monkeypatch.setattr(CpuBackend, "space", lambda self, x, *rest: opened.append(x) or build(self, x, *rest))
-    for name in ("tilewright._tune.monotonic", "time.monotonic"):
+    for name in ("tilewright._tune.monotonic", "tilewright.tuner.agenda.monotonic", "time.monotonic"):
         monkeypatch.setattr(name, lambda: len(opened) / 20)
     shapes = tmp_path / "shapes.txt"
     shapes.write_text("".join(f"matmul:{m}x8x8\n" for m in range(1, 1001)))

@@ -23,6 +23,7 @@ from .options import (
     Shape,
     Target,
     Threads,
+    Tolerance,
 )
 from .pairs import load_constants, read_shapes, split_samples
 
@@ -79,6 +80,7 @@ def compile_source(
     blas: Blas = False,
     precision: Precision = None,
     samples: Samples = None,
+    tolerance: Tolerance = None,
     form: Output = Format.table,
 ) -> None:
     """Compile a kernel or a model from the database into an object and a header.
@@ -97,7 +99,7 @@ def compile_source(
     if len(source) > 1 and emit is not Emit.blas:
         raise Error("only --emit blas takes several sources; run the command once for each")
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
-    compilers = for_targets(target, request.Precision.of(precision, samples, db), db, *flags)
+    compilers = for_targets(target, request.Precision.of(precision, samples, db, tolerance), db, *flags)
     compilers = [compiler.given(schedule) for compiler in compilers]
     if len(compilers) > 1 and emit in (Emit.graph, Emit.llvm, Emit.asm):
         raise Error(f"--emit {emit} shows the code for one target; give --target once")
@@ -136,6 +138,7 @@ def profile(
     blas: Blas = False,
     precision: Precision = None,
     samples: Samples = None,
+    tolerance: Tolerance = None,
     form: Output = Format.table,
 ) -> None:
     """Show where a model's time and memory go, kernel by kernel."""
@@ -150,9 +153,8 @@ def profile(
 
     if not is_model(model):
         raise Error("profile takes a model; to time a workload, use `tilewright bench`")
-    compiler = Compiler.of(
-        db, target, threads, cache, objective, max_workspace, fast=fast, blas=blas, precision=precision, samples=samples
-    )
+    flags = (threads, cache, objective, max_workspace, False, None, fast, blas)
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance)
     program = compiler.program(emitting.read_graph(model, read_shapes(shape), load_constants(constant)))
     compiled = model_for(program, model)
     rows = compiled.profile(*example_inputs(program.graph).values(), rounds=rounds)

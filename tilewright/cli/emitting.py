@@ -29,7 +29,9 @@ def graph(
     if not is_model(source):
         compiler.precision.refuse_without_model()
     if passes:
-        lowered = compiler.precision.lower(read, compiler.setting.target).graph
+        model = compiler.plannable(read)
+        plan, calibration, _ = compiler.precision.decide(model, compiler.strict)
+        lowered = model.lowered(plan, calibration) or read
         listing = "\n\n".join(f"; after {name}\n{each}" for name, each in stages(lowered))
     else:
         listing = str(compiler.optimised(read).graph)

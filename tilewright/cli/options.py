@@ -57,7 +57,11 @@ Precision = Annotated[
 ]
 Samples = Annotated[
     list[str] | None,
-    Option("--samples", metavar="FILE.npz...", help="Real inputs by name, or a folder of them, for int8's scales."),
+    Option("--samples", metavar="FILE.npz...", help="Real inputs by name, or a folder of them, for scales and errors."),
+]
+Tolerance = Annotated[
+    float | None,
+    Option("--tolerance", metavar="0.05", help="How far a model's results may lie from the exact ones, as a share."),
 ]
 Output = Annotated[Format, Option("--format", help="How to print the result.")]
 

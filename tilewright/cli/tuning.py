@@ -20,6 +20,7 @@ from .options import (
     Sources,
     Target,
     Threads,
+    Tolerance,
 )
 from .pairs import load_constants, read_lengths, read_shapes, split_samples
 
@@ -38,28 +39,28 @@ def tasks(
     blas: Blas = False,
     precision: Precision = None,
     samples: Samples = None,
+    tolerance: Tolerance = None,
     form: Output = Format.table,
 ) -> None:
     """List the workloads in some sources, and how often each occurs.
 
     It takes the flags that it shares with tune, so that a script can pass both the same. Most change nothing here.
     """
-    from tilewright.compiler.precision import request
+    from tilewright._compile import Compiler
     from tilewright.compiler.tasks import read_sources
-    from tilewright.ir.allowance import Allowance
-    from tilewright.schedules.key import Setting
 
     from . import tables
     from .output import note, print_rows
 
     sources, samples = split_samples(sources, samples)
-    asked, machine = request.Precision.of(precision, samples, db), Setting.resolve(target if precision else None).target
+    flags = (threads, cache, objective, max_workspace, False, None, fast, blas)
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance)
     tally = read_sources(
         sources,
         read_shapes(shape),
         constants=load_constants(constant),
-        allowance=Allowance(fast, blas),
-        passes=lambda graph: asked.optimise(graph, machine).graph,
+        allowance=compiler.allowance,
+        passes=lambda graph: compiler.precision.optimise(compiler.plannable(graph)).graph,
     )
     rows = [{"workload": str(each), "count": count, "name": tally.name(each)} for each, count in tally.counts.items()]
     print_rows(rows, form, ("workload", "count", "name"), tables.TASKS)
@@ -79,6 +80,9 @@ def tune(
     ] = None,
     time: Annotated[str | None, Option(metavar="8h", help="This run's wall time, as in 90s, 20m or 8h.")] = None,
     strategy: Annotated[str, Option(metavar="guided|tpe|random", help="How to search.")] = "guided",
+    patience: Annotated[
+        int | None, Option(metavar="N", help="Leave a workload once N trials in a row have gained nothing.")
+    ] = None,
     sampler: Annotated[
         str | None,
         Option(metavar="NAME|FILE.py:NAME", help="Search with an optuna sampler, such as cmaes, gp or nsgaii."),
@@ -107,6 +111,7 @@ def tune(
     blas: Blas = False,
     precision: Precision = None,
     samples: Samples = None,
+    tolerance: Tolerance = None,
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Send the trials to this scheduler's workers.")
     ] = None,
@@ -130,6 +135,7 @@ def tune(
         trials=trials,
         time=time,
         strategy=strategy,
+        patience=patience,
         sampler=sampler,
         cost_model=cost_model,
         seed=seed,
@@ -144,5 +150,6 @@ def tune(
         blas=blas,
         precision=precision,
         samples=samples,
+        tolerance=tolerance,
     )
     print_rows(winners, form, BEST_COLUMNS, tables.BEST)

@@ -188,4 +188,4 @@ def by_addresses(model: Model) -> Callable[[Sequence[int], Mapping[str, int]], N
 
 def _array_at(operand: Operand, address: int) -> Array:
     memory = (ctypes.c_uint8 * operand.nbytes).from_address(address) if operand.nbytes else bytearray()
-    return np.frombuffer(memory, operand.dtype.numpy).reshape(operand.shape)
+    return np.frombuffer(memoryview(memory), operand.dtype.numpy).reshape(operand.shape)

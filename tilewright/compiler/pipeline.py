@@ -58,6 +58,7 @@ PASSES: Sequence[Pass] = (
 
 FUSING = PASSES[: PASSES.index(absorb_transposes)]
 """The passes after which a model's precision is lowered. Each layer then has its epilogue, and no flags yet."""
+FINISHING = PASSES[len(FUSING) :]
 
 
 def optimise(graph: Graph, passes: Sequence[Pass] = PASSES) -> Graph:

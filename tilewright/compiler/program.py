@@ -54,8 +54,8 @@ def keys_of(graph: Graph, setting: Setting, is_cache_given: bool) -> dict[Worklo
     keys = {}
     for node in graph.steps:
         if workload := node.workload:
-            reads_cold_weights = is_cold and _has_fixed_weights(workload)
-            keys[workload] = Key(workload, replace(setting, cache="cold") if reads_cold_weights else setting)
+            cache = "cold" if is_cold and _has_fixed_weights(workload) else setting.cache
+            keys[workload] = Key(workload, replace(setting, cache=cache, threads=node.threads or setting.threads))
     return keys
 
 

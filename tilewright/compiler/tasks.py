@@ -20,8 +20,12 @@ def read_sources(
     passes: Callable[[Graph], Graph] = optimise,
 ) -> Tally:
     """Count the workloads of all the sources. Those of a model are the steps that its graph has after the passes."""
+    return tally_of(open_sources(sources, shapes, inputs, constants), allowance, passes)
+
+
+def tally_of(contents: Iterable[ModelGraph | Tally], allowance: Allowance, passes: Callable[[Graph], Graph]) -> Tally:
     tally = Tally()
-    for content in open_sources(sources, shapes, inputs, constants):
+    for content in contents:
         if isinstance(content, ModelGraph):
             tally.add_model(content.source, allowance.graph(passes(content.graph)))
         else:

@@ -120,7 +120,8 @@ def export_lines(store: Store, where: Filter) -> list[str]:
         )
         for row in (*winners(store, where), *overrides(store, where))
     )
-    found = (FindingLine(table, values) for table in TABLES.values() for values in findings(store, table, where))
+    exported = (table for table in TABLES.values() if table.is_exported)
+    found = (FindingLine(table, values) for table in exported for values in findings(store, table, where))
     return sorted(f"{line}\n" for line in (*lines, *found))
 
 

@@ -26,6 +26,8 @@ class Table:
     """The columns that say what a row is about."""
     finding: Mapping[str, ColumnType]
     """The columns that say what was found."""
+    is_exported: bool = True
+    """What only a search needs stays out of exports, as trials do."""
 
     @property
     def columns(self) -> dict[str, ColumnType]:
@@ -88,17 +90,40 @@ def _plain(declared: ColumnType) -> type:
     return plain
 
 
-SCALES = Table("scales", subject={"model": str}, finding={"samples": int, "ranges": dict})
-"""The ranges of values that calibration saw in a model's tensors."""
+SCALES = Table("scales", subject={"model": str, "source": str}, finding={"samples": int, "ranges": dict})
+"""The ranges of values that calibration saw in a model's tensors. `source` is the digest of the samples."""
+
+CASE = {"model": str, "target": str, "threads": int, "shapes": str, "flags": str, "source": str}
+"""What one search of a whole model was about. Only the figures of one case can be compared."""
 
 PLANS = Table(
     "plans",
-    subject={"model": str, "target": str, "threads": int, "layers": dict},
-    finding={"seconds": float | None, "ratio": float | None, "distance": float, "worst": float, "samples": int},
+    subject={**CASE, "layers": dict},
+    finding={"name": str, "seconds": float, "ratio": float, "distance": float, "worst": float, "samples": int},
 )
 """A choice for each of a model's layers, with the speed and the distance from the exact model that it gave.
 
-The choices are part of the subject, so a model keeps all its plans, and any tolerance can be served from them.
+The choices are part of the subject, so a model keeps all its plans, and any tolerance can be served from them. `ratio`
+is its time over the exact model's, both with the default schedules, so tuning kernels never changes which plan serves.
 """
 
-TABLES = {table.name: table for table in (SCALES, PLANS)}
+LAYER_CHOICES = Table(
+    "layer_choices",
+    subject={**CASE, "layer": str, "base": str, "choice": str},
+    finding={"share": float, "saving": float, "conversion": float, "error": float | None},
+    is_exported=False,
+)
+"""What it does to a model if one layer has another choice than its `base`. Times are shares of the model's time."""
+
+MODEL_TIMES = Table(
+    "model_times",
+    subject=CASE,
+    finding={
+        **{"name": str, "tolerance": float | None, "layers": dict, "workloads": dict},
+        **{"seconds": float, "default_seconds": float, "distance": float | None},
+    },
+    is_exported=False,
+)
+"""How a campaign left a model: its time, beside that of the untuned model in the same race."""
+
+TABLES = {table.name: table for table in (SCALES, PLANS, LAYER_CHOICES, MODEL_TIMES)}

@@ -33,6 +33,8 @@ class Node:
     value: Array | None = None
     sizes: tuple[Dim, ...] = ()
     """The values of a generic workload's symbols. Until the last pass there are none: workloads use the graph's own."""
+    threads: int | None = None
+    """The most threads for this step, if a plan gives it fewer than the model has. It is set after the passes."""
 
     def __post_init__(self) -> None:
         if least(self.nbytes) > MAX_BYTES:

@@ -12,7 +12,7 @@ from tilewright.compiler.pipeline import FUSING, optimise
 from tilewright.compiler.precision.calibration import calibrate
 from tilewright.compiler.precision.layers import Network
 from tilewright.compiler.precision.lowering import lower
-from tilewright.compiler.precision.plan import forms_of
+from tilewright.compiler.precision.plan import LayerChoice, forms_of
 from tilewright.compiler.precision.samples import read_samples
 from tilewright.ir.interpreter import example_inputs, interpret
 
@@ -132,7 +132,9 @@ def test_any_mixture_of_forms_is_near_the_model(seed):
     network = next(each for graph in graphs if len((each := Network(optimise(graph, FUSING))).layers) > 1)
     inputs, rng = example_inputs(network.graph), random.Random(seed)
     codings = calibrate(network, read_samples([inputs])).codings(network)
-    plan = {part.name: rng.choice([x for x in forms_of(part) if "int4" not in x]) for part in network.parts}
+    plan = {
+        part.name: LayerChoice(rng.choice([x for x in forms_of(part) if "int4" not in x])) for part in network.parts
+    }
     lowered = interpret(optimise(lower(network, plan, codings)), inputs)
     for name, exact in interpret(network.graph, inputs).items():
         assert np.linalg.norm(lowered[name] - exact) <= 0.1 * np.linalg.norm(exact), plan

@@ -103,7 +103,7 @@ class _Folding:
         return cast(rounded + self._expr(zeros) if zeros.any() else rounded, dtype)
 
     def _has_many_ties(self, steps: Expr) -> bool:
-        """Whether its scales are in simple ratios. With any others, a value lies halfway between codes only by chance."""
+        """Whether its scales are in simple ratios. With others, a value is halfway between codes only by chance."""
         value, scale = steps.arguments
         while clip := self._clip(value):
             value = clip[1]

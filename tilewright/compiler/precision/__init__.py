@@ -1,5 +1,6 @@
-"""Lowering a model's products and convolutions to a narrower precision.
+"""Choosing how each layer of a model runs: at what precision, and in which arrangement.
 
-`layers.py` finds what can be lowered, `plan.py` gives each layer a form, and `lowering.py` rewrites the graph to match.
-`request.py` runs them in that order, with the static scales that `calibration.py` measures on a user's samples.
+`layers.py` finds the layers. A plan (`plan.py`) gives each a choice, by the rules for a precision (`rules.py`) or as a
+search stored it (`stored.py`). `lowering.py` and `arranging.py` rewrite the graph to match, with the static scales that
+`calibration.py` measures on a user's samples. `request.py` runs them in that order.
 """

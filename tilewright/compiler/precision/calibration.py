@@ -28,18 +28,22 @@ _LEAST_BATCHES = 8
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
+    source: str
+    """The digest of the samples."""
     samples: int
     ranges: Mapping[str, Any]
     """Each tensor's coding as JSON, by a name that does not depend on the sizes of the inputs."""
 
     @staticmethod
-    def stored(store: Store, digest: str) -> "Calibration | None":
-        return next((Calibration(x["samples"], x["ranges"]) for x in store.findings(SCALES, model=digest)), None)
+    def stored(store: Store, digest: str, source: str | None = None) -> "Calibration | None":
+        """That from these samples, or else the model's latest."""
+        rows = store.findings(SCALES, model=digest, **({} if source is None else {"source": source}))
+        return Calibration(rows[-1]["source"], rows[-1]["samples"], rows[-1]["ranges"]) if rows else None
 
     def store(self, store: Store, digest: str) -> None:
         known = Calibration.stored(store, digest)
-        if not known or (known.samples, known.ranges) != (self.samples, self.ranges):
-            store.put(SCALES, model=digest, samples=self.samples, ranges=dict(self.ranges))
+        if not known or (known.source, known.ranges) != (self.source, self.ranges):
+            store.put(SCALES, model=digest, source=self.source, samples=self.samples, ranges=dict(self.ranges))
 
     def codings(self, network: Network) -> dict[Tensor, Coding]:
         try:
@@ -48,7 +52,7 @@ class Calibration:
             raise Error("the stored scales of this model are damaged; tune it again with samples") from None
 
 
-def calibrate(network: Network, samples: Sequence[Sample]) -> Calibration:
+def calibrate(network: Network, samples: Sequence[Sample], source: str = "") -> Calibration:
     """Run the model as it is given on each sample, and choose a coding for every tensor that a layer reads."""
     names, graph = _coded_tensors(network), network.graph
     seen = {tensor: Observed() for tensor in names}
@@ -64,7 +68,8 @@ def calibrate(network: Network, samples: Sequence[Sample]) -> Calibration:
     readers: dict[Tensor, list[Layer]] = {tensor: [] for tensor in names}
     for layer in _static_layers(network):
         readers[layer.data].append(layer)
-    return Calibration(len(samples), {name: choose_coding(seen[x], readers[x]).to_json() for x, name in names.items()})
+    ranges = {name: choose_coding(seen[tensor], readers[tensor]).to_json() for tensor, name in names.items()}
+    return Calibration(source, len(samples), ranges)
 
 
 def _static_layers(network: Network) -> list[Layer]:

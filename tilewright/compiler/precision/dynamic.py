@@ -41,13 +41,22 @@ def quantised_columns(weights: Tensor) -> Tensor:
     return _quantised(weights, range(weights.rank - 1), INT8, 0)
 
 
+def codes_by_row(data: Tensor) -> Tensor:
+    return _codes(data, [1], UINT8, 128)[0]
+
+
 def _quantised(x: Tensor, axes: list[int] | range, dtype: DType, zero: int) -> Tensor:
+    return dequantise(*_codes(x, axes, dtype, zero))
+
+
+def _codes(x: Tensor, axes: list[int] | range, dtype: DType, zero: int) -> tuple[Tensor, Tensor, Tensor]:
+    """With their scales and their zero point."""
     x, zero_point = convert(x, F32), scalar(zero, dtype)
     # As integers, magnitudes keep their order, and NaN is the largest. So NaN reaches the results through the scale.
     peaks = fold("max", each(lambda v: bits(v, INT32) & _MAGNITUDE, x), axes, keepdims=True)
     scales = each(lambda peak: apply("maximum", bits(peak, F32), LEAST_PEAK) / (dtype.limits[1] - zero), peaks)
     factors = each(lambda scale: 1 / scale, scales)
-    return dequantise(each(lambda v, factor, z: code_of(v * factor, z), x, factors, zero_point), scales, zero_point)
+    return each(lambda v, factor, z: code_of(v * factor, z), x, factors, zero_point), scales, zero_point
 
 
 def _is_rectified(value: Expr) -> bool:

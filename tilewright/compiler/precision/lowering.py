@@ -9,16 +9,17 @@ from dataclasses import replace
 
 from tilewright.frontends.ops.elementwise import convert, each, scalar
 from tilewright.frontends.ops.grouped import GroupedWeights, grouped_matmul, grouped_rows, round_weights
+from tilewright.frontends.ops.movement import take_one
 from tilewright.frontends.ops.quantisation import dequantise, quantise
 from tilewright.ir.dtypes import BF16, F32, INT8, UINT8, Array, DType
-from tilewright.ir.epilogue import SUM
-from tilewright.ir.expr import Expr, cast, loads, reduce, widened
-from tilewright.ir.formula import Formula, at, loops, node_of
+from tilewright.ir.expr import Expr, cast, loads, reduce, where, widened
+from tilewright.ir.formula import Formula, at, node_of
 from tilewright.ir.graph import Check, Graph, Node, Tensor
 from tilewright.ir.indexing import pad, substitute
 from tilewright.ir.operand import Role
 
 from ..passes.fold_constants import derived
+from .arranging import epilogue_nest
 from .codings import Coding, round_by_filter
 from .dynamic import quantised_columns, quantised_data
 from .layers import Layer, Network, Table, pooled_element
@@ -26,11 +27,16 @@ from .plan import GROUPED, Form, Plan
 
 GROUP = 32
 """The weights in a group, and the activations in a block."""
+SWITCHES = "switches of layers"
 
 
-def lower(network: Network, plan: Plan, codings: Mapping[Tensor, Coding]) -> Graph:
-    """`codings` must cover what the static layers read."""
-    return _Lowering(network, plan, codings).graph()
+def lower(network: Network, plan: Plan, codings: Mapping[Tensor, Coding], switches: Tensor | None = None) -> Graph:
+    """`codings` must cover what the static layers read.
+
+    `switches` becomes a last input, with a bool for each layer. A layer then has its form only while its bool is true,
+    so one compiled model can show each layer's error by itself.
+    """
+    return _Lowering(network, plan, codings).graph(switches)
 
 
 class _Lowering:
@@ -38,22 +44,28 @@ class _Lowering:
 
     def __init__(self, network: Network, plan: Plan, codings: Mapping[Tensor, Coding]) -> None:
         self._network, self._codings = network, codings
-        self._forms = {part.node: plan[part.name] for part in network.parts if plan[part.name] is not Form.GIVEN}
+        self._forms = {part.node: form for part in network.parts if (form := plan[part.name].form) is not Form.GIVEN}
         self._new: dict[Node, Node] = {}
         self._narrowed: dict[tuple[Tensor, Form], Tensor] = {}
         self._grouped: dict[tuple[Node, Form], GroupedWeights] = {}
 
-    def graph(self) -> Graph:
+    def graph(self, switches: Tensor | None) -> Graph:
         old, new = self._network.graph, self._new
+        numbers = {node: number for number, node in enumerate(self._network.layers)}
         for node in old.nodes:
+            given = replace(node, inputs=tuple(new[each] for each in node.inputs)) if node.inputs else node
             if node in self._forms and (layer := self._network.layers.get(node)):
-                new[node] = self._finished(layer, self._sums(layer, self._forms[node])).node
+                result = self._finished(layer, self._sums(layer, self._forms[node]))
+                if switches:
+                    result = each(where, take_one(switches, 0, numbers[node]), result, Tensor(given, result.shape))
+                new[node] = result.node
             elif tables := [each for each in node.inputs if each in self._forms and each in self._network.tables]:
-                new[node] = self._looking_up(node, [self._network.tables[each] for each in tables])
+                new[node] = self._looking_up(given, [self._network.tables[each] for each in tables])
             else:
-                new[node] = replace(node, inputs=tuple(new[each] for each in node.inputs)) if node.inputs else node
+                new[node] = given
         outputs = {name: self._wide(tensor) for name, tensor in old.outputs.items()}
-        return Graph(old.inputs, outputs, tuple(Check(new[check.failed], check.message) for check in old.checks))
+        inputs = {**old.inputs, SWITCHES: switches} if switches else old.inputs
+        return Graph(inputs, outputs, tuple(Check(new[check.failed], check.message) for check in old.checks))
 
     def _wide(self, tensor: Tensor) -> Tensor:
         return Tensor(self._new[tensor.node], tensor.shape)
@@ -77,22 +89,12 @@ class _Lowering:
 
     def _finished(self, layer: Layer, sums: Tensor) -> Tensor:
         """Apply the layer's epilogue, in its own type."""
-        workload, form = layer.workload, self._forms[layer.node]
+        form = self._forms[layer.node]
 
-        def element(row: Expr, column: Expr) -> Expr:
-            places: dict[Role, Expr | int] = {Role.BIAS: column, Role.ROW: row, Role.SCALAR: 0}
+        def operand(role: Role, tensor: Tensor) -> Tensor:
+            return self._residual(tensor, form) if role is Role.RESIDUAL else self._wide(tensor)
 
-            def value(read: Expr) -> Expr:
-                if read.name == SUM:
-                    return cast(at(sums, row, column), read.dtype)
-                node = layer.node.named[read.name]
-                if read.operand.role is Role.RESIDUAL:
-                    return cast(at(self._residual(Tensor(node, sums.shape), form), row, column), read.dtype)
-                return at(self._wide(Tensor(node, (node.size,))), places[read.operand.role])
-
-            return substitute(workload.epilogue, {read: value(read) for read in loads(workload.epilogue)})
-
-        return loops(sums.shape, element)
+        return epilogue_nest(layer.node, sums, operand)
 
     def _residual(self, tensor: Tensor, form: Form) -> Tensor:
         if not self._is_only_narrow(tensor, form):
@@ -137,8 +139,8 @@ class _Lowering:
         return self._grouped[source, form]
 
     def _looking_up(self, node: Node, tables: list[Table]) -> Node:
-        """A nest that reads some tables, with each in its form."""
-        formula = Formula.of(replace(node, inputs=tuple(self._new[each] for each in node.inputs)))
+        """A nest of the new graph that reads some tables, with each in its form."""
+        formula = Formula.of(node)
         assert formula
         for table in tables:
             rows = {x: self._entry(table, x) for x in loads(formula.value) if node_of(x) is table.node}

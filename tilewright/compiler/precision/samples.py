@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import Error, OperandError
@@ -50,6 +51,15 @@ class Sample:
 
     def refusal(self, error: Error) -> SampleError:
         return SampleError(f"{self.label} does not fit: {error}")
+
+
+def digest_of(samples: Iterable[Sample], graph: Graph) -> str:
+    """It raises a `SampleError` for the first sample that does not fit the graph."""
+    digest = xxhash.xxh3_64()
+    for sample in samples:
+        for array in sample.inputs_of(graph).values():
+            digest.update(str(array.shape).encode() + array.tobytes())
+    return digest.hexdigest()
 
 
 def read_samples(given: object) -> tuple[Sample, ...]:

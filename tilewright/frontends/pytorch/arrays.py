@@ -112,7 +112,7 @@ def _slice_scatter(_: Operation, x: Tensor, part: Tensor, axis: int, *bounds: in
 
 
 @translates("select_scatter")
-def _select_scatter(op: Operation, x: Tensor, part: Tensor, axis: int, index: int) -> Tensor:
+def _select_scatter(op: Operation, x: Tensor, part: Tensor, axis: int, index: int) -> Tensor | Sequence[Tensor]:
     return _slice_scatter(op, x, ops.insert_axes(part, [axis_of(axis, x.rank)]), axis, index)
 
 

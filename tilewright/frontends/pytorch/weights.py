@@ -174,7 +174,7 @@ def _mark(weight: Any, storage: Any) -> bool:
 def _is_only_holder(weight: Any) -> bool:
     storage = weight.untyped_storage()
     is_alone = weight._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == _OWN_REFERENCES
-    return is_alone and weight.nbytes == storage.nbytes()
+    return bool(is_alone and weight.nbytes == storage.nbytes())
 
 
 def _forbid_resizing(storage: Any) -> None:

@@ -43,7 +43,8 @@ class Length(Size):
         return size < 0 or is_at_most(1, size)
 
     __add__, __radd__, __sub__, __rsub__ = map(_arithmetic, (Size.__add__, Size.__radd__, Size.__sub__, Size.__rsub__))
-    __mul__, __rmul__, __neg__, __abs__ = map(_arithmetic, (Size.__mul__, Size.__rmul__, Size.__neg__, Size.__abs__))
+    __mul__, __rmul__ = map(_arithmetic, (Size.__mul__, Size.__rmul__))
+    __neg__, __abs__ = map(_arithmetic, (Size.__neg__, Size.__abs__))
     __floordiv__, __rfloordiv__ = map(_arithmetic, (Size.__floordiv__, Size.__rfloordiv__))
     __mod__, __rmod__ = map(_arithmetic, (Size.__mod__, Size.__rmod__))
     __lt__, __le__, __gt__, __ge__ = map(_arithmetic, (Size.__lt__, Size.__le__, Size.__gt__, Size.__ge__))
