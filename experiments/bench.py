@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.backends.registry import backend_for, space_for
@@ -12,16 +12,15 @@ from tilewright.database.records import key_columns
 from tilewright.ir.errors import Error
 from tilewright.ir.graph import Graph
 from tilewright.ir.units import gflops
-from tilewright.ir.workload import Workload
 from tilewright.measure.verdict import relative_time
 from tilewright.measure.worker import Lost, Worker
-from tilewright.schedules.key import Key, Setting
+from tilewright.schedules.key import Key
 from tilewright.targets.target import CpuTarget
 
 from .contest import DEFAULT, OURS, Outcome, contest, fair_environment
 from .device_contest import device_contest
 from .intervals import Speedup, geometric_mean, least_speedup, median_speedup
-from .model_contest import WholeModel, model_contest
+from .model_contest import ModelEntry, WholeModel, model_contest
 
 ROUNDS = 21
 LIBRARY = "library call"
@@ -46,6 +45,7 @@ class Comparison:
     disturbance: str | None = None
     """What else used the cores while it was timed, if that was enough to matter."""
     notes: Sequence[str] = ()
+    distances: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def bounded_speedup(self) -> Speedup | None:
@@ -74,6 +74,8 @@ class Comparison:
             "versions": dict(self.versions),
             "speedup_interval": list(self.speedup_interval) if self.speedup_interval else None,
             "busy": self.disturbance is not None,
+            "distance": self.distances.get(OURS),
+            "peer_distances": {name: self.distances[name] for name in self.peers if name in self.distances},
         }
 
 
@@ -98,19 +100,19 @@ def compare(choices: Sequence[Choice], rounds: int = ROUNDS) -> Iterator[Compari
         worker.close()
 
 
-def compare_model(
-    path: str, graph: Graph, choices: Mapping[Workload, Choice], setting: Setting, rounds: int
-) -> Comparison:
+def compare_model(entry: ModelEntry, graph: Graph, rounds: int) -> Comparison:
     """Time a whole model. The comparison takes its origin from the kernel with the most work."""
+    path, choices, setting = entry.path, entry.choices, entry.setting
     if not isinstance(setting.target, CpuTarget):
         raise Error(
             f"a whole model is only compared on a CPU; for its time on {setting.target}, use `tilewright profile`"
         )
+    if graph.symbols:
+        raise Error(f"{path} is compared at one size; give each of its sizes one value")
     flops = sum(node.workload.flops for node in graph.steps if node.workload)
     heaviest = choices[max(choices, key=lambda workload: workload.flops)]
-    shapes = {name: tensor.shape for name, tensor in graph.inputs.items()}
     with closing(Worker(fair_environment())) as worker:
-        worker.submit(600 + _patience(flops, rounds), model_contest, path, shapes, choices, setting, rounds)
+        worker.submit(600 + _patience(flops, rounds), model_contest, entry, rounds)
         outcome = worker.result()
     if isinstance(outcome, Lost):
         raise Error(f"cannot benchmark {path}: {outcome.detail}")
@@ -161,4 +163,5 @@ def _summarise(key: Key, origin: str, outcome: Outcome) -> Comparison:
         versions=outcome.versions,
         disturbance=outcome.disturbance,
         notes=outcome.notes,
+        distances=outcome.distances,
     )

@@ -8,7 +8,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tilewright.backends.cpu import CpuDevice
@@ -52,6 +52,8 @@ class Outcome:
     """What else used the cores during the rounds, if that was enough to matter."""
     notes: Sequence[str] = ()
     """Which peers were left out, and why."""
+    distances: Mapping[str, float] = field(default_factory=dict)
+    """For a model at a lower precision, how far each contestant's results lie from the exact ones."""
 
 
 def fair_environment() -> dict[str, str]:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from .bench import Comparison, mean_speedup, name_of_peers, peer_versions
 from .contest import peak_type
-from .style import DEFAULT, INK, PEERS, TUNED, label_of, styled
+from .style import DEFAULT, INK, TUNED, colour_of_peer, label_of, styled
 
 
 def speed_plot(comparisons: Sequence[Comparison]) -> Figure:
@@ -17,7 +17,7 @@ def speed_plot(comparisons: Sequence[Comparison]) -> Figure:
         "Tilewright, tuned": (TUNED, [each.seconds if each.origin != "default" else np.nan for each in comparisons]),
         "Tilewright, default": (DEFAULT, [each.default_seconds for each in comparisons]),
         **{
-            f"{name} {versions[name]}": (PEERS[name], [each.peers.get(name, np.nan) for each in comparisons])
+            f"{name} {versions[name]}": (colour_of_peer(name), [each.peers.get(name, np.nan) for each in comparisons])
             for name in versions
         },
     }

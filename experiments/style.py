@@ -28,6 +28,11 @@ PEERS = {
 }
 
 
+def colour_of_peer(name: str) -> str:
+    """The forms in which a peer runs a model follow its name in brackets, and share its colour."""
+    return PEERS[name.partition(" (")[0]]
+
+
 @contextmanager
 def styled() -> Iterator[None]:
     """Our style, without disturbing that of the user's own plots."""

@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tilewright.backends.registry import device_for
 from tilewright.compiler.lookup import look_up
+from tilewright.compiler.precision.request import Lowered
 from tilewright.compiler.tasks import read_sources
 from tilewright.database.files import database_path
 from tilewright.database.store import Store
 from tilewright.experiments.bench import Comparison, compare, compare_model
+from tilewright.experiments.model_contest import ModelEntry
 from tilewright.frontends.models import Shapes, is_model, open_model, shapes_for
+from tilewright.ir.graph import Graph
 from tilewright.tuner.agenda import usable_keys
 
 from ._compile import Compiler
@@ -22,9 +25,13 @@ def run_bench(
     models = [open_model(each) for each in sources if is_model(each)]
     others = [each for each in sources if not is_model(each)]
     tally = read_sources(others, None if models else shapes, allowance=compiler.allowance)
-    given = shapes_for(models, shapes if models else None)
+    asked = compiler.precision
+    if not models:
+        asked.refuse_without_model()
+    example = asked.samples[0].example if asked.samples and not shapes else None
+    given = shapes_for(models, shapes if models else None, example)
     device_for(setting.target)  # It refuses a target that this machine cannot run.
-    programs = [compiler.program(model.specialise(given)) for model in models]
+    entries = [_entry(model.name, compiler.optimised(model.specialise(given)), compiler) for model in models]
     keys = []
     if tally.counts or not models:
         keys = usable_keys(tally, lambda workload: compiler.settings_for(tally.recorded_threads(workload)))
@@ -37,10 +44,10 @@ def run_bench(
         """Each comparison, with a remark on what was not tuned."""
         for choice, comparison in zip(choices, compare(choices, rounds), strict=True):
             yield comparison, f" (not tuned: {choice.reason})" if choice.is_miss else ""
-        for model, program in zip(models, programs, strict=True):
-            misses = sum(choice.is_miss for choice in program.choices.values())
-            comparison = compare_model(model.name, program.graph, program.choices, setting, rounds)
-            yield comparison, f" ({misses} of its {len(program.choices)} kernels are not tuned)" if misses else ""
+        for entry, graph in entries:
+            misses = sum(choice.is_miss for choice in entry.choices.values())
+            remark = f" ({misses} of its {len(entry.choices)} kernels are not tuned)" if misses else ""
+            yield compare_model(entry, graph, rounds), remark
 
     comparisons = []
     for comparison, remark in timed():
@@ -50,3 +57,11 @@ def run_bench(
         for warning in comparison.warnings:
             say(warning)
     return comparisons
+
+
+def _entry(path: str, lowered: Lowered, compiler: Compiler) -> tuple[ModelEntry, Graph]:
+    shapes = {name: tensor.shape for name, tensor in lowered.graph.inputs.items()}
+    asked, choices = compiler.precision, compiler.scheduled(lowered).choices
+    return ModelEntry(
+        path, shapes, compiler.setting, compiler.allowance, asked, lowered.decision, choices
+    ), lowered.graph

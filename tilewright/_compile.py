@@ -184,7 +184,10 @@ class Compiler:
     def program(self, graph: Graph) -> Program:
         if graph.symbols and not isinstance(self.setting.target, CpuTarget):
             raise UnsupportedError(f"code for {self.setting.target} has fixed shapes; give each size one value")
-        graph, notes = self.optimised(graph)
+        return self.scheduled(self.optimised(graph))
+
+    def scheduled(self, lowered: Lowered) -> Program:
+        graph, notes, _ = lowered
         keys = keys_of(graph, self.setting, self.is_cache_given)
         choices = dict(zip(keys, self.look_up(list(keys.values()), graph.digest), strict=True))
         if self.shares_weights and self.schedule is None:

@@ -1,6 +1,6 @@
 """The installed frameworks as peers. They are called from Python, and are not charged for an idle call."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module, util
 from typing import Any
@@ -31,10 +31,13 @@ class Variant:
 
 @dataclass(frozen=True)
 class WholeRun:
-    """A whole model that is ready to run, with the results that it gave once."""
+    """A whole model that is ready to run."""
 
     run: Callable[[], object]
-    results: Sequence[Array]
+    """On the inputs that were bound ahead. This is what is timed."""
+    compute: Callable[[Mapping[str, Array]], Sequence[Array]]
+    remark: str = ""
+    """It follows the peer's name, if that has several ways to run the model."""
 
 
 def installed_frameworks(modules: Iterable[str]) -> list[Any]:

@@ -27,19 +27,34 @@ def idle(threads: int) -> Callable[[], object]:
     return _runner(_request(model, {"x": np.ones(1, np.float32)}, threads))
 
 
-def whole_model(path: Path, inputs: Mapping[str, Array], threads: int) -> WholeRun:
-    """Like ours, the model is compiled for the shapes of these inputs."""
-    model = openvino.Core().read_model(path)
+def whole_model(path: Path, inputs: Mapping[str, Array], threads: int, form: str) -> list[WholeRun]:
+    """Like ours, the model is compiled for the shapes of these inputs.
+
+    By default OpenVINO computes floats in bf16 where the processor can. Only the form `bf16` does so here, and a second
+    run of each quantised form.
+    """
+    core = openvino.Core()
+    model = core.read_model(path)
     names = {name for port in model.inputs for name in port.names}
-    inputs = {name: array for name, array in inputs.items() if name in names}
-    model.reshape({name: openvino.PartialShape(list(array.shape)) for name, array in inputs.items()})
-    request = _request(model, inputs, threads)
-    return WholeRun(_runner(request), list(request.infer().to_tuple()))
+
+    def own(arrays: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: array for name, array in arrays.items() if name in names}
+
+    def way(floats: str, remark: str = "") -> WholeRun:
+        request = _request(model, own(inputs), threads, floats)
+        apart = request.get_compiled_model()
+        return WholeRun(_runner(request), lambda arrays: list(apart(own(arrays)).to_tuple()), remark)
+
+    model.reshape({name: openvino.PartialShape(list(array.shape)) for name, array in own(inputs).items()})
+    has_bf16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    if form == "bf16":
+        return [way("bf16")] if has_bf16 else []
+    return [way("f32"), way("bf16", " with bf16")] if form and has_bf16 else [way("f32")]
 
 
-def _request(model: Any, inputs: Mapping[str, Array], threads: int) -> Any:
+def _request(model: Any, inputs: Mapping[str, Array], threads: int, floats: str = "f32") -> Any:
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # It would otherwise compute in bf16 where the processor can.
+        "INFERENCE_PRECISION_HINT": floats,
         "PERFORMANCE_HINT": "LATENCY",
         "NUM_STREAMS": 1,
         "INFERENCE_NUM_THREADS": threads,

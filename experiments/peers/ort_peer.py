@@ -54,9 +54,9 @@ def bound(runner: Any, inputs: Mapping[str, Array], read: Callable[[Array], Arra
     return Variant(lambda: runner.run_with_iobinding(binding) or values, lambda _: read(results[0]))
 
 
-def whole_model(path: Path, inputs: Mapping[str, Array], threads: int) -> WholeRun:
+def whole_model(path: Path, inputs: Mapping[str, Array], threads: int, form: str) -> list[WholeRun]:
     runner = session(path, threads)
-    return WholeRun(bound(runner, inputs).run, runner.run(None, inputs))
+    return [WholeRun(bound(runner, inputs).run, lambda arrays: runner.run(None, dict(arrays)))]
 
 
 def variants(workload: Workload, inputs: Mapping[str, Array], threads: int) -> Iterator[Variant]:

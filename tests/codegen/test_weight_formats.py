@@ -78,7 +78,7 @@ def test_a_schedule_without_a_format_keeps_panels_as_wide_as_its_tile():
         ("matmul:8x8x8:const:format", "COLUMNSxTYPE"),
         ("matmul:8x8x8:const:format=6xf32", "multiple of 4"),
         ("matmul:8x8x8:const:format=8x2xbf16", "try format=8xf32"),
-        ("matmul:8x8x8:int8:const:format=8x4xint8", "use format=8x2xint16"),
+        ("matmul:8x8x8:int8:const:format=8x8xint8", "try format=8x4xint8"),
         ("conv2d:1x8x8x8:filters=8:kernel=3:groups=8:const:format=8xf32", "depthwise"),
     ],
 )

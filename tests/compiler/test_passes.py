@@ -179,13 +179,13 @@ def test_shapes_and_types_are_checked_as_a_graph_is_built():
 def test_buffers_that_live_together_never_overlap_and_a_chain_reuses_memory():
     rng = random.Random(0)
     buffers = {n: Lifetime(n, n + rng.choice([0, 1, 1, 2, 9]), rng.randint(0, 5000)) for n in range(200)}
-    arena = lay_out(buffers)
+    arena = lay_out(buffers, {})
     for a, x in buffers.items():
         assert arena.offsets[a] % 64 == 0 and arena.offsets[a] + x.nbytes <= arena.nbytes
         for b, y in list(buffers.items())[a + 1 : x.last + 1]:
             assert not x.nbytes * y.nbytes or not -y.nbytes < arena.offsets[b] - arena.offsets[a] < x.nbytes
     chain = {n: Lifetime(n, n + 1, 640) for n in range(50)}
-    assert lay_out(chain).nbytes == peak_bytes(chain) == 1280
+    assert lay_out(chain, {}).nbytes == peak_bytes(chain) == 1280
 
 
 def test_layers_share_a_pass_s_work_only_if_they_are_joined_alike():

@@ -14,7 +14,7 @@ from helpers import cli_json, key_of, python, random_matmul, seeds
 
 from tilewright.backends.cpu import CpuDevice
 from tilewright.experiments import model_contest
-from tilewright.experiments.peers import dnnl, onednn_peer
+from tilewright.experiments.peers import dnnl, models, onednn_peer
 from tilewright.experiments.peers.frameworks import WholeRun
 from tilewright.experiments.peers.libraries import wheel_file
 from tilewright.ir.dtypes import F32
@@ -137,14 +137,17 @@ def test_openvinos_telemetry_is_not_imported_even_if_it_is_installed(tmp_path):
 def test_a_model_peer_that_fails_or_differs_is_named_and_left_out(monkeypatch):
     def peer(name, result):
         def whole_model(*_):
-            return WholeRun(list, [np.full(2, result())])
+            value = result()
+            return [WholeRun(list, lambda _: [np.full(2, value)])]
 
         return SimpleNamespace(NAME=name, VERSION="1", whole_model=whole_model, idle=lambda _: list)
 
     def contest(*peers):
-        monkeypatch.setattr(model_contest, "installed_frameworks", lambda _: peers)
-        graph = SimpleNamespace(outputs={"y": SimpleNamespace(dtype=F32)})
-        return model_contest._onnx_peers(Path("m.onnx"), graph, {}, {"y": np.ones(2)}, 1)
+        monkeypatch.setattr(models, "installed_frameworks", lambda _: peers)
+        graph, notes = SimpleNamespace(outputs={"y": SimpleNamespace(dtype=F32)}, steps=[]), []
+        entrants = models.ModelPeers(Path("m.onnx"), {}, 1, notes.append).as_given()
+        kept = model_contest.agreeing(entrants, graph, {}, [np.ones(2)], notes.append)
+        return [each.contestant for each in kept], notes
 
     right, wrong, broken = peer("right", lambda: 1.00001), peer("wrong", lambda: 1.001), peer("broken", lambda: 1 / 0)
     (kept,), notes = contest(wrong, broken, right)

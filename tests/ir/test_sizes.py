@@ -29,7 +29,7 @@ def test_an_ordering_is_answered_only_where_the_ranges_decide_it():
     assert 2 * (s // 2) <= s
     with pytest.raises(UndecidedError, match=r"s in 1\.\.9"):
         max(s, 4)
-    with pytest.raises(TypeError):
+    with pytest.raises(UndecidedError, match="needs the size s at compile time"):
         range(s)
 
 

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+from tilewright.ir.units import show_seconds
+
 from .options import (
     Blas,
     Cache,
@@ -15,13 +17,16 @@ from .options import (
     Objective,
     Output,
     Plot,
+    Precision,
+    Samples,
     Shape,
     Sources,
     Target,
     Threads,
+    Tolerance,
 )
-from .output import Columns, Row, note, print_rows, show_factor
-from .pairs import read_shapes
+from .output import Columns, Row, note, print_rows, print_table, show_factor
+from .pairs import read_shapes, split_samples
 
 
 def bench(
@@ -37,6 +42,9 @@ def bench(
     max_workspace: MaxWorkspace = None,
     fast: Fast = False,
     blas: Blas = False,
+    precision: Precision = None,
+    samples: Samples = None,
+    tolerance: Tolerance = None,
     form: Output = Format.table,
 ) -> None:
     """Time the stored schedules against the installed peers.
@@ -51,12 +59,19 @@ def bench(
         from tilewright.experiments.style import plot_format
 
         plot_format(plot)
-    compiler = Compiler.of(db, target, threads, cache, objective, max_workspace, fast=fast, blas=blas)
+    sources, samples = split_samples(sources, samples)
+    flags = (threads, cache, objective, max_workspace, False, None, fast, blas)
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance)
     comparisons = run_bench(sources, read_shapes(shape), compiler, rounds, note)
     rows, peers = [each.row() for each in comparisons], list(peer_versions(comparisons))
     if form is Format.csv:
         rows = [row | _spreadsheet_cells(row, peers) for row in rows]
-    print_rows(rows, form, list(rows[0]), bench_columns(peers))
+    if form is Format.table and (precision or tolerance is not None):
+        for row in (each for each in rows if each["distance"] is not None):
+            print_table(_contestants(row), {row["workload"]: lambda x: x["name"], **_CONTESTANTS})
+        rows = [row for row in rows if row["distance"] is None]
+    if rows:
+        print_rows(rows, form, list(rows[0]), bench_columns(peers))
     if mean := mean_speedup(comparisons):
         over = f"{name_of_peers(comparisons)} on {comparisons[0].key.setting}"
         summary = f"geometric mean: {mean.value:.3f}x {over} (interval {mean.interval})"
@@ -71,6 +86,23 @@ def bench(
         note(f"wrote {plot}")
 
 
+_CONTESTANTS: Columns = {
+    ">time": lambda row: show_seconds(row["seconds"]),
+    ">our speedup": lambda row: show_factor(row["speedup"]),
+    ">distance": lambda row: f"{row['distance']:.3g}",
+}
+
+
+def _contestants(row: Row) -> list[Row]:
+    """A model at a lower precision has too many peers for one line, and each has a distance as well as a time."""
+    times = {"Tilewright": row["seconds"], **dict(sorted(row["peers"].items(), key=lambda peer: peer[1]))}
+    distances = {"Tilewright": row["distance"], **row["peer_distances"]}
+    return [
+        {"name": name, "seconds": seconds, "speedup": seconds / row["seconds"], "distance": distances[name]}
+        for name, seconds in times.items()
+    ]
+
+
 def _spreadsheet_cells(row: Row, peers: Sequence[str]) -> dict[str, float | None]:
     """The numbers that a row holds in a mapping or a list, each in a cell of its own."""
     low, high = row["speedup_interval"] or (None, None)
@@ -80,7 +112,6 @@ def _spreadsheet_cells(row: Row, peers: Sequence[str]) -> dict[str, float | None
 
 def bench_columns(peers: Sequence[str]) -> Columns:
     from tilewright.experiments.intervals import Speedup
-    from tilewright.ir.units import show_seconds
 
     from .tables import show_rate
 

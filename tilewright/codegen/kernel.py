@@ -24,7 +24,7 @@ from .values import I8, I64, PTR, Index, Pointer, element_type
 
 ENTRY = "tilewright_kernel"
 
-VERSION = 1
+VERSION = 2
 """Raise this whenever a stored schedule would compile to other code. Older records then count as stale."""
 
 

@@ -14,7 +14,9 @@ from tilewright.ir.dtypes import Array
 
 T = TypeVar("T")
 
-_HELD_OUT_EVERY = 3
+_HELD_OUT_SHARE = 1 / 3
+_STRIDE = math.sqrt(2) - 1
+"""Being irrational, it keeps in step with no cycle among the samples, such as one through their classes."""
 _MOST_SAMPLES = 96
 """Every plan runs on so many at most, and the exact results of so many are kept."""
 _NEW_INPUTS = 8
@@ -28,7 +30,7 @@ FARTHEST = 1e9
 
 def is_held_out(number: int, count: int) -> bool:
     """Whether a sample is kept from calibration. A third is, from all parts of the list, and at least one."""
-    return (count - 1 - number) % _HELD_OUT_EVERY == 0
+    return (count - 1 - number) * _STRIDE % 1 < _HELD_OUT_SHARE
 
 
 def for_calibration(samples: Sequence[T]) -> list[T]:

@@ -24,18 +24,19 @@ from .samples import Sample, SampleError, digest_of, read_samples
 from .stored import faster_arrangement, is_borrowed, plans_under_a_budget, read_plan
 
 
-class Lowered(NamedTuple):
-    graph: Graph
-    notes: Sequence[str] = ()
-    """Lines that say how each layer runs."""
-
-
 class Decision(NamedTuple):
     plan: Plan | None = None
     """With none, every layer is as it is given."""
     calibration: Calibration | None = None
     headings: Sequence[str] = ()
     """Lines that say where the plan came from."""
+
+
+class Lowered(NamedTuple):
+    graph: Graph
+    notes: Sequence[str]
+    """Lines that say how each layer runs."""
+    decision: Decision
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +84,9 @@ class Precision:
 
     def optimise(self, model: Plannable, strict: bool = False) -> Lowered:
         """Give each layer its choice, and run the passes."""
-        plan, calibration, headings = self.decide(model, strict)
-        return Lowered(model.graph(plan, calibration), [*headings, *(describe(model.network, plan) if plan else ())])
+        plan, calibration, headings = decision = self.decide(model, strict)
+        notes = [*headings, *(describe(model.network, plan) if plan else ())]
+        return Lowered(model.graph(plan, calibration), notes, decision)
 
     def decide(self, model: Plannable, strict: bool = False) -> Decision:
         with Store.for_reading(database_path(self.db), missing_ok=True) as store:

@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.ir.conv2d import Conv2d
 from tilewright.ir.dtypes import BF16, F32, INT8, DType
 from tilewright.ir.matmul import Matmul
-from tilewright.ir.sizes import greatest, typical
+from tilewright.ir.sizes import greatest, least, typical
 from tilewright.targets.target import CpuTarget, Target
 
 from .layers import Layer, Network, Table
@@ -47,7 +47,7 @@ class _Rules:
         self._is_language_model = any(x.filters in vocabularies and x is list(layers)[-1] for x in layers) or any(
             getattr(node.workload, "causal", False) for node in network.graph.steps
         )
-        """A few of its channels dwarf the others, which only a scale for each block of activations copes with."""
+        """A few of its channels dwarf the others, so each needs a calibrated scale, or each block a scale of its own."""
         weights = sum(x.weights.size for x in layers if x.weights is not None) + sum(x.node.size for x in tables)
         rising = sorted(tables, key=lambda table: table.node.size)
         totals = np.cumsum([table.node.size for table in rising])
@@ -74,7 +74,8 @@ class _Rules:
         if isinstance(self._target, CpuTarget):
             if self._precision == "int4":
                 return Form.INT4_GROUPS
-            if self._is_language_model or _has_few_rows(workload):
+            is_static = self._is_calibrated and least(workload.m) > _FEW_ROWS
+            if (self._is_language_model and not is_static) or _has_few_rows(workload):
                 return Form.INT8_GROUPS
         return Form.INT8_STATIC if self._is_calibrated else Form.INT8_DYNAMIC
 
