@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +14,8 @@ from tilewright.backends.cpu import CpuDevice
 from tilewright.backends.protocols import Timer
 from tilewright.codegen.probes import generate_peak, generate_stream, peak_flops
 from tilewright.ir.contraction import Contraction
-from tilewright.ir.dtypes import F32, OPERATOR_DTYPES, Array, DType
+from tilewright.ir.dtypes import F32, INT8, OPERATOR_DTYPES, Array, DType
+from tilewright.ir.grouped import GroupedMatmul
 from tilewright.ir.workload import Fused, Workload
 from tilewright.measure.timing import Stopwatch
 from tilewright.schedules.key import Setting
@@ -27,12 +29,31 @@ _COLOURS = (TUNED, "#d55e00", "#009e73", "#7b52ab", "#e69f00")
 """For the element types, in the order of their table."""
 
 
+class Roof(NamedTuple):
+    name: str
+    share: float
+    """Of the speed that it allows. Winograd's and Strassen's algorithms can pass 1, since they save operations."""
+
+
 @dataclass(frozen=True)
 class Roofs:
     peak_gflops: Mapping[DType, float]
     """The arithmetic peak for each type of operand."""
     gigabytes: Mapping[str, float]
     """How many can be read in a second from each level of memory."""
+    capacities: Mapping[str, float] = field(default_factory=dict)
+    """The bytes that each cache holds, the nearest first."""
+
+    def above(self, point: "Point", is_cold: bool) -> Roof:
+        """The lower of the arithmetic peak, and the speed at which the operands can come from where they fit."""
+        nbytes = point.workload.nbytes
+        level = next((x for x, size in self.capacities.items() if nbytes <= size and not is_cold), "memory")
+        limits = {
+            f"{point.dtype} arithmetic": self.peak_gflops[point.dtype],
+            f"{level} bandwidth": self.gigabytes[level] * point.workload.flops / nbytes,
+        }
+        name = min(limits, key=limits.__getitem__)
+        return Roof(name, point.gflops / limits[name])
 
 
 @dataclass(frozen=True)
@@ -45,6 +66,8 @@ class Point:
     @property
     def dtype(self) -> DType:
         """The type whose roof it lies under. Only a contraction multiplies narrow operands without widening them."""
+        if isinstance(self.workload, GroupedMatmul):
+            return INT8 if self.workload.block else F32
         is_contraction = isinstance(self.workload, Fused) and isinstance(self.workload.lower(), Contraction)
         return self.workload.inputs[0].dtype if is_contraction else peak_type(self.workload)
 
@@ -76,7 +99,8 @@ def measure_roofs(setting: Setting) -> Roofs | None:
         probe = device.probe(generate_peak(target, dtype, threads), threads)
         peaks[dtype] = peak_flops(target, dtype, threads) / least_seconds(probe) / 1e9
     narrow = [dtype for dtype in OPERATOR_DTYPES.values() if dtype not in peaks]
-    return Roofs(peaks | {dtype: peaks[F32] * rate_over_f32(target, dtype) for dtype in narrow}, gigabytes)
+    peaks |= {dtype: peaks[F32] * rate_over_f32(target, dtype) for dtype in narrow}
+    return Roofs(peaks, gigabytes, {"L2": caches.l2 * threads, "L3": caches.l3})
 
 
 def rate_over_f32(target: CpuTarget, dtype: DType) -> float:

@@ -1,17 +1,26 @@
 """Benchmarking some sources, as a database would have them compiled. A model is timed as a whole."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
 
 from tilewright.backends.registry import device_for
 from tilewright.compiler.lookup import look_up
 from tilewright.compiler.precision.request import Lowered
+from tilewright.compiler.precision.samples import read_samples
 from tilewright.compiler.tasks import read_sources
-from tilewright.database.files import database_path
+from tilewright.database.files import PathLike, database_path
 from tilewright.database.store import Store
+from tilewright.database.tables import MODEL_TIMES
 from tilewright.experiments.bench import Comparison, compare, compare_model
 from tilewright.experiments.model_contest import ModelEntry
+from tilewright.experiments.plan_report import TunedModel
+from tilewright.experiments.sections import ROUNDS
 from tilewright.frontends.models import Shapes, is_model, open_model, shapes_for
+from tilewright.ir.errors import Error
 from tilewright.ir.graph import Graph
+from tilewright.ir.spec import parse_spec
+from tilewright.ir.workload import Workload
 from tilewright.tuner.agenda import usable_keys
 
 from ._compile import Compiler
@@ -65,3 +74,43 @@ def _entry(path: str, lowered: Lowered, compiler: Compiler) -> tuple[ModelEntry,
     return ModelEntry(
         path, shapes, compiler.setting, compiler.allowance, asked, lowered.decision, choices
     ), lowered.graph
+
+
+class ModelsAtHand:
+    """The models among a report's sources. A database holds no model, so only these can be timed against peers."""
+
+    def __init__(
+        self,
+        sources: Sequence[str],
+        shapes: Shapes,
+        samples: Sequence[str] | None,
+        db: PathLike | None,
+        say: Callable[[str], None],
+    ) -> None:
+        self._paths = {Path(each).name: each for each in sources if is_model(each)}
+        self._samples, self._db, self._say = samples, db, say
+        self.shapes, self.example = shapes, read_samples(samples)[0].example if samples and not shapes else None
+
+    def planned_workloads(self, store: Store) -> list[Workload]:
+        """A model under a precision or a plan has other kernels than its file gives."""
+        results = (row for row in store.findings(MODEL_TIMES) if row["name"] in self._paths)
+        return [parse_spec(spec) for row in results for spec in row["workloads"]]
+
+    def compare(self, model: TunedModel) -> Comparison | None:
+        """It is compiled with the flags and the shapes that it was tuned with."""
+        result = model.result
+        if not (path := self._paths.get(result["name"])) or ".." in result["shapes"]:
+            return None
+        words = result["flags"].split()
+        values = dict(pairwise(words))
+        precision, tolerance = values.get("--precision"), result["tolerance"]
+        goal = values.get("--objective"), values.get("--max-workspace")
+        flags = (result["threads"], None, *goal, False, None, "--fast" in words, "--blas" in words)
+        samples = self._samples if precision or tolerance is not None else None
+        try:
+            compiler = Compiler.of(self._db, result["target"], *flags, precision, samples, tolerance)
+            shapes = dict(zip(open_model(path).inputs, result["shapes"].split(" "), strict=False))
+            return run_bench([path], {name: x for name, x in shapes.items() if x}, compiler, ROUNDS, self._say)[0]
+        except Error as error:
+            self._say(f"warning: {path} is not timed against its peers: {error}")
+            return None

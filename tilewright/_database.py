@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.compiler.staleness import is_stale
 from tilewright.compiler.tasks import read_sources
-from tilewright.database import queries
+from tilewright.database import plans, queries
 from tilewright.database.files import PathLike, database_path, kind_of, output_path
 from tilewright.database.records import KeyValues, Record, key_values
 from tilewright.database.store import Store
@@ -76,6 +76,11 @@ class Database:
         where = make_filter(sources, status=status, **filters)
         with Store.for_reading(self.path) as store:
             return _frame(queries.log(store, where), queries.LOG_COLUMNS)
+
+    def plans(self, *, target: str | None = None, threads: int | None = None) -> pd.DataFrame:
+        """The plans that were found for whole models, with their speeds and distances."""
+        with Store.for_reading(self.path) as store:
+            return _frame(plans.listed(store, queries.Filter(target=target, threads=threads)), plans.PLAN_COLUMNS)
 
     def study(
         self,
@@ -177,7 +182,7 @@ def _frame(rows: Iterable[Record], columns: Sequence[str]) -> pd.DataFrame:
 
     frame = pd.DataFrame.from_records((tuple(row.values()) for row in rows), columns=list(columns))
     frame["created"] = pd.to_datetime(frame["created"], utc=True, format="ISO8601", errors="coerce")
-    return frame.astype({"seconds": float, "ratio": float})
+    return frame.astype({name: float for name in ("seconds", "ratio") if name in columns})
 
 
 def read_store(db: PathLike | None) -> Store:

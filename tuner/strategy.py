@@ -10,6 +10,7 @@ import inspect
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from threading import Lock, RLock
 from typing import TYPE_CHECKING, Any
 
 from tilewright.frontends.kernels import from_file
@@ -109,8 +110,10 @@ def _checked_cost_model(given: object) -> Any:
 
 
 def _copy_of(sampler: Any) -> Any:
-    """One that cannot be copied, as when it holds a lock or a file, is shared."""
+    """The copy gets new locks. A sampler that still cannot be copied, as when it holds a file, is shared."""
+    parts = getattr(sampler, "__dict__", {}).values()
+    locks = {id(part): make() for part in parts for make in (Lock, RLock) if type(part) is type(make())}
     try:
-        return copy.deepcopy(sampler)
+        return copy.deepcopy(sampler, locks)
     except (TypeError, copy.Error):
         return sampler

@@ -86,7 +86,7 @@ def test_the_report_is_whole_offline_and_keeps_names_as_text(tuned_db, tmp_path)
     sql(tuned_db, "UPDATE trials SET status = 'crash', ratio = NULL, detail = '<b>boom</b>' WHERE rowid = 7")
     cli("report", "--db", tuned_db, "-o", tmp_path / "r.html")
     page = Page(tmp_path / "r.html")
-    assert page.tags.count("img") == 5 and "script" not in page.tags
+    assert page.tags.count("img") == 6 and "script" not in page.tags
     assert all(link.startswith("data:") for link in page.links)
     for text in (*TUNED, HOSTILE, "777", "<b>boom</b>", "1 crash", "the fastest installed", "Processor"):
         assert text in page.text

@@ -13,7 +13,7 @@ import tilewright.language as tl
 from tilewright.backends.registry import backend_for, device_for, space_for
 from tilewright.database.queries import Filter
 from tilewright.database.store import Store
-from tilewright.experiments import report
+from tilewright.experiments import report, sections
 from tilewright.experiments.model_report import assess, summary
 from tilewright.measure import jobs
 from tilewright.measure.rig import Rig
@@ -86,10 +86,10 @@ def test_a_kernel_is_in_the_report_and_the_models_table_with_or_without_its_sour
     with Store.for_reading(db) as store:
         (row,) = summary(assess(store, Filter()))["workloads"]
         assert (row["workload"], row["trials"], row["counted"]) == (winner["workload"], winner["trials"], False)
-        page = report.render_report(store, Filter(), True, said.append)
+        page = report.gather_report(store, Filter(), True, said.append).page()
         assert "its times are from tuning" in page and "<h3>Roofline" in page and "Not timed" not in page
-        (section,) = report._sections(store, Filter(), {str(workload): workload})
-        report._time_against_blas(store, section, said.append)
+        (section,) = sections.sections_of(store, Filter(), {str(workload): workload})
+        sections.time_against_peers(store, section, said.append)
         assert section.comparisons[0].peak_gflops and "timing 1 workloads" in said[0]
     tw.Database(db).export(export)
     tw.Database(tmp_path / "merged.db").merge(export)

@@ -72,7 +72,7 @@ class Lowered:
         opened = open_model(source, inputs)
         self.inputs = inputs
         self.given = opened.specialise({name: x.shape for name, x in inputs.items()})
-        self.graph, self.notes = Compiler.of(threads=1, **options).optimised(self.given)
+        self.graph, self.notes, _ = Compiler.of(threads=1, **options).optimised(self.given)
         self.forms = forms_in("\n".join(self.notes))
         self.workloads = [str(node.workload) for node in self.graph.steps]
 

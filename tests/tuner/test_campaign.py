@@ -150,6 +150,12 @@ def test_a_time_limit_bounds_the_workloads_that_are_opened_and_the_next_run_goes
     assert len(opened) < 100 and len(capsys.readouterr().err.splitlines()) < 100
 
 
+def test_a_campaign_stops_when_its_patience_has_run_out(monkeypatch):
+    script_times(monkeypatch, lambda _: 1e-3, lambda _: 1e-3)
+    (winner,) = tw.tune(SPEC, time="1h", patience=5, threads=1, quiet=True)
+    assert winner["trials"] == 6
+
+
 def test_a_workload_that_is_checked_late_is_skipped_and_the_rest_are_tuned(monkeypatch, capsys):
     script_times(monkeypatch, lambda _: 1e-3, lambda _: 1e-3)
     monkeypatch.setattr("tilewright._tune.CHECKING_SHARE", 0)

@@ -13,7 +13,7 @@ import typer
 from tilewright import __version__
 from tilewright.ir.errors import Error
 
-from . import benching, deploying, programs, querying, serving, tuning
+from . import benching, deploying, programs, querying, reporting, serving, tuning
 from .repeats import SingleValuedCommand
 
 app = typer.Typer(
@@ -40,7 +40,9 @@ _EXAMPLES: dict[Callable[..., None], str] = {
     querying.log: "log matmul:128x768x768 --status crash --db tuning.db",
     benching.bench: "bench suite:paper --plot paper.png --db tuning.db",
     querying.model: "model --plot model.png --db tuning.db",
-    querying.report: "report -o report.html --db tuning.db",
+    reporting.report: "report -o report.html --db tuning.db",
+    reporting.plans: "plans --db tuning.db",
+    reporting.compare: "compare yesterday.jsonl tuning.db --threshold 0.05",
     deploying.compile_source: "compile model.onnx -o out/net --strict --db tuning.db",
     deploying.profile: "profile model.onnx --db tuning.db",
     deploying.targets: "targets --format json",

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -104,44 +104,6 @@ def log(
     )
     with read_store(db) as store:
         print_rows(queries.log(store, where), form, queries.LOG_COLUMNS, tables.LOG)
-
-
-def report(
-    output: Annotated[Path, Option("-o", "--output", metavar="FILE.html", help="The page to write.")],
-    sources: AnySources = None,
-    shape: Shape = None,
-    db: Db = None,
-    target: OnlyTarget = None,
-    threads: OnlyThreads = None,
-    cache: OnlyCache = None,
-    objective: OnlyObjective = None,
-    max_workspace: OnlyMaxWorkspace = None,
-    bench: Annotated[bool, Option(help="Time this machine's winners against the installed peers.")] = True,
-) -> None:
-    """Write one self-contained page about a database."""
-    from tilewright._database import filter_for, read_store
-    from tilewright.compiler.tasks import read_sources
-    from tilewright.database.files import output_path
-    from tilewright.database.queries import Filter
-    from tilewright.experiments.report import render_report
-    from tilewright.ir.text import write_file
-
-    from .output import note
-
-    output = output_path(output)
-    filters: dict[str, Any] = {
-        "target": target,
-        "threads": threads,
-        "cache": cache,
-        "objective": objective,
-        "max_workspace": max_workspace,
-    }
-    workloads = list(read_sources(sources, read_shapes(shape)).counts) if sources else []
-    where = filter_for(workloads, **filters) if sources else Filter(**filters)
-    with read_store(db) as store:
-        page = render_report(store, where, bench, note, workloads)
-    write_file(output, page.encode())
-    print(output)
 
 
 def model(

@@ -1,5 +1,6 @@
 """The columns of each command's table."""
 
+from collections import Counter
 from functools import lru_cache
 
 from tilewright.backends.registry import show_schedule
@@ -79,6 +80,25 @@ LOG: Columns = {
     **_MEASURED,
     "status": lambda row: row["status"],
     "schedule": lambda row: show_schedule(row["schedule"]) + (f" ({row['detail']})" if row["detail"] else ""),
+}
+
+PLANS: Columns = {
+    "model": lambda row: f"{row['name']} {row['shapes']}",
+    "target": lambda row: row["target"],
+    ">threads": lambda row: row["threads"],
+    ">speedup": lambda row: show_factor(row["speedup"]),
+    ">distance": lambda row: f"{row['distance']:.3g}",
+    ">worst": lambda row: f"{row['worst']:.3g}",
+    "front": lambda row: "*" * row["on_front"],
+    "layers": lambda row: "; ".join(f"{n} {x}" for x, n in Counter(map(str, row["layers"].values())).most_common()),
+}
+
+CHANGES: Columns = {
+    **_KEY,
+    ">old": lambda row: show_seconds(row["old_seconds"]),
+    ">new": lambda row: show_seconds(row["new_seconds"]),
+    ">speedup": lambda row: show_factor(row["speedup"]),
+    "change": lambda row: row["change"],
 }
 
 PROFILE: Columns = {

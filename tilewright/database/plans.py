@@ -41,6 +41,10 @@ def fastest_within(plans: Sequence[Record], tolerance: float = math.inf) -> Reco
     return next((plan for plan in reversed(front(plans)) if plan["distance"] <= tolerance), None)
 
 
+def of_case(store: Store, case: Record) -> list[Record]:
+    return store.findings(PLANS, **{name: case[name] for name in CASE})
+
+
 def layer_choices(store: Store, plan: Record) -> list[Record]:
     """Every choice that was measured for a layer, in the case that this plan belongs to."""
     return store.findings(LAYER_CHOICES, **{name: plan[name] for name in CASE})

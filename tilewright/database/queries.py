@@ -17,7 +17,7 @@ from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.lookup import resolve_target
 
 from .exports import FindingLine, Line
-from .records import STATUSES, KeyValues, Record, key_values, timestamp, to_json
+from .records import STATUSES, KeyValues, Record, key_and_goal, key_values, timestamp, to_json
 from .schema import counts_within
 from .store import Store
 from .tables import TABLES, Table
@@ -70,8 +70,8 @@ class Filter:
             "objective": (for_goal, lambda name: one_of("objective", name, OBJECTIVES)),
             "max_workspace": (capped, lambda cap: parse_bytes("max_workspace", cap)),
             "status": ("status = :status", lambda status: one_of("status", status, STATUSES)),
-            "since": ("created >= :since", lambda moment: _moment(moment, whole_day=False)),
-            "until": ("created < :until", lambda moment: _moment(moment, whole_day=True)),
+            "since": ("created >= :since", start_of),
+            "until": ("created < :until", end_of),
         }
         given = {name: value for name, value in vars(self).items() if value is not None}
         condition = " AND ".join(tests[name][0] for name in given) or "1"
@@ -87,6 +87,13 @@ def winners(store: Store, where: Filter) -> list[Record]:
         parameters,
     )
     return [row | {"trials": max(row["trials"], row["logged"])} for row in rows]
+
+
+def winners_before(store: Store, where: Filter, moment: str | date) -> list[Record]:
+    """For each key and goal, the last promotion before a moment."""
+    condition, parameters = replace(where, until=start_of(moment)).sql(store, of_winners=True)
+    sql = f"SELECT * FROM keys JOIN promotions USING (key) WHERE model = '' AND {condition} ORDER BY created, id"
+    return list({key_and_goal(row): row for row in store.select(sql, parameters)}.values())
 
 
 def contenders(store: Store, where: Filter) -> list[Record]:
@@ -217,6 +224,14 @@ def _target_name(store: Store, given: str) -> str:
         if store.select("SELECT 1 FROM keys WHERE target = ? LIMIT 1", [name]):
             return name
         raise
+
+
+def start_of(moment: str | date) -> str:
+    return _moment(moment, whole_day=False)
+
+
+def end_of(moment: str | date) -> str:
+    return _moment(moment, whole_day=True)
 
 
 def _moment(given: str | date, whole_day: bool) -> str:

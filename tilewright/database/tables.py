@@ -119,11 +119,14 @@ MODEL_TIMES = Table(
     "model_times",
     subject=CASE,
     finding={
-        **{"name": str, "tolerance": float | None, "layers": dict, "workloads": dict},
+        **{"name": str, "tolerance": float | None, "layers": dict, "parts": dict, "workloads": dict},
         **{"seconds": float, "default_seconds": float, "distance": float | None},
     },
     is_exported=False,
 )
-"""How a campaign left a model: its time, beside that of the untuned model in the same race."""
+"""How a campaign left a model: its time, beside that of the untuned model in the same race.
+
+`layers` has each layer's choice, `parts` its spec, and `workloads` the count of each kernel.
+"""
 
 TABLES = {table.name: table for table in (SCALES, PLANS, LAYER_CHOICES, MODEL_TIMES)}

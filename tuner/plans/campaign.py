@@ -114,6 +114,7 @@ class ModelCampaign:
             name=bench.name,
             tolerance=tolerance,
             layers=spell(tuned.plan),
+            parts={part.name: str(part) for part in self.model.network.parts},
             workloads=dict(Counter(str(step.workload) for step in tuned.program.steps)),
             seconds=seconds,
             default_seconds=seconds * gain,

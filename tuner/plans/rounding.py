@@ -66,9 +66,9 @@ class RoundingSearch:
         harmful = [x for x, whole in timed if whole > _HARMLESS * self.tolerance and savings[x.name] > _LEAST_SAVING]
         until = self.pace.after(0.5)
         for place, option in enumerate(sorted(harmful, key=lambda option: -savings[option.name])):
-            left = until - monotonic()
+            left, share = until - monotonic(), 0.5 if place + 1 < len(harmful) else 1
             if left > 2 * self.pace.step_seconds:
-                costs.measure_errors(option, self.evidence.samples, until - left / 2 * (place + 1 < len(harmful)))
+                costs.measure_errors(option, self.evidence.samples, monotonic() + share * left)
 
     def _meet_the_tolerance(self, problem: Problem) -> None:
         """Solve, measure the true distance, and correct the budget by how far the predicted one was off."""

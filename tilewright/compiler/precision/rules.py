@@ -47,7 +47,7 @@ class _Rules:
         self._is_language_model = any(x.filters in vocabularies and x is list(layers)[-1] for x in layers) or any(
             getattr(node.workload, "causal", False) for node in network.graph.steps
         )
-        """A few of its channels dwarf the others, so each needs a calibrated scale, or each block a scale of its own."""
+        """A few of its channels dwarf the others, so each channel or each block needs a scale of its own."""
         weights = sum(x.weights.size for x in layers if x.weights is not None) + sum(x.node.size for x in tables)
         rising = sorted(tables, key=lambda table: table.node.size)
         totals = np.cumsum([table.node.size for table in rising])
