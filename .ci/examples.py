@@ -40,6 +40,9 @@ def provide_files():
     Path("mkl.log").write_text("MKL_VERBOSE SGEMM(N,N,24,16,32,0x1,0x2,24,0x3,32,0x4,0x5,24) 9.1us CNR:OFF NThr:1\n")
     Path("main.c").write_text(MAIN)
     Path("fit.py").write_text("import numpy as np\nprint((np.ones((20, 30)) @ np.ones((30, 25))).sum())\n")
+    Path("samples").mkdir()
+    for number, ids in enumerate(np.random.default_rng(0).integers(0, 2, (4, 1, 128))):
+        np.savez(f"samples/{number}.npz", input_ids=ids)
     np.save("w.npy", np.ones((768, 768), np.float32))
     np.save("bias.npy", np.ones(768, np.float32))
     shutil.copytree(ROOT / "examples", "examples")
