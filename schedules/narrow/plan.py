@@ -23,8 +23,8 @@ from .product import Narrow, NarrowProduct, instructions_for, narrow_product
 
 _ROW_FACTORS = 2
 """The floats that a row of quantised activations has for each run: its scale, and its term for the zero point."""
-_FEW_ROWS_OF_CODES, _FEW_ROWS_OF_HALVES = 16, 40
-"""Up to so many rows, unpacking in registers is faster than widening blocks."""
+_FEW_ROWS_OF_CODES, _FEW_ROWS_OF_HALVES = 12, 20
+"""Up to so many rows, unpacking in registers is faster than widening blocks, whatever the panels are."""
 
 
 class NarrowPlan(Plan):
