@@ -92,9 +92,9 @@ studies: .venv/.installed
 	$(BIN)/python benchmarks/search_share.py out/study/all.db
 
 prior: .venv/.installed
-	$(SURVEY) measure out/prior/products.db --minutes 60 --seed 1 --kind matmul $(DRAWS)
-	$(SURVEY) measure out/prior/others.db --minutes 30 --seed 2 $(DRAWS)
-	$(SURVEY) fit out/prior/products.db out/prior/others.db
+	$(SURVEY) compile out/prior --minutes 40 --seed 3 $(DRAWS)
+	$(SURVEY) measure out/prior --minutes 40
+	$(SURVEY) fit out/prior
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

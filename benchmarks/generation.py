@@ -66,7 +66,9 @@ def measure(given: argparse.Namespace, threads: int) -> dict[str, Any]:
         for name in models:
             results[name]["runs"].append([each[name] for each in by_prompt])
         for kind in llama_peer.KINDS if has_llama else ():
-            runs = llama_peer.generate(llama_peer.gguf_file(given.folder, kind, given.model), prompts, NEW_TOKENS, threads)
+            runs = llama_peer.generate(
+                llama_peer.gguf_file(given.folder, kind, given.model), prompts, NEW_TOKENS, threads
+            )
             results.setdefault(f"llama.cpp {kind}", {"runs": []})["runs"].append(runs)
     return results
 

@@ -9,7 +9,7 @@ from matplotlib.ticker import NullFormatter, PercentFormatter, ScalarFormatter
 
 from .style import DEFAULT, INK, PEERS, TUNED, styled
 
-GOAL = 0.97
+GOAL = 0.99
 CHECKPOINTS = (1, 2, 3, 5, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 UNAIDED = "guided, no prior"
@@ -33,10 +33,14 @@ def mean_curve(runs: Sequence[Sequence[Step]]) -> list[Step]:
     ]
 
 
+def reaching_the_goal(steps: Sequence[Step]) -> Step | None:
+    return next((step for step in steps if step.share >= GOAL), None)
+
+
 def describe_curves(curves: Mapping[str, Sequence[Step]]) -> str:
     lines = []
     for name, steps in curves.items():
-        reached = next((step for step in steps if step.share >= GOAL), None)
+        reached = reaching_the_goal(steps)
         when = f"after {reached.trials} trials, {reached.seconds:.1f} s" if reached else "never"
         shares = " ".join(f"{step.trials}:{step.share:.3f}" for step in steps)
         lines.append(f"{name}: reaches {GOAL:.0%} {when}\n  {shares}")

@@ -13,6 +13,8 @@ from typing import Any
 from tilewright.backends.protocols import Artifact
 from tilewright.backends.registry import space_for
 from tilewright.compiler.lookup import look_up
+from tilewright.costmodel.features import describe
+from tilewright.costmodel.model import CostModel
 from tilewright.costmodel.prior import NO_PRIOR, shipped_prior
 from tilewright.database.store import Store
 from tilewright.ir.errors import Error
@@ -33,9 +35,10 @@ from tilewright.tuner.task import Task
 
 from .curves import CHECKPOINTS, UNAIDED, Step
 
-TRIALS = {"guided": 128, UNAIDED: 128, "tpe": 256, "random": 512}
-SHORT_TRIALS, SHORT_SEEDS = 24, 3
+TRIALS = {"guided": 64, UNAIDED: 64, "tpe": 128, "random": 128}
+SHORT_TRIALS, SHORT_SEEDS = 8, 3
 TURN = 32
+TOP = 5
 RACES = 3
 
 
@@ -47,11 +50,12 @@ def study(key: Key, folder: Path) -> dict[str, Any]:
         "pick": [_campaign(key, 0, 0)],
         "short": [_campaign(key, SHORT_TRIALS, seed) for seed in range(SHORT_SEEDS)],
     }
+    ranked = _ranked_by_the_prior(key, [schedule for run in runs.values() for schedule, _, _ in run])[:TOP]
     finalists = {
         name: {count: _fastest(run[:count])[:FINALISTS] for count in CHECKPOINTS if count <= len(run)}
         for name, run in runs.items()
     }
-    given = [each for group in results.values() for each in group]
+    given = [*(each for group in results.values() for each in group), *ranked]
     leaders = [each for by_count in finalists.values() for group in by_count.values() for each in group]
     with Runner() as runner:
         # Winners are chosen in races of their own: the luckiest of the races that judge would be too fast.
@@ -65,6 +69,7 @@ def study(key: Key, folder: Path) -> dict[str, Any]:
         for name, best in best_by.items()
     }
     shares = {name: statistics.geometric_mean(1 / times[each] for each in group) for name, group in results.items()}
+    shares |= {"top-1": 1 / times[ranked[0]], f"top-{TOP}": max(1 / times[each] for each in ranked)}
     return shares | {"reference": str(reference), "trials": sum(map(len, runs.values())), "curves": curves}
 
 
@@ -80,7 +85,7 @@ def _search(key: Key, name: str, kept: Path) -> list[tuple[Knobs, float, float]]
         task = Task(Standing(key, 1), store, runner, experience, Strategy(name.partition(",")[0]), 0, note)
         task.begin()
         # The guide descends at the end of each turn. The samplers lose nothing by having only one.
-        for goal in (SHORT_TRIALS, 2 * TURN, TRIALS[name]) if name.startswith("guided") else (TRIALS[name],):
+        for goal in (SHORT_TRIALS, TURN, TRIALS[name]) if name.startswith("guided") else (TRIALS[name],):
             task.explore(min(goal, TRIALS[name]), math.inf)
         with Store.for_writing(kept) as keeper:
             keeper.merge([store])
@@ -97,6 +102,12 @@ def _campaign(key: Key, trials: int, seed: int) -> Knobs:
         else:
             list(predict(standings, store, seed))
         return look_up(store, key).schedule
+
+
+def _ranked_by_the_prior(key: Key, schedules: Sequence[Knobs]) -> list[Knobs]:
+    table = describe(key, space_for(key), list(dict.fromkeys(schedules)))
+    scores = CostModel(shipped_prior(), table.family, key).predict(table).scores
+    return [table.schedules[place] for place in scores.argsort()[::-1]]
 
 
 def _fastest(run: Sequence[tuple[Knobs, float, float]]) -> list[Knobs]:

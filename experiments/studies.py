@@ -24,11 +24,18 @@ from tilewright.tuner.task import Task
 
 from . import live_study
 from . import replay as replaying
-from .curves import COLOURS, Step, curves_plot, describe_curves, mean_curve
+from .curves import COLOURS, GOAL, Step, curves_plot, describe_curves, mean_curve, reaching_the_goal
 from .style import save
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, no_args_is_help=True)
 Sources = Annotated[list[str], typer.Argument(metavar="SOURCE...")]
+_PARTS = {
+    "default": "the default",
+    "pick": "no trials",
+    "short": f"{live_study.SHORT_TRIALS} trials and a race",
+    "top-1": "the prior's first among all trials",
+    "top-5": "the best of its first five",
+}
 
 
 @app.command()
@@ -40,10 +47,15 @@ def live(folder: Path, sources: Sources, threads: int = 1) -> None:
         if (name := f"{key.workload} on {key.setting}") not in found:
             found[name] = live_study.study(key, folder)
             write_file(path, json.dumps(found, indent=1).encode())
-        print(name, *(f"{part} {found[name][part]:.3f}" for part in ("default", "pick", "short")), flush=True)
+        curves = {strategy: [Step(**x) for x in steps] for strategy, steps in found[name]["curves"].items()}
+        needs = {strategy: step.trials if (step := reaching_the_goal(x)) else "more" for strategy, x in curves.items()}
+        print(
+            name, *(f"{part} {found[name][part]:.3f}" for part in _PARTS), f"trials to {GOAL:.0%}: {needs}", flush=True
+        )
     results = [found[f"{key.workload} on {key.setting}"] for key in keys]
-    for part, label in (("default", "the default"), ("pick", "no trials"), ("short", "24 trials and a race")):
-        print(f"{label}: {statistics.geometric_mean(result[part] for result in results):.3f}")
+    for part, label in _PARTS.items():
+        shares = [result[part] for result in results]
+        print(f"{label}: {statistics.geometric_mean(shares):.3f}, and at worst {min(shares):.3f}")
     curves = {name: mean_curve([[Step(**x) for x in each["curves"][name]] for each in results]) for name in COLOURS}
     print(describe_curves(curves))
     title = f"Geometric means over {len(keys)} shapes on {keys[0].setting}"

@@ -17,8 +17,11 @@ import typer
 from tilewright.backends.protocols import Artifact
 from tilewright.backends.registry import backend_for, space_for
 from tilewright.costmodel.accuracy import MIN_TRIALS
+from tilewright.costmodel.archive import Archive
 from tilewright.costmodel.model import on_one_thread
 from tilewright.costmodel.prior import FOLDER, Prior, Survey, shipped_prior
+from tilewright.database import queries
+from tilewright.database.records import read_knobs
 from tilewright.database.store import Store
 from tilewright.ir.errors import Error
 from tilewright.ir.text import write_file
@@ -101,10 +104,10 @@ def measure(folder: Path, minutes: float = 20) -> None:
 
 
 @app.command()
-def fit(folders: Annotated[list[Path] | None, typer.Argument()] = None, prior: Path = FOLDER) -> None:
-    """Fit the prior again, with the measurements in these folders added to those that it has."""
+def fit(sources: Annotated[list[Path] | None, typer.Argument()] = None, prior: Path = FOLDER) -> None:
+    """Fit the prior again, with the measurements in these folders or databases added to those that it has."""
     old = Prior.load(prior).surveys if prior.exists() else []
-    new = [Survey.parse(path.read_text()) for folder in folders or () for path in sorted(folder.glob("*.json"))]
+    new = [survey for source in sources or () for survey in _surveys(source)]
     latest = {(survey.key, survey.processor): survey for survey in (*old, *new)}
     surveys = [survey for survey in map(Survey.legal, latest.values()) if len(survey.trials) >= MIN_TRIALS]
     if not surveys:
@@ -113,6 +116,19 @@ def fit(folders: Annotated[list[Path] | None, typer.Argument()] = None, prior: P
         Prior.fit(surveys).save(prior)
     size = sum(path.stat().st_size for path in prior.iterdir())
     print(f"{sum(len(each.trials) for each in surveys):,} trials of {len(surveys)} keys, in {size:,} bytes")
+
+
+def _surveys(source: Path) -> list[Survey]:
+    if source.is_dir():
+        return [Survey.parse(path.read_text()) for path in sorted(source.glob("*.json"))]
+    with Store.for_reading(source) as store:
+        shelves = list(Archive(store).shelves())
+        hosts = {read_knobs(text).get("target") for text in queries.machines(store).values()}
+        # A CPU's caches are read from the host, whereas a GPU's are a part of its target.
+        if hosts - {host_target().name} and any(isinstance(x.key.setting.target, CpuTarget) for x in shelves):
+            raise Error(f"{source} was measured on another processor, whose caches are not known here; fit it there")
+        timed = [(shelf.key, shelf.take(store, shelf.stored)) for shelf in shelves]
+    return [Survey.of(key, _processor(key), times) for key, times in timed if len(times) >= MIN_TRIALS]
 
 
 def _key(workload: Workload, target: str, threads: int, rng: random.Random) -> Key:

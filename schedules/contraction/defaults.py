@@ -21,6 +21,8 @@ _MAY_SPILL = 1.2
 """A sum that is added to separately tends to move among registers, and needs a free one for that."""
 _TILE_DEPTH = 512
 """With tile registers, reading the sums back for another block along k costs more than a panel that misses does."""
+_FOLLOWED_STRIDE = 2048
+"""A load that advances by so many bytes in each iteration is no longer followed by the first cache's prefetcher."""
 _ALIASING_STRIDE = 8192
 """Rows that lie a multiple of this many bytes apart crowd into a few sets of the second-level cache."""
 
@@ -93,7 +95,7 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
     resident_rows: Wish = {
         **tile,
         "grid": lambda chosen, grids: _least_traffic(menu, chosen, grids),
-        "unroll": 2 if is_dot else 4,
+        "unroll": 2 if is_dot else next((each for each in (4, 2) if each * width * size < _FOLLOWED_STRIDE), 1),
         "block_k": 4096 if is_dot else max(384, caches.l1 // ((height + width) * size)),
         f"block_{row_axis}": fitting(caches.l2 // 2),
         f"block_{column_axis}": 1,

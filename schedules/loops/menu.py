@@ -26,6 +26,7 @@ _MAX_UNROLLED_TERMS = 49
 _DEFAULT_UNROLLED_TERMS = 9
 _NO_ROWS = -1
 """The choice of `row_axis` for a tile of one row."""
+_LEAST_PIECE_BYTES = 256
 _ONE_THREAD = (0, 1)
 """The choice of `share`, which pairs `split_axis` with `split`, for a kernel on one thread."""
 
@@ -94,8 +95,15 @@ class LoopMenu:
                 with_rows = [with_axis | {"rows": rows} for rows in self._rows(with_axis)]
                 tiles = [wish | {"vectors": vectors} for wish in with_rows for vectors in self._vectors(wish)]
                 tile = min(tiles, key=cycles)
-                best.append(min((tile | {"share": share} for share in self._shares(tile)), key=cycles))
+                shares = (share for share in self._shares(tile) if not self._shares_cache_lines(*share))
+                best.append(min((tile | {"share": share} for share in shares), key=cycles))
         return iter(sorted(best, key=cycles))
+
+    def _shares_cache_lines(self, axis: int, threads: int) -> bool:
+        """Whether each thread would write such short pieces of the result that they all fight for its cache lines."""
+        form = self._form
+        piece = math.prod(form.extents[each] for each in form.axes[~axis:]) * form.result.operand.dtype.size // threads
+        return threads > 1 and axis + 1 < len(form.axes) and piece < _LEAST_PIECE_BYTES
 
     def economies(self, chosen: Chosen) -> Iterator[Wish]:
         return iter(())

@@ -41,11 +41,15 @@ def test_the_studies_run_and_resume(tmp_path, monkeypatch):
     assert (tmp_path / "live.png").exists() and (tmp_path / "r.png").exists()
 
 
-def test_the_prior_is_regenerated_from_a_survey(tmp_path, monkeypatch):
+@pytest.mark.thorough
+def test_the_prior_is_regenerated_from_a_survey_or_a_database(tmp_path, monkeypatch, tuned_db):
     monkeypatch.setattr(survey, "spread", lambda *_: itertools.repeat(parse_spec("matmul:12x40x20"), 1))
     monkeypatch.setattr(survey, "GUIDED", 6)
-    monkeypatch.setattr(survey, "TOTAL", 9)
-    run(survey.app, "measure", tmp_path / "s.db")
+    run(survey.app, "compile", tmp_path / "batches")
+    run(survey.app, "measure", tmp_path / "batches")
+    (line,) = (json.loads(each.read_text()) for each in (tmp_path / "batches").iterdir())
     for _ in range(2):
-        assert "9 trials of 1 keys" in run(survey.app, "fit", tmp_path / "s.db", "--folder", tmp_path / "prior")
+        printed = run(survey.app, "fit", tmp_path / "batches", "--prior", tmp_path / "prior")
+        assert f"{len(line['trials'])} trials of 1 keys" in printed
+    assert "of 3 keys" in run(survey.app, "fit", tuned_db, "--prior", tmp_path / "prior")
     assert list(Prior.load(tmp_path / "prior").networks) == ["Schedule"]
