@@ -31,6 +31,7 @@ from tilewright.frontends.pytorch.weights import Watch
 from tilewright.ir.errors import Error, GraphError, UnsupportedError, quote
 from tilewright.ir.graph import Graph
 from tilewright.ir.sizes import value_of
+from tilewright.runtime.openmp import pool_of
 from tilewright.schedules.key import Key
 
 from ._compile import Compiler
@@ -213,7 +214,8 @@ class _Region:
         if not self._is_dynamic_by_request and _is_tuned_by_shape(compiler, program, trace.variables.examples):
             self._try_fixed_sizes()
         choices += program.choices.values()
-        model = model_for(program, "the PyTorch graph")
+        shares_threads = not compiler.are_threads_given and compiler.setting.threads > 1
+        model = model_for(program, "the PyTorch graph", pool_of(torch._C.__file__) if shares_threads else None)
         if self._options.explain:
             print(model.explain(), file=sys.stderr)
         return Compiled(by_addresses(model), model.in_place)

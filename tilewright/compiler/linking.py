@@ -29,11 +29,11 @@ from .saving import contents_of
 from .weights import place
 
 
-def cpu_model(program: Program, name: str) -> CpuModel:
+def cpu_model(program: Program, name: str, pool: Loaded | None = None) -> CpuModel:
     description = program.outline.description
     if len(description.inputs) + len(description.outputs) > MAX_SLOTS:
         raise GraphError(f"{name} has more than {MAX_SLOTS} inputs and outputs")
-    return CpuModel(description, name, Linked(program))
+    return CpuModel(description, name, Linked(program, pool))
 
 
 class Linked:
@@ -42,12 +42,12 @@ class Linked:
     Code for another processor is not loaded. It can be saved and exported, but not called.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, pool: Loaded | None) -> None:
         self._outline = outline = program.outline
         self._runs_here = host_target().can_run(outline.target)
         about = outline.description
         require_memory(about.constant_bytes + least(about.workspace_bytes) * self._runs_here, "this model")
-        self._kernels = [load(code, ENTRY) for code in outline.kernel_objects] if self._runs_here else []
+        self._kernels = [load(code, ENTRY, pool=pool) for code in outline.kernel_objects] if self._runs_here else []
         self._constants = place(list(program.constants))
         self._entry = self._link() if self._runs_here else None
 

@@ -19,6 +19,7 @@ from tilewright.ir.operand import Operand
 from tilewright.ir.routines import Routine
 from tilewright.ir.workload import Workload
 from tilewright.runtime.dlpack import DeviceArray, borrow, is_on_device
+from tilewright.runtime.loaded import Loaded
 from tilewright.targets.target import CpuTarget, Target
 
 from .export import export_program
@@ -46,9 +47,10 @@ def kernel_for(choice: Choice, constants: Mapping[str, Array]) -> Kernel:
     return CpuKernel(choice, constants) if is_cpu else DeviceKernel(choice, constants)
 
 
-def model_for(program: Program, name: str) -> Model:
+def model_for(program: Program, name: str, pool: Loaded | None = None) -> Model:
+    """On a CPU, `pool` runs the kernels' tasks in place of our own threads."""
     is_cpu = isinstance(program.setting.target, CpuTarget)
-    return cpu_model(program, name) if is_cpu else DeviceModel(program, name)
+    return cpu_model(program, name, pool) if is_cpu else DeviceModel(program, name)
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,10 @@ _library_numbers = itertools.count()
 _lock = fork_safe_lock()
 
 
-def load(code: bytes, symbol: str, imports: Mapping[str, int] | None = None, keep: object = None) -> Loaded:
-    """Load an object. If it calls the thread pool, it gets the one that all kernels of this process share.
+def load(
+    code: bytes, symbol: str, imports: Mapping[str, int] | None = None, keep: object = None, pool: Loaded | None = None
+) -> Loaded:
+    """Load an object. If it calls the thread pool, it gets `pool`, or the one that all kernels of this process share.
 
     `keep` is whatever owns the addresses that it imports.
     """
@@ -34,7 +36,7 @@ def load(code: bytes, symbol: str, imports: Mapping[str, int] | None = None, kee
         for name, address in (imports or {}).items():
             library.import_symbol(name, address)
         if symbol != PARALLEL and PARALLEL.encode() in code:
-            library.import_symbol(PARALLEL, _pool().address)
+            library.import_symbol(PARALLEL, (pool or shared_pool()).address)
         if PREFIX.encode() in code and not imports:
             from .blas import for_library_calls
 
@@ -57,5 +59,5 @@ def _jit(generation: int) -> Any:
 
 
 @cache
-def _pool() -> Loaded:
+def shared_pool() -> Loaded:
     return immortal(load_module(generate_pool(host_target()), PARALLEL))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from eager import F, close, nn, torch
+from helpers import python
 
 import tilewright as tw
 
@@ -79,3 +80,22 @@ def test_threads_follow_pytorch_and_a_winner_for_the_default_number_is_found(tmp
             assert f", {count} thread" in capsys.readouterr().err
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.thorough
+def test_tasks_run_on_pytorchs_own_threads_and_a_forked_child_does_without_them():
+    script = """if True:
+        import os, numpy as np, torch
+        torch.set_num_threads(3)
+        layer, x = torch.nn.Linear(512, 512).requires_grad_(False), torch.randn(256, 512)
+        run, wanted = torch.compile(layer, backend="tilewright"), layer(x).numpy()
+        (x.repeat(8, 1) + 1).sum()
+        before = set(os.listdir("/proc/self/task"))
+        run(x)
+        alive = set(os.listdir("/proc/self/task"))
+        agrees = lambda: np.allclose(run(x).numpy(), wanted, atol=1e-4)
+        if not (child := os.fork()):
+            os._exit(not (agrees() and len(os.listdir("/proc/self/task")) == 3))
+        print(agrees(), len(alive - before) < 2, os.waitpid(child, 0)[1])
+    """
+    assert python(script) == "True True 0\n"
