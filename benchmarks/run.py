@@ -78,6 +78,7 @@ ROWS = [
         Row(suite, f"suite:{suite}", trials=24, threads=(1,))
         for suite in ("resnet50", "depthwise", "softmax", "layernorm", "attention")
     ),
+    Row("int8", str(HERE / "int8.txt"), trials=16),
     Row("mlp", model_file("mlp"), seconds=40),
     Row("minilm-16", model_file("minilm"), "--shape input_ids=1x16", seconds=35),
     Row("mobilenet-v2", model_file("mobilenet_v2"), seconds=50),
