@@ -19,6 +19,7 @@ from tilewright.codegen.probes import generate_peak, peak_flops
 from tilewright.ir.dtypes import F32, DType
 from tilewright.ir.errors import Error
 from tilewright.ir.matmul import Matmul
+from tilewright.ir.operand import Role
 from tilewright.ir.routines import Routine
 from tilewright.ir.workload import Workload
 from tilewright.measure.rig import Rig
@@ -139,12 +140,14 @@ def take_turns(runs: Sequence[tuple[str, Timer]], threads: int, rounds: int) -> 
 def _peers(key: Key, rig: Rig, note: Callable[[str], None]) -> Iterator[Contestant]:
     workload, threads = key.workload, key.setting.threads
     frameworks = [TORCH, ONNX_RUNTIME]
-    if isinstance(workload, Matmul) and workload.dtype.kind == "float":
+    if isinstance(workload, Matmul) and workload.dtype.kind == "float" and not workload.weight_dtype:
         yield from blas_contestants(workload, threads, rig)
         # PyTorch would only call one of those. ONNX Runtime packs constant weights once, as we do.
         frameworks = [ONNX_RUNTIME] if workload.const else []
     if isinstance(workload, Routine):
         yield from routine_contestants(workload, threads, rig)
+    if any(operand.role is Role.FILL for operand in workload.inputs):  # No peer pads with a given value.
+        return
     yield from onednn_contestants(workload, threads, rig, note)
     yield from framework_contestants(key, frameworks)
 

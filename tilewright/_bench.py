@@ -34,6 +34,8 @@ def run_bench(
     models = [open_model(each) for each in sources if is_model(each)]
     others = [each for each in sources if not is_model(each)]
     tally = read_sources(others, None if models else shapes, allowance=compiler.allowance)
+    for ranged in (workload for workload in tally.counts if workload.symbols):
+        raise Error(f"{ranged} is compared at one size; give each of its sizes one value")
     asked = compiler.precision
     if not models:
         asked.refuse_without_model()

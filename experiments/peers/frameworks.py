@@ -47,7 +47,8 @@ def installed_frameworks(modules: Iterable[str]) -> list[Any]:
 def framework_contestants(key: Key, modules: Iterable[str]) -> Iterator[Contestant]:
     """A framework keeps its own weights, which cannot be made cold. So a cold key gets no contestants."""
     workload, threads = key.workload, key.setting.threads
-    is_named_operator = isinstance(workload, Attention) or (isinstance(workload, Fused) and not workload.formula)
+    is_named_operator = isinstance(workload, Fused) and not workload.formula
+    is_named_operator |= isinstance(workload, Attention) and not workload.past
     if key.setting.cache == "cold" or not is_named_operator or not (peers := installed_frameworks(modules)):
         return
     inputs = sample_inputs(workload)

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.codegen.kernel import Frame
 from tilewright.codegen.values import I32
 from tilewright.ir.conv2d import Conv2d
-from tilewright.ir.dtypes import Array
+from tilewright.ir.dtypes import INT8, Array
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.reference import reference, sample_inputs, to_nchw
 from tilewright.ir.rows import LayerNorm, Softmax
@@ -75,6 +75,11 @@ def onednn_contestants(workload: Workload, threads: int, rig: Rig, note: Callabl
 
 
 def _recipes(workload: Fused) -> Iterator[_Recipe]:
+    # Its integer weights are signed, and its float ones have the type of the data.
+    if isinstance(workload, Matmul | Conv2d) and workload.weight_type != (
+        workload.dtype if workload.dtype.is_real else INT8
+    ):
+        return
     if isinstance(workload, Matmul):
         yield from _products(workload)
     elif isinstance(workload, Conv2d):

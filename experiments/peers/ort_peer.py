@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from tilewright.ir.attention import Attention
 from tilewright.ir.conv2d import Conv2d
-from tilewright.ir.dtypes import F32, INT8, Array
+from tilewright.ir.dtypes import F32, INT8, UINT8, Array
 from tilewright.ir.grouped import GroupedMatmul
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.reference import from_nchw, to_nchw
@@ -24,6 +24,8 @@ from .frameworks import Variant, WholeRun
 
 NAME = "ONNX Runtime"
 VERSION = str(onnxruntime.__version__)
+_PRODUCTS = ((F32, F32), (INT8, INT8), (UINT8, INT8), (UINT8, UINT8))
+"""The types of the operands that it multiplies."""
 
 
 def idle(threads: int) -> Callable[[], object]:
@@ -63,14 +65,14 @@ def variants(workload: Workload, inputs: Mapping[str, Array], threads: int) -> I
     dtype = workload.inputs[0].dtype
     if isinstance(workload, Attention) and dtype == F32:
         yield from _attentions(workload, inputs, threads)
-    elif isinstance(workload, Conv2d) and dtype == F32:
+    elif isinstance(workload, Conv2d) and dtype == workload.weight_type == F32:
         yield _convolution(workload, inputs, threads)
     elif isinstance(workload, Softmax | LayerNorm) and dtype == F32:
         node = helper.make_node("Softmax", ["x"], ["y"])
         if isinstance(workload, LayerNorm):
             node = helper.make_node("LayerNormalization", ["x", "scale", "bias"], ["y"], epsilon=workload.eps)
         yield bound(session(_fused(workload, node, inputs), threads), inputs)
-    elif isinstance(workload, Matmul) and dtype in (F32, INT8):
+    elif isinstance(workload, Matmul) and (dtype, workload.weight_type) in _PRODUCTS:
         plain = {**inputs, **{name: inputs[name].mT for name in "ab" if getattr(workload, f"t{name}")}}
         node = helper.make_node("MatMul" if dtype == F32 else "MatMulInteger", ["a", "b"], ["y"])
         yield bound(session(_fused(workload, node, plain), threads), plain)
@@ -131,7 +133,7 @@ def _attentions(workload: Attention, inputs: Mapping[str, Array], threads: int) 
     yield bound(
         session(_model([node], by_head, opset=23), threads), by_head, lambda y: y.swapaxes(1, 2) if workload.bshd else y
     )
-    if not workload.mask and workload.keys == workload.queries:
+    if not workload.mask and workload.keys == workload.queries and workload.group == 1:
         by_token = {name: x.swapaxes(1, 2).reshape(workload.batch, workload.keys, -1) for name, x in by_head.items()}
         options: dict[str, Any] = {
             "num_heads": workload.heads,

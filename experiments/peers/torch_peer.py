@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from tilewright.ir.attention import Attention
 from tilewright.ir.conv2d import Conv2d
-from tilewright.ir.dtypes import F32, INT8, Array, DType
+from tilewright.ir.dtypes import F32, INT8, UINT8, Array, DType
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.reference import from_nchw, to_nchw
 from tilewright.ir.rows import LayerNorm, Softmax
@@ -27,6 +27,8 @@ def idle(threads: int) -> Callable[[], object]:
 
 
 def variants(workload: Workload, inputs: Mapping[str, Array], threads: int) -> Iterator[Variant]:
+    if isinstance(workload, Conv2d | Matmul) and (workload.weight_dtype or workload.dtype == UINT8):
+        return
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     x = {name: _tensor(array) for name, array in inputs.items()}
@@ -43,6 +45,7 @@ def variants(workload: Workload, inputs: Mapping[str, Array], threads: int) -> I
     elif isinstance(workload, Attention):
         q, k, v = ((x[name].transpose(1, 2) if workload.bshd else x[name]).contiguous() for name in "qkv")
         options: dict[str, Any] = {"attn_mask": x.get("mask"), "is_causal": workload.causal, "scale": workload.factor}
+        options["enable_gqa"] = workload.group > 1
         yield Variant(
             lambda: functional.scaled_dot_product_attention(q, k, v, **options),
             lambda y: _array(y.transpose(1, 2) if workload.bshd else y),

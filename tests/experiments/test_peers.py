@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import cli_json, key_of, python, random_matmul, seeds
+from helpers import cli, cli_json, key_of, python, random_matmul, seeds
 
 from tilewright.backends.cpu import CpuDevice
 from tilewright.experiments import model_contest
@@ -154,3 +154,21 @@ def test_a_model_peer_that_fails_or_differs_is_named_and_left_out(monkeypatch):
     assert kept.name == "right" and "broken cannot run it" in notes[0] and "differs from that of wrong" in notes[1]
     with pytest.raises(Error, match="its output y differs from that of wrong"):
         contest(wrong, broken)
+
+
+@pytest.mark.thorough
+def test_each_peer_takes_the_mixed_types_and_options_that_it_has_and_leaves_the_rest():
+    convolution = "conv2d:1x8x9x9:filters=8:kernel=3:pad=1:nhwc"
+    peers = {
+        "matmul:8x32x64:uint8:weights=int8:const:bias": True,
+        "matmul:8x32x64:bits=4:group=32:block=32": True,
+        "attention:1x4x8x16:group=2:causal": True,
+        "attention:1x4x1x16:keys=9:past": False,
+        "matmul:8x32x64:weights=bf16:const": False,
+        "matmul:8x32x64:int8:weights=uint8": False,
+        f"{convolution}:uint8:weights=int8:fill": False,
+        f"{convolution}:weights=bf16:const": False,
+    }
+    rows = cli_json("bench", *peers, "--rounds", 1, "--threads", 1)
+    assert [bool(row["peers"]) for row in rows] == list(peers.values())
+    assert "at one size" in cli("bench", "matmul:1..9x8x8", status=2).stderr
