@@ -10,7 +10,7 @@ import json
 import math
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,17 +30,16 @@ from tilewright.measure.verdict import relative_time
 
 NAMES = ("minilm", "resnet50", "mobilenet_v2", "distilgpt2")
 ALL_FORMS = list(dict.fromkeys(form for forms in FORMS.values() for form in forms))
-TOLERANCES = (0.001, 0.01, 0.02, 0.05, 0.1)
 ROUNDS = 15
 Results = dict[str, dict[str, Any]]
 """The `times` in each round and the `distance` of each contestant."""
 
 
-def our_cases(files: QuantisedFiles, front: bool) -> Iterator[tuple[str, list[str], Path, dict[str, Any]]]:
+def our_cases(files: QuantisedFiles, front: Sequence[float] = ()) -> Iterator[tuple[str, list[str], Path, dict[str, Any]]]:
     """Each has a name, the forms that it is compared with, its file, and its options."""
     yield "f32", FORMS["f32"], files.model, {}
     if front:
-        yield from ((f"tolerance {each}", [], files.model, {"tolerance": each}) for each in TOLERANCES)
+        yield from ((f"tolerance {each:.3g}", [], files.model, {"tolerance": each}) for each in front)
         return
     yield "bf16", FORMS["bf16"], files.model, {"precision": "bf16"}
     yield "int8", ["dynamic", "8bit"], files.model, {"precision": "int8"}
@@ -55,13 +54,12 @@ def measure(files: QuantisedFiles, threads: int, given: argparse.Namespace) -> R
     checks = samples_of(files.model, "check")
     inputs, shapes = checks[0], {name: array.shape for name, array in checks[0].items()}
     options = {"shapes": shapes, "threads": threads, "db": given.db or files.folder / "none.db"}
-    models = {}
-    for name, _, path, more in our_cases(files, given.front):
-        if given.time and name != "f32":
-            tw.tune(path, **options, **more, time=given.time, quiet=True)
-        # Stored scales would otherwise serve the case that has no samples.
-        is_apart = name == "int8" and given.db
-        models[name] = tw.compile(path, **options | ({"db": files.folder / "none.db"} if is_apart else {}), **more)
+    models, front = {}, []
+    if given.front:
+        plans = tw.Database(given.db).plans(threads=threads)
+        front = list(plans[plans.on_front & (plans.name == files.model.name)].distance)
+    for name, _, path, more in our_cases(files, front):
+        models[name] = tw.compile(path, **options, **more)
     entrants = ModelPeers(files.model, inputs, threads, partial(print, file=sys.stderr))
     peers = list(entrants.lowered(ALL_FORMS, files.samples, files.folder))
 
@@ -88,7 +86,7 @@ def form_of(peer: str) -> str | None:
 
 def against_peers(files: QuantisedFiles, results: Results) -> Iterator[dict[str, str]]:
     """Each of our cases beside the fastest peer among its forms."""
-    for name, forms, *_ in our_cases(files, front=False):
+    for name, forms, *_ in our_cases(files):
         ours = results[name]
         over = {x: relative_time(each["times"], ours["times"]) for x, each in results.items() if form_of(x) in forms}
         peer = min(over, key=over.__getitem__)
@@ -125,7 +123,6 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--db", type=Path, help="a tuning database; by default the models are untuned")
-    parser.add_argument("--time", help="tune each case for so long first")
     parser.add_argument("--front", action="store_true", help="compare the plans in the database with every peer")
     given = parser.parse_args()
     lines = []

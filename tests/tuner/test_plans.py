@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 from helpers import cli, cli_json, sql
-from lowered import convolutions, distance, forms_in, images, normal
+from lowered import convolutions, distance, forms_in, images, normal, perceptron
 
 import tilewright as tw
 from tilewright.compiler.precision.plan import Form, LayerChoice
@@ -117,6 +117,16 @@ def test_a_budget_spares_the_delicate_layer_keeps_the_front_and_resumes(scripted
         assert "Layers: 1 as given; 1 int8 static." in "\n".join(report.lines())
         assert "Each plan&#39;s speed" in report.page().replace("'", "&#39;")
     assert sum(row["on_front"] for row in cli_json("plans", "--db", options["db"])) == 3
+
+
+@pytest.mark.thorough
+def test_the_plans_from_the_latest_samples_serve_a_whole_range(scripted, tmp_path):
+    options = {"shapes": {"rows": range(5, 40)}, "db": tmp_path / "t.db", "threads": 1, "tolerance": 0.1}
+    for count in (3, 4, 3):
+        samples = [normal(rows, 40) for rows in (30, 7, 16, 39)[:count]]
+        tw.tune(perceptron(), samples=samples, trials=0, quiet=True, **options)
+        explanation = tw.compile(perceptron(), **options).explain()
+        assert f"worst of {count} samples" in explanation and forms_in(explanation) == ["int8 static"] * 2
 
 
 @pytest.mark.thorough

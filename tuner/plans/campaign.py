@@ -11,10 +11,10 @@ from tilewright.compiler.precision.calibration import Calibration, calibrate
 from tilewright.compiler.precision.plan import LayerChoice, Plan, spell
 from tilewright.compiler.precision.plannable import Plannable
 from tilewright.compiler.precision.request import Precision
-from tilewright.compiler.precision.stored import UNDER_A_BUDGET, circumstances, read_plan
+from tilewright.compiler.precision.stored import UNDER_A_BUDGET, circumstances, plans_under_a_budget, read_plan
 from tilewright.database.plans import fastest_within
 from tilewright.database.store import Store
-from tilewright.database.tables import MODEL_TIMES
+from tilewright.database.tables import MODEL_TIMES, PLANS
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import OperandError
 from tilewright.ir.interpreter import example_inputs
@@ -55,6 +55,7 @@ class ModelCampaign:
         pace = Pace(until)
         if self.has_a_budget:
             assert self.asked.tolerance is not None
+            self._take_up_old_samples()
             RoundingSearch(self._bench, self._untuned, self._evidence, self.asked.tolerance, pace, self._say).run()
         can_judge = self.has_a_budget or (self.asked.tolerance is None and not self.model.given.symbols)
         if can_judge and pace.has_time():
@@ -76,6 +77,12 @@ class ModelCampaign:
                 self._time_the_result(self._bench.build(plan))
             except OperandError:  # `refine` has said that made-up inputs do not suit the model.
                 return
+
+    def _take_up_old_samples(self) -> None:
+        """The plans from the latest samples hold. If these ones were used before those, they become the latest again."""
+        own, latest = self._bench.plans(), plans_under_a_budget(self.store, self.model)
+        if own and latest[0]["source"] != own[0]["source"]:
+            self.store.put(PLANS, **{name: value for name, value in own[0].items() if name != "created"})
 
     def _arrange(self, pace: Pace) -> None:
         plan, plans = self._plan(), self._bench.plans()
