@@ -35,7 +35,9 @@ Results = dict[str, dict[str, Any]]
 """The `times` in each round and the `distance` of each contestant."""
 
 
-def our_cases(files: QuantisedFiles, front: Sequence[float] = ()) -> Iterator[tuple[str, list[str], Path, dict[str, Any]]]:
+def our_cases(
+    files: QuantisedFiles, front: Sequence[float] = ()
+) -> Iterator[tuple[str, list[str], Path, dict[str, Any]]]:
     """Each has a name, the forms that it is compared with, its file, and its options."""
     yield "f32", FORMS["f32"], files.model, {}
     if front:

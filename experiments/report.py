@@ -131,7 +131,7 @@ def _plots(store: Store, section: Section, gains: GainCurve | None) -> dict[str,
         ratios = [trial["ratio"] for trial in trials if trial["ratio"]]
         if len(ratios) > 1 and len(curves) < MAX_CURVES:
             default = entry.winner["default_ratio"] or ratios[0]
-            label = f"{number}. {label_of(entry.winner['workload'], 44)}"
+            label = f"{number}. {label_of(entry.winner['workload'], 34)}"
             curves[label] = [default / (trial["ratio"] or math.nan) for trial in trials], entry.gain
         schedules = [_description(trial["schedule"]) for trial in trials if trial["ratio"]]
         if any((importance := knob_importance(schedules, ratios)).values()):

@@ -129,6 +129,9 @@ def _convolution(workload: Conv2d, inputs: Mapping[str, Array], threads: int) ->
 def _attentions(workload: Attention, inputs: Mapping[str, Array], threads: int) -> Iterator[Variant]:
     """The standard operator, and Microsoft's, which has a flash kernel."""
     by_head = {name: x.swapaxes(1, 2) if workload.bshd and name != "mask" else x for name, x in inputs.items()}
+    if workload.mask:  # It wants a row of the mask for each query.
+        mask = by_head["mask"]
+        by_head["mask"] = np.broadcast_to(mask, (*mask.shape[:-2], workload.queries, workload.keys)).copy()
     node = helper.make_node("Attention", list(inputs), ["y"], is_causal=int(workload.causal), scale=workload.factor)
     yield bound(
         session(_model([node], by_head, opset=23), threads), by_head, lambda y: y.swapaxes(1, 2) if workload.bshd else y

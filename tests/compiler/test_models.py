@@ -157,7 +157,9 @@ def test_what_helps_the_whole_model_is_stored_for_it_alone(tmp_path, monkeypatch
             "race",
             lambda _, entrants, __: [Timing((others if at else 1.0,) * 20, (1.0,) * 21) for at in range(len(entrants))],
         )
-        monkeypatch.setattr(Workbench, "race", lambda _, *builds: [Timing((1.0,) * 20, (1.0,) * 21) for _ in builds])
+        monkeypatch.setattr(
+            Workbench, "race", lambda _, *builds, seconds: [Timing((1.0,) * 20, (1.0,) * 21) for _ in builds]
+        )
         (winner,) = tw.tune(lambda x: x @ w, inputs=x, trials=4, quiet=True, **options)
         return winner["schedule"], tw.compile(lambda x: x @ w, inputs=x, strict=True, **options)
 

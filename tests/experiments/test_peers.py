@@ -163,6 +163,7 @@ def test_each_peer_takes_the_mixed_types_and_options_that_it_has_and_leaves_the_
         "matmul:8x32x64:uint8:weights=int8:const:bias": True,
         "matmul:8x32x64:bits=4:group=32:block=32": True,
         "attention:1x4x8x16:group=2:causal": True,
+        "attention:1x4x8x16:bshd:mask=1x1x1x8": True,
         "attention:1x4x1x16:keys=9:past": False,
         "matmul:8x32x64:weights=bf16:const": False,
         "matmul:8x32x64:int8:weights=uint8": False,

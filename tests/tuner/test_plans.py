@@ -42,7 +42,7 @@ def scripted(monkeypatch):
     """Only static int8 and the layout nchw are faster than a layer as it is given. It lists the plans that race."""
     raced = []
 
-    def race(_, *builds):
+    def race(_, *builds, seconds=0):
         raced.extend(build.plan for build in builds)
         return [Timing((sum(map(layer_seconds, x.plan.values())),) * 20, (1.0,) * 21) for x in builds]
 
@@ -141,7 +141,7 @@ def test_with_no_tolerance_a_faster_layout_is_kept_and_changes_no_result(scripte
 
 @pytest.mark.thorough
 def test_tuned_kernels_that_slow_the_model_down_give_way_to_the_defaults(tmp_path, monkeypatch):
-    def race(_, *builds):
+    def race(_, *builds, seconds=0):
         return [Timing((1.2 if place == 0 else 1.0,) * 20, (1.0,) * 21) for place, _ in enumerate(builds)]
 
     def product(x):

@@ -28,6 +28,8 @@ from .pace import Pace
 from .rounding import RoundingSearch
 from .workbench import RACE_SECONDS, Build, Workbench
 
+_LAST_RACE_SECONDS = 6.0
+"""It has rounds enough to show a loss of a percent or two."""
 _HELD_OUT = ", a third held out"
 """It marks the scales that a search made from some of the samples, since `precision=` makes others from all."""
 
@@ -74,7 +76,7 @@ class ModelCampaign:
             self._say(refine(program.graph, keys, program.setting, self.store, monotonic() + spare, self._bench.inputs))
         if monotonic() + RACE_SECONDS < until:
             try:
-                self._time_the_result(self._bench.build(plan))
+                self._time_the_result(self._bench.build(plan), until)
             except OperandError:  # `refine` has said that made-up inputs do not suit the model.
                 return
 
@@ -99,11 +101,12 @@ class ModelCampaign:
                 figures = self._evidence.distances(self._bench.untuned(self._bench.build(faster)).model).columns
             self._bench.keep(faster, seconds=seconds, ratio=ratio, **figures)
 
-    def _time_the_result(self, tuned: Build) -> None:
+    def _time_the_result(self, tuned: Build, until: float) -> None:
         bench, tolerance = self._bench, self.asked.tolerance
         plain = bench.untuned(tuned)
         entrants = list(dict.fromkeys([tuned, plain, plain if plain.runs_like(self._untuned) else self._untuned]))
-        timings = dict(zip(entrants, bench.race(*entrants), strict=True))
+        spare = min(_LAST_RACE_SECONDS, (until - monotonic()) / 2) if len(entrants) > 1 else 0
+        timings = dict(zip(entrants, bench.race(*entrants, seconds=spare), strict=True))
         # A tuned kernel may use another algorithm than the default, and so round differently.
         distance = self._evidence.distances(tuned.model).bound if self.has_a_budget else None
         is_too_far = distance is not None and tolerance is not None and distance > tolerance

@@ -88,8 +88,8 @@ class Workbench:
         plain = Build(build.plan, Program(program.graph, defaults, program.setting))
         return build if plain.runs_like(build) else plain
 
-    def race(self, *builds: Build) -> list[Timing]:
-        return self._clock.race([Stopwatch(timed(partial(x.model, *self.inputs))) for x in builds], RACE_SECONDS)
+    def race(self, *builds: Build, seconds: float = RACE_SECONDS) -> list[Timing]:
+        return self._clock.race([Stopwatch(timed(partial(x.model, *self.inputs))) for x in builds], seconds)
 
     def relative_time(self, build: Build, base: Build) -> tuple[float, float]:
         """Its seconds, and its time over the base's."""
