@@ -81,7 +81,7 @@ class ModelCampaign:
                 return
 
     def _take_up_old_samples(self) -> None:
-        """The plans from the latest samples hold. If these ones were used before those, they become the latest again."""
+        """The plans from the latest samples hold. If ours were used before those, they become the latest again."""
         own, latest = self._bench.plans(), plans_under_a_budget(self.store, self.model)
         if own and latest[0]["source"] != own[0]["source"]:
             self.store.put(PLANS, **{name: value for name, value in own[0].items() if name != "created"})

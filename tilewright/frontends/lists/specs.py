@@ -19,7 +19,7 @@ def listed_workload(spec: str) -> Workload:
     if product := _MODEST_PRODUCT.fullmatch(spec):
         with contextlib.suppress(SpecError):  # The parser below names the mistake with the right sizes.
             pattern = _smallest_product(product[4])
-            if pattern.batch == 1:
+            if isinstance(pattern, Matmul) and pattern.batch == 1:
                 return replace(pattern, m=int(product[1]), n=int(product[2]), k=int(product[3]))
     return parse_spec(spec)
 
@@ -33,7 +33,5 @@ def plainest_options(options: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _smallest_product(options: str) -> Matmul:
-    workload = parse_spec(f"matmul:1x1x1{options}")
-    assert isinstance(workload, Matmul)
-    return workload
+def _smallest_product(options: str) -> Workload:
+    return parse_spec(f"matmul:1x1x1{options}")
