@@ -10,6 +10,9 @@ FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
 LOWEST := out/lowest
 RESULTS := out/benchmarks
+MODELS := out/models
+LENGTHS := $(MODELS)/minilm.onnx --shape input_ids=1x1..512 --folder $(MODELS)
+BUDGET := --tolerance 0.05 --threads 2 --db $(MODELS)/budget.db
 STUDIES := $(BIN)/python -m tilewright.experiments.studies
 SURVEY := $(BIN)/python -m tilewright.experiments.survey
 # Each workload of the prior draws its threads and its target from these. Add --target x86_64-v3 on a newer machine.
@@ -18,7 +21,7 @@ DRAWS ?= --threads 1 --threads 1 --threads 1 --threads 2 --target host
 # Tests start many interpreters, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-thorough test-lowest lint benchmarks benchmarks-quick soak studies prior gpu-kit gpu-check
+.PHONY: demo test test-thorough test-lowest lint benchmarks benchmarks-models benchmarks-quick soak studies prior gpu-kit gpu-check
 
 demo: .venv/.onednn
 	$(TW) tune $(DEMO) --time 50s --db out/demo.db
@@ -54,6 +57,20 @@ benchmarks: .venv/.peers
 	$(if $(SEARCH),$(TW) db export --db $(RESULTS)/tuning.db -o benchmarks/winners.jsonl)
 	cp $(RESULTS)/paper-1.png docs/paper.png
 	rm $(RESULTS)/*.json
+
+# A stopped run resumes.
+benchmarks-models: .venv/.peers
+	$(BIN)/pip install --quiet --no-compile gguf
+	$(BIN)/python benchmarks/networks.py $(MODELS) minilm resnet50 mobilenet_v2 distilgpt2
+	$(BIN)/python benchmarks/samples.py $(MODELS)
+	$(FAIR) $(BIN)/python benchmarks/quantised.py $(MODELS)
+	$(FAIR) $(BIN)/python benchmarks/narrow_weights.py $(MODELS)/narrow_weights.json
+	$(FAIR) $(BIN)/python benchmarks/lengths.py $(LENGTHS)
+	$(FAIR) $(BIN)/python benchmarks/saved_models.py $(LENGTHS)
+	$(FAIR) $(BIN)/python benchmarks/generation.py $(MODELS)
+	$(TW) tune $(MODELS)/resnet50.onnx --samples $(MODELS)/resnet50.samples/calibration*.npz --time 10m $(BUDGET)
+	$(TW) tune $(MODELS)/minilm.onnx --samples $(MODELS)/minilm.samples/calibration*.npz --time 3m $(BUDGET)
+	$(FAIR) $(BIN)/python benchmarks/quantised.py $(MODELS) resnet50 minilm --front --threads 2 --db $(MODELS)/budget.db
 
 benchmarks-quick: .venv/.peers
 	rm -f $(RESULTS)/*.json

@@ -229,3 +229,9 @@ def test_a_listed_spec_reads_as_it_does_alone(sizes):
                 listed_workload(spec)
         else:
             assert listed_workload(spec) == expected
+
+
+def test_a_list_takes_products_of_every_kind(read):
+    options = ["bits=4:group=32:block=32", "uint8:weights=int8:const", "weights=bf16:const", "batch=1..4"]
+    specs = [f"matmul:3x64x128:{each}" for each in options]
+    assert list(read("\n".join(specs)).counts) == list(map(parse_spec, specs))
