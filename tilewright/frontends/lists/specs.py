@@ -29,7 +29,7 @@ def plainest_options(options: str) -> str:
     """A type and an epilogue, with options such as `bias` in place of a formula, which takes longer to read."""
     workload = _smallest_product(f":{options}")
     printed = str(workload).split(":")[2:]
-    return ":".join(printed) or workload.dtype.name
+    return ":".join(printed) or workload.inputs[0].dtype.name
 
 
 @lru_cache(maxsize=1024)
