@@ -1,4 +1,4 @@
-"""The schedules of a scatter into a cache. It only copies, so there is little to choose."""
+"""The schedules of a scatter. It mostly copies, so there is little to choose."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

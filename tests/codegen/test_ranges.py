@@ -16,6 +16,8 @@ from tilewright.targets.host import host_target
 
 LOOPS = [
     "scatter:1..3x2x0..x20:count=1..9:capacity=1..",
+    "argsort:1..x1..",
+    "argsort:2x3..:count=1..3:type=int64",
     "softmax:1..x1..",
     "layernorm:1..512x40:residual",
     "layernorm:3x1..300",

@@ -14,12 +14,14 @@ from tilewright.codegen.kernel import Phases
 from tilewright.codegen.loops.nest import loop_phases
 from tilewright.codegen.narrow.nest import narrow_phases
 from tilewright.codegen.scatter import scatter_phases
+from tilewright.codegen.sort import sort_phases
 from tilewright.ir.attention import Attention
 from tilewright.ir.contraction import Contraction
 from tilewright.ir.custom import Custom
 from tilewright.ir.grouped import GroupedContraction
 from tilewright.ir.nest import Nest
 from tilewright.ir.scatter import Scatter
+from tilewright.ir.sort import Argsort
 from tilewright.ir.update import Update
 from tilewright.schedules.algorithms.features import algorithm_features
 from tilewright.schedules.algorithms.menu import AlgorithmMenu, has_other_algorithms, image_by_image, one_image
@@ -43,6 +45,7 @@ from tilewright.schedules.narrow.plan import narrow_switch, stretched_narrow_pla
 from tilewright.schedules.ranges.cover import Cover
 from tilewright.schedules.ranges.menu import CoverMenu
 from tilewright.schedules.scatter import ScatterMenu, ScatterPlan, ScatterSchedule, scatter_features
+from tilewright.schedules.sort import SortMenu, SortSchedule, sort_features, stretched_sort
 from tilewright.schedules.space import own_features
 from tilewright.schedules.updates.features import update_features, update_traits
 from tilewright.schedules.updates.menu import UpdateMenu
@@ -100,6 +103,14 @@ SCATTERS = CpuFamily(
     generate=scatter_phases,
     stretch=lambda workload, schedule, target, _: ScatterPlan(workload, schedule, target),
 )
+SORTS = CpuFamily(
+    form=Argsort,
+    schedule=SortSchedule,
+    menu=SortMenu,
+    features=sort_features,
+    generate=sort_phases,
+    stretch=stretched_sort,
+)
 LOOPS = CpuFamily(
     form=Nest,
     schedule=LoopSchedule,
@@ -130,6 +141,7 @@ _FIXED = (
     CONTRACTIONS,
     ROUTINES,
     SCATTERS,
+    SORTS,
     BYTE_WINDOWS,
     LOOPS,
     ATTENTION,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import singledispatch
+from typing import cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from .dtypes import BOOL, F32, Array
 from .epilogue import EXTRA_ROLES, SUM, extras_of
 from .evaluate import Estimate, estimate, estimate_epilogue
 from .expr import loads, nodes
+from .functions import FUNCTIONS, REDUCTIONS
 from .grouped import LARGEST_CODE, LEAST_PEAK, Embedding, GroupedMatmul
 from .loops import Loops
 from .matmul import Matmul
@@ -21,6 +23,7 @@ from .operand import Operand, Role
 from .rows import LayerNorm, Softmax
 from .scatter import Scatter
 from .short_sums import LIMIT, most_outliers
+from .sort import Argsort
 from .weight_format import Groups
 from .workload import Fused, Workload
 
@@ -42,7 +45,9 @@ def expectation(workload: Workload, inputs: Mapping[str, Array], slack: float = 
     if isinstance(workload, Loops):
         return estimate(workload.nest, inputs)
     if isinstance(workload, Scatter):
-        return Estimate(_scattered(workload, inputs))
+        return _scattered(workload, inputs)
+    if isinstance(workload, Argsort):
+        return Estimate(np.argsort(inputs["keys"], kind="stable")[:, : workload.count])
     if isinstance(workload, Custom):
         return workload.definition.expectation(inputs)
     values = {name: np.asarray(array).astype(np.float64) for name, array in inputs.items()}
@@ -88,7 +93,7 @@ def sample_inputs(workload: Workload, seed: int = 0) -> dict[str, Array]:
     inputs = {operand.name: sample(operand, rng, scales.get(operand.name, 1.0)) for operand in workload.inputs}
     if isinstance(workload, Custom):
         inputs |= workload.examples
-    if isinstance(workload, Attention):
+    if isinstance(workload, Attention | Argsort):
         inputs |= workload.timing_inputs()
     if isinstance(workload, Contracting) and workload.short_sums:
         name = workload.inputs[1].name
@@ -148,12 +153,25 @@ def sample(operand: Operand, rng: np.random.Generator, scale: float = 1.0) -> Ar
     return values.astype(dtype.numpy, copy=False)
 
 
-def _scattered(workload: Scatter, inputs: Mapping[str, Array]) -> Array:
+def _scattered(workload: Scatter, inputs: Mapping[str, Array]) -> Estimate:
+    with np.errstate(all="ignore"):
+        value = _updated(workload, inputs)
+        if workload.combine not in ("sum", "prod") or not workload.dtype.is_real:
+            return Estimate(value)
+        sizes = _updated(workload, {**inputs, "x": np.abs(inputs["x"]), "new": np.abs(inputs["new"])})
+        return Estimate(value, (1 + workload.count) * workload.dtype.epsilon * sizes)
+
+
+def _updated(workload: Scatter, inputs: Mapping[str, Array]) -> Array:
     out = np.zeros(workload.output.shape, np.float64 if workload.dtype.is_real else workload.dtype.numpy)
     out[:, :, : workload.rows] = inputs["x"][:, :, : workload.capacity]
-    for (sequence, row), place in np.ndenumerate(inputs["at"]):
-        if 0 <= place < workload.capacity:
-            out[sequence, :, place] = inputs["new"][sequence, :, row]
+    for rows, new, places in zip(out, inputs["new"], inputs["at"], strict=True):
+        inside = (places >= 0) & (places < workload.capacity)
+        if workload.combine:
+            ufunc = cast(np.ufunc, FUNCTIONS[REDUCTIONS[workload.combine].combines].meaning)
+            ufunc.at(rows.swapaxes(0, 1), places[inside], new[:, inside].swapaxes(0, 1))
+        else:
+            rows[:, places[inside]] = new[:, inside]
     return out
 
 

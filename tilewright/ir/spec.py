@@ -13,7 +13,7 @@ from .attention import Attention
 from .contracting import Contracting
 from .conv2d import LAYOUTS, Conv2d, Pair
 from .custom import Custom
-from .dtypes import DTYPES, F32, OPERATOR_DTYPES, STORED_DTYPES, UINT8, DType
+from .dtypes import DTYPES, F32, INT32, OPERATOR_DTYPES, STORED_DTYPES, UINT8, DType
 from .epilogue import EXTRA_ROLES, MAX_EXTRAS, SUM, extra, extras_of
 from .errors import SpecError, quote
 from .expr import Expr, symbol
@@ -27,6 +27,7 @@ from .routines import ROUTINES, Gemm, Routine
 from .rows import DEFAULT_EPS, LayerNorm, Softmax
 from .scatter import Scatter
 from .sizes import Dim, greatest, is_fixed, least, parse_range, parse_size
+from .sort import Argsort
 from .update import NUMBERS, SLOTS
 from .weight_format import Groups, WeightFormat
 from .workload import ACTIVATIONS, Fused, Workload
@@ -273,7 +274,14 @@ def _scatter(sizes: str, options: _Options) -> Workload:
     batch, heads, rows, depth = options.sizes(sizes, "BxHxTxD")
     count = options.size(options.value("count", "1"), "count")
     capacity = options.size(options.value("capacity"), "capacity") if options.has("capacity") else rows
-    return Scatter(batch, heads, rows, depth, count, capacity, options.type_of("type", DTYPES["f32"]))
+    combine = options.value("combine") if options.has("combine") else None
+    return Scatter(batch, heads, rows, depth, count, capacity, options.type_of("type", F32), combine)
+
+
+def _argsort(sizes: str, options: _Options) -> Workload:
+    rows, length = options.sizes(sizes, "ROWSxCOLS")
+    count = options.size(options.value("count"), "count") if options.has("count") else length
+    return Argsort(rows, length, count, options.type_of("type", INT32))
 
 
 def _routine(kind: type[Routine], sizes: str, options: _Options) -> Workload:
@@ -337,6 +345,7 @@ _OPERATORS: dict[str, Callable[[str, _Options], Workload]] = {
     "layernorm": _layernorm,
     "attention": _attention,
     "scatter": _scatter,
+    "argsort": _argsort,
     **{name: partial(_routine, kind) for name, kind in ROUTINES.items()},
     "loops": _loops,
     "kernel": _kernel,

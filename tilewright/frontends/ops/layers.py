@@ -102,6 +102,12 @@ def max_pool(x: Tensor, window: Window, rounds_up: bool) -> Tensor:
     return loops((*x.shape[:2], *window.sizes(x, rounds_up)), element)
 
 
+def sum_pool(x: Tensor, window: Window, rounds_up: bool) -> Tensor:
+    """The sums of halves are in f32."""
+    shape, taps = (*x.shape[:2], *window.sizes(x, rounds_up)), list(map(fresh, window.kernel))
+    return loops(shape, lambda n, c, *i: reduce("sum", widened(at(x, n, c, *window.reach(i, taps))), *taps))
+
+
 def average_pool(x: Tensor, window: Window, rounds_up: bool, counts_padding: bool) -> Tensor:
     sizes, taps = window.sizes(x, rounds_up), list(map(fresh, window.kernel))
     if counts_padding and max(window.dilation) > 1 and sizes != window.sizes(x):
@@ -115,9 +121,7 @@ def average_pool(x: Tensor, window: Window, rounds_up: bool, counts_padding: boo
             counted = where((index >= -before * counts_padding) & (index < size + after * counts_padding), counted, 0)
         return reduce("sum", counted, *taps)
 
-    sums = loops(
-        (*x.shape[:2], *sizes), lambda n, c, *i: reduce("sum", widened(at(x, n, c, *window.reach(i, taps))), *taps)
-    )
+    sums = sum_pool(x, window, rounds_up)
     if not rounds_up and (counts_padding or not any([*window.before, *window.after])):
         return each(lambda total: total / math.prod(window.kernel), sums, dtype=x.dtype)
     return each(lambda total, n: total / n, sums, loops(sizes, count), dtype=x.dtype)

@@ -142,6 +142,14 @@ def _split(_: Operation, x: Tensor, sizes: Sequence[int], axis: int) -> Sequence
     return [ops.take_ranges(x, {axis_of(axis, x.rank): run}) for run in runs]
 
 
+@translates("unfold")
+def _windows(op: Operation, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    if not x.rank:
+        return ops.broadcast_to(x, op.shape)
+    axis = axis_of(axis, x.rank)
+    return loops(op.shape, lambda *i: at(x, *i[:axis], i[axis] * step + i[-1], *i[axis + 1 : -1]))
+
+
 @translates("tril", "triu")
 def _triangle(op: Operation, x: Tensor, diagonal: int) -> Tensor:
     return ops.triangle(x, diagonal, upper=op.name == "triu")

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..limits import refuse_long_trace
-from . import arithmetic, arrays, layers, reductions, resizing  # noqa: F401  Each fills the table of translators.
+from . import arithmetic, arrays, indexed, layers, reductions, resizing  # noqa: F401  Each fills the table of translators.
 from .fused_layers import encoder_layer, multi_head_attention
 from .operation import TRANSLATORS, name_of
 from .tensors import blank_like

@@ -13,7 +13,7 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.interpreter import constant_value
 
 from ..ops import layers as ops
-from ..ops.elementwise import each, fold, full, scalar
+from ..ops.elementwise import each, fold, full, quotient, scalar
 from ..ops.movement import broadcast_to, dilate, flip, insert_axes, pad, reshape, swap_axes
 from ..ops.products import matmul
 from .operation import TAKE_RUN_TIME_FLOATS, Operation, as_operand, convert, translates
@@ -81,9 +81,11 @@ def _max_pool(op: Operation, x: Tensor, *options: Any) -> Sequence[Tensor]:
 
 @translates("avg_pool2d", "avg_pool3d")
 def _average_pool(op: Operation, x: Tensor, *options: Any) -> Tensor:
-    if options[5] is not None:
-        raise UnsupportedError("it has a divisor of its own")
-    return reshape(ops.average_pool(*_window(op, x, *options[:3], 1), *options[3:5]), op.shape)
+    (x, window), (rounds_up, counts_padding, divisor) = _window(op, x, *options[:3], 1), options[3:]
+    if divisor is None:
+        return reshape(ops.average_pool(x, window, rounds_up, counts_padding), op.shape)
+    sums = ops.sum_pool(x, window, rounds_up)
+    return reshape(each(lambda total: quotient(total, cast(divisor, total.dtype)), sums), op.shape)
 
 
 @translates("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
