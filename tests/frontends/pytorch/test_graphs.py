@@ -139,20 +139,20 @@ def test_modules_of_one_class_and_new_shapes_each_get_their_own_code():
 
 
 def test_what_cannot_be_compiled_stays_with_pytorch_and_is_reported(built):
-    def sorts(x):
+    def mixed(x):
         y = (x @ x).t()
-        return torch.sort(y + 1, 0)[0].t() @ y + torch.lgamma(x), y
+        return torch.cummax(y + 1, 0)[0].t() @ y + torch.lgamma(x), y
 
     x = torch.randn(5, 5)
-    with pytest.warns(UserWarning, match=r"aten.sort.*aten.lgamma"):
-        close(compiled(sorts, fallback=True)(x), sorts(x))
+    with pytest.warns(UserWarning, match=r"aten.cummax.*aten.lgamma"):
+        close(compiled(mixed, fallback=True)(x), mixed(x))
     assert len(built) == 2
-    with pytest.raises(tw.Error, match=r"fallback is off.*aten.sort"):
-        compiled(sorts)(x)
-    with pytest.raises(tw.Error, match=r"aten.sort.*aten.lgamma"):
-        tw.compile(type("Sorts", (nn.Module,), {"forward": lambda _, x: sorts(x)})(), inputs=x)
+    with pytest.raises(tw.Error, match=r"fallback is off.*aten.cummax"):
+        compiled(mixed)(x)
+    with pytest.raises(tw.Error, match=r"aten.cummax.*aten.lgamma"):
+        tw.compile(type("Sorts", (nn.Module,), {"forward": lambda _, x: mixed(x)})(), inputs=x)
     with pytest.raises(Exception, match="unknown option 'thread'"):
-        compiled(sorts, thread=1)(x)
+        compiled(mixed, thread=1)(x)
 
 
 def test_gradients_stay_with_pytorch():

@@ -13,6 +13,7 @@ from ..ops import layers as ops
 from ..ops.elementwise import axis_of, convert, each, fold, full, mean
 from ..ops.movement import broadcast_to, reshape, swap_axes
 from ..ops.products import einsum, matmul
+from ..ops.transposed import convolve_transposed
 from .node import OnnxNode, element_type, translates
 
 
@@ -45,9 +46,32 @@ def _einsum(node: OnnxNode) -> Tensor:
 
 @translates("Conv")
 def _conv(node: OnnxNode) -> Tensor:
+    window = window_of(node, node[1].shape[2:])
+    return _with_bias(node, ops.convolve(node[0], node[1], window, node.get("group", 1), wide=True))
+
+
+@translates("ConvTranspose")
+def _conv_transpose(node: OnnxNode) -> Tensor:
+    x, kernel, mode = node[0], node[1].shape[2:], node.get("auto_pad", "NOTSET")
+    count = len(kernel)
+    stride, dilation = (node.get(name, None) or [1] * count for name in ("strides", "dilations"))
+    pads, extra = node.get("pads", None) or [0] * 2 * count, node.get("output_padding", None) or [0] * count
+    before, after = pads[:count], pads[count:]
+    wanted = node.get("output_shape", [])[-count:]
+    if not wanted and mode in ("SAME_UPPER", "SAME_LOWER"):
+        wanted = [size * step for size, step in zip(x.shape[2:], stride, strict=True)]
+    if wanted:
+        sides = zip(x.shape[2:], kernel, stride, dilation, extra, wanted, strict=True)
+        totals = [(size - 1) * step + gap * (taps - 1) + 1 + more - new for size, taps, step, gap, more, new in sides]
+        before = [maximum(0, total) // 2 if mode == "SAME_UPPER" else (maximum(0, total) + 1) // 2 for total in totals]
+        after = [total - cut for total, cut in zip(totals, before, strict=True)]
+    window = ops.Window(kernel, stride, dilation, before, [cut - more for cut, more in zip(after, extra, strict=True)])
+    return _with_bias(node, convolve_transposed(x, node[1], window, node.get("group", 1)))
+
+
+def _with_bias(node: OnnxNode, y: Tensor) -> Tensor:
     """Halves are rounded once, after the bias is added."""
     x, bias = node[0], node.optional(2)
-    y = ops.convolve(x, node[1], window_of(node, node[1].shape[2:]), node.get("group", 1), wide=True)
     return each(lambda v, b: v + b, y, ops.per_channel(bias, y), dtype=x.dtype) if bias else convert(y, x.dtype)
 
 

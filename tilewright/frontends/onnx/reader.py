@@ -18,7 +18,19 @@ from tilewright.ir.sizes import is_fixed
 
 from ..limits import OperationCount, expanded_size
 from ..model_source import MALFORMED, Declared, ModelSource, blaming
-from . import arithmetic, arrays, decoders, encoders, grouped, indexed, layers, quantised, quantised_contrib, resize  # noqa: F401  Each fills the table of translators.
+from . import (  # noqa: F401  Each fills the table of translators.
+    arithmetic,
+    arrays,
+    decoders,
+    encoders,
+    fourier,
+    grouped,
+    indexed,
+    layers,
+    quantised,
+    quantised_contrib,
+    resize,
+)
 from .node import TRANSLATORS, OnnxNode, element_type, label_of, operator_of, read_tensor
 
 OLDEST_OPSET = 11

@@ -1,4 +1,4 @@
-"""ONNX's Resize, by nearest neighbour or linearly. Each axis is resized in turn."""
+"""ONNX's Resize, by nearest neighbour, linearly or by cubics. Each axis is resized in turn."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.sizes import UndecidedError, exact_quotient, is_fixed
 
 from ..ops.elementwise import axes_of, checked_shape, convert, each, scalar
-from ..ops.resampling import along, check_side, pick, repeated
+from ..ops.resampling import along, blend, check_side, pick, repeated
 from .node import OnnxNode, translates
 
 _CROP = "tf_crop_and_resize"
@@ -73,8 +73,8 @@ def _resize(call: OnnxNode) -> Tensor:
     x, mode = call[0], call.get("mode", "nearest")
     transformation = call.get("coordinate_transformation_mode", "half_pixel")
     is_plain = not call.get("antialias", 0) and call.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if mode not in ("nearest", "linear") or not is_plain or (mode == "linear" and not x.dtype.is_real):
-        raise GraphError("only the modes nearest and linear are supported, with no antialiasing and no aspect policy")
+    if mode not in ("nearest", "linear", "cubic") or not is_plain or (mode != "nearest" and not x.dtype.is_real):
+        raise GraphError("antialiasing and aspect policies are not supported, and integers only take the mode nearest")
     if (rounding := call.get("nearest_mode", "round_prefer_floor")) not in _ROUNDINGS:
         raise GraphError(f"the nearest mode {quote(rounding)} is not supported")
 
@@ -82,10 +82,13 @@ def _resize(call: OnnxNode) -> Tensor:
     for axis in [axis for axis, side in sides.items() if not is_fixed(side.old, side.new)]:
         x = repeated(x, axis, _repeats(sides.pop(axis), transformation, rounding if mode == "nearest" else None))
     places = {axis: side.places(transformation) for axis, side in sides.items()}
-    y = convert(x, x.dtype.wide) if mode == "linear" else x
+    y = convert(x, x.dtype.wide) if mode != "nearest" else x
     for axis, side in sides.items():
         inside = np.clip(places[axis], 0, side.old - 1)
-        y = pick(y, axis, _ROUNDINGS[rounding](inside)) if mode == "nearest" else _interpolate(y, axis, inside)
+        if mode == "cubic":
+            y = _cubic(y, axis, places[axis], call.get("cubic_coeff_a", -0.75), bool(call.get("exclude_outside", 0)))
+        else:
+            y = pick(y, axis, _ROUNDINGS[rounding](inside)) if mode == "nearest" else _interpolate(y, axis, inside)
     y = convert(y, x.dtype)
 
     for axis, side in sides.items():
@@ -135,3 +138,14 @@ def _interpolate(x: Tensor, axis: int, places: Array) -> Tensor:
     lower, upper = pick(x, axis, np.floor(places)), pick(x, axis, np.ceil(places))
     upper_share = along(x, axis, (places % 1).astype(x.dtype.numpy))
     return each(lambda a, b, share: a * (1 - share) + b * share, lower, upper, upper_share)
+
+
+def _cubic(x: Tensor, axis: int, places: Array, slope: float, excludes_outside: bool) -> Tensor:
+    """Keys's kernel over the four nearest elements. One beyond an edge repeats the edge, unless it is excluded."""
+    sources = np.floor(places) + np.arange(-1, 3)[:, None]
+    far = np.abs(sources - places)
+    weights = np.where(far <= 1, ((slope + 2) * far - slope - 3) * far**2 + 1, slope * (far - 1) * (far - 2) ** 2)
+    if excludes_outside:
+        weights *= (sources >= 0) & (sources < x.shape[axis])
+        weights /= np.where((totals := weights.sum(axis=0)) == 0, 1, totals)
+    return blend(x, axis, list(sources), list(weights))

@@ -21,7 +21,9 @@ from tilewright.ir.indexing import affine, guards, offset, pad, unravel
 from tilewright.ir.interpreter import constant_value
 
 from .elementwise import broadcast_at, broadcast_shape, each
-from .layers import Window, convolve
+from .layers import Window, by_slices, convolve
+from .movement import pad as padding
+from .movement import reshape
 from .products import matmul
 
 BYTES = (INT8, UINT8)
@@ -119,7 +121,23 @@ def integer_convolve(
     _check(x, w, x_zero, w_zero)
     if x_zero.node.size != 1:
         raise GraphError(f"its input must have one zero point, not {x_zero}")
-    return _centred(convolve(x, w, window, groups, wide=True), x_zero, w_zero, bias)
+    if x.rank <= 4:
+        return _centred(convolve(x, w, window, groups, wide=True), x_zero, w_zero, bias)
+
+    def by_filter(values: Tensor) -> Tensor:
+        return reshape(values, (-1, *[1] * (x.rank - 3)))
+
+    def convolution(images: Tensor, filters: Tensor, rest: Window) -> Tensor:
+        return integer_convolve(images, filters, x_zero, by_filter(w_zero), rest, groups, bias and by_filter(bias))
+
+    window.check(x)
+    others = [0] * (x.rank - 3)
+    padded = padding(
+        x, [0, 0, window.before[0], *others], [0, 0, window.after[0], *others], "constant", reshape(x_zero, ())
+    )
+    return by_slices(
+        convolution, padded, w, replace(window, before=[0, *window.before[1:]], after=[0, *window.after[1:]])
+    )
 
 
 def _check(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> None:

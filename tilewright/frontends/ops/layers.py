@@ -1,8 +1,9 @@
 """The layers of networks: convolution, pooling, softmax and normalisation. Images have their channels first."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.ir.assumptions import are_equal, is_at_most
 from tilewright.ir.conv2d import Conv2d
@@ -16,7 +17,7 @@ from tilewright.ir.rows import LayerNorm, Softmax
 from tilewright.ir.sizes import greatest, least, maximum, minimum
 
 from .elementwise import axis_of, convert, each, fold, full, mean
-from .movement import reshape
+from .movement import reshape, swap_axes
 from .products import can_multiply
 
 
@@ -74,11 +75,11 @@ def convolve(x: Tensor, w: Tensor, window: Window, groups: int, wide: bool = Fal
         or not are_equal(x.shape[1], w.shape[1] * groups)
     ):
         raise GraphError(f"{x} cannot be convolved with {w} in {groups} groups")
-    if x.rank > 4:
-        raise GraphError("convolutions over more than two dimensions are not supported")
     shape, dtype = (x.shape[0], w.shape[0], *window.sizes(x)), x.dtype.wide if wide else x.dtype
     if not x.node.size * w.node.size:
         return full(shape, 0, dtype)
+    if x.rank > 4:
+        return by_slices(partial(convolve, groups=groups, wide=wide), x, w, window)
 
     def pair(sizes: Sequence[int], missing: int = 1) -> tuple[int, int]:
         """A convolution along one axis is one over an image with a single row."""
@@ -90,6 +91,19 @@ def convolve(x: Tensor, w: Tensor, window: Window, groups: int, wide: bool = Fal
         x.shape[0], x.shape[1], pair(x.shape[2:]), w.shape[0], *sides, groups, dtype=x.dtype, weight_dtype=w.dtype
     )
     return convert(Tensor(Node.of(workload, x.node, w.node), shape), dtype)
+
+
+def by_slices(convolution: Callable[[Tensor, Tensor, Window], Tensor], x: Tensor, w: Tensor, window: Window) -> Tensor:
+    """Convolve over one axis fewer. Each slice along the first is an image, with that axis's taps as channels."""
+    (images, channels, _, *sides), slices = x.shape, window.sizes(x)[0]
+    first, rest = (Window(*(each[part] for each in vars(window).values())) for part in (slice(1), slice(1, None)))
+    stacked = loops(
+        (images, slices, channels, w.shape[2], *sides),
+        lambda image, place, channel, tap, *others: at(x, image, channel, *first.reach([place], [tap]), *others),
+    )
+    flat = reshape(stacked, (images * slices, channels * w.shape[2], *sides))
+    y = convolution(flat, reshape(w, (w.shape[0], -1, *w.shape[3:])), rest)
+    return swap_axes(reshape(y, (images, slices, *y.shape[1:])), 1, 2)
 
 
 def max_pool(x: Tensor, window: Window, rounds_up: bool) -> Tensor:

@@ -13,9 +13,10 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.interpreter import constant_value
 
 from ..ops import layers as ops
-from ..ops.elementwise import each, fold, full, quotient, scalar
-from ..ops.movement import broadcast_to, dilate, flip, insert_axes, pad, reshape, swap_axes
+from ..ops.elementwise import each, fold, full, quotient
+from ..ops.movement import broadcast_to, insert_axes, reshape, swap_axes
 from ..ops.products import matmul
+from ..ops.transposed import convolve_transposed
 from .operation import TAKE_RUN_TIME_FLOATS, Operation, as_operand, convert, translates
 
 
@@ -53,15 +54,11 @@ def _convolution(op: Operation, x: Tensor, w: Tensor, bias: Tensor | None, *opti
     op.require_fixed(x.shape[1], *w.shape)
     count, is_transposed, groups = x.rank - 2, options[3], options[5]
     stride, before, dilation, extra = _spread(count, *options[:3], options[4])
-    after = before
-    if is_transposed:  # This equals a plain convolution of the input with zeros between its pixels, by flipped filters.
-        grouped = reshape(w, (groups, -1, *w.shape[1:]))
-        w = flip(reshape(swap_axes(grouped, 1, 2), (-1, grouped.shape[1], *w.shape[2:])), range(2, w.rank))
-        start = [gap * (taps - 1) - cut for gap, taps, cut in zip(dilation, w.shape[2:], before, strict=True)]
-        zero, end = scalar(0, x.dtype), list(map(sum, zip(start, extra, strict=True)))
-        x = pad(dilate(x, [1, 1, *stride], zero), [0, 0, *start], [0, 0, *end], "constant", zero)
-        stride, before, after = [1] * count, [0] * count, [0] * count
-    y = ops.convolve(x, w, ops.Window(w.shape[2:], stride, dilation, before, after), groups, wide=True)
+    if is_transposed:
+        after = [cut - more for cut, more in zip(before, extra, strict=True)]
+        y = convolve_transposed(x, w, ops.Window(w.shape[2:], stride, dilation, before, after), groups)
+    else:
+        y = ops.convolve(x, w, ops.Window(w.shape[2:], stride, dilation, before, before), groups, wide=True)
     return each(lambda v, b: v + b, y, ops.per_channel(convert(bias, y.dtype), y)) if bias else y
 
 
