@@ -89,11 +89,13 @@ def _against(ours: float, theirs: float, rival: str) -> str:
 
 def _verdict(section: Section, curve: GainCurve | None) -> str:
     if curve is None:
+        if any(each.workload and each.workload.symbols for each in section.entries):
+            return "A range's trials belong to the fixed sizes that stand for it. A report with no sources has those."
         return "This file holds no trials to tell by."
     barely = sum(x.count * x.seconds for x in section.entries if x.winner["trials"] < FEW_TRIALS) / section.seconds
     history = (
-        f"{show_duration(curve.seconds[-1])} of tuning gained {curve.gains[-1] - 1:.1%}, "
-        f"and its second half {curve.late_gain:.1%}"
+        f"{show_duration(curve.seconds[-1])} of tuning gained {curve.gains[-1] - 1:z.1%}, "
+        f"and its second half {curve.late_gain:z.1%}"
     )
     if barely > 0.2:
         return f"Yes. Workloads with {barely:.0%} of the time have had fewer than {FEW_TRIALS} trials. {history}."
@@ -120,8 +122,10 @@ def _model_savings(model: TunedModel) -> Iterator[str]:
         for name, seconds in sorted(timed.peers.items(), key=lambda peer: peer[1]):
             distance = f" Its distance is {timed.distances[name]:.3g}." if name in timed.distances else ""
             yield f"Timed now, it takes {_against(timed.seconds, seconds, name)}.{distance}"
+    elif ".." in result["shapes"]:
+        yield "Peers are compared at one size: run `tilewright bench` on it with that size."
     else:
-        yield "Give its file as a source to time it against ONNX Runtime and OpenVINO."
+        yield "No peer was timed. That takes its ONNX file as a source, and no --no-bench."
 
 
 def _budget(model: TunedModel) -> Iterator[str]:

@@ -47,7 +47,11 @@ class Report:
         parts = [(model.title, answers.for_model(model)) for model in self.models]
         parts += [(section.title, answers.for_section(section, curve)) for section, curve in self.sections]
         if not parts:
-            yield "Nothing has been tuned yet."
+            yield (
+                "Nothing has been tuned yet."
+                if self.where == queries.Filter()
+                else "No winner is among those asked for."
+            )
             return
         for title, own in [*parts, (self.store.path.name, [self.changed])]:
             yield title

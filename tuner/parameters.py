@@ -5,7 +5,8 @@ spans all that its knob can be, and a point that optuna asks for stands for the 
 """
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
@@ -44,12 +45,20 @@ def point_of(knobs: Point, domains: Domains) -> dict[str, Any]:
     return {name: _within(domains[name], _plain(value)) for name, value in knobs.items() if name in domains}
 
 
-def nearest_legal(space: Space, point: Point) -> Knobs | None:
-    """Gives None if the family has no such schedule at all, not even an illegal one."""
+def nearest_legal(space: Space, point: Point, pinned: Collection[str] = ()) -> Knobs | None:
+    """The nearest schedule on the menu. The `pinned` knobs keep their values where that is legal, even off the menu.
+
+    It gives None if the family has no such schedule at all, not even an illegal one.
+    """
     try:
-        return space.nearest(space.menu.family.from_knobs(point))
+        nearest = space.nearest(space.menu.family.from_knobs(point))
     except ScheduleError:
         return None
+    for knobs in (point, nearest.knobs() | {name: point[name] for name in pinned}) if pinned else ():
+        with suppress(ScheduleError):
+            if (schedule := space.read(knobs)).threads <= nearest.threads:
+                return schedule
+    return nearest
 
 
 def _domain(values: Sequence[Any]) -> BaseDistribution:

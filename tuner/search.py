@@ -12,10 +12,10 @@ from typing import Any
 
 import optuna
 from optuna.distributions import CategoricalDistribution, IntDistribution
-from optuna.samplers import BaseSampler, GridSampler, RandomSampler, TPESampler
+from optuna.samplers import BaseSampler, GridSampler, PartialFixedSampler, RandomSampler, TPESampler
 from optuna.trial import TrialState
 
-from tilewright.ir.errors import Error
+from tilewright.ir.errors import Error, quote
 from tilewright.schedules.knobs import Knobs
 from tilewright.schedules.space import Space
 
@@ -65,6 +65,9 @@ class Search:
                 strategy = TPESampler(seed=seed) if strategy == "tpe" else RandomSampler(seed)
             storage = optuna.storages.InMemoryStorage()
             self.study = _Study(optuna.create_study(storage=storage).study_name, storage, strategy)
+        self._pinned = _pinned_by(strategy)
+        if unknown := sorted(self._pinned - self._domains.keys()):
+            raise Error(f"the sampler names {quote(unknown[0])}, but the knobs here are {', '.join(self._domains)}")
         self.resume(times, was_tried)
 
     def resume(self, times: Mapping[Knobs, float], was_tried: Callable[[Knobs], bool]) -> None:
@@ -108,7 +111,8 @@ class Search:
             if self.study.is_stopped:
                 return None
             trial = self.study.ask()
-            schedule = nearest_legal(self._space, {name: self._suggest(trial, name) for name in self._domains})
+            point = {name: self._suggest(trial, name) for name in self._domains}
+            schedule = nearest_legal(self._space, point, self._pinned)
             if schedule and self._is_new(schedule):
                 trial.set_user_attr(SCHEDULE, schedule.knobs())
                 self._asked[schedule] = trial
@@ -122,16 +126,12 @@ class Search:
 
     def _suggest(self, trial: optuna.Trial, name: str) -> Any:
         domain = self._domains[name]
-        try:
-            if isinstance(domain, IntDistribution):
-                return trial.suggest_int(name, domain.low, domain.high, log=domain.log)
-            assert isinstance(domain, CategoricalDistribution)
-            return trial.suggest_categorical(name, domain.choices)
-        except ValueError as error:
-            # A grid need not list every knob. The others keep their defaults.
-            if isinstance(self.study.sampler, GridSampler) and "not found in the given grid" in str(error):
-                return self._space.default.knobs()[name]
-            raise
+        if isinstance(self.study.sampler, GridSampler) and name not in self._pinned:
+            return self._space.default.knobs()[name]
+        if isinstance(domain, IntDistribution):
+            return trial.suggest_int(name, domain.low, domain.high, log=domain.log)
+        assert isinstance(domain, CategoricalDistribution)
+        return trial.suggest_categorical(name, domain.choices)
 
     def _any_untried(self) -> Knobs | None:
         sampled = (self._space.sample(self._rng) for _ in range(32))
@@ -151,6 +151,13 @@ class Search:
                 raise
             name = type(self.study.sampler).__name__
             raise Error(f"the sampler {name} failed with {error!r}; mend it, or use another") from error
+
+
+def _pinned_by(sampler: BaseSampler) -> set[str]:
+    """The knobs whose values the user has named. optuna has no public way to ask."""
+    if isinstance(sampler, GridSampler):
+        return set(sampler._search_space)
+    return set(sampler._fixed_params) if isinstance(sampler, PartialFixedSampler) else set()
 
 
 @contextmanager

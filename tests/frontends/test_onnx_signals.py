@@ -101,3 +101,12 @@ def test_a_real_signal_comes_back_from_its_one_sided_spectrum():
         np.testing.assert_allclose(ours(model, {"s": spectrum})[0], x[..., None], atol=1e-5)
     with pytest.raises(tw.Error, match="lengths from 1 to 2,048"):
         ours(model_of(["y = DFT(s, n)"], {"s": spectrum}, 20, n=np.array(10**6)), {"s": spectrum})
+
+
+def test_pooling_that_rounds_up_takes_ranges_between_convolutions():
+    pooling = "p = MaxPool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(a)"
+    lines = ["a = Conv<strides = [2, 2]>(x, w)", pooling, "y = Conv<pads = [1, 1, 1, 1]>(p, w)"]
+    model = model_of(lines, {"x": normal(1)}, w=normal(4, 4, 3, 3))
+    compiled = tw.compile(model, shapes={"x": (1, 4, range(16, 65), range(16, 65))}, threads=1)
+    for x in (normal(1, 4, 33, 20), normal(1, 4, 18, 63)):
+        np.testing.assert_allclose(compiled(x), session(model).run(None, {"x": x})[0], atol=1e-4)

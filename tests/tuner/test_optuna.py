@@ -62,6 +62,13 @@ def test_a_grid_may_list_only_some_knobs_and_ends_the_search():
     assert len({(each.unroll, each.prefetch_out) for each in times}) == len(times) == 6
 
 
+def test_values_that_the_user_names_are_measured_even_off_the_menu_and_unknown_knobs_are_refused():
+    times = turn(Strategy(sampler=samplers.GridSampler({"tile_m": [1, 2, 4]})), "matmul:64x96x128", trials=9)[1]
+    assert sorted(each.tile_m for each in times) == [1, 2, 4]
+    with pytest.raises(tw.Error, match=r"names 'nope', but the knobs here are .*tile_m"):
+        turn(Strategy(sampler=samplers.GridSampler({"nope": [1, 2]})))
+
+
 def test_a_sampler_that_fails_is_named():
     class Broken(samplers.RandomSampler):
         def sample_independent(self, *_):

@@ -107,7 +107,7 @@ def test_a_budget_spares_the_delicate_layer_keeps_the_front_and_resumes(scripted
     tw.tune(two_layers, samples=SAMPLES, tolerance=0.02, trials=1, quiet=True, **options)
     assert len(scripted) <= 3 and len(tw.Database(options["db"]).plans()) == len(plans)
 
-    with pytest.raises(tw.Error, match="misses"):
+    with pytest.raises(tw.Error, match="no tuned schedule"):
         compiled(0.5, strict=True)
     tw.tune(two_layers, inputs=SAMPLES[0], tolerance=0.5, trials=1, quiet=True, **options)
     assert compiled(0.5, strict=True)
@@ -127,6 +127,9 @@ def test_the_plans_from_the_latest_samples_serve_a_whole_range(scripted, tmp_pat
         tw.tune(perceptron(), samples=samples, trials=0, quiet=True, **options)
         explanation = tw.compile(perceptron(), **options).explain()
         assert f"worst of {count} samples" in explanation and forms_in(explanation) == ["int8 static"] * 2
+    with Store.for_reading(options["db"]) as store:  # No kernel was timed, and the report still has the plan.
+        text = "\n".join(gather_report(store, Filter(), False, print).lines())
+    assert "Layers: 2 int8 static." in text and "at one size" in text
 
 
 @pytest.mark.thorough

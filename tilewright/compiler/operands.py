@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.ir.dtypes import Array, dtype_of
+from tilewright.ir.dtypes import BF16, Array, dtype_of
 from tilewright.ir.errors import OperandError, quote
 from tilewright.ir.operand import Operand
 
@@ -26,7 +26,7 @@ def checked(workload: Workload | str, operand: Operand, given: object) -> Array:
         raise OperandError(f"{name} is a masked array, whose mask would be ignored; pass {operand.name}.filled()")
     try:
         is_number = type(given) in (int, float) and (operand.dtype.is_real or type(given) is int) and not operand.shape
-        array = np.asarray(given, operand.dtype.numpy if is_number else None)
+        array = np.asarray(_without_torch(given), operand.dtype.numpy if is_number else None)
     except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise OperandError(f"{name} must be an array, not {type(given).__name__} ({error})") from None
     if array.dtype.newbyteorder("=") != operand.dtype.numpy:
@@ -38,6 +38,14 @@ def checked(workload: Workload | str, operand: Operand, given: object) -> Array:
     ):
         raise OperandError(f"{name} must have shape {operand.shape}, not {array.shape}")
     return array
+
+
+def _without_torch(given: Any) -> Any:
+    """PyTorch gives NumPy no tensor that needs a gradient, and none in bf16."""
+    if not hasattr(given, "detach"):
+        return given
+    plain = given.detach()
+    return np.asarray(plain.float()).astype(BF16.numpy) if str(plain.dtype) == "torch.bfloat16" else plain
 
 
 def shape_of(name: str, given: Any) -> tuple[int, ...]:

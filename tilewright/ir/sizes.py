@@ -386,6 +386,8 @@ def _quotient(size: Dim, divisor: Dim) -> Dim:
     whole, rest = whole + carried, rest - carried * divisor
     if least(rest) // divisor == greatest(rest) // divisor:
         return whole + least(rest) // divisor
+    if greatest(rest - constant) <= 0:  # Products can only be bounded if their factors are not negative.
+        return whole - (divisor - 1 - rest) // divisor
     if (common := math.gcd(divisor, *(coefficient for atoms, coefficient in terms_of(rest) if atoms))) > 1:
         return whole + ((rest - constant) // common + constant // common) // (divisor // common)
     match terms_of(rest - constant):

@@ -65,6 +65,8 @@ class ModelCampaign:
                 self._arrange(pace)
             except OperandError as error:
                 self._say(f"its layers are not timed in place, since made-up inputs do not suit it: {error}")
+        if self.has_a_budget:
+            self._note_the_plan()
 
     def finish(self, until: float) -> None:
         """Try other schedules in place, and make sure that the model is no slower than with the default ones."""
@@ -85,6 +87,13 @@ class ModelCampaign:
         own, latest = self._bench.plans(), plans_under_a_budget(self.store, self.model)
         if own and latest[0]["source"] != own[0]["source"]:
             self.store.put(PLANS, **{name: value for name, value in own[0].items() if name != "created"})
+
+    def _note_the_plan(self) -> None:
+        """Until a new plan has been timed with its tuned kernels, the report shows it with the default ones."""
+        row = fastest_within(self._bench.plans(), self.asked.tolerance or 0)
+        noted = [each["layers"] for each in self.store.findings(MODEL_TIMES, **self._bench.case)]
+        if row and [row["layers"]] != noted:
+            self._note(self._bench.build(self._plan()), row["seconds"], 1 / row["ratio"], row["distance"])
 
     def _arrange(self, pace: Pace) -> None:
         plan, plans = self._plan(), self._bench.plans()
@@ -118,20 +127,23 @@ class ModelCampaign:
                     store_override(self.store, choice, timings[plain], plain.program.graph.digest)
             tuned, distance = plain, self._evidence.distances(plain.model).bound if self.has_a_budget else None
         seconds, gain = timings[tuned].seconds, relative_time(timings[entrants[-1]].samples, timings[tuned].samples)
+        self._note(tuned, seconds, gain, distance)
+        within = "" if distance is None else f", at a distance of {distance:.3g}"
+        self._say(f"{show_seconds(seconds)}, {gain:.2f}x the untuned model{within}")
+
+    def _note(self, build: Build, seconds: float, gain: float, distance: float | None) -> None:
         self.store.put(
             MODEL_TIMES,
-            **bench.case,
-            name=bench.name,
-            tolerance=tolerance,
-            layers=spell(tuned.plan),
+            **self._bench.case,
+            name=self._bench.name,
+            tolerance=self.asked.tolerance,
+            layers=spell(build.plan),
             parts={part.name: str(part) for part in self.model.network.parts},
-            workloads=dict(Counter(str(step.workload) for step in tuned.program.steps)),
+            workloads=dict(Counter(str(step.workload) for step in build.program.steps)),
             seconds=seconds,
             default_seconds=seconds * gain,
             distance=distance,
         )
-        within = "" if distance is None else f", at a distance of {distance:.3g}"
-        self._say(f"{show_seconds(seconds)}, {gain:.2f}x the untuned model{within}")
 
     def _plan(self) -> Plan:
         """The one that `compile` would take now."""

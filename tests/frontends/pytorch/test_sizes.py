@@ -99,3 +99,9 @@ def test_tasks_run_on_pytorchs_own_threads_and_a_forked_child_does_without_them(
         print(agrees(), len(alive - before) < 2, os.waitpid(child, 0)[1])
     """
     assert python(script) == "True True 0\n"
+
+
+def test_a_tensor_that_serves_as_an_example_also_serves_in_a_call():
+    for dtype in (torch.bfloat16, torch.float32):
+        x = torch.arange(6, dtype=dtype, requires_grad=True)
+        assert tw.compile(nn.ReLU(), inputs=(x,), threads=1)(x).astype(float).tolist() == [0, 1, 2, 3, 4, 5]

@@ -50,7 +50,8 @@ class Sample:
         return inputs
 
     def refusal(self, error: Error) -> SampleError:
-        return SampleError(f"{self.label} does not fit: {error}")
+        remedy = "; if the samples differ in size, give that size a range in shapes" * ("must have shape" in str(error))
+        return SampleError(f"{self.label} does not fit: {error}{remedy}")
 
 
 def digest_of(samples: Iterable[Sample], graph: Graph) -> str:
