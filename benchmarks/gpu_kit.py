@@ -19,7 +19,7 @@ CARRIED_FOR_OPTUNA = ("colorlog",)
 """optuna also declares SQLAlchemy and alembic, which studies in memory never import."""
 EXPECTED = (
     *("cloudpickle", "jinja2", "matplotlib", "ml-dtypes", "numpy", "opt-einsum", "pandas", "rich", "scikit-learn"),
-    *("threadpoolctl", "typer", "xxhash", "cuda-bindings", "cuda-core", "cuda-pathfinder"),
+    *("scipy", "threadpoolctl", "typer", "xxhash", "cuda-bindings", "cuda-core", "cuda-pathfinder"),
 )
 """Our dependencies that the machine must have by itself."""
 

@@ -187,7 +187,7 @@ def test_a_stale_winner_is_used_reported_and_retimed_first(tuned_db):
     assert tw.Database(tuned_db).best().stale.all()
     (winner,) = tw.tune(TUNED[0], db=tuned_db, trials=14, threads=1, quiet=True)
     assert not winner["stale"]
-    assert sql(tuned_db, "SELECT min(trials) FROM promotions WHERE generator_version = 1") == [(12,)]
+    assert sql(tuned_db, "SELECT min(trials) FROM promotions WHERE generator_version > 0") == [(12,)]
     assert len({Schedule(**s) for s in tw.Database(tuned_db).trials(TUNED[0]).schedule}) == 14
 
 

@@ -59,7 +59,7 @@ def test_guided_search_learns_a_machine_that_is_nothing_like_the_prior(prior):
         return min(times.values())
 
     def best(strategy):
-        return statistics.mean(turns(strategy, seed) for seed in range(2))
+        return statistics.mean(turns(strategy, seed) for seed in range(4))
 
     assert best("guided") < min(best("random"), time_of(fixed_space(spec).default)) - 0.03
 
