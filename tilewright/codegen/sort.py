@@ -58,6 +58,9 @@ def _sort(plan: SortPlan, frame: Frame, thread: Index) -> None:
                 for row in fn.loop(*even_share(frame.size(sort.rows), thread, frame.size(plan.threads))):
                     keys, out = frame.pointer("keys", sort.dtype), frame.pointer("out", INT64)
                     way(_Row(vectors, keys + row * length, length, out + row * stride, count, scratch))
+                    if not at_most(sort.count, sort.length):
+                        for place in fn.loop(count, stride):
+                            (out + row * stride + place).store(-1)
 
 
 def _rank_by_counting(row: _Row) -> None:

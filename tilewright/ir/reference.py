@@ -47,7 +47,8 @@ def expectation(workload: Workload, inputs: Mapping[str, Array], slack: float = 
     if isinstance(workload, Scatter):
         return _scattered(workload, inputs)
     if isinstance(workload, Argsort):
-        return Estimate(np.argsort(inputs["keys"], kind="stable")[:, : workload.count])
+        places = np.argsort(inputs["keys"], kind="stable")[:, : workload.count]
+        return Estimate(np.pad(places, [(0, 0), (0, workload.count - places.shape[1])], constant_values=-1))
     if isinstance(workload, Custom):
         return workload.definition.expectation(inputs)
     values = {name: np.asarray(array).astype(np.float64) for name, array in inputs.items()}

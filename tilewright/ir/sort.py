@@ -8,7 +8,7 @@ import numpy as np
 from .dtypes import INT32, INT64, Array, DType
 from .errors import SpecError
 from .operand import Operand
-from .sizes import at_most, typical
+from .sizes import typical
 from .workload import Workload, spell_sizes, with_ranges
 
 
@@ -16,7 +16,7 @@ from .workload import Workload, spell_sizes, with_ranges
 class Argsort(Workload):
     """The places of the `count` least keys of each row, in rising order. Equal keys keep their order.
 
-    Where the sizes vary and a row has fewer keys than `count`, the rest of its result is not written.
+    If a row has fewer keys than `count`, as it may where both vary, the rest of its result is -1.
     """
 
     operator: ClassVar[str] = "argsort"
@@ -29,8 +29,6 @@ class Argsort(Workload):
     def __post_init__(self) -> None:
         if self.dtype not in (INT32, INT64):
             raise SpecError(f"the keys must be int32 or int64, not {self.dtype}")
-        if at_most(self.length + 1, self.count):
-            raise SpecError(f"a row of {self.length} keys does not have {self.count}")
 
     def __str__(self) -> str:
         options = {f"count={self.count}": self.count != self.length, f"type={self.dtype}": self.dtype != INT32}
