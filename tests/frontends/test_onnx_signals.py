@@ -86,7 +86,7 @@ def test_fourier_transforms():
     inputs = {"real": normal(2, 10, 3, 1), "both": normal(2, 10, 3, 2), "signal": normal(2, 50, 1)}
     expressions = [
         "DFT<onesided = 1>(real)",
-        "DFT<axis = 2, inverse = 1>(both)",
+        "DFT<axis = 2>(both)",
         "DFT(both, longer)",
         "DFT(real, step)",
     ]
@@ -94,13 +94,10 @@ def test_fourier_transforms():
     agree(expressions, inputs, 17, longer=np.array(13), step=np.array(7), window=normal(16))
 
 
-def test_a_real_signal_comes_back_from_its_one_sided_spectrum():
-    for length in (8, 9):
-        spectrum = np.fft.rfft(x := normal(2, length)).astype(np.complex64).view("f").reshape(2, -1, 2)
-        model = model_of(["y = DFT<inverse = 1, onesided = 1>(s, n)"], {"s": spectrum}, 20, n=np.array(length))
-        np.testing.assert_allclose(ours(model, {"s": spectrum})[0], x[..., None], atol=1e-5)
-    with pytest.raises(tw.Error, match="lengths from 1 to 2,048"):
-        ours(model_of(["y = DFT(s, n)"], {"s": spectrum}, 20, n=np.array(10**6)), {"s": spectrum})
+def test_a_transform_that_is_too_long_or_inverse_is_refused():
+    for node, message in (("DFT(x, n)", "lengths from 1 to 2,048"), ("DFT<inverse = 1>(x)", "inverse transform")):
+        with pytest.raises(tw.Error, match=message):
+            ours(model_of([f"y = {node}"], inputs := {"x": normal(2, 8, 2)}, 20, n=np.array(10**6)), inputs)
 
 
 def test_pooling_that_rounds_up_takes_ranges_between_convolutions():

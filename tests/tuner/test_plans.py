@@ -107,16 +107,16 @@ def test_a_budget_spares_the_delicate_layer_keeps_the_front_and_resumes(scripted
     tw.tune(two_layers, samples=SAMPLES, tolerance=0.02, trials=1, quiet=True, **options)
     assert len(scripted) <= 3 and len(tw.Database(options["db"]).plans()) == len(plans)
 
-    with pytest.raises(tw.Error, match="no tuned schedule"):
-        compiled(0.5, strict=True)
-    tw.tune(two_layers, inputs=SAMPLES[0], tolerance=0.5, trials=1, quiet=True, **options)
-    assert compiled(0.5, strict=True)
-
     with Store.for_reading(options["db"]) as store:
         report = gather_report(store, Filter(), False, print)
         assert "Layers: 1 as given; 1 int8 static." in "\n".join(report.lines())
         assert "Each plan&#39;s speed" in report.page().replace("'", "&#39;")
     assert sum(row["on_front"] for row in cli_json("plans", "--db", options["db"])) == 3
+
+    with pytest.raises(tw.Error, match="no tuned schedule"):
+        compiled(0.5, strict=True)
+    tw.tune(two_layers, inputs=SAMPLES[0], tolerance=0.5, trials=1, quiet=True, **options)
+    assert compiled(0.5, strict=True)
 
 
 @pytest.mark.thorough

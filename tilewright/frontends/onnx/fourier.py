@@ -20,13 +20,14 @@ MAX_LENGTH = 2048
 
 @translates("DFT")
 def _dft(node: OnnxNode) -> Tensor:
-    x, is_inverse, is_one_sided = node[0], bool(node.get("inverse", 0)), bool(node.get("onesided", 0))
+    if node.get("inverse", 0):
+        raise GraphError("the inverse transform is not supported")
+    x = node[0]
     given = node.get("axis", 1) if node.opset < 20 else node.sizes(2)[0] if node.optional(2) else -2
     if (axis := axis_of(given, x.rank)) == x.rank - 1:
         raise GraphError("its last axis holds the parts of numbers, and cannot be transformed")
-    own = 2 * (x.shape[axis] - 1) if is_inverse and is_one_sided else x.shape[axis]
-    length = node.sizes(1)[0] if node.optional(1) else own
-    return swap_axes(_transformed(swap_axes(x, axis, -2), int(length), is_inverse, is_one_sided), axis, -2)
+    length = node.sizes(1)[0] if node.optional(1) else x.shape[axis]
+    return swap_axes(_transformed(swap_axes(x, axis, -2), int(length), bool(node.get("onesided", 0))), axis, -2)
 
 
 @translates("STFT")
@@ -41,25 +42,19 @@ def _stft(node: OnnxNode) -> Tensor:
     frames = loops(shape, lambda b, frame, place, part: at(signal, b, frame * step + place, part))
     if window:
         frames = each(lambda v, weight: v * weight, frames, insert_axes(window, [1]))
-    return _transformed(frames, int(length), False, bool(node.get("onesided", 1)))
+    return _transformed(frames, int(length), bool(node.get("onesided", 1)))
 
 
-def _transformed(x: Tensor, length: int, is_inverse: bool, is_one_sided: bool) -> Tensor:
+def _transformed(x: Tensor, length: int, is_one_sided: bool) -> Tensor:
     """Along the last axis but one. It sums in f64, since sums in f32 would round more than a fast transform."""
     if not 1 <= length <= MAX_LENGTH:
         raise GraphError(f"its length is {length}, and lengths from 1 to {MAX_LENGTH:,} are supported")
     if x.shape[-1] not in (1, 2):
         raise GraphError(f"the last axis of {x} must have 1 part or 2")
-    half, gives_reals = length // 2 + 1, is_inverse and is_one_sided
-    reads, writes = int(minimum(x.shape[-2], half if gives_reals else length)), length
-    if is_one_sided and not is_inverse:
-        writes = half
-    turns = np.outer(np.arange(reads), np.arange(writes)) % length / length
-    roots = np.exp(2j * np.pi * turns) / length if is_inverse else np.exp(-2j * np.pi * turns)
-    if gives_reals:  # Each term but the first and the middle one also stands for its conjugate.
-        roots[1 : (length + 1) // 2] *= 2
+    reads, writes = int(minimum(x.shape[-2], length)), length // 2 + 1 if is_one_sided else length
+    roots = np.exp(-2j * np.pi * (np.outer(np.arange(reads), np.arange(writes)) % length) / length)
     by_part = np.stack([roots, 1j * roots][: x.shape[-1]], axis=1)
-    matrix = np.stack([by_part.real, by_part.imag][: 1 if gives_reals else 2], axis=-1)
+    matrix = np.stack([by_part.real, by_part.imag], axis=-1)
     rows = reshape(convert(take_ranges(x, {x.rank - 2: range(reads)}), F64), (-1, reads * x.shape[-1]))
     y = matmul(rows, Tensor.constant(matrix.reshape(rows.shape[1], -1)))
     return convert(reshape(y, (*x.shape[:-2], *matrix.shape[2:])), x.dtype)
