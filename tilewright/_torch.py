@@ -30,7 +30,7 @@ from tilewright.frontends.pytorch.version import warn_if_too_old
 from tilewright.frontends.pytorch.weights import Watch
 from tilewright.ir.errors import Error, GraphError, UnsupportedError, quote
 from tilewright.ir.graph import Graph
-from tilewright.ir.sizes import value_of
+from tilewright.ir.sizes import typical, value_of
 from tilewright.runtime.openmp import pool_of
 from tilewright.schedules.key import Key
 
@@ -260,7 +260,7 @@ class _Region:
             return
         self._has_reported_misses = True
         near_hits = sum(choice.origin == "borrowed" for choice in misses)
-        heaviest = max(misses, key=lambda choice: choice.key.workload.flops)
+        heaviest = max(misses, key=lambda choice: typical(choice.key.workload.flops))
         remedy = "tilewright.tune(module, inputs=...) tunes them"
         if any(choice.key.workload.symbols for choice in misses):
             remedy = "options={'record_misses': FILE} writes a list that tilewright.tune takes"

@@ -39,6 +39,13 @@ def test_a_llama_compiles_once_for_prompts_and_once_for_steps(built):
 
 
 @pytest.mark.thorough
+def test_the_misses_of_kernels_with_ranges_are_reported(tuned_db, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_DB", str(tuned_db))
+    with pytest.warns(UserWarning, match="no exact winner .* For the largest"):
+        agreeing(gpt2(), [torch.randint(3, 96, (1, 7))])
+
+
+@pytest.mark.thorough
 def test_gpt2_searches_beams_for_a_padded_batch(built):
     prompts = [torch.randint(3, 96, (2, length)) for length in (7, 11)]
     for each in prompts:
