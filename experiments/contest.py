@@ -149,7 +149,7 @@ def _peers(key: Key, rig: Rig, note: Callable[[str], None]) -> Iterator[Contesta
     if any(operand.role is Role.FILL for operand in workload.inputs):  # No peer pads with a given value.
         return
     yield from onednn_contestants(workload, threads, rig, note)
-    yield from framework_contestants(key, frameworks)
+    yield from framework_contestants(key, frameworks, note)
 
 
 def _wait_until_quiet(threads: int) -> None:

@@ -6,7 +6,7 @@ from importlib import import_module, util
 from typing import Any
 
 from tilewright.ir.attention import Attention
-from tilewright.ir.dtypes import Array
+from tilewright.ir.dtypes import UINT8, Array
 from tilewright.ir.errors import Error
 from tilewright.ir.reference import reference, sample_inputs
 from tilewright.ir.workload import Fused
@@ -44,7 +44,7 @@ def installed_frameworks(modules: Iterable[str]) -> list[Any]:
     return [import_module(name, __package__) for name in modules if all(map(util.find_spec, _PACKAGES[name]))]
 
 
-def framework_contestants(key: Key, modules: Iterable[str]) -> Iterator[Contestant]:
+def framework_contestants(key: Key, modules: Iterable[str], note: Callable[[str], None]) -> Iterator[Contestant]:
     """A framework keeps its own weights, which cannot be made cold. So a cold key gets no contestants."""
     workload, threads = key.workload, key.setting.threads
     is_named_operator = isinstance(workload, Fused) and not workload.formula
@@ -56,6 +56,9 @@ def framework_contestants(key: Key, modules: Iterable[str]) -> Iterator[Contesta
     rounded_to = workload.inputs[0].dtype  # A framework's results have the type of its inputs.
     for peer in peers:
         for variant in peer.variants(workload, inputs, threads):
-            if not is_near(variant.read(variant.run()), expected, rounded_to):
+            if is_near(variant.read(variant.run()), expected, rounded_to):
+                yield Contestant(peer.NAME, peer.VERSION, timed(variant.run, peer.idle(threads)))
+            elif rounded_to == UINT8:  # Without VNNI, its products of unsigned and signed bytes saturate by design.
+                note(f"{peer.NAME} {peer.VERSION} gives a wrong result, and is left out")
+            else:
                 raise Error(f"{peer.NAME} {peer.VERSION} gives a wrong result")
-            yield Contestant(peer.NAME, peer.VERSION, timed(variant.run, peer.idle(threads)))

@@ -13,11 +13,12 @@ import pytest
 from helpers import cli, cli_json, key_of, python, random_matmul, seeds
 
 from tilewright.backends.cpu import CpuDevice
+from tilewright.compiler.precision.rules import has_dot_products
 from tilewright.experiments import model_contest
 from tilewright.experiments.peers import dnnl, models, onednn_peer
 from tilewright.experiments.peers.frameworks import WholeRun
 from tilewright.experiments.peers.libraries import wheel_file
-from tilewright.ir.dtypes import F32
+from tilewright.ir.dtypes import F32, INT8
 from tilewright.ir.errors import Error
 from tilewright.measure import rig as rigs
 from tilewright.targets.host import host_target
@@ -160,7 +161,7 @@ def test_a_model_peer_that_fails_or_differs_is_named_and_left_out(monkeypatch):
 def test_each_peer_takes_the_mixed_types_and_options_that_it_has_and_leaves_the_rest():
     convolution = "conv2d:1x8x9x9:filters=8:kernel=3:pad=1:nhwc"
     peers = {
-        "matmul:8x32x64:uint8:weights=int8:const:bias": True,
+        "matmul:8x32x64:uint8:weights=int8:const:bias": has_dot_products(host_target(), INT8),
         "matmul:8x32x64:bits=4:group=32:block=32": True,
         "attention:1x4x8x16:group=2:causal": True,
         "attention:1x4x8x16:bshd:mask=1x1x1x8": True,

@@ -198,6 +198,7 @@ def test_a_real_search_from_the_command_line_is_benchmarked_and_reported(tmp_pat
     common = ("--threads", 1, "--db", tmp_path / "t.db", "--samples", *samples)
     assert "the untuned model, at a distance" in cli("tune", net, "--tolerance", 0.2, "--trials", 1, *common).stderr
     (row,) = cli_json("bench", net, "--precision", "int8", "--rounds", 2, *common)
-    assert 1e-4 < row["distance"] < 0.1 and 1e-4 < row["peer_distances"]["ONNX Runtime (qdq)"] < 0.2
+    assert 1e-4 < row["distance"] < 0.1 and 1e-4 < row["peer_distances"]["ONNX Runtime (dynamic)"] < 0.2
+    assert row["peer_distances"]["ONNX Runtime (qdq)"] > 1e-4
     text = cli("report", net, *common).stdout
     assert "What did the error budget buy?" in text and "with ONNX Runtime:" in text and "of the roof of" in text
