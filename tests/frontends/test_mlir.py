@@ -238,3 +238,10 @@ def test_a_jitted_function_is_called_as_it_was_written():
     agree(tw.compile(function, inputs=(IDS, X, 2.0))(IDS, X, 3.0), X * 3)
     with pytest.raises(tw.Error, match="JAX cannot trace"):
         tw.compile(jax.jit(lambda x: x @ x), inputs={"x": X})
+
+
+def test_a_convolution_in_three_dimensions():
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(shape, "f") for shape in [(2, 4, 5, 6, 7), (3, 4, 2, 3, 3)])
+    function = jax.jit(lambda x: jax.lax.conv(x, w, (2, 1, 1), "SAME"))
+    np.testing.assert_allclose(tw.compile(function, inputs=(x,), threads=1)(x), function(x), atol=1e-4)

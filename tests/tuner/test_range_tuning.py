@@ -119,3 +119,9 @@ def test_a_cover_that_is_wrong_at_one_size_is_recorded_and_never_wins(tmp_path):
         task.begin(store, runner, warnings.append)
     assert sql(tmp_path / "t.db", "SELECT status FROM trials") == [("wrong",)]
     assert not sql(tmp_path / "t.db", "SELECT * FROM promotions") and "as loops:4:x=f32[4,9]" in warnings[0]
+
+
+@pytest.mark.parametrize("text", ["9,31\n9\n", 'Tokens\r\n\r\n"9"\r\n"31"\r\n"9"\r\n', "length\n9.0;31.0\n9.0"])
+def test_lengths_are_read_as_spreadsheets_save_them(text, tmp_path):
+    (tmp_path / "lengths.csv").write_text(text, "utf-8-sig")
+    assert read_lengths([str(tmp_path / "lengths.csv")]) == [9, 31, 9]

@@ -1,6 +1,7 @@
 """Reading the flags that give a value for a name."""
 
 import re
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +27,16 @@ def _numbers(argument: str) -> list[int]:
     text = argument
     if not re.fullmatch(r"[-0-9,\s]*", argument):
         try:
-            text = " ".join(read_lines(Path(argument).expanduser()))
+            lines = read_lines(Path(argument).expanduser())
+            text = " ".join(dropwhile(lambda line: not re.search(r"\d", line), lines))  # A heading may come first.
         except OSError as error:
             raise OperandError(
                 f"cannot read the lengths from {quote(argument)}: {error.strerror}; give a file, or a list as in 9,31"
             ) from None
-    words = text.replace(",", " ").split()
-    if wrong := [word for word in words if not re.fullmatch("[0-9]{1,12}", word)]:
+    words = re.sub('[,;"]', " ", text).split()
+    if wrong := [word for word in words if not re.fullmatch(r"[0-9]{1,12}(\.00?)?", word)]:
         raise OperandError(f"bad --lengths {quote(argument)}: {quote(wrong[0])} is not a whole number from 0 up")
-    return list(map(int, words))
+    return [int(word.partition(".")[0]) for word in words]
 
 
 def split_samples(sources: list[str], samples: list[str] | None) -> tuple[list[str], list[str] | None]:
