@@ -11,6 +11,7 @@ from tilewright.compiler.lookup import Choice
 from tilewright.database.records import key_columns
 from tilewright.ir.errors import Error
 from tilewright.ir.graph import Graph
+from tilewright.ir.sizes import typical
 from tilewright.ir.units import gflops
 from tilewright.measure.verdict import relative_time
 from tilewright.measure.worker import Lost, Worker
@@ -109,8 +110,8 @@ def compare_model(entry: ModelEntry, graph: Graph, rounds: int) -> Comparison:
         )
     if graph.symbols:
         raise Error(f"{path} is compared at one size; give each of its sizes one value")
-    flops = sum(node.workload.flops for node in graph.steps if node.workload)
-    heaviest = choices[max(choices, key=lambda workload: workload.flops)]
+    flops = sum(typical(node.sized(node.workload.flops) * graph.runs(node)) for node in graph.steps if node.workload)
+    heaviest = choices[max(choices, key=lambda workload: typical(workload.flops))]
     with closing(Worker(fair_environment())) as worker:
         worker.submit(600 + _patience(flops, rounds), model_contest, entry, rounds)
         outcome = worker.result()

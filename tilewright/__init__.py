@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from tilewright.ir import forks as _forks  # noqa: F401  It registers its fork handlers before any lazy import begins.
 
 if TYPE_CHECKING:
-    from tilewright.compiler.cpu_model import load
     from tilewright.compiler.kernel import Kernel
+    from tilewright.compiler.loading import load
     from tilewright.compiler.model import Model
     from tilewright.frontends.tracing.function import take
     from tilewright.ir.errors import Error
@@ -54,7 +54,7 @@ _HOMES = {
     "compile": "._compile",
     "export": "._export",
     "jit": "._jit",
-    "load": ".compiler.cpu_model",
+    "load": ".compiler.loading",
     "record": "._programs",
     "run": "._programs",
     "take": ".frontends.tracing.function",

@@ -25,7 +25,7 @@ from tilewright.compiler.program import Program, keys_of
 from tilewright.compiler.tasks import read_sources
 from tilewright.database.files import PathLike, database_path, output_path
 from tilewright.database.store import Store
-from tilewright.frontends.models import ModelSource, Shapes, is_model, open_model, shapes_for
+from tilewright.frontends.models import Fallback, ModelSource, Shapes, is_model, open_model, shapes_for
 from tilewright.frontends.sources import WorkloadSource
 from tilewright.ir.allowance import Allowance
 from tilewright.ir.errors import Error, GraphError, SpecError, UnsupportedError, quote
@@ -59,6 +59,7 @@ def compile(
     samples: Iterable[object] | None = None,
     tolerance: float | None = None,
     schedule: Mapping[str, Any] | PathLike | None = None,
+    fallback: bool = False,
 ) -> Any:
     """Compile a workload or a model with its schedules from the tuning database. This never starts tuning.
 
@@ -90,14 +91,15 @@ def compile(
             takes the fastest plan within that which `tune` stored. With none, the model is exact, or `strict` refuses.
         schedule: Knobs to use in place of the database's, as a mapping, JSON or a file of it. Those left out keep their
             defaults. For a model, it maps the specs of some of its kernels to their knobs.
+        fallback: Run the nodes of an ONNX model that Tilewright lacks in ONNX Runtime. `explain()` lists them.
     """
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(schedule)
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(schedule, fallback)
     if not is_model(source):
         return build(compiler.choose(source, shapes, inputs), {} if constants is None else constants)
     with tidying():
         inputs = compiler.precision.examples_for(source, inputs)
-        return _compile_model(open_model(source, inputs, constants), shapes, inputs, compiler)
+        return _compile_model(open_model(source, inputs, constants, compiler.fallback), shapes, inputs, compiler)
 
 
 def _compile_model(model: ModelSource, shapes: Shapes | None, inputs: object, compiler: "Compiler") -> Any:
@@ -127,6 +129,7 @@ class Compiler:
     """Another number of threads whose winners count as this one's, if there are none of its own."""
     schedule: Mapping[str, Any] | None = None
     """What the user gave in place of the database's schedules."""
+    fallback: Fallback | None = None
 
     @staticmethod
     def of(
@@ -149,8 +152,9 @@ class Compiler:
         asked = Precision.of(precision, samples, db, tolerance)
         return Compiler(setting, cache is not None, db, strict, record_misses, allowance, asked, threads is not None)
 
-    def given(self, schedule: object) -> "Compiler":
-        return self if schedule is None else replace(self, schedule=read_schedule(schedule))
+    def given(self, schedule: object = None, fallback: bool = False) -> "Compiler":
+        knobs = None if schedule is None else read_schedule(schedule)
+        return replace(self, schedule=knobs, fallback=Fallback(self.setting.threads) if fallback else None)
 
     @property
     def for_many_shapes(self) -> "Compiler":
@@ -184,6 +188,11 @@ class Compiler:
     def program(self, graph: Graph) -> Program:
         if graph.symbols and not isinstance(self.setting.target, CpuTarget):
             raise UnsupportedError(f"code for {self.setting.target} has fixed shapes; give each size one value")
+        if graph.controls and not isinstance(self.setting.target, CpuTarget):
+            raise UnsupportedError(
+                f"code for {self.setting.target} is one straight run of kernels; loops, branches, recurrent layers, "
+                "random numbers, sizes that follow from values and fallback need a CPU"
+            )
         return self.scheduled(self.optimised(graph))
 
     def scheduled(self, lowered: Lowered) -> Program:

@@ -172,7 +172,9 @@ def export_saved(
 def describe_programs(name: str, programs: Sequence[Program]) -> tuple[list[str], dict[str, Any]]:
     choices = [choice for program in programs for choice in program.choices.values()]
     misses = [each for each in choices if each.is_miss]
-    workspace = max(value_of(each.workspace_bytes, known_ends(each.graph.symbols)) for each in programs)
+    workspace = max(
+        value_of(each.workspace_bytes, known_ends(each.outline.description.parameters)) for each in programs
+    )
     notes = [f"{choice.key.workload}: {choice.explanation}" for choice in misses]
     notes.append(f"{name}: {len(choices)} kernels, {len(misses)} missed; {show_bytes(workspace)} of workspace")
     return notes, {"model": name, "kernels": len(choices), "misses": len(misses), "workspace_bytes": workspace}

@@ -14,7 +14,7 @@ from tilewright.backends.registry import device_for
 from tilewright.compiler.precision.request import Precision
 from tilewright.database.files import PathLike, database_path
 from tilewright.database.store import Store
-from tilewright.frontends.models import Shapes, is_model
+from tilewright.frontends.models import Fallback, Shapes, is_model
 from tilewright.frontends.sources import WorkloadSource, as_list, open_sources
 from tilewright.frontends.tally import Tally
 from tilewright.ir.allowance import Allowance
@@ -68,6 +68,7 @@ def tune(
     patience: int | None = None,
     sampler: object = None,
     cost_model: object = None,
+    fallback: bool = False,
 ) -> list[dict[str, Any]]:
     """Run a campaign, or resume one, and return the winners as `tilewright best` lists them.
 
@@ -75,7 +76,7 @@ def tune(
 
     Args:
         sources: Specs, suites (`suite:paper`), shape lists, logs, or whatever `compile` takes: one, or a list of them.
-        shapes, inputs, constants: For a model or a function, as `compile` takes them. A kernel of your own is
+        shapes, inputs, constants, fallback: For a model or a function, as `compile` takes them. A kernel of your own is
             verified and timed on the values in `inputs`.
         lengths: For a range of sizes, those that calls really have, as in `[9, 31, 9, 120]`. With several ranges,
             such a list for each by its name. Without them, every size in a range counts alike.
@@ -117,7 +118,7 @@ def tune(
         "max_workspace": max_workspace,
     }
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
-    Setting.resolve(**given)  # Mistakes are reported before any slow step.
+    setting = Setting.resolve(**given)  # Mistakes are reported before any slow step.
     asked, allowance = Precision.of(precision, samples, db, tolerance), Allowance(bool(fast), bool(blas))
     sources = as_list(sources)
     if not any(map(is_model, sources)):
@@ -126,7 +127,7 @@ def tune(
     if inputs is None and asked.samples and (not shapes or any(map(callable, sources))):
         inputs = asked.samples[0].example
 
-    contents = list(open_sources(sources, shapes, inputs, constants))
+    contents = list(open_sources(sources, shapes, inputs, constants, Fallback(setting.threads) if fallback else None))
     with Cluster(cluster) if cluster is not None and limit else nullcontext() as remote:
         if remote:
             given["target"], given["threads"] = remote.settle(target, threads)

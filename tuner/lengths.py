@@ -7,7 +7,7 @@ from typing import TypeAlias
 from tilewright.frontends.tally import Tally
 from tilewright.ir.arguments import whole_number
 from tilewright.ir.errors import Error, quote
-from tilewright.ir.sizes import OPEN, Symbol, value_of
+from tilewright.ir.sizes import OPEN, Symbol, typical, value_of
 from tilewright.ir.workload import Workload
 
 Lengths: TypeAlias = Iterable[int] | Mapping[str, Iterable[int]]
@@ -25,12 +25,13 @@ def calls_at(lengths: Lengths, tally: Tally) -> dict[Workload, Calls]:
     own_counts = Counter({workload: count for workload, count in tally.counts.items() if workload.symbols})
     for source, graph in (each for each in tally.models if each[1].symbols):
         names.update(each.name for each in graph.symbols)
-        steps = Counter((node.workload, node.sizes) for node in graph.steps if node.workload and node.sizes)
+        steps = Counter((x.workload, x.sizes, graph.runs(x)) for x in graph.steps if x.workload and x.sizes)
         requests = _requests(columns, graph.symbols, source.name)
-        for (workload, sizes), count in steps.items():
-            own_counts[workload] -= count
-            for values, times in requests:
-                calls[workload][tuple(value_of(size, values) for size in sizes)] += count * times
+        for (workload, sizes, runs), count in steps.items():
+            own_counts[workload] -= count * max(1, typical(runs))
+            for values, times in requests:  # The lengths do not tell what a size that follows from values will be.
+                sized = tuple(typical(value_of(size, values)) for size in sizes)
+                calls[workload][sized] += count * times * typical(value_of(runs, values))
     for workload, count in (+own_counts).items():
         names.update(each.name for each in workload.symbols)
         for values, times in _requests(columns, workload.symbols, str(workload)):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from interpreting import interpret
 
 import tilewright as tw
 from tilewright.backends.registry import space_for
@@ -13,7 +14,6 @@ from tilewright.frontends.ops.elementwise import each
 from tilewright.ir.dtypes import F32, INT32, UINT8
 from tilewright.ir.expr import apply, cast
 from tilewright.ir.graph import Graph, Node, Tensor
-from tilewright.ir.interpreter import interpret
 from tilewright.ir.reference import agrees, expectation, sample_inputs
 from tilewright.ir.spec import parse_spec
 from tilewright.schedules.key import Setting

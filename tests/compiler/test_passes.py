@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from graphs import onnx_model, random_graph
 from helpers import key_of, seeds
+from interpreting import interpret
 
 from tilewright.backends.registry import space_for
 from tilewright.compiler.arena import Lifetime, lay_out, peak_bytes
@@ -15,7 +16,7 @@ from tilewright.frontends.models import open_model
 from tilewright.ir.dtypes import F32
 from tilewright.ir.errors import GraphError
 from tilewright.ir.graph import Node, Tensor
-from tilewright.ir.interpreter import example_inputs, interpret
+from tilewright.ir.interpreter import example_inputs
 from tilewright.ir.sizes import Symbol
 from tilewright.ir.spec import parse_spec
 

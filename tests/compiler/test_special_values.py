@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from graphs import onnx_model
 from helpers import seeds
+from interpreting import interpret
 from scipy.special import erf
 from special import assert_same
 
 import tilewright as tw
 from tilewright.compiler.pipeline import optimise
 from tilewright.frontends.models import open_model
-from tilewright.ir.interpreter import interpret
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 RNG = np.random.default_rng(0)

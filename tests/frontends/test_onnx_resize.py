@@ -8,11 +8,11 @@ import numpy as np
 import onnxruntime
 import pytest
 from helpers import seeds
+from interpreting import interpret
 from onnx import TensorProto, helper, numpy_helper
 
 import tilewright as tw
 from tilewright.frontends.models import open_model
-from tilewright.ir.interpreter import interpret
 
 HALF, WINDOW, OUTSIDE = Fraction(1, 2), (Fraction(1, 4), Fraction(9, 8)), -7.0
 

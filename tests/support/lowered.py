@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 from graphs import onnx_model
+from interpreting import interpret
 
 import tilewright as tw
 from tilewright._compile import Compiler
 from tilewright.frontends.models import open_model
-from tilewright.ir.interpreter import interpret
 
 
 def normal(*shape, seed=0):

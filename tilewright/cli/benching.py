@@ -11,6 +11,7 @@ from .options import (
     Blas,
     Cache,
     Db,
+    Fallback,
     Fast,
     Format,
     MaxWorkspace,
@@ -45,6 +46,7 @@ def bench(
     precision: Precision = None,
     samples: Samples = None,
     tolerance: Tolerance = None,
+    fallback: Fallback = False,
     form: Output = Format.table,
 ) -> None:
     """Time the stored schedules against the installed peers.
@@ -61,7 +63,7 @@ def bench(
         plot_format(plot)
     sources, samples = split_samples(sources, samples)
     flags = (threads, cache, objective, max_workspace, False, None, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance)
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(fallback=fallback)
     comparisons = run_bench(sources, read_shapes(shape), compiler, rounds, note)
     rows, peers = [each.row() for each in comparisons], list(peer_versions(comparisons))
     if form is Format.csv:

@@ -13,6 +13,7 @@ from .options import (
     Cache,
     Constant,
     Db,
+    Fallback,
     Fast,
     Format,
     MaxWorkspace,
@@ -139,6 +140,7 @@ def profile(
     precision: Precision = None,
     samples: Samples = None,
     tolerance: Tolerance = None,
+    fallback: Fallback = False,
     form: Output = Format.table,
 ) -> None:
     """Show where a model's time and memory go, kernel by kernel."""
@@ -154,14 +156,19 @@ def profile(
     if not is_model(model):
         raise Error("profile takes a model; to time a workload, use `tilewright bench`")
     flags = (threads, cache, objective, max_workspace, False, None, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance)
-    program = compiler.program(emitting.read_graph(model, read_shapes(shape), load_constants(constant)))
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(fallback=fallback)
+    program = compiler.program(emitting.read_graph(model, read_shapes(shape), load_constants(constant), compiler))
     compiled = model_for(program, model)
-    rows = compiled.profile(*example_inputs(program.graph).values(), rounds=rounds)
+    arrays = example_inputs(program.graph).values()
+    for _ in range(rounds if program.foreign else 0):
+        compiled(*arrays)
+    elsewhere = [line for line in compiled.explain().splitlines() if any(x.label in line for x in program.foreign)]
+    rows = compiled.profile(*arrays, rounds=rounds)
     print_rows(rows, form, list(rows[0]) if rows else [], tables.PROFILE)
     for line in [
         *compiled.explain().splitlines()[:4],
         f"  time:      {show_seconds(sum(row['seconds'] for row in rows))}",
+        *(f"  in ONNX Runtime: {line.strip()}" for line in elsewhere),
     ]:
         note(line)
 

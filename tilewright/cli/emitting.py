@@ -13,9 +13,9 @@ from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.spec import parse_spec
 
 
-def read_graph(source: str, shapes: Shapes, constants: Mapping[str, Any]) -> Graph:
+def read_graph(source: str, shapes: Shapes, constants: Mapping[str, Any], compiler: Compiler) -> Graph:
     if is_model(source):
-        opened = open_model(source, constants=constants)
+        opened = open_model(source, constants=constants, fallback=compiler.fallback)
         return opened.specialise(shapes_for([opened], shapes))
     workload = parse_spec(source)
     inputs = {each.name: Tensor.input(each.shape, each.dtype) for each in workload.inputs}
@@ -25,7 +25,7 @@ def read_graph(source: str, shapes: Shapes, constants: Mapping[str, Any]) -> Gra
 def graph(
     source: str, shapes: Shapes, constants: Mapping[str, Any], compiler: Compiler, passes: bool, output: Path | None
 ) -> Exported:
-    read = read_graph(source, shapes, constants)
+    read = read_graph(source, shapes, constants, compiler)
     if not is_model(source):
         compiler.precision.refuse_without_model()
     if passes:
@@ -46,7 +46,7 @@ def text(
     """The code as `llvm` IR or as `asm`."""
     target = compiler.setting.target
     if is_model(source):
-        program = compiler.program(read_graph(source, shapes, constants))
+        program = compiler.program(read_graph(source, shapes, constants, compiler))
         written = export_text(list(program.choices.values()), target, form, output, program.outline)
         return Exported(written, *describe_programs(source, [program]))
     choice = compiler.choose(source, shapes)

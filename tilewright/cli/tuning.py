@@ -9,6 +9,7 @@ from .options import (
     Cache,
     Constant,
     Db,
+    Fallback,
     Fast,
     Format,
     MaxWorkspace,
@@ -40,6 +41,7 @@ def tasks(
     precision: Precision = None,
     samples: Samples = None,
     tolerance: Tolerance = None,
+    fallback: Fallback = False,
     form: Output = Format.table,
 ) -> None:
     """List the workloads in some sources, and how often each occurs.
@@ -54,13 +56,14 @@ def tasks(
 
     sources, samples = split_samples(sources, samples)
     flags = (threads, cache, objective, max_workspace, False, None, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance)
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(fallback=fallback)
     tally = read_sources(
         sources,
         read_shapes(shape),
         constants=load_constants(constant),
         allowance=compiler.allowance,
         passes=lambda graph: compiler.precision.optimise(compiler.plannable(graph)).graph,
+        fallback=compiler.fallback,
     )
     rows = [{"workload": str(each), "count": count, "name": tally.name(each)} for each, count in tally.counts.items()]
     print_rows(rows, form, ("workload", "count", "name"), tables.TASKS)
@@ -112,6 +115,7 @@ def tune(
     precision: Precision = None,
     samples: Samples = None,
     tolerance: Tolerance = None,
+    fallback: Fallback = False,
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Send the trials to this scheduler's workers.")
     ] = None,
@@ -151,5 +155,6 @@ def tune(
         precision=precision,
         samples=samples,
         tolerance=tolerance,
+        fallback=fallback,
     )
     print_rows(winners, form, BEST_COLUMNS, tables.BEST)

@@ -93,8 +93,8 @@ def generate_interface(
     fn.call(entry, VOID, table)
     if has_status:
         status = Pointer(fn.arguments[-1], I32).load()
-        with fn.when(status > 0):
-            fn.ret(status + NULL_ARGUMENT)
+        fn.ret((status > 0).select(status + NULL_ARGUMENT, status))
+        return module
     fn.ret(0)
     return module
 

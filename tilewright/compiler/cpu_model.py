@@ -1,6 +1,7 @@
 """Calling a model on a CPU, whether its code was just compiled or came from a file. This must not import LLVM."""
 
 import ctypes
+import importlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,10 +21,9 @@ from tilewright.targets.limits import require_memory
 from .binding import Binding, Shape, operands_at
 from .description import Description
 from .model import Model
-from .model_file import Contents, from_bytes, read_file, to_bytes, write_file
+from .model_file import Contents, to_bytes, write_file
 from .operands import dense, match_arguments, name_arguments, shape_of
 from .results import destinations
-from .saved_code import SavedCode
 
 MAX_FORMS = 256
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -51,7 +51,7 @@ class Code(Protocol):
 
 
 @dataclass(frozen=True)
-class _Form:
+class Form:
     """A model at the sizes of one call. All its forms run the same code."""
 
     sizes: Sequence[int]
@@ -68,8 +68,8 @@ class CpuModel(Model):
         self._code = code
         self._names = [each.name for each in self._inputs]
         self._binding = Binding(name, self._inputs)
-        self._fixed = None if description.symbols else self._form_at({})
-        self._forms: dict[tuple[Shape, ...], _Form] = {}
+        self._fixed = None if description.parameters else self._form_at({})
+        self._forms: dict[tuple[Shape, ...], Form] = {}
         self._idle: list[Array] = []
         """Workspaces. There are as many as calls have ever overlapped."""
 
@@ -104,22 +104,26 @@ class CpuModel(Model):
             name_arguments(self._name, self._names, arrays, named)  # It raises the error that fits.
         return (*arrays, *map(named.__getitem__, rest))
 
-    def _form_for(self, arrays: Sequence[Any]) -> _Form:
+    def _form_for(self, arrays: Sequence[Any]) -> Form:
         shapes = tuple(map(shape_of, self._names, arrays))
         if not (form := self._forms.get(shapes)):
             values = self._binding.values(shapes)
             self._note_sizes(values)
-            if len(self._forms) >= MAX_FORMS:
-                self._forms.clear()
-            form = self._forms[shapes] = self._form_at(values)
+            form = self._keep_form(shapes, values)
         return form
 
-    def _form_at(self, values: Mapping[str, int]) -> _Form:
-        sizes = [values[each.name] for each in self._description.symbols]
-        inputs, outputs = operands_at(self._inputs, values), operands_at(self._outputs, values)
+    def _keep_form(self, key: tuple[Shape, ...], values: Mapping[str, int]) -> Form:
+        if len(self._forms) >= MAX_FORMS:
+            self._forms.clear()
+        form = self._forms[key] = self._form_at(values)
+        return form
+
+    def _form_at(self, values: Mapping[str, int]) -> Form:
+        sizes = [values[each.name] for each in self._description.parameters]
+        inputs, outputs = operands_at(self._inputs, values), operands_at(self._description.written, values)
         results = [(each.shape, each.dtype.numpy) for each in outputs]
         workspace_bytes = value_of(self._description.workspace_bytes, values)
-        return _Form(sizes, inputs, outputs, results, workspace_bytes, self._code.bind([*inputs, *outputs], sizes))
+        return Form(sizes, inputs, outputs, results, workspace_bytes, self._code.bind([*inputs, *outputs], sizes))
 
     def _run_at(self, addresses: Sequence[int], values: Mapping[str, int]) -> None:
         sizes = [values[each.name] for each in self._description.symbols]
@@ -145,7 +149,7 @@ class CpuModel(Model):
             require_memory(nbytes, f"{self._name}, at these sizes,")
         return allocate(min(2 * nbytes, max(nbytes, greatest(self._description.workspace_bytes))))
 
-    def _call_carefully(self, form: _Form, arrays: Sequence[Any], out: object, workspace: Array) -> list[Array]:
+    def _call_carefully(self, form: Form, arrays: Sequence[Any], out: object, workspace: Array) -> list[Array]:
         """Raise the error that fits, or copy the arrays that the code cannot use as they are."""
         given = match_arguments(self._name, form.inputs, arrays, {})
         wanted = {} if out is None else destinations(self._name, form.outputs, out, given, self._description.in_place)
@@ -170,9 +174,11 @@ class CpuModel(Model):
         return self._code.export(stem, shared)
 
     def _time_calls(self, arrays: tuple[Any, ...], named: dict[str, Any], rounds: int) -> Array:
-        entry, clocks = self._code.with_clocks()
         arrays = self._in_order(arrays, named)
-        form = self._fixed or self._form_for(arrays)
+        return self._time_form(self._fixed or self._form_for(arrays), arrays, rounds)
+
+    def _time_form(self, form: Form, arrays: Sequence[Any], rounds: int) -> Array:
+        entry, clocks = self._code.with_clocks()
         given = match_arguments(self._name, form.inputs, arrays, {})
         buffers = [
             *(dense(each, given[each.name]) for each in form.inputs),
@@ -181,6 +187,7 @@ class CpuModel(Model):
         ]
         addresses, samples = np.array([*map(address_of, buffers), *form.sizes], np.uint64), []
         for _ in range(rounds):
+            clocks[:] = 0
             _ENTRY(entry.address)(address_of(addresses))
             self._raise_failed_check(buffers[-1])
             nanoseconds = clocks @ [10**9, 1]  # Each reading of the clock is its seconds and its nanoseconds.
@@ -189,21 +196,13 @@ class CpuModel(Model):
 
     def _raise_failed_check(self, workspace: Array) -> None:
         if status := int(workspace[:4].view(np.int32)[0]):
-            raise OperandError(self._description.checks[status - 1])
+            self._raise_status(status)
 
-
-def load(path: str | os.PathLike[str]) -> Model:
-    """Open a file that `Model.save` wrote. Its weights are mapped into memory, and nothing is compiled.
-
-    The file holds machine code, so load only one that you would run as a program.
-    """
-    return _model_of(read_file(path), os.fspath(path))
+    def _raise_status(self, status: int) -> None:
+        raise OperandError(self._description.checks[status - 1])
 
 
 def _unpickle(content: bytes) -> Model:
-    origin = "a pickled model"
-    return _model_of(from_bytes(content, origin), origin)
-
-
-def _model_of(contents: Contents, origin: str) -> Model:
-    return CpuModel(contents.description, contents.name, SavedCode(contents, origin))
+    """Pickles name this function. The module that does the work imports this one, so it is only imported here."""
+    model: Model = importlib.import_module(".loading", __package__).unpickle(content)
+    return model

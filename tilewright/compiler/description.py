@@ -5,12 +5,13 @@ counts of bytes or of operations may be sizes that each call gives.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
 from typing import Any
 
-from tilewright.ir.dtypes import STORED_DTYPES
+from tilewright.ir.dtypes import INT64, STORED_DTYPES
 from tilewright.ir.operand import Operand
+from tilewright.ir.rooms import room_symbol, widest
 from tilewright.ir.sizes import Dim, Size, Symbol, parse_size, symbols_in
 
 HITS = ("tuned", "given")
@@ -50,6 +51,8 @@ class Description:
     """Further lines for `explain`."""
     in_place: Mapping[str, str] = field(default_factory=dict)
     """For each output that may be written over an input, that input."""
+    rooms: Mapping[Symbol, Dim] = field(default_factory=dict)
+    """For each size that follows from values, in the order in which a call finds them, the room that it has."""
 
     @property
     def flops(self) -> int:
@@ -57,8 +60,29 @@ class Description:
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        """In the order in which the entry point takes their values."""
+        """Those that the shapes of a call's inputs give."""
         return tuple(sorted(symbols_in(*(size for each in self.inputs for size in each.shape)), key=str))
+
+    @cached_property
+    def chosen_rooms(self) -> dict[Symbol, Symbol]:
+        """For each measured size that has no bound, the symbol for the room that the caller chooses."""
+        return {each: room_symbol(each) for each, room in self.rooms.items() if room == room_symbol(each).size}
+
+    @property
+    def parameters(self) -> tuple[Symbol, ...]:
+        """The sizes that the entry point takes, in order."""
+        return *self.symbols, *self.chosen_rooms.values()
+
+    @cached_property
+    def written(self) -> list[Operand]:
+        """The arrays that the entry point writes: room for each output, and then for the measured sizes, if any."""
+        outputs = [
+            replace(each, shape=(widest(each.size, self.rooms),))
+            if self.rooms.keys() & symbols_in(*each.shape)
+            else each
+            for each in self.outputs
+        ]
+        return outputs + [Operand("sizes", (len(self.rooms),), INT64)] * bool(self.rooms)
 
     def to_json(self) -> dict[str, Any]:
         def operand(each: Operand) -> dict[str, Any]:
@@ -69,11 +93,13 @@ class Description:
             "inputs": list(map(operand, self.inputs)),
             "outputs": list(map(operand, self.outputs)),
             "kernels": list(map(_fields_to_json, self.kernels)),
+            "rooms": [{"symbol": vars(each), "room": _size_to_json(room)} for each, room in self.rooms.items()],
         }
 
     @staticmethod
     def from_json(given: Mapping[str, Any]) -> "Description":
-        symbols = [Symbol(**each) for each in given["symbols"]]
+        rooms = {Symbol(**each["symbol"]): each["room"] for each in given.get("rooms", ())}
+        symbols = [*(Symbol(**each) for each in given["symbols"]), *rooms, *map(room_symbol, rooms)]
 
         @cache
         def size(stored: int | str) -> Dim:
@@ -90,6 +116,7 @@ class Description:
             "inputs": list(map(operand, given["inputs"])),
             "outputs": list(map(operand, given["outputs"])),
             "kernels": [KernelDescription(**with_sizes(each)) for each in given["kernels"]],
+            "rooms": {each: size(room) for each, room in rooms.items()},
         }
         return Description(**parts)
 

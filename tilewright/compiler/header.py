@@ -3,12 +3,15 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 
 from tilewright.codegen.c_interface import BAD_SIZE, NULL_ARGUMENT, OVERLAP, UNSUPPORTED
 from tilewright.codegen.routine_interface import BAD_STRIDE, routine_parameters
 from tilewright.ir.operand import Operand
+from tilewright.ir.rooms import widest
 from tilewright.ir.routines import Routine
-from tilewright.ir.sizes import Symbol, is_fixed, value_of
+from tilewright.ir.sizes import Dim, Symbol, is_fixed, value_of
+from tilewright.ir.statuses import NEEDS_ROOM
 from tilewright.ir.update import Kind, Matrix
 from tilewright.targets.target import CpuTarget
 
@@ -24,8 +27,12 @@ def header(
     workspace_bytes: int,
     failures: Sequence[str] = (),
     symbols: Sequence[Symbol] = (),
+    rooms: Mapping[Symbol, Dim] = MappingProxyType({}),
 ) -> str:
-    """`about` opens the header, and `failures` describes a model's checks in order. Both may hold any text."""
+    """`about` opens the header, and `failures` describes a model's checks in order. Both may hold any text.
+
+    With `rooms`, the last output takes the sizes that the model measures.
+    """
     operands = [*inputs, *outputs]
     names = parameter_names(operands)
     types = [*(f"const {each.dtype.c_name}" for each in inputs), *(each.dtype.c_name for each in outputs)]
@@ -35,7 +42,7 @@ def header(
     parameters = [f"{c_type} *{parameter}" for c_type, parameter in zip(types, names, strict=True)]
 
     sizes = {f"INPUT_{place}": each.nbytes for place, each in enumerate(inputs)}
-    sizes |= {f"OUTPUT_{place}": each.nbytes for place, each in enumerate(outputs)}
+    sizes |= {f"OUTPUT_{place}": widest(each.nbytes, rooms) for place, each in enumerate(outputs)}
     sizes |= {} if symbols else {"WORKSPACE": workspace_bytes}
     defines = {f"{array}_BYTES": size for array, size in sizes.items() if is_fixed(size)}
     for each in in_c:
@@ -44,6 +51,7 @@ def header(
     usage = [
         "Arrays are dense and row-major, and need only their elements' alignment.",
         *map(_describe, names, shown),
+        *_measured_usage(names[-1], {each: value_of(room, renamed) for each, room in rooms.items()}),
         *_common_usage(name, in_c),
         f"Returns {OVERLAP}, and writes nothing, if a result or the workspace overlaps another array.",
         *(f"Returns {NULL_ARGUMENT + number} if {text}." for number, text in enumerate(failures, 1)),
@@ -65,6 +73,18 @@ def routine_header(name: str, target: CpuTarget, about: Sequence[str], routine: 
     ]
     parameters = [each.c_type + each.name for each in routine_parameters(routine)]
     return _file(name, target, about, {"WORKSPACE_BYTES": workspace_bytes}, usage, parameters)
+
+
+def _measured_usage(parameter: str, rooms: Mapping[Symbol, Dim]) -> list[str]:
+    lines = [
+        "Some sizes follow from the inputs' values. A result with such a size lies dense at the start of its room.",
+        *(
+            f"  {parameter}[{place}] is set to {each}, which has room up to {rooms[each]}"
+            for place, each in enumerate(rooms)
+        ),
+        f"Returns {NEEDS_ROOM} if one of them exceeds the room that you gave. Call again with at least that much.",
+    ]
+    return lines if rooms else []
 
 
 def _byte_counts(name: str, sizes: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.backends.registry import device_for
 from tilewright.codegen.kernel import ENTRY
-from tilewright.codegen.program import CLOCKS, PROGRAM, constant_symbol, kernel_symbol
+from tilewright.codegen.program import CLOCKS, HOST, PROGRAM, constant_symbol, kernel_symbol
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import GraphError
 from tilewright.ir.operand import Operand
@@ -22,6 +22,8 @@ from tilewright.targets.limits import require_memory
 
 from .cpu_model import CpuModel
 from .export import export_program
+from .host_calls import HostCalls
+from .measuring_model import model_of
 from .model_file import Contents
 from .native import TINY_FLOPS, refusal
 from .program import Program
@@ -31,9 +33,10 @@ from .weights import place
 
 def cpu_model(program: Program, name: str, pool: Loaded | None = None) -> CpuModel:
     description = program.outline.description
-    if len(description.inputs) + len(description.outputs) > MAX_SLOTS:
+    if len(description.inputs) + len(description.written) > MAX_SLOTS:
         raise GraphError(f"{name} has more than {MAX_SLOTS} inputs and outputs")
-    return CpuModel(description, name, Linked(program, pool))
+    host = HostCalls(program.foreign) if program.foreign else None
+    return model_of(description, name, Linked(program, pool, host), host)
 
 
 class Linked:
@@ -42,7 +45,8 @@ class Linked:
     Code for another processor is not loaded. It can be saved and exported, but not called.
     """
 
-    def __init__(self, program: Program, pool: Loaded | None) -> None:
+    def __init__(self, program: Program, pool: Loaded | None, host: HostCalls | None) -> None:
+        self._host = host
         self._outline = outline = program.outline
         self._runs_here = host_target().can_run(outline.target)
         about = outline.description
@@ -68,7 +72,7 @@ class Linked:
 
     def with_clocks(self) -> tuple[Loaded, Array]:
         device_for(self._outline.target)  # It raises if this machine cannot run the code.
-        clocks = np.zeros((len(self._outline.calls) + 1, 2), np.int64)
+        clocks = np.zeros((len(self._outline.description.steps) + 1, 2), np.int64)
         return self._link(clocks), clocks
 
     def contents(self, name: str) -> Contents:
@@ -81,5 +85,6 @@ class Linked:
         imports = {kernel_symbol(number): each.address for number, each in enumerate(self._kernels)}
         imports |= {constant_symbol(number): address_of(each) for number, each in enumerate(self._constants)}
         imports |= {} if clocks is None else {CLOCKS: address_of(clocks)}
+        imports |= {HOST: self._host.address} if self._host else {}
         code = self._outline.entry_object(None if clocks is None else time.CLOCK_MONOTONIC)
-        return load(code, PROGRAM, imports, keep=(self._kernels, self._constants, clocks))
+        return load(code, PROGRAM, imports, keep=(self._kernels, self._constants, clocks, self._host))

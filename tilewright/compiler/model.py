@@ -33,7 +33,7 @@ class Model(ABC):
         self._description, self._name = description, name
         self._inputs, self._outputs = description.inputs, description.outputs
         self._takes_out = all(each.name != "out" for each in self._inputs)
-        self._largest = known_ends(description.symbols)
+        self._largest = known_ends([*description.parameters, *description.rooms])
         self.overriding: Callable[[Mapping[str, Any]], Callable[..., Any] | None] = lambda named: None
         """If these keywords override inputs that have defaults, it gives the model that takes them too."""
 
@@ -99,6 +99,7 @@ class Model(ABC):
             f"  arena:     {show_bytes(self.workspace_bytes)}; live tensors peak at {show_bytes(live_bytes)}",
             f"  constants: {show_bytes(about.constant_bytes)}",
             *about.notes,
+            *self._explain_more(),
         ]
         for row, kernel in zip(rows, about.kernels, strict=True):
             lines += [
@@ -146,20 +147,23 @@ class Model(ABC):
         return value_of(count, self._largest)
 
     def _note_sizes(self, values: Mapping[str, int]) -> None:
-        self._largest = {name: max(largest, values[name]) for name, largest in self._largest.items()}
+        self._largest = {name: max(largest, values.get(name, 0)) for name, largest in self._largest.items()}
 
     def _explain_sizes(self) -> list[str]:
-        symbols = self._description.symbols
-        ranges = ", ".join(f"{each} in {each.range}" for each in symbols)
+        symbols, measured = self._description.symbols, self._description.rooms
+        ranges = ", ".join(f"{x} in {x.range}{' by value' * (x in measured)}" for x in (*symbols, *measured))
         largest = ", ".join(f"{name}={value}" for name, value in self._largest.items())
-        return [f"  sizes:     {ranges}; memory is given for {largest}"] if symbols else []
+        return [f"  sizes:     {ranges}; memory is given for {largest}"] if ranges else []
+
+    def _explain_more(self) -> list[str]:
+        return []
 
     def _sizes_of(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> Mapping[str, int]:
         """The values that a call gives the symbols."""
         return {}
 
     def _run_at(self, addresses: Sequence[int], values: Mapping[str, int]) -> None:
-        arrays = list(map(_array_at, (*self._inputs, *self._outputs), addresses))
+        arrays = list(map(array_at, (*self._inputs, *self._outputs), addresses))
         results = self(*arrays[: len(self._inputs)])
         for array, result in zip(
             arrays[len(self._inputs) :], results if type(results) is tuple else [results], strict=True
@@ -186,6 +190,6 @@ def by_addresses(model: Model) -> Callable[[Sequence[int], Mapping[str, int]], N
     return model._run_at
 
 
-def _array_at(operand: Operand, address: int) -> Array:
+def array_at(operand: Operand, address: int) -> Array:
     memory = (ctypes.c_uint8 * operand.nbytes).from_address(address) if operand.nbytes else bytearray()
     return np.frombuffer(memoryview(memory), operand.dtype.numpy).reshape(operand.shape)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.backends.protocols import Artifact, Buffer
 from tilewright.backends.registry import backend_for, device_for
-from tilewright.codegen.program import KernelCall, Location
+from tilewright.codegen.instructions import KernelCall, Location
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import OperandError, UnsupportedError
 from tilewright.ir.forks import fork_safe_lock
@@ -224,5 +224,6 @@ class DeviceModel(Model):
         device_for(target)  # It raises if there is no device, before any time is spent on compiling.
         artifacts = [backend_for(target).compile(x, choice.schedule, target) for x, choice in program.choices.items()]
         checks = [each.message for each in program.graph.checks]
-        work = _Work(self._name, self._inputs, self._outputs, artifacts, program.calls, program.arena.nbytes, checks)
+        calls = [each for each in program.instructions if isinstance(each, KernelCall)]
+        work = _Work(self._name, self._inputs, self._outputs, artifacts, calls, program.arena.nbytes, checks)
         return _Resident(target, work, [each.make() for each in program.constants])

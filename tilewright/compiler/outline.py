@@ -6,9 +6,10 @@ from functools import cached_property
 
 from tilewright.backends.registry import backend_for
 from tilewright.codegen.builder import Module
+from tilewright.codegen.instructions import Instruction
 from tilewright.codegen.machine import emit_object
-from tilewright.codegen.program import KernelCall, generate_program
-from tilewright.ir.errors import Error
+from tilewright.codegen.program import generate_program
+from tilewright.ir.errors import Error, UnsupportedError
 from tilewright.targets.target import CpuTarget, Target
 
 from .cache import cached
@@ -22,7 +23,16 @@ class Outline:
     target: Target
     choices: Sequence[Choice]
     """In the order of the kernels' numbers."""
-    calls: Sequence[KernelCall]
+    instructions: Sequence[Instruction]
+    foreign: Sequence[str] = ()
+    """The work that it leaves to another runtime."""
+
+    def require_whole(self, purpose: str) -> None:
+        if self.foreign:
+            raise UnsupportedError(
+                f"this model leaves {self.foreign[0]} to another runtime, so it cannot be {purpose}; "
+                "compile it in each process that calls it"
+            )
 
     @property
     def is_threaded(self) -> bool:
@@ -43,16 +53,19 @@ class Outline:
 
     def entry_module(self, clock: int | None = None) -> Module:
         """The entry point. Given the id of a `clock`, it notes the time around each step."""
-        return generate_program(processor(self.target), self._arrays, self.calls, clock, self.description.symbols)
+        target, about = processor(self.target), self.description
+        return generate_program(target, self._arrays, self.instructions, clock, about.parameters, list(about.rooms))
 
     def entry_object(self, clock: int | None = None) -> bytes:
-        target = processor(self.target)
-        identity = f"{target} {target.triple} {self._arrays} {self.calls} {clock} {self.description.symbols}"
+        target, about = processor(self.target), self.description
+        identity = (
+            f"{target} {target.triple} {self._arrays} {self.instructions} {clock} {about.parameters} {about.rooms}"
+        )
         return cached(identity, lambda: emit_object([str(self.entry_module(clock))], target))
 
     @property
     def _arrays(self) -> int:
-        return len(self.description.inputs) + len(self.description.outputs)
+        return len(self.description.inputs) + len(self.description.written)
 
 
 def processor(target: Target) -> CpuTarget:

@@ -5,10 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tilewright.backends.registry import space_for
-from tilewright.codegen.program import HEADER_BYTES, KernelCall, Location
+from tilewright.codegen.instructions import Copy, Draw, HostCall, Instruction, KernelCall, Location, Measurement, While
+from tilewright.codegen.program import HEADER_BYTES
+from tilewright.ir.control import Entropy, Foreign, Measure, Repeat
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.operand import Role
+from tilewright.ir.rooms import rooms_for, widest
 from tilewright.ir.sizes import least
 from tilewright.ir.weight_format import WeightFormat
 from tilewright.ir.workload import Workload
@@ -17,6 +20,7 @@ from tilewright.schedules.menu import format_of
 from tilewright.schedules.storage import Packing
 
 from .arena import Lifetime, lay_out, peak_bytes
+from .buffers import Buffers, Spare
 from .description import Description, KernelDescription
 from .lookup import Choice
 from .outline import Outline
@@ -65,6 +69,8 @@ def _has_fixed_weights(workload: Workload) -> bool:
 
 def _in_place(graph: Graph) -> dict[str, str]:
     """The outputs that may lie where an input does: their kernels allow that, and nothing else reads the input."""
+    if graph.measures:  # A call that runs out of room starts again, and needs its inputs as they were.
+        return {}
     names, pairs = {tensor.node: name for name, tensor in graph.inputs.items()}, {}
     for name, tensor in graph.outputs.items():
         node = tensor.node
@@ -76,7 +82,7 @@ def _in_place(graph: Graph) -> dict[str, str]:
 
 
 class Program:
-    """A graph's kernel calls, its constants and its arena. The graph must have been through `own_outputs`."""
+    """A graph's instructions, its constants and its arena. The graph must have been through `own_outputs`."""
 
     def __init__(
         self, graph: Graph, choices: Mapping[Workload, Choice], setting: Setting, notes: Sequence[str] = ()
@@ -90,20 +96,25 @@ class Program:
         arrays = (*graph.inputs.values(), *graph.outputs.values())
         self._places = {tensor.node: Location("argument", number) for number, tensor in enumerate(arrays)}
 
-        # The arena holds the intermediate results, keyed by node, and the kernels' workspaces, keyed by step.
-        last_read = {each: step for step, node in enumerate(self.steps) for each in node.inputs}
-        self._tensors: dict[Hashable, Lifetime] = {
-            node: Lifetime(step, last_read.get(node, step), node.nbytes)
-            for step, node in enumerate(self.steps)
-            if node not in self._places
+        self._rooms = rooms_for(graph.measures)
+        self._buffers = Buffers(graph, self._places)
+
+        # The arena holds the intermediate results, and the kernels' workspaces, which are keyed by their times.
+        self._tensors = {
+            name: replace(life, nbytes=widest(life.nbytes, self._rooms))
+            for name, life in self._buffers.lifetimes.items()
         }
         workspaces: dict[Hashable, Lifetime] = {
-            step: Lifetime(step, step, self.workspace_of(node)) for step, node in enumerate(self.steps)
+            time: Lifetime(time, time, widest(self.workspace_of(node), self._rooms))
+            for time, node in enumerate(graph.nodes)
+            if node.is_step
         }
         self.arena = lay_out(self._tensors, workspaces)
 
         self.constants: dict[Constant, int] = {}
-        self.calls = [self._call(step, node) for step, node in enumerate(self.steps)]
+        self.foreign: list[Foreign] = []
+        """The calls to Python, by their numbers."""
+        self.instructions = self._instructions()
 
     @property
     def workspace_bytes(self) -> int:
@@ -125,14 +136,16 @@ class Program:
             outputs=[tensor.operand(name) for name, tensor in self.graph.outputs.items()],
             checks=[check.message for check in self.graph.checks],
             kernels=list(map(self._describe, self.choices)),
-            steps=[call.kernel for call in self.calls],
+            steps=[self._kernels[node.workload][0] for node in self.steps if node.workload],
             workspace_bytes=self.workspace_bytes,
             live_bytes=self.live_bytes,
             constant_bytes=sum(each.nbytes for each in self.constants),
             notes=self.notes,
             in_place=_in_place(self.graph),
+            rooms=self._rooms,
         )
-        return Outline(description, self.setting.target, list(self.choices.values()), self.calls)
+        foreign = [each.label for each in self.foreign]
+        return Outline(description, self.setting.target, list(self.choices.values()), self.instructions, foreign)
 
     def _describe(self, workload: Workload) -> KernelDescription:
         """Its sizes are in the graph's symbols. Where its calls differ in size, the bytes are those of the first."""
@@ -145,7 +158,7 @@ class Program:
             explanation=choice.explanation,
             schedule=str(choice.schedule),
             knobs=choice.schedule.knobs(),
-            flops=sum(node.sized(workload.flops) for node in users) // len(users),
+            flops=sum(node.sized(workload.flops) * self.graph.runs(node) for node in users) // len(users),
             result_bytes=users[0].nbytes,
             workspace_bytes=self.workspace_of(users[0]),
         )
@@ -154,18 +167,52 @@ class Program:
     def _kernels(self) -> dict[Workload, tuple[int, Mapping[str, Packing]]]:
         return {x: (number, self._plans[x].packings(x.operands)) for number, x in enumerate(self.choices)}
 
-    def _call(self, step: int, node: Node) -> KernelCall:
+    def _instructions(self) -> list[Instruction]:
+        order, bodies = self.graph.order, [list[Instruction]()]
+        for time, node in enumerate(order.nodes):
+            bodies += [[] for _ in range(len(order.loops_around(node)) + 1 - len(bodies))]
+            moves = self._buffers.moves.get(node, ())
+            bodies[-1] += [Copy(self._place(x.source), self._place(x.destination), x.nbytes) for x in moves]
+            if isinstance(node.workload, Repeat):
+                body = bodies.pop()
+                bodies[-1].append(While(self._place(node.inputs[0]), body))
+            elif instruction := self._instruction(time, node):
+                bodies[-1].append(instruction)
+        return bodies[0]
+
+    def _instruction(self, time: int, node: Node) -> Instruction | None:
+        match node.workload:
+            case Measure(symbol=symbol):
+                return Measurement(self._place(node.inputs[0]), symbol, self._rooms[symbol], self._checks[node])
+            case Entropy(is_repeatable=is_repeatable):
+                return Draw(self._place(node), is_repeatable)
+            case Foreign() as call:
+                self.foreign.append(call)
+                sizes = [size for each in call.operands for size in each.shape]
+                return HostCall(len(self.foreign) - 1, list(map(self._place, (*node.inputs, node))), sizes)
+        return self._call(time, node) if node.is_step else None
+
+    def _call(self, time: int, node: Node) -> KernelCall:
         assert node.workload
         number, packings = self._kernels[node.workload]
         weight_format = format_of(self._plans[node.workload])
+        operands = [
+            self._place(each, packings.get(name), weight_format if each is node.weights else None)
+            for name, each in node.named.items()
+        ]
+        arguments = [*operands, self._place(node), Location("arena", self.arena.offsets[time])]
+        results = None if least(node.size) > 0 else node.size
+        return KernelCall(number, arguments, self._checks.get(node, 0), node.sizes, results)
 
-        def place(each: Node, packing: Packing | None = None) -> Location:
-            if each.value is not None:
-                constant = Constant(each, packing, weight_format if each is node.weights else None)
-                return Location("constant", self.constants.setdefault(constant, len(self.constants)))
-            return self._places.get(each) or Location("arena", self.arena.offsets[each])
+    def _place(self, array: Node | Spare, packing: Packing | None = None, form: WeightFormat | None = None) -> Location:
+        if isinstance(array, Spare):
+            return Location("arena", self.arena.offsets[array])
+        owner = self._buffers.owner(array)
+        if owner.value is not None:
+            return Location("constant", self.constants.setdefault(Constant(owner, packing, form), len(self.constants)))
+        return self._places.get(owner) or Location("arena", self.arena.offsets[owner])
 
-        operands = [place(each, packings.get(name)) for name, each in node.named.items()]
-        check = next((at for at, each in enumerate(self.graph.checks, 1) if each.failed is node), 0)
-        arguments = [*operands, place(node), Location("arena", self.arena.offsets[step])]
-        return KernelCall(number, arguments, check, node.sizes, None if least(node.size) > 0 else node.size)
+    @cached_property
+    def _checks(self) -> dict[Node, int]:
+        """The number of each check, from 1. Of two with one node, the first counts."""
+        return {each.failed: number for number, each in reversed(list(enumerate(self.graph.checks, 1)))}

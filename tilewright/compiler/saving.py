@@ -23,6 +23,7 @@ _LINUX_MONOTONIC_CLOCK = 1
 
 
 def contents_of(outline: Outline, constants: Sequence[Array], name: str) -> Contents:
+    outline.require_whole("saved or pickled")
     target = outline.target
     if not isinstance(target, CpuTarget) or not can_link(target):
         raise unsaveable(target)

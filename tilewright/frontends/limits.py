@@ -14,6 +14,10 @@ MAX_TRACED_OPERATIONS = 100_000
 Function = TypeVar("Function", bound=Hashable)
 
 
+class LimitError(GraphError):
+    """A model is too large, or nests too deeply."""
+
+
 @dataclass
 class OperationCount:
     limit: int = MAX_OPERATIONS
@@ -22,7 +26,7 @@ class OperationCount:
     def add(self, count: int) -> None:
         self.total += count
         if self.total > self.limit:
-            raise GraphError(
+            raise LimitError(
                 f"it has more than {self.limit:,} operations once its calls and loops are expanded, which is the "
                 "limit; compile it in parts"
             )

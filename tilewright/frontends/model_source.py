@@ -39,9 +39,17 @@ def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise type(error)(f"{name}: {error}") from None
+        error.args = (f"{name}: {error}",)
+        raise
     except MALFORMED as error:
         raise GraphError(f"{name} is damaged ({type(error).__name__}: {str(error)[:200]})") from None
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """The user's leave to run in the model's own runtime what we lack."""
+
+    threads: int
 
 
 @dataclass(frozen=True)
@@ -152,7 +160,7 @@ class ModelSource(ABC):
                 f"{self.name} leaves sizes open: {listed}; give them as in --shape {still_open[0]}=1x128, "
                 f"or shapes={{{still_open[0]!r}: (1, 128)}}"
             )
-        return self.graph(cast(dict[str, tuple[int, ...]], shapes))
+        return read_symbolically(self.name, cast(dict[str, tuple[int, ...]], shapes), self.graph)
 
     def symbolic(self, given: Shapes) -> Graph:
         """One graph for all the sizes that are given as ranges or left open. Equal names are one size."""

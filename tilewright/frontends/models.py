@@ -11,16 +11,18 @@ import numpy as np
 
 from tilewright.ir.errors import Error, GraphError, OperandError, quote
 
-from .model_source import ModelSource, Shapes, named_arguments, parse_shape, split_type
+from .model_source import Fallback, ModelSource, Shapes, named_arguments, parse_shape, split_type
 
-__all__ = ["ModelSource", "Shapes", "is_model", "open_model", "parse_shape", "shapes_for"]
+__all__ = ["Fallback", "ModelSource", "Shapes", "is_model", "open_model", "parse_shape", "shapes_for"]
 
 
 def is_model(source: object) -> bool:
     return _kind(source) is not None
 
 
-def open_model(source: Any, inputs: object = None, constants: Mapping[str, object] | None = None) -> ModelSource:
+def open_model(
+    source: Any, inputs: object = None, constants: Mapping[str, object] | None = None, fallback: Fallback | None = None
+) -> ModelSource:
     """A file or an object of ONNX, MLIR, JAX or PyTorch, or a function of NumPy arrays. Code needs example `inputs`."""
     kind, fixed = _kind(source), {} if constants is None else constants
     if not isinstance(fixed, Mapping):
@@ -34,6 +36,10 @@ def open_model(source: Any, inputs: object = None, constants: Mapping[str, objec
         raise OperandError(
             "code takes no constants; its weights, and the arrays that it closes over, are its constants"
         )
+    if fallback and kind != "onnx":
+        raise OperandError("fallback leaves nodes to ONNX Runtime, so it is only for ONNX models")
+    if fallback and not util.find_spec("onnxruntime"):
+        raise Error("fallback needs ONNX Runtime; run `pip install onnxruntime`")
     if kind in _PACKAGES and not util.find_spec(_PACKAGES[kind]):
         raise Error(f"reading this model needs an extra; run `pip install 'tilewright[{kind}]'`")
     if kind == "numpy":
@@ -52,7 +58,7 @@ def open_model(source: Any, inputs: object = None, constants: Mapping[str, objec
         return MlirModel(source if isinstance(source, Path | str) else _lowered(source, inputs), fixed)
     from .onnx.reader import OnnxModel
 
-    return OnnxModel(source, fixed)
+    return OnnxModel(source, fixed, fallback)
 
 
 _PACKAGES = {"onnx": "onnx", "mlir": "iree"}

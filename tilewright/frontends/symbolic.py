@@ -14,7 +14,7 @@ from tilewright.ir.sizes import OPEN, Dim, Symbol, describe_values, symbols_in, 
 from .ops.elementwise import bound_check
 
 MAX_READINGS = 32
-"""Each assumption that is adopted costs one more reading of the model."""
+"""Each assumption that is adopted costs one more reading of the model. Each measured size allows two more."""
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,21 @@ def read_symbolically(name: str, wanted: Wanted, read: Callable[[Mapping[str, Se
     """Read a model with symbols for its sizes, and again after each thing that it turns out to need of them."""
     sizes = _symbols_for(wanted)
     assumptions = Assumptions()
-    for _ in range(MAX_READINGS):
+    readings = 0
+    while (readings := readings + 1) <= MAX_READINGS + 2 * len(assumptions.measured):
         shapes = {x: [sizes[d] if isinstance(d, Varying) else d for d in shape] for x, shape in wanted.items()}
         assumptions.proposed = []
         try:
             with assuming(assumptions):
                 graph = read(shapes)
         except Error as error:
+            assumptions.proposed = [each for each in assumptions.proposed if _is_checkable(each, assumptions)]
             if not assumptions.proposed:
                 raise
             sizes = _adopt(assumptions, sizes, error)
         else:
-            checks = (*_range_checks(name, wanted, sizes), *_bound_checks(name, assumptions.bounds, shapes))
+            bounds = [x for x in assumptions.bounds if not _measured(assumptions, x.size, x.limit)]
+            checks = (*_range_checks(name, wanted, sizes), *_bound_checks(name, bounds, shapes))
             return replace(graph, checks=(*checks, *graph.checks))
     raise GraphError(f"{name} ties its sizes together in more than {MAX_READINGS} ways")
 
@@ -59,12 +62,26 @@ def _symbols_for(wanted: Wanted) -> dict[Varying, Dim]:
         if each not in sizes:
             name = re.sub(r"\W+", "_", each.name, flags=re.ASCII).strip("_")[:40]
             name = name if name.isidentifier() and not keyword.iskeyword(name) else f"n{name}"
-            while name in taken:
+            while name in taken or re.fullmatch(r"count\d+(_room)?", name):  # Measured sizes have such names.
                 name += "_"
             taken.add(name)
             values, step = each.values, each.values.step
             sizes[each] = Symbol(name, values[0] // step, values[-1] // step).size * step + values[0] % step
     return sizes
+
+
+def _measured(assumptions: Assumptions, *sizes: Dim) -> list[int]:
+    """The places of the measured symbols in these sizes, in the order of measuring."""
+    order = list(assumptions.measured)
+    return [order.index(each.name) for each in symbols_in(*sizes) if each.name in assumptions.measured]
+
+
+def _is_checkable(proposal: Replacement | Bound, assumptions: Assumptions) -> bool:
+    """A symbol cannot give way to one that a call only finds later."""
+    if isinstance(proposal, Bound):
+        return True
+    old, new = (max(_measured(assumptions, x), default=-1) for x in (proposal.symbol.size, proposal.size))
+    return new <= old
 
 
 def _adopt(assumptions: Assumptions, sizes: dict[Varying, Dim], error: Error) -> dict[Varying, Dim]:
@@ -82,6 +99,7 @@ def _adopt(assumptions: Assumptions, sizes: dict[Varying, Dim], error: Error) ->
             raise GraphError(
                 f"{error}; that needs {each.name} to be a size {describe_values(size)}, so narrow its range"
             )
+    assumptions.measured = {name: value_of(size, values) for name, size in assumptions.measured.items()}
     assumptions.bounds = [Bound(value_of(x.size, values), value_of(x.limit, values)) for x in assumptions.bounds]
     return changed
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilewright.ir.allowance import EXACT, Allowance
 from tilewright.ir.errors import Error
 from tilewright.ir.graph import Graph
+from tilewright.ir.sizes import typical
 from tilewright.ir.workload import Workload
 
 from .models import ModelSource
@@ -81,7 +82,7 @@ class Tally:
         self.models.append((source, graph))
         for node in graph.steps:
             assert node.workload
-            self.add(node.workload, 1, Path(source.name).name)
+            self.add(node.workload, max(1, typical(graph.runs(node))), Path(source.name).name)
 
     def add_recorded(self, call: RecordedCall) -> None:
         if call.workload is None:

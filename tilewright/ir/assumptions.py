@@ -5,7 +5,7 @@ The step that meets such a need proposes an assumption and fails. The front end 
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -49,6 +49,10 @@ class Assumptions:
     bounds: list[Bound] = field(default_factory=list)
     proposed: list[Replacement | Bound] = field(default_factory=list)
     """Any one of these would let the step that last failed go on. The most natural comes first."""
+    names: dict[Hashable, str] = field(default_factory=dict)
+    """The symbol's name for each place in the model that measures a size, in the order of their first reading."""
+    measured: dict[str, Dim] = field(default_factory=dict)
+    """By those names, what each measured size is taken to be."""
 
 
 _current: ContextVar[Assumptions] = ContextVar("assumptions")
@@ -61,6 +65,10 @@ def assuming(assumptions: Assumptions) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def current() -> Assumptions:
+    return _current.get(Assumptions())
 
 
 def are_equal(left: Dim, right: Dim) -> bool:
@@ -90,12 +98,12 @@ def greater(left: Dim, right: Dim) -> Dim:
 
 
 def _is_known(size: Dim, limit: Dim) -> bool:
-    bounds = _current.get(Assumptions()).bounds
+    bounds = current().bounds
     return at_most(size, limit) or any(at_most(each.limit - each.size, limit - size) for each in bounds)
 
 
 def _propose(*choices: Replacement | Bound) -> None:
-    _current.get(Assumptions()).proposed = list(choices)
+    current().proposed = list(choices)
 
 
 def _solutions(difference: Dim) -> list[Replacement | Bound]:

@@ -1,113 +1,25 @@
 """The graph: workloads applied to flat arrays.
 
 A workload reads each input in its own operand's shape, so reshaping is no operation. Everything that is not a
-contraction, an attention or a normalisation is a loop nest.
+contraction, an attention or a normalisation is a loop nest. Loops and branches lie flat in it too: see `control.py`.
 """
 
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from .dtypes import Array, DType, stored_dtype_of
+from .control import Control, Measure
 from .errors import GraphError
-from .operand import Operand, Role
-from .sizes import Dim, Symbol, greatest, least, symbols_in, value_of
-from .workload import Workload
+from .node import Node, Tensor, ancestry
+from .ordering import Order, order_of
+from .sizes import Dim, Symbol, symbols_in, value_of
 
-MAX_BYTES = 2**46
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Node:
-    """A flat array: an input, a constant with a `value`, or the result of a `workload` on other nodes."""
-
-    size: int
-    dtype: DType
-    workload: Workload | None = None
-    inputs: tuple["Node", ...] = ()
-    value: Array | None = None
-    sizes: tuple[Dim, ...] = ()
-    """The values of a generic workload's symbols. Until the last pass there are none: workloads use the graph's own."""
-    threads: int | None = None
-    """The most threads for this step, if a plan gives it fewer than the model has. It is set after the passes."""
-
-    def __post_init__(self) -> None:
-        if least(self.nbytes) > MAX_BYTES:
-            raise GraphError(f"an array of {self.size:,} elements is too large for any machine's memory")
-        wanted = [(self.sized(each.size), each.dtype) for each in self.workload.inputs] if self.workload else []
-        if (given := [(each.size, each.dtype) for each in self.inputs]) != wanted:
-            listed = ", ".join(f"{size} of {dtype}" for size, dtype in given)
-            raise GraphError(f"{self.workload} cannot take {listed or 'nothing'}")
-
-    @staticmethod
-    def of(workload: Workload, *inputs: "Node") -> "Node":
-        return Node(workload.output.size, workload.output.dtype, workload, inputs)
-
-    @staticmethod
-    def constant(array: Array) -> "Node":
-        if (dtype := stored_dtype_of(array)) is None:
-            raise GraphError(f"arrays of {array.dtype} are not supported")
-        return Node(array.size, dtype, value=np.require(array, dtype.numpy, ["C", "A"]).reshape(-1))
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.size
-
-    def sized(self, size: Dim) -> Dim:
-        """Express a size of its workload in the graph's symbols."""
-        if not self.sizes or not self.workload:
-            return size
-        return value_of(size, {each.name: x for each, x in zip(self.workload.symbols, self.sizes, strict=True)})
-
-    @property
-    def weights(self) -> "Node | None":
-        """The input that its workload multiplies by, if it has one."""
-        operands = self.workload.inputs if self.workload else ()
-        return next((node for x, node in zip(operands, self.inputs, strict=True) if x.role is Role.WEIGHTS), None)
-
-    @property
-    def named(self) -> dict[str, "Node"]:
-        """Its inputs, by their operands' names."""
-        return {
-            x.name: node for x, node in zip(self.workload.inputs if self.workload else (), self.inputs, strict=True)
-        }
-
-
-@dataclass(frozen=True)
-class Tensor:
-    node: Node
-    shape: tuple[int, ...]
-
-    def __post_init__(self) -> None:
-        if math.prod(self.shape) != self.node.size or min(map(greatest, self.shape), default=0) < 0:
-            raise GraphError(f"{self.node.size} elements cannot have the shape {self.shape}")
-
-    @staticmethod
-    def input(shape: Sequence[int], dtype: DType) -> "Tensor":
-        return Tensor(Node(math.prod(shape), dtype), tuple(shape))
-
-    @staticmethod
-    def constant(array: Array) -> "Tensor":
-        return Tensor(Node.constant(array), array.shape)
-
-    @property
-    def dtype(self) -> DType:
-        return self.node.dtype
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    def operand(self, name: str) -> Operand:
-        return Operand(name, self.shape, self.dtype)
-
-    def __str__(self) -> str:
-        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+__all__ = ["Check", "Graph", "Node", "Tensor", "ancestry"]
 
 
 @dataclass(frozen=True)
@@ -133,19 +45,45 @@ class Graph:
         """The sizes that a call gives through its inputs' shapes, in the order in which a program takes them."""
         return tuple(sorted(symbols_in(*(size for x in self.inputs.values() for size in x.shape)), key=str))
 
+    @property
+    def measures(self) -> list[Measure]:
+        """The sizes that follow from values, in the order in which a call finds them."""
+        return [check.failed.workload for check in self.checks if isinstance(check.failed.workload, Measure)]
+
+    @property
+    def has_varying_sizes(self) -> bool:
+        return bool(self.symbols or self.measures)
+
     @cached_property
-    def nodes(self) -> list[Node]:
-        """Those that a result or a check needs, in an order in which they can be computed. The rest is dead."""
-        return list(ancestry(self.roots))
+    def order(self) -> Order:
+        return order_of(list(ancestry(self.roots)))
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        """Those that a result or a check needs, in the order in which they are computed. The rest is dead."""
+        return self.order.nodes
 
     @property
     def steps(self) -> list[Node]:
-        return [node for node in self.nodes if node.workload]
+        """The nodes that kernels compute."""
+        return [node for node in self.nodes if node.is_step]
+
+    @property
+    def controls(self) -> list[Control]:
+        return [node.workload for node in self.nodes if isinstance(node.workload, Control)]
+
+    def runs(self, node: Node) -> Dim:
+        """How often a call computes a node. A loop whose length follows from values counts once."""
+        return math.prod(loop.trips for loop in self.order.loops_around(node))
 
     @cached_property
     def users(self) -> Counter[Node]:
-        """How many nodes read each one. Being a result or a check counts too."""
-        return Counter([*self.roots, *(each for node in self.nodes for each in set(node.inputs))])
+        """How many nodes read each one. Being a result or a check counts too.
+
+        A loop reads what lies outside it again and again. That counts as two readers, so no pass moves it inside.
+        """
+        readings = (each for node in self.nodes for each in set(node.inputs))
+        return Counter([*self.roots, *readings, *self.order.held_until])
 
     def at(self, values: Mapping[str, int]) -> "Graph":
         """The same steps at fixed sizes, given each symbol's value by name. A step without results is left out."""
@@ -167,7 +105,7 @@ class Graph:
         return Graph(fixed(self.inputs), fixed(self.outputs), checks)
 
     def rewrite(self, change: Callable[[Node, Callable[[Node], bool]], Node | None]) -> "Graph":
-        """Pass each step through `change`, which sees it with its inputs already changed, and may replace it.
+        """Pass each of `steps` through `change`, which sees it with its inputs already changed, and may replace it.
 
         It is also given a test for whether a node has only one reader.
         """
@@ -176,7 +114,7 @@ class Graph:
         for node in self.nodes:
             inputs = tuple(new[each] for each in node.inputs)
             current = node if inputs == node.inputs else replace(node, inputs=inputs)
-            changed = change(current, lambda each: users[each] <= 1) if node.workload else None
+            changed = change(current, lambda each: users[each] <= 1) if node.is_step else None
             if changed and (changed.size, changed.dtype) != (node.size, node.dtype):
                 raise GraphError(f"a pass changed the result of {node.workload}")
             new[node] = changed or current
@@ -199,7 +137,7 @@ class Graph:
     def labels(self) -> dict[Node, str]:
         constants = (node for node in self.nodes if node.value is not None)
         return (
-            {node: f"%{number}" for number, node in enumerate(self.steps)}
+            {node: f"%{number}" for number, node in enumerate(each for each in self.nodes if each.workload)}
             | {node: f"#{number}" for number, node in enumerate(constants)}
             | {tensor.node: f"@{number}" for number, tensor in enumerate(self.inputs.values())}
         )
@@ -220,19 +158,7 @@ class Graph:
         for node in self.nodes:
             if node.workload:
                 arguments = [*(self.labels[each] for each in node.inputs), *map(str, node.sizes)]
-                yield f"{self.labels[node]} = {node.workload} ({', '.join(arguments)})"
+                indent = "  " * len(self.order.loops_around(node))
+                yield f"{indent}{self.labels[node]} = {node.workload} ({', '.join(arguments)})"
             elif node.value is not None:
                 yield f"{self.labels[node]} = constant {node.dtype}[{node.size}]"
-
-
-def ancestry(roots: Iterable[Node], is_known: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
-    """Each node once, after its inputs. It keeps its own stack, since a graph may be thousands deep."""
-    seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, is_ready = stack.pop()
-        if is_ready:
-            yield node
-        elif node not in seen and not is_known(node):
-            seen.add(node)
-            stack += [(node, True), *((each, False) for each in reversed(node.inputs))]

@@ -1,4 +1,4 @@
-"""What a graph means, step by step in NumPy. It folds constants, and is the reference for compiled graphs."""
+"""What a graph's steps mean in NumPy. Constants are folded with this."""
 
 from collections.abc import Mapping, MutableMapping
 from weakref import WeakKeyDictionary
@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from .dtypes import Array
-from .errors import GraphError, OperandError
+from .errors import GraphError
 from .evaluate import evaluate
 from .graph import Graph, Node, ancestry
 from .loops import Loops
@@ -16,17 +16,6 @@ MAX_FOLDED = 1 << 28
 """The most elements that are computed at compile time in one step."""
 
 _constants: MutableMapping[Node, Array | None] = WeakKeyDictionary()
-
-
-def interpret(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    values = {tensor.node: np.asarray(inputs[name]) for name, tensor in graph.inputs.items()}
-    for node in graph.nodes:
-        if node not in values:
-            values[node] = _compute(node, values)
-    for check in graph.checks:
-        if values[check.failed].any():
-            raise OperandError(check.message)
-    return {name: values[tensor.node].reshape(tensor.shape) for name, tensor in graph.outputs.items()}
 
 
 def example_inputs(graph: Graph) -> dict[str, Array]:
@@ -43,7 +32,7 @@ def constant_value(node: Node) -> Array | None:
     needed = list(ancestry([node], _constants.__contains__))
     # Dependence on an input is marked first, so that nothing is computed for a node that is not constant.
     for each in needed:
-        is_input = bool(each.workload.symbols) if each.workload else each.value is None
+        is_input = bool(each.workload.symbols) if each.workload and each.is_step else each.value is None
         if is_input or any(source in _constants and _constants[source] is None for source in each.inputs):
             _constants[each] = None
     if node in _constants:
@@ -52,7 +41,7 @@ def constant_value(node: Node) -> Array | None:
         elements = each.workload.nest.points if isinstance(each.workload, Loops) else each.size
         if each.workload and elements > MAX_FOLDED:
             raise GraphError(f"a constant of over {MAX_FOLDED:,} elements would have to be computed")
-        _constants[each] = _compute(each, _constants).reshape(-1)
+        _constants[each] = compute(each, _constants).reshape(-1)
     return _constants[node]
 
 
@@ -62,7 +51,7 @@ def move_value(constant: Node, copy: Array) -> None:
     _constants.pop(constant, None)
 
 
-def _compute(node: Node, values: Mapping[Node, Array | None]) -> Array:
+def compute(node: Node, values: Mapping[Node, Array | None]) -> Array:
     if not (workload := node.workload):
         assert node.value is not None
         return node.value

@@ -23,7 +23,7 @@ from .sizes import Dim, UndecidedError, is_fixed
 
 MAX_ELEMENTS = 32
 
-_known: MutableMapping[Node, list[Dim] | None] = WeakKeyDictionary()
+_known: MutableMapping[Node, list[Dim | None]] = WeakKeyDictionary()
 
 
 def tensor_of_sizes(sizes: Sequence[Dim], shape: Sequence[int], dtype: DType = INT64) -> Tensor:
@@ -44,6 +44,13 @@ def tensor_of_sizes(sizes: Sequence[Dim], shape: Sequence[int], dtype: DType = I
 
 def sizes_in(node: Node) -> list[Dim] | None:
     """A node's elements, if it is a small array of whole numbers that follow from constants and sizes alone."""
+    elements = some_sizes_in(node)
+    known = [each for each in elements or () if each is not None]
+    return known if elements is not None and len(known) == len(elements) else None
+
+
+def some_sizes_in(node: Node) -> list[Dim | None] | None:
+    """As `sizes_in`, with None for each element that follows from anything else."""
     if not _is_small_and_whole(node):
         return None
     for each in ancestry([node], lambda each: each in _known or not _is_small_and_whole(each)):
@@ -52,8 +59,8 @@ def sizes_in(node: Node) -> list[Dim] | None:
 
 
 def follows_from_sizes(node: Node) -> bool:
-    """Whether it depends on no input's elements."""
-    return all(each.workload or each.value is not None for each in ancestry([node]))
+    """Whether it depends on no input's elements, and on no loop's state."""
+    return all(each.is_step or each.value is not None for each in ancestry([node]))
 
 
 def resolved(x: Tensor) -> Tensor:
@@ -67,17 +74,20 @@ def _is_small_and_whole(node: Node) -> bool:
     return not node.dtype.is_real and is_fixed(node.size) and node.size <= MAX_ELEMENTS
 
 
-def _elements(node: Node) -> list[Dim] | None:
+def _elements(node: Node) -> list[Dim | None]:
     if (value := constant_value(node)) is not None:
         return list(map(int, value.tolist()))
-    inputs = {name: _known.get(each) for name, each in node.named.items()}
-    if not isinstance(node.workload, Loops) or None in inputs.values():
-        return None
-    nest, arrays = node.workload.nest, {name: each or [] for name, each in inputs.items()}
-    try:
-        return [_Evaluation(arrays, point).of(nest.value) for point in _points(nest.axes)]
-    except UndecidedError:
-        return None
+    if not isinstance(node.workload, Loops):
+        return [None] * node.size
+    nest, arrays = node.workload.nest, {name: _known.get(each) for name, each in node.named.items()}
+
+    def element(point: Mapping[Expr, int]) -> Dim | None:
+        try:
+            return _Evaluation(arrays, point).of(nest.value)
+        except UndecidedError:
+            return None
+
+    return list(map(element, _points(nest.axes)))
 
 
 def _points(axes: Sequence[Expr]) -> list[dict[Expr, int]]:
@@ -112,7 +122,7 @@ _LOGIC: Mapping[str, Callable[..., Dim]] = {"and": min, "or": max, "xor": operat
 class _Evaluation:
     """A nest's value at one point. A bool is 0 or 1. Whatever cannot be said of every call is an `UndecidedError`."""
 
-    def __init__(self, arrays: Mapping[str, Sequence[Dim]], point: Mapping[Expr, int]) -> None:
+    def __init__(self, arrays: Mapping[str, Sequence[Dim | None] | None], point: Mapping[Expr, int]) -> None:
         self._arrays, self._point = arrays, point
         self._values: dict[Expr, Dim] = dict(point)
 
@@ -155,4 +165,7 @@ class _Evaluation:
         indices, operand = list(map(self.of, element.arguments)), element.operand
         if not all(0 <= index < size for index, size in zip(indices, operand.shape, strict=True)):
             return None
-        return self._arrays[operand.name][sum(map(operator.mul, indices, operand.strides))]
+        array = self._arrays[operand.name]
+        if not array or (value := array[sum(map(operator.mul, indices, operand.strides))]) is None:
+            raise UndecidedError("a size follows from an array's values")
+        return value

@@ -59,7 +59,7 @@ class ModelCampaign:
             assert self.asked.tolerance is not None
             self._take_up_old_samples()
             RoundingSearch(self._bench, self._untuned, self._evidence, self.asked.tolerance, pace, self._say).run()
-        can_judge = self.has_a_budget or (self.asked.tolerance is None and not self.model.given.symbols)
+        can_judge = self.has_a_budget or (self.asked.tolerance is None and not self.model.given.has_varying_sizes)
         if can_judge and pace.has_time():
             try:
                 self._arrange(pace)
@@ -73,7 +73,7 @@ class ModelCampaign:
         plan = self._plan()
         program = self._bench.build(plan).program
         keys = {workload: choice.key for workload, choice in program.choices.items()}
-        if not program.graph.symbols:
+        if not program.graph.has_varying_sizes:
             spare = 0.7 * (until - monotonic()) - RACE_SECONDS
             self._say(refine(program.graph, keys, program.setting, self.store, monotonic() + spare, self._bench.inputs))
         if monotonic() + RACE_SECONDS < until:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from graphs import onnx_model, random_graph
 from helpers import seeds
+from interpreting import interpret
 from lowered import Lowered, convolutions, distance, images, language_model, normal, perceptron
 
 from tilewright.compiler.pipeline import FUSING, optimise
@@ -14,7 +15,7 @@ from tilewright.compiler.precision.layers import Network
 from tilewright.compiler.precision.lowering import lower
 from tilewright.compiler.precision.plan import LayerChoice, forms_of
 from tilewright.compiler.precision.samples import read_samples
-from tilewright.ir.interpreter import example_inputs, interpret
+from tilewright.ir.interpreter import example_inputs
 
 PLAIN, FAST = "x86_64-znver3", "x86_64-znver4"
 ROWS = {"x": normal(16, 40)}

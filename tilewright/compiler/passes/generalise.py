@@ -18,4 +18,4 @@ def generalise(graph: Graph) -> Graph:
         workload, sizes = generic(node.workload)
         return replace(node, workload=workload, sizes=tuple(map(node.sized, sizes)))
 
-    return graph.rewrite(change) if graph.symbols else graph
+    return graph.rewrite(change) if graph.has_varying_sizes else graph

@@ -1,6 +1,7 @@
 """The parts of a model whose precision can be lowered: its products and convolutions, and its embedding tables.
 
-They are found after fusion, so a layer includes its epilogue, and the channels of every tensor come last.
+They are found after fusion, so a layer includes its epilogue, and the channels of every tensor come last. The steps in
+a loop or a branch are no layers, since samples could not show their values from outside.
 """
 
 from collections import defaultdict
@@ -91,10 +92,11 @@ class Network:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        found = ((node, workload) for node in graph.steps if (workload := _float_contraction(node)))
+        straight = (node for node in graph.steps if not graph.order.loops_around(node))
+        found = ((node, workload) for node in straight if (workload := _float_contraction(node)))
         self.layers = {node: Layer(f"layer{number}", node, x) for number, (node, x) in enumerate(found)}
         self.readers = defaultdict[Node, list[Node]](list)
-        for node in graph.steps:
+        for node in graph.nodes:
             for each in dict.fromkeys(node.inputs):
                 self.readers[each].append(node)
         self.tables = {

@@ -6,9 +6,10 @@ from functools import partial, reduce
 
 import numpy as np
 
-from tilewright.ir.dtypes import F32, F64, INT64, DType
+from tilewright.ir.dtypes import BOOL, F32, F64, INT64, UINT8, DType
 from tilewright.ir.errors import GraphError
-from tilewright.ir.expr import Expr, apply, where
+from tilewright.ir.expr import Expr, apply, bits, cast, where
+from tilewright.ir.formula import at, loops
 from tilewright.ir.functions import LIBM
 from tilewright.ir.graph import Tensor
 from tilewright.ir.interpreter import constant_value
@@ -16,8 +17,9 @@ from tilewright.ir.interpreter import constant_value
 from ..ops import elementwise as ops
 from ..ops.elementwise import each, fold
 from ..ops.layers import log_sum_below_top
-from ..ops.movement import pad, take_ranges
+from ..ops.movement import pad, reshape, take_ranges
 from ..ops.slices import sliced
+from .activations import own_activation
 from .node import OnnxNode, element_type, translates
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Abs", "Neg", "Floor", "Ceil", "Round", "Relu", "And", "Or", "Xor", "Not")
@@ -32,25 +34,18 @@ _PLAIN: Mapping[str, Callable[..., Expr]] = {
     "GreaterOrEqual": lambda x, y: x >= y,
     "Reciprocal": lambda x: 1 / x,
     "Sigmoid": ops.sigmoid,
-    "Softplus": ops.softplus,
-    "Softsign": lambda x: x / (apply("abs", x) + 1),
     "Sign": ops.plain_sign,
     "IsNaN": ops.is_nan,
     "PRelu": lambda x, slope: where(x < 0, x * slope, x),
-    "HardSwish": lambda x: x * ops.clamp(x * (1 / 6) + 0.5, 0, 1),
     "Mish": lambda x: x * apply("tanh", ops.softplus(x)),
 }
 
 # These also get the node, for their attributes.
 _WITH_ATTRIBUTES: Mapping[str, Callable[..., Expr]] = {
-    "LeakyRelu": lambda node, x: where(x < 0, x * node.get("alpha", 0.01), x),
-    "Elu": lambda node, x: where(x < 0, apply("expm1", x) * node.get("alpha", 1.0), x),
-    "Selu": lambda node, x: (
-        where(x <= 0, apply("expm1", x) * node.get("alpha", 1.6732632423543772), x)
-        * node.get("gamma", 1.0507009873554805)
+    **dict.fromkeys(
+        ("Softplus", "Softsign", "HardSwish", "LeakyRelu", "Elu", "Selu", "HardSigmoid", "ThresholdedRelu"),
+        lambda node, x: own_activation(node, node.proto.op_type)(x),
     ),
-    "HardSigmoid": lambda node, x: ops.clamp(x * node.get("alpha", 0.2) + node.get("beta", 0.5), 0, 1),
-    "ThresholdedRelu": lambda node, x: where(x > node.get("alpha", 1.0), x, 0),
     "Gelu": lambda node, x: ops.rough_gelu(x) if node.get("approximate", "none") == "tanh" else apply("gelu", x),
     "IsInf": lambda node, x: (
         (apply("eq", x, math.inf) & node.get("detect_positive", 1))
@@ -205,15 +200,32 @@ def _extreme(node: OnnxNode) -> Tensor:
     return ops.position_of_extreme(node.proto.op_type[3:].lower(), node[0], *options)
 
 
-@translates("CumSum")
-def _cumulative_sum(node: OnnxNode) -> Tensor:
+@translates("Hardmax")
+def _hardmax(node: OnnxNode) -> Tensor:
+    x, is_old = node[0], node.opset < 13
+    axis = ops.axis_of(node.get("axis", 1 if is_old else -1), x.rank)
+    rows = reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:]))) if is_old else x
+    best = ops.position_of_extreme("max", rows, axis, keepdims=True)
+    marks = loops(rows.shape, lambda *i: cast(apply("eq", i[axis], ops.broadcast_at(best, i)), x.dtype))
+    return reshape(marks, x.shape)
+
+
+@translates("BitCast")
+def _bit_cast(node: OnnxNode) -> Tensor:
+    x, dtype = node[0], element_type(node.get("to"))
+    x = ops.convert(x, UINT8) if x.dtype == BOOL else x
+    return loops(x.shape, lambda *i: bits(at(x, *i), dtype))
+
+
+@translates("CumSum", "CumProd")
+def _cumulative(node: OnnxNode) -> Tensor:
     if node[1].node.size != 1:
         raise GraphError("its axis must be one number")
-    x = node[0]
+    x, name = node[0], node.proto.op_type[3:].lower()
     axis = ops.axis_of(int(node.value(1).item()), x.rank)
     order = {axis: sliced(x.shape[axis], step=-1 if node.get("reverse", 0) else 1)}
     x = take_ranges(x, order)
     if node.get("exclusive", 0) and x.node.size:
         shift = [int(each == axis) for each in range(x.rank)]
-        x = pad(x, shift, [-each for each in shift], "constant", ops.scalar(0, x.dtype))
-    return take_ranges(ops.cumulative_sum(x, axis), order)
+        x = pad(x, shift, [-each for each in shift], "constant", ops.scalar(name == "prod", x.dtype))
+    return take_ranges(ops.running(name, x, axis), order)

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.ir.assumptions import are_equal, greater, lesser
 from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.errors import GraphError
-from tilewright.ir.expr import Expr, cast, widened
+from tilewright.ir.expr import Expr, apply, cast, widened
 from tilewright.ir.formula import at, loops
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import affine
@@ -19,7 +19,8 @@ from tilewright.ir.sizes import at_most, is_fixed
 from ..ops import movement as ops
 from ..ops.elementwise import axes_of, axis_of, broadcast_shape, checked_shape, full, is_same_shape, scalar
 from ..ops.slices import Run, sliced
-from .node import OnnxNode, read_tensor, translates
+from . import by_value
+from .node import OnnxNode, element_type, read_tensor, translates
 
 
 @translates("Constant")
@@ -36,12 +37,14 @@ def _constant(node: OnnxNode) -> Tensor:
 def _constant_of_shape(node: OnnxNode) -> Tensor:
     given = node.get("value", None)
     value = Tensor.constant(np.zeros((), np.float32)) if given is None else ops.reshape(read_tensor(given), ())
-    return ops.broadcast_to(value, node.integers(0) or [])
+    return ops.broadcast_to(value, node.lengths(0))
 
 
 @translates("Range")
 def _range(node: OnnxNode) -> Tensor:
     is_real = node[0].dtype.is_real
+    if node.is_by_value(0, 1, 2):
+        return by_value.ranged(node)
     (start,), (limit,), (step,) = (
         node.value(place).astype(float).reshape(-1).tolist() if is_real else node.sizes(place) for place in range(3)
     )
@@ -54,6 +57,12 @@ def _range(node: OnnxNode) -> Tensor:
     return loops(
         checked_shape([greater(0, count)]), lambda i: cast(first + cast(i, first.dtype) * delta, node[0].dtype)
     )
+
+
+@translates("EyeLike")
+def _eye(node: OnnxNode) -> Tensor:
+    dtype = element_type(code) if (code := node.get("dtype", 0)) else node[0].dtype
+    return loops(node[0].shape, lambda i, j: cast(apply("eq", j - i, node.get("k", 0)), dtype))
 
 
 @translates("Identity")
@@ -81,6 +90,8 @@ def _size(node: OnnxNode) -> Tensor:
 
 @translates("Reshape")
 def _reshape(node: OnnxNode) -> Tensor:
+    if node.is_by_value(1):
+        return by_value.reshaped(node)
     sizes, copies = node.sizes(1), not node.get("allowzero", 0)
     return ops.reshape(
         node[0], [node[0].shape[axis] if copies and not size else size for axis, size in enumerate(sizes)]
@@ -111,12 +122,14 @@ def _transpose(node: OnnxNode) -> Tensor:
 
 @translates("Expand")
 def _expand(node: OnnxNode) -> Tensor:
+    if node.is_by_value(1):
+        return by_value.expanded(node)
     return ops.broadcast_to(node[0], broadcast_shape(node[0].shape, checked_shape(node.sizes(1))))
 
 
 @translates("Tile")
 def _tile(node: OnnxNode) -> Tensor:
-    return ops.tile(node[0], node.sizes(1))
+    return ops.tile(node[0], node.lengths(1))
 
 
 @translates("Concat")
@@ -129,10 +142,12 @@ def _split(node: OnnxNode) -> Sequence[Tensor]:
     x, count = node[0], len(node.proto.output)
     axis = axis_of(node.get("axis", 0), x.rank)
     even = -(-x.shape[axis] // count)
-    sizes = node.integers(1, "split") or [
+    sizes = (node.lengths(1) if node.optional(1) else node.get("split", None)) or [
         greater(0, lesser(even, x.shape[axis] - part * even)) for part in range(count)
     ]
-    if not are_equal(sum(checked_shape(sizes)), x.shape[axis]) or len(sizes) != count:
+    if node.is_by_value(1):
+        node.checks.append(by_value.equality_check(sum(sizes), x.shape[axis], node))
+    if not (node.is_by_value(1) or are_equal(sum(checked_shape(sizes)), x.shape[axis])) or len(sizes) != count:
         raise GraphError(f"an axis of {x.shape[axis]} cannot be split into {count} parts of {sizes}")
     starts = itertools.accumulate(sizes, initial=0)
     return [ops.take_ranges(x, {axis: Run(start, size)}) for start, size in zip(starts, sizes, strict=False)]
@@ -140,6 +155,8 @@ def _split(node: OnnxNode) -> Sequence[Tensor]:
 
 @translates("Slice")
 def _slice(node: OnnxNode) -> Tensor:
+    if node.is_by_value(1, 2):
+        return by_value.sliced(node)
     x, starts, ends = node[0], node.sizes(1), node.sizes(2)
     axes, steps = axes_of(node.integers(3) or range(len(starts)), x.rank), node.integers(4) or [1] * len(starts)
     ranges = {}

@@ -44,9 +44,12 @@ def _quick_gelu(node: OnnxNode) -> Tensor:
 
 @translates("com.microsoft.FusedMatMul")
 def _fused_matmul(node: OnnxNode) -> Tensor:
-    refuse_attributes(node, "transBatchA", "transBatchB")
-    flagged = ((node[0], "transA"), (node[1], "transB"))
-    a, b = (swap_axes(x, -1, -2) if node.get(flag, 0) and x.rank > 1 else x for x, flag in flagged)
+    def operand(x: Tensor, name: str) -> Tensor:
+        if node.get(f"transBatch{name}", 0) and x.rank > 2:  # Its rows come before its batch.
+            x = movement.transpose(x, [*range(1, x.rank - 1), 0, x.rank - 1])
+        return swap_axes(x, -1, -2) if node.get(f"trans{name}", 0) and x.rank > 1 else x
+
+    a, b = operand(node[0], "A"), operand(node[1], "B")
     return each(lambda v: v * node.get("alpha", 1.0), matmul(a, b, wide=True), dtype=a.dtype)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from onnx import TensorProto
 
 from tilewright.ir.errors import GraphError
+from tilewright.ir.expr import Expr, apply, cast, reduce, where, widened
+from tilewright.ir.formula import at, fresh, loops
 from tilewright.ir.graph import Tensor
 from tilewright.ir.sizes import at_most, maximum
 
@@ -14,6 +16,7 @@ from ..ops.elementwise import axis_of, convert, each, fold, full, mean
 from ..ops.movement import broadcast_to, reshape, swap_axes
 from ..ops.products import einsum, matmul
 from ..ops.transposed import convolve_transposed
+from .activations import activation, own_activation
 from .node import OnnxNode, element_type, translates
 
 
@@ -22,8 +25,13 @@ def _matmul(node: OnnxNode) -> Tensor:
     return matmul(node[0], node[1])
 
 
-@translates("Gemm")
+@translates("Gemm", "com.microsoft.FusedGemm")
 def _gemm(node: OnnxNode) -> Tensor:
+    y = _scaled_product(node)
+    return each(own_activation(node, name, "activation_"), y) if (name := node.get("activation", "")) else y
+
+
+def _scaled_product(node: OnnxNode) -> Tensor:
     a, b = (
         swap_axes(x, -1, -2) if node.get(flag, 0) and x.rank > 1 else x
         for x, flag in ((node[0], "transA"), (node[1], "transB"))
@@ -44,10 +52,13 @@ def _einsum(node: OnnxNode) -> Tensor:
     return einsum(node.get("equation"), node.all)
 
 
-@translates("Conv")
+@translates("Conv", "com.microsoft.FusedConv")
 def _conv(node: OnnxNode) -> Tensor:
     window = window_of(node, node[1].shape[2:])
-    return _with_bias(node, ops.convolve(node[0], node[1], window, node.get("group", 1), wide=True))
+    y = _with_bias(node, ops.convolve(node[0], node[1], window, node.get("group", 1), wide=True))
+    y = each(Expr.__add__, y, node[3]) if node.optional(3) else y
+    parameters = iter(node.get("activation_params", []))
+    return each(activation(name, parameters, parameters), y) if (name := node.get("activation", "")) else y
 
 
 @translates("ConvTranspose")
@@ -84,6 +95,39 @@ def _max_pool(node: OnnxNode) -> Tensor:
 def _average_pool(node: OnnxNode) -> Tensor:
     window = window_of(node, node.get("kernel_shape"))
     return ops.average_pool(node[0], window, _rounds_up(node), bool(node.get("count_include_pad", 0)))
+
+
+@translates("LpPool", "GlobalLpPool", "LpNormalization")
+def _lp_norm(node: OnnxNode) -> Tensor:
+    x, p = node[0], node.get("p", 2)
+    powers = each(lambda v: _raised(apply("abs", v), p), x, dtype=x.dtype.wide)
+    if node.proto.op_type == "LpPool":
+        sums = ops.sum_pool(powers, window_of(node, node.get("kernel_shape")), _rounds_up(node))
+    else:
+        axes = range(2, x.rank) if node.proto.op_type == "GlobalLpPool" else [node.get("axis", -1)]
+        sums = fold("sum", powers, axes, keepdims=True)
+    norms = each(lambda v: _raised(v, 1 / p), sums)
+    if node.proto.op_type == "LpNormalization":
+        return each(lambda v, norm: where(apply("eq", norm, 0), 0, v / norm), x, norms, dtype=x.dtype)
+    return convert(norms, x.dtype)
+
+
+def _raised(x: Expr, power: float) -> Expr:
+    return x if power == 1 else x * x if power == 2 else apply("sqrt", x) if power == 0.5 else apply("pow", x, power)
+
+
+@translates("LRN")
+def _local_response(node: OnnxNode) -> Tensor:
+    x, size = node[0], node.get("size")
+
+    def element(image: Expr, channel: Expr, *place: Expr) -> Expr:
+        tap = fresh(size)
+        neighbour = widened(at(x, image, channel + tap - (size - 1) // 2, *place))
+        squares = reduce("sum", neighbour * neighbour, tap) * (node.get("alpha", 1e-4) / size)
+        divisor = _raised(squares + node.get("bias", 1.0), node.get("beta", 0.75))
+        return cast(widened(at(x, image, channel, *place)) / divisor, x.dtype)
+
+    return loops(x.shape, element)
 
 
 @translates("GlobalAveragePool")

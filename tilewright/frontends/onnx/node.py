@@ -1,8 +1,9 @@
 """One ONNX node as its translator sees it, and the table of translators."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import onnx
@@ -12,12 +13,35 @@ from tilewright.ir.dtypes import Array, DType, stored_dtype_of
 from tilewright.ir.errors import GraphError, quote
 from tilewright.ir.graph import Check, Tensor
 from tilewright.ir.interpreter import constant_value
-from tilewright.ir.size_values import follows_from_sizes, sizes_in
-from tilewright.ir.sizes import UndecidedError
+from tilewright.ir.size_values import follows_from_sizes, sizes_in, some_sizes_in
+from tilewright.ir.sizes import Dim, UndecidedError
 
+from ..ops.movement import reshape, take_one
 from ..translators import Translators
 
 _REQUIRED = object()
+
+
+class Surroundings(Protocol):
+    """What a translator may ask of the place in the model at which its node lies."""
+
+    def measure(self, value: Tensor, what: str, bound: Dim | None = None) -> Dim:
+        """The size that equals one integer, which may follow from values. `what` says what it is, for messages."""
+
+    def run(
+        self,
+        graph: Any,
+        arguments: Sequence[Tensor],
+        turn: Tensor | None = None,
+        reading: Callable[[Tensor], Tensor] | None = None,
+    ) -> list[Tensor]:
+        """Translate one of the node's graphs. What that reads from outside itself passes through `reading`."""
+
+    def attempt(self) -> AbstractContextManager[None]:
+        """If the block fails, it leaves nothing behind."""
+
+    def random_key(self, seed: float | None) -> Tensor:
+        """A key for `ops/noise.py`, which differs in each call of the model and in each turn of a loop."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +57,7 @@ class OnnxNode:
     """The node that gave each tensor so far."""
     declared: Mapping[str, Sequence[int | str]]
     """The sizes that the file gives the model's inputs and outputs, by name."""
+    around: Surroundings
 
     def __getitem__(self, place: int) -> Tensor:
         if (tensor := self.optional(place)) is None:
@@ -42,6 +67,9 @@ class OnnxNode:
     @property
     def all(self) -> list[Tensor]:
         return [self[place] for place in range(max(1, len(self.inputs)))]
+
+    def all_from(self, first: int) -> list[Tensor]:
+        return [self[place] for place in range(first, len(self.inputs))]
 
     @property
     def label(self) -> str:
@@ -92,6 +120,26 @@ class OnnxNode:
         """An input of whole numbers, which must be known at compile time or follow from the model's sizes."""
         found = sizes_in(self[place].node)
         return list(map(int, self.value(place).reshape(-1).tolist())) if found is None else found
+
+    def is_by_value(self, *places: int) -> bool:
+        """Whether one of these inputs is only known as the model runs, even in terms of the model's sizes."""
+        given = filter(None, map(self.optional, places))
+        return any(sizes_in(x.node) is None and constant_value(x.node) is None for x in given)
+
+    def numbers(self, place: int) -> list[Dim | Tensor]:
+        """An input of whole numbers. Each that follows from values is given as a tensor of no dimensions."""
+        if not self.is_by_value(place):
+            return list(self.sizes(place))
+        flat = reshape(self[place], [-1])
+        known = some_sizes_in(flat.node) or [None] * flat.node.size
+        return [reshape(take_one(flat, 0, at), ()) if size is None else size for at, size in enumerate(known)]
+
+    def lengths(self, place: int) -> list[Dim]:
+        """As `sizes`, for numbers that are never negative. These may also follow from values."""
+        return [self.measure(x, "a size") if isinstance(x, Tensor) else x for x in self.numbers(place)]
+
+    def measure(self, value: Tensor, what: str, bound: Dim | None = None) -> Dim:
+        return self.around.measure(value, f"{what} of {self.label}", bound)
 
     def integers(self, place: int, attribute: str = "") -> list[int] | None:
         """A list of integers from an input, or from the attribute that older opsets have in its place."""

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import GraphError, quote
-from tilewright.ir.expr import where
+from tilewright.ir.expr import Expr, reduce, where
+from tilewright.ir.formula import at, fresh, loops
 from tilewright.ir.graph import Tensor
-from tilewright.ir.sizes import UndecidedError, exact_quotient, is_fixed
+from tilewright.ir.sizes import exact_quotient, is_fixed
 
 from ..ops.elementwise import axes_of, checked_shape, convert, each, scalar
 from ..ops.resampling import along, blend, check_side, pick, repeated
 from .node import OnnxNode, translates
+from .varying_resize import resized_at_run_time, scaled_size
 
 _CROP = "tf_crop_and_resize"
 
@@ -72,21 +75,25 @@ class _Side:
 def _resize(call: OnnxNode) -> Tensor:
     x, mode = call[0], call.get("mode", "nearest")
     transformation = call.get("coordinate_transformation_mode", "half_pixel")
-    is_plain = not call.get("antialias", 0) and call.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if mode not in ("nearest", "linear", "cubic") or not is_plain or (mode != "nearest" and not x.dtype.is_real):
-        raise GraphError("antialiasing and aspect policies are not supported, and integers only take the mode nearest")
+    if mode not in ("nearest", "linear", "cubic") or (mode != "nearest" and not x.dtype.is_real):
+        raise GraphError("its mode must be nearest, linear or cubic, and integers only take the mode nearest")
     if (rounding := call.get("nearest_mode", "round_prefer_floor")) not in _ROUNDINGS:
         raise GraphError(f"the nearest mode {quote(rounding)} is not supported")
 
     sides = {axis: side for axis, side in _sides(call, transformation == _CROP).items() if not side.is_unchanged}
     for axis in [axis for axis, side in sides.items() if not is_fixed(side.old, side.new)]:
-        x = repeated(x, axis, _repeats(sides.pop(axis), transformation, rounding if mode == "nearest" else None))
+        side = sides.pop(axis)
+        if mode == "nearest" and (times := _repeats(side, transformation, rounding)):
+            x = repeated(x, axis, times)
+        else:
+            x = resized_at_run_time(call, x, axis, side.new, side.scale)
     places = {axis: side.places(transformation) for axis, side in sides.items()}
     y = convert(x, x.dtype.wide) if mode != "nearest" else x
     for axis, side in sides.items():
         inside = np.clip(places[axis], 0, side.old - 1)
-        if mode == "cubic":
-            y = _cubic(y, axis, places[axis], call.get("cubic_coeff_a", -0.75), bool(call.get("exclude_outside", 0)))
+        spread = max(1, side.scale[1] / side.scale[0]) if call.get("antialias", 0) and mode != "nearest" else 1
+        if mode == "cubic" or spread > 1:
+            y = _filtered(call, y, axis, places[axis], spread)
         else:
             y = pick(y, axis, _ROUNDINGS[rounding](inside)) if mode == "nearest" else _interpolate(y, axis, inside)
     y = convert(y, x.dtype)
@@ -103,16 +110,23 @@ def _sides(call: OnnxNode, crops: bool) -> dict[int, _Side]:
     x, scales = call[0], call.optional(2)
     axes = axes_of(call.get("axes", None) or range(x.rank), x.rank)
     has_scales = scales is not None and scales.node.size > 0
-    targets = call.value(2).tolist() if has_scales else call.sizes(3)
+    targets = call.value(2).tolist() if has_scales else call.lengths(3)
     starts, ends = call.value(1).reshape(2, -1).tolist() if crops else ([0] * len(axes), [1] * len(axes))
-    sides = {}
+    sides, policy = {}, call.get("keep_aspect_ratio_policy", "stretch")
+    if policy != "stretch" and not has_scales:
+        ratios = (Fraction(int(new), int(x.shape[axis])) for axis, new in zip(axes, targets, strict=True))
+        ratio = (min if policy == "not_larger" else max)(ratios)
+        return {
+            axis: _Side(x.shape[axis], int(ratio * x.shape[axis] + Fraction(1, 2)), ratio.as_integer_ratio(), window)
+            for axis, window in zip(axes, zip(starts, ends, strict=True), strict=True)
+        }
     for axis, target, start, end in zip(axes, targets, starts, ends, strict=True):
         old = x.shape[axis]
-        if not is_fixed(old):
-            whole = (int(target) if target % 1 == 0 else None) if has_scales else exact_quotient(target, old)
-            if whole is None or not is_fixed(whole) or whole < 1:
-                raise UndecidedError(f"the size {old} varies, so it can only be resized by a whole factor")
-            sides[axis] = _Side(old, old * whole, (whole, 1), (start, end))
+        if not is_fixed(old) or not (has_scales or is_fixed(target)):
+            new = scaled_size(call, old, target) if has_scales else target
+            whole = exact_quotient(new, old)
+            scale = target.as_integer_ratio() if has_scales else (whole, 1) if whole and is_fixed(whole) else (new, old)
+            sides[axis] = _Side(old, new, scale, (start, end))
             continue
         # ONNX's shape inference and ONNX Runtime both multiply in f32.
         (new,) = checked_shape([int(np.float32(old) * np.float32(target)) if has_scales else target])
@@ -122,16 +136,15 @@ def _sides(call: OnnxNode, crops: bool) -> dict[int, _Side]:
     return sides
 
 
-def _repeats(side: _Side, transformation: str, rounding: str | None) -> int:
-    """How often each element is repeated along an axis whose size varies. Any other rule needs a table of pixels."""
-    factor, is_periodic = side.scale[0], transformation not in ("align_corners", _CROP)
+def _repeats(side: _Side, transformation: str, rounding: str) -> int | None:
+    """How often each element is repeated along an axis whose size varies, if that is all that happens."""
+    factor, divisor = side.scale
+    if divisor != 1 or not is_fixed(factor) or transformation in ("align_corners", _CROP):
+        return None
     check_side(factor)
-    if rounding and is_periodic:
-        sample = replace(side, old=3, new=3 * factor)
-        sources = _ROUNDINGS[rounding](np.clip(sample.places(transformation), 0, 2))
-        if np.array_equal(sources, np.arange(3).repeat(factor)):
-            return factor
-    raise UndecidedError(f"the size {side.old} varies, so it can only be resized by repeating each element")
+    sample = replace(side, old=3, new=3 * factor)
+    sources = _ROUNDINGS[rounding](np.clip(sample.places(transformation), 0, 2))
+    return factor if np.array_equal(sources, np.arange(3).repeat(factor)) else None
 
 
 def _interpolate(x: Tensor, axis: int, places: Array) -> Tensor:
@@ -140,12 +153,30 @@ def _interpolate(x: Tensor, axis: int, places: Array) -> Tensor:
     return each(lambda a, b, share: a * (1 - share) + b * share, lower, upper, upper_share)
 
 
-def _cubic(x: Tensor, axis: int, places: Array, slope: float, excludes_outside: bool) -> Tensor:
-    """Keys's kernel over the four nearest elements. One beyond an edge repeats the edge, unless it is excluded."""
-    sources = np.floor(places) + np.arange(-1, 3)[:, None]
-    far = np.abs(sources - places)
-    weights = np.where(far <= 1, ((slope + 2) * far - slope - 3) * far**2 + 1, slope * (far - 1) * (far - 2) ** 2)
-    if excludes_outside:
+def _filtered(call: OnnxNode, x: Tensor, axis: int, places: Array, spread: float) -> Tensor:
+    """A triangle or Keys's cubic over the nearest elements, which antialiasing widens by `spread`.
+
+    An element beyond an edge repeats the edge, unless it is excluded.
+    """
+    is_cubic, slope = call.get("mode") == "cubic", call.get("cubic_coeff_a", -0.75)
+    reach = int(np.ceil((1 + is_cubic) * spread))
+    sources = np.floor(places) + np.arange(1 - reach, 1 + reach)[:, None]
+    far = np.minimum(np.abs(sources - places) / spread, 1 + is_cubic)
+    weights = 1 - far
+    if is_cubic:
+        weights = np.where(far <= 1, ((slope + 2) * far - slope - 3) * far**2 + 1, slope * (far - 1) * (far - 2) ** 2)
+    if call.get("exclude_outside", 0):
         weights *= (sources >= 0) & (sources < x.shape[axis])
-        weights /= np.where((totals := weights.sum(axis=0)) == 0, 1, totals)
-    return blend(x, axis, list(sources), list(weights))
+    weights /= np.where((totals := weights.sum(axis=0)) == 0, 1, totals)
+    if spread == 1:
+        return blend(x, axis, list(sources), list(weights))
+    table, factors = (
+        Tensor.constant(np.clip(sources, 0, x.shape[axis] - 1).astype(np.int64)),
+        Tensor.constant(weights.astype(x.dtype.numpy)),
+    )
+
+    def element(*i: Expr) -> Expr:
+        tap = fresh(len(sources))
+        return reduce("sum", at(x, *i[:axis], at(table, tap, i[axis]), *i[axis + 1 :]) * at(factors, tap, i[axis]), tap)
+
+    return loops((*x.shape[:axis], len(places), *x.shape[axis + 1 :]), element)
