@@ -60,7 +60,7 @@ benchmarks: .venv/.peers
 
 # A stopped run resumes.
 benchmarks-models: .venv/.peers
-	$(BIN)/pip install --quiet --no-compile gguf
+	$(BIN)/pip install --quiet --no-compile gguf numba
 	$(BIN)/python benchmarks/networks.py $(MODELS) minilm resnet50 mobilenet_v2 distilgpt2
 	$(BIN)/python benchmarks/samples.py $(MODELS)
 	$(FAIR) $(BIN)/python benchmarks/quantised.py $(MODELS)
@@ -68,6 +68,7 @@ benchmarks-models: .venv/.peers
 	$(FAIR) $(BIN)/python benchmarks/lengths.py $(LENGTHS)
 	$(FAIR) $(BIN)/python benchmarks/saved_models.py $(LENGTHS)
 	$(FAIR) $(BIN)/python benchmarks/generation.py $(MODELS)
+	$(FAIR) $(BIN)/python benchmarks/everyday.py $(MODELS)
 	$(TW) tune $(MODELS)/resnet50.onnx --samples $(MODELS)/resnet50.samples/calibration*.npz --time 10m $(BUDGET)
 	$(TW) tune $(MODELS)/minilm.onnx --samples $(MODELS)/minilm.samples/calibration*.npz --time 3m $(BUDGET)
 	$(FAIR) $(BIN)/python benchmarks/quantised.py $(MODELS) resnet50 minilm --front --threads 2 --db $(MODELS)/budget.db

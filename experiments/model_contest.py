@@ -15,7 +15,7 @@ from tilewright.compiler.precision.plannable import Plannable
 from tilewright.compiler.precision.request import Decision, Precision
 from tilewright.compiler.precision.running import untuned_model
 from tilewright.compiler.program import Program
-from tilewright.frontends.models import Fallback, open_model
+from tilewright.frontends.models import PLAIN, Reading, open_model
 from tilewright.ir.allowance import Allowance
 from tilewright.ir.contracting import Contracting
 from tilewright.ir.dtypes import F32, Array
@@ -72,15 +72,13 @@ class ModelEntry:
     precision: Precision
     decision: Decision
     choices: Mapping[Workload, Choice]
-    fallback: Fallback | None = None
+    reading: Reading = PLAIN
 
 
 def model_contest(entry: ModelEntry, rounds: int) -> Outcome:
     """All are called from Python. Each peer writes into bound buffers, and is not charged for an idle call."""
     setting, asked, notes = entry.setting, entry.precision, list[str]()
-    model = Plannable(
-        open_model(entry.path, fallback=entry.fallback).specialise(entry.shapes), setting, entry.allowance
-    )
+    model = Plannable(open_model(entry.path, reading=entry.reading).specialise(entry.shapes), setting, entry.allowance)
     graph = model.graph(entry.decision.plan, entry.decision.calibration)
     defaults = {x: replace(choice, schedule=space_for(choice.key).default) for x, choice in entry.choices.items()}
     tuned, untuned = (model_for(Program(graph, each, setting), entry.path) for each in (entry.choices, defaults))

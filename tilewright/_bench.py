@@ -31,7 +31,7 @@ def run_bench(
 ) -> list[Comparison]:
     """Everything is read and looked up before the first timing, so that a mistake is reported at once."""
     setting = compiler.setting
-    models = [open_model(each, fallback=compiler.fallback) for each in sources if is_model(each)]
+    models = [open_model(each, reading=compiler.reading) for each in sources if is_model(each)]
     others = [each for each in sources if not is_model(each)]
     tally = read_sources(others, None if models else shapes, allowance=compiler.allowance)
     for ranged in (workload for workload in tally.counts if workload.symbols):
@@ -74,7 +74,7 @@ def _entry(path: str, lowered: Lowered, compiler: Compiler) -> tuple[ModelEntry,
     shapes = {name: tensor.shape for name, tensor in lowered.graph.inputs.items()}
     asked, choices = compiler.precision, compiler.scheduled(lowered).choices
     return ModelEntry(
-        path, shapes, compiler.setting, compiler.allowance, asked, lowered.decision, choices, compiler.fallback
+        path, shapes, compiler.setting, compiler.allowance, asked, lowered.decision, choices, compiler.reading
     ), lowered.graph
 
 

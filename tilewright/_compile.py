@@ -25,7 +25,7 @@ from tilewright.compiler.program import Program, keys_of
 from tilewright.compiler.tasks import read_sources
 from tilewright.database.files import PathLike, database_path, output_path
 from tilewright.database.store import Store
-from tilewright.frontends.models import Fallback, ModelSource, Shapes, is_model, open_model, shapes_for
+from tilewright.frontends.models import PLAIN, ModelSource, Reading, Shapes, is_model, open_model, shapes_for
 from tilewright.frontends.sources import WorkloadSource
 from tilewright.ir.allowance import Allowance
 from tilewright.ir.errors import Error, GraphError, SpecError, UnsupportedError, quote
@@ -60,6 +60,7 @@ def compile(
     tolerance: float | None = None,
     schedule: Mapping[str, Any] | PathLike | None = None,
     fallback: bool = False,
+    function: str | None = None,
 ) -> Any:
     """Compile a workload or a model with its schedules from the tuning database. This never starts tuning.
 
@@ -92,14 +93,15 @@ def compile(
         schedule: Knobs to use in place of the database's, as a mapping, JSON or a file of it. Those left out keep their
             defaults. For a model, it maps the specs of some of its kernels to their knobs.
         fallback: Run the nodes of an ONNX model that Tilewright lacks in ONNX Runtime. `explain()` lists them.
+        function: Which function of an MLIR module to compile. By default `main`, `forward`, `entry` or the only one.
     """
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(schedule, fallback)
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(schedule, fallback, function)
     if not is_model(source):
         return build(compiler.choose(source, shapes, inputs), {} if constants is None else constants)
     with tidying():
         inputs = compiler.precision.examples_for(source, inputs)
-        return _compile_model(open_model(source, inputs, constants, compiler.fallback), shapes, inputs, compiler)
+        return _compile_model(open_model(source, inputs, constants, compiler.reading), shapes, inputs, compiler)
 
 
 def _compile_model(model: ModelSource, shapes: Shapes | None, inputs: object, compiler: "Compiler") -> Any:
@@ -129,7 +131,7 @@ class Compiler:
     """Another number of threads whose winners count as this one's, if there are none of its own."""
     schedule: Mapping[str, Any] | None = None
     """What the user gave in place of the database's schedules."""
-    fallback: Fallback | None = None
+    reading: Reading = PLAIN
 
     @staticmethod
     def of(
@@ -152,9 +154,9 @@ class Compiler:
         asked = Precision.of(precision, samples, db, tolerance)
         return Compiler(setting, cache is not None, db, strict, record_misses, allowance, asked, threads is not None)
 
-    def given(self, schedule: object = None, fallback: bool = False) -> "Compiler":
+    def given(self, schedule: object = None, fallback: bool = False, function: str | None = None) -> "Compiler":
         knobs = None if schedule is None else read_schedule(schedule)
-        return replace(self, schedule=knobs, fallback=Fallback(self.setting.threads) if fallback else None)
+        return replace(self, schedule=knobs, reading=Reading.of(function, fallback, self.setting.threads))
 
     @property
     def for_many_shapes(self) -> "Compiler":
@@ -188,10 +190,10 @@ class Compiler:
     def program(self, graph: Graph) -> Program:
         if graph.symbols and not isinstance(self.setting.target, CpuTarget):
             raise UnsupportedError(f"code for {self.setting.target} has fixed shapes; give each size one value")
-        if graph.controls and not isinstance(self.setting.target, CpuTarget):
+        if (graph.controls or graph.updates) and not isinstance(self.setting.target, CpuTarget):
             raise UnsupportedError(
                 f"code for {self.setting.target} is one straight run of kernels; loops, branches, recurrent layers, "
-                "random numbers, sizes that follow from values and fallback need a CPU"
+                "random numbers, sizes that follow from values, changes to inputs and fallback need a CPU"
             )
         return self.scheduled(self.optimised(graph))
 

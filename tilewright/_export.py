@@ -58,6 +58,7 @@ def export(
     samples: Iterable[object] | None = None,
     tolerance: float | None = None,
     schedule: Mapping[str, Any] | PathLike | None = None,
+    function: str | None = None,
 ) -> list[Path]:
     """Write code for programs that have no Python, as `tilewright compile` does, and give its path and its header's.
 
@@ -72,7 +73,7 @@ def export(
     """
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
     compilers = for_targets(target, Precision.of(precision, samples, db, tolerance), db, *flags)
-    compilers = [compiler.given(schedule) for compiler in compilers]
+    compilers = [compiler.given(schedule, function=function) for compiler in compilers]
     inputs = compilers[0].precision.examples_for(source, inputs)
     stem = Path(output).expanduser()
     if one_of("emit", emit, FORMS) == "blas":
@@ -140,7 +141,7 @@ def _export_model(
     inputs: object,
     constants: Mapping[str, object],
 ) -> Exported:
-    model = open_model(source, inputs, constants)
+    model = open_model(source, inputs, constants, compilers[0].reading)
     graph = model.specialise(shapes_for([model], shapes, inputs))
     programs = [compiler.program(graph) for compiler in compilers]
     variants = [program_variant(each.outline, map(Constant.make, each.constants)) for each in programs]
@@ -162,7 +163,7 @@ def export_saved(
     if len(compilers) > 1:
         raise Error("a saved model holds the code for one target; save a file for each")
     path = output_path(stem if stem.suffix == ".tw" else f"{stem}.tw")
-    model = open_model(source, inputs, constants)
+    model = open_model(source, inputs, constants, compilers[0].reading)
     given = shapes_for([model], shapes, inputs)
     is_open = None in model.settle(given).values()
     program = compilers[0].program(model.symbolic(given) if is_open else model.specialise(given))

@@ -3,16 +3,19 @@
 import functools
 import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tilewright.compiler.dynamic import Specialisations
 from tilewright.compiler.model import Model
+from tilewright.compiler.precision.distance import as_tuple
 from tilewright.database.files import PathLike
 from tilewright.frontends.model_source import parameter_names
 from tilewright.frontends.models import Shapes, shapes_for
 from tilewright.frontends.tracing.function import TracedFunction, is_array
 from tilewright.frontends.tracing.subclasses import refuse_other_meanings
-from tilewright.frontends.tracing.tracer import TRACE
+from tilewright.frontends.tracing.trace import TRACE
 from tilewright.ir.errors import OperandError
 
 from ._compile import Compiler
@@ -49,6 +52,12 @@ def jit(
     return decorate if function is None else decorate(function)
 
 
+class _Compiled(NamedTuple):
+    model: Model
+    rebuild: Callable[[Sequence[Any], Sequence[Any]], Any]
+    assumes_row_major: bool
+
+
 class Jitted:
     def __init__(self, function: Callable[..., Any], compiler: Compiler, shapes: Shapes | None = None) -> None:
         if not callable(function):
@@ -58,39 +67,46 @@ class Jitted:
         self._shapes = shapes
         self._ranged = _keys_of(function, shapes) if isinstance(shapes, Mapping) else set()
         """The positions and the keywords of the arguments whose shapes are given."""
-        self._models = Specialisations[tuple[Model, Callable[[Sequence[Any]], Any]]]()
+        self._models = Specialisations[_Compiled]()
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if TRACE.get(None):  # It becomes part of the function that is being traced.
             return self.traced_function(*arguments, **named)
-        model, rebuild = self._specialised(arguments, named)
-        results = model(*filter(is_array, (*arguments, *named.values())))
-        return rebuild(results if isinstance(results, tuple) else (results,))
+        compiled, arrays = self._specialised(arguments, named), list(filter(is_array, (*arguments, *named.values())))
+        if compiled.assumes_row_major and not all(each.flags.c_contiguous for each in arrays):
+            raise OperandError(
+                "this function changes an array that it also reshapes, and for an argument that is not dense and "
+                "row-major, NumPy would reshape a copy; pass np.ascontiguousarray of it"
+            )
+        return compiled.rebuild(as_tuple(compiled.model(*arrays)), arrays)
 
     def compile(self, /, *arguments: Any, **named: Any) -> Model:
         """The model for arguments like these. It takes only the arrays among them."""
-        return self._specialised(arguments, named)[0]
+        return self._specialised(arguments, named, returns_arguments=False).model
 
     def explain(self) -> str:
         """For the arguments of the last call."""
-        return self._models.latest[0].explain() if self._models.latest else "it has not been called yet"
+        return self._models.latest.model.explain() if self._models.latest else "it has not been called yet"
 
     def __get__(self, instance: object, _: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def _specialised(
-        self, arguments: Sequence[Any], named: dict[str, Any]
-    ) -> tuple[Model, Callable[[Sequence[Any]], Any]]:
-        def trace() -> tuple[Model, Callable[[Sequence[Any]], Any]]:
-            source = TracedFunction(self.traced_function, dict([*enumerate(arguments), *named.items()]))
-            graph = source.specialise(shapes_for([source], self._shapes))
-            return self._compiler.model(graph, source.name), source.rebuild
+        self, arguments: Sequence[Any], named: dict[str, Any], returns_arguments: bool = True
+    ) -> _Compiled:
+        def trace(returns_arguments: bool) -> _Compiled:
+            examples = dict([*enumerate(arguments), *named.items()])
+            source = TracedFunction(self.traced_function, examples, returns_arguments)
+            model = self._compiler.model(source.specialise(shapes_for([source], self._shapes)), source.name)
+            return _Compiled(model, source.rebuild, source.assumes_row_major)
 
         if self._ranged:
             given = (*enumerate(arguments), *named.items())
-            signatures = (_signature(value, key in self._ranged) for key, value in given)
-            return self._models.get((*signatures, *named), trace)
-        return self._models.get((*map(_signature, (*arguments, *named.values())), *named), trace)
+            key = (*(_signature(value, key in self._ranged) for key, value in given), *named)
+        else:
+            key = (*map(_signature, (*arguments, *named.values())), *named)
+        compiled = self._models.get(key, functools.partial(trace, True))
+        return trace(False) if not returns_arguments and compiled.model.updates else compiled
 
 
 def _keys_of(function: Callable[..., Any], names: Collection[str]) -> set[int | str]:
@@ -100,7 +116,7 @@ def _keys_of(function: Callable[..., Any], names: Collection[str]) -> set[int | 
 def _signature(value: Any, has_given_shape: bool = False) -> Hashable:
     if is_array(value):
         refuse_other_meanings(value)
-        return None if has_given_shape else value.shape, value.dtype
+        return None if has_given_shape else value.shape, value.dtype, isinstance(value, np.generic)
     if isinstance(value, tuple) and not any(map(is_array, value)):
         return tuple(map(_signature, value))
     if not isinstance(value, Hashable) or isinstance(value, tuple) or hasattr(value, "__array__"):

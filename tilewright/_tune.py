@@ -14,7 +14,7 @@ from tilewright.backends.registry import device_for
 from tilewright.compiler.precision.request import Precision
 from tilewright.database.files import PathLike, database_path
 from tilewright.database.store import Store
-from tilewright.frontends.models import Fallback, Shapes, is_model
+from tilewright.frontends.models import Reading, Shapes, is_model
 from tilewright.frontends.sources import WorkloadSource, as_list, open_sources
 from tilewright.frontends.tally import Tally
 from tilewright.ir.allowance import Allowance
@@ -69,6 +69,7 @@ def tune(
     sampler: object = None,
     cost_model: object = None,
     fallback: bool = False,
+    function: str | None = None,
 ) -> list[dict[str, Any]]:
     """Run a campaign, or resume one, and return the winners as `tilewright best` lists them.
 
@@ -76,8 +77,8 @@ def tune(
 
     Args:
         sources: Specs, suites (`suite:paper`), shape lists, logs, or whatever `compile` takes: one, or a list of them.
-        shapes, inputs, constants, fallback: For a model or a function, as `compile` takes them. A kernel of your own is
-            verified and timed on the values in `inputs`.
+        shapes, inputs, constants, fallback, function: For a model or a function, as `compile` takes them.
+            A kernel of your own is verified and timed on the values in `inputs`.
         lengths: For a range of sizes, those that calls really have, as in `[9, 31, 9, 120]`. With several ranges,
             such a list for each by its name. Without them, every size in a range counts alike.
         db: By default `TILEWRIGHT_DB`, or a file in the user's data folder.
@@ -127,7 +128,7 @@ def tune(
     if inputs is None and asked.samples and (not shapes or any(map(callable, sources))):
         inputs = asked.samples[0].example
 
-    contents = list(open_sources(sources, shapes, inputs, constants, Fallback(setting.threads) if fallback else None))
+    contents = list(open_sources(sources, shapes, inputs, constants, Reading.of(function, fallback, setting.threads)))
     with Cluster(cluster) if cluster is not None and limit else nullcontext() as remote:
         if remote:
             given["target"], given["threads"] = remote.settle(target, threads)

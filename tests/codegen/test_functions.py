@@ -11,7 +11,7 @@ from tilewright.ir.dtypes import BF16, DTYPES, F16
 from tilewright.ir.evaluate import convert
 from tilewright.ir.functions import FUNCTIONS
 
-ULPS = {"exp": 1.5, "log": 1.5, "tanh": 3, "erf": 3}
+ULPS = {"exp": 1.5, "log": 1.5, "tanh": 3, "erf": 3, "sin": 3, "cos": 3}
 """The bounds that docs/workloads.md states."""
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 0.5, 2.5, -3.5, 1e-40, 3e38]
 

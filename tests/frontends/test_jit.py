@@ -180,20 +180,12 @@ def multiplies_wrongly(x):
     return x @ W.T  # here
 
 
-def changes_its_argument(x):
-    x += 1  # here
-    return x
+def changes_a_constant(x):
+    np.add(W, x[0, 0], out=W)  # here
 
 
-def changes_through_a_view(x):
-    y = x * 2
-    row = y[0]
-    y += 1  # here
-    return row
-
-
-def sorts(x):
-    return np.sort(x)  # here
+def inverts(x):
+    return np.linalg.inv(x)  # here
 
 
 def indexes_a_constant(x):
@@ -206,9 +198,8 @@ def indexes_a_constant(x):
         (branches, "branch depends"),
         (mismatches, "do not broadcast"),
         (multiplies_wrongly, "cannot multiply"),
-        (changes_its_argument, "in place"),
-        (changes_through_a_view, "in place"),
-        (sorts, "sort cannot be traced"),
+        (changes_a_constant, "in place"),
+        (inverts, "inv cannot be traced"),
         (indexes_a_constant, "tw.take"),
     ],
 )

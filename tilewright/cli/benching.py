@@ -14,6 +14,7 @@ from .options import (
     Fallback,
     Fast,
     Format,
+    Function,
     MaxWorkspace,
     Objective,
     Output,
@@ -47,6 +48,7 @@ def bench(
     samples: Samples = None,
     tolerance: Tolerance = None,
     fallback: Fallback = False,
+    function: Function = None,
     form: Output = Format.table,
 ) -> None:
     """Time the stored schedules against the installed peers.
@@ -63,7 +65,7 @@ def bench(
         plot_format(plot)
     sources, samples = split_samples(sources, samples)
     flags = (threads, cache, objective, max_workspace, False, None, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(fallback=fallback)
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(None, fallback, function)
     comparisons = run_bench(sources, read_shapes(shape), compiler, rounds, note)
     rows, peers = [each.row() for each in comparisons], list(peer_versions(comparisons))
     if form is Format.csv:

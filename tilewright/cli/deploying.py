@@ -16,6 +16,7 @@ from .options import (
     Fallback,
     Fast,
     Format,
+    Function,
     MaxWorkspace,
     Objective,
     Output,
@@ -52,6 +53,7 @@ def compile_source(
         Path | None, Option("-o", "--output", metavar="DIR/NAME", help="NAME also names the C function.")
     ] = None,
     constant: Constant = None,
+    function: Function = None,
     shape: Shape = None,
     emit: Annotated[
         Emit,
@@ -101,7 +103,7 @@ def compile_source(
         raise Error("only --emit blas takes several sources; run the command once for each")
     flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
     compilers = for_targets(target, request.Precision.of(precision, samples, db, tolerance), db, *flags)
-    compilers = [compiler.given(schedule) for compiler in compilers]
+    compilers = [compiler.given(schedule, function=function) for compiler in compilers]
     if len(compilers) > 1 and emit in (Emit.graph, Emit.llvm, Emit.asm):
         raise Error(f"--emit {emit} shows the code for one target; give --target once")
     shapes, constants = read_shapes(shape), load_constants(constant)
@@ -141,6 +143,7 @@ def profile(
     samples: Samples = None,
     tolerance: Tolerance = None,
     fallback: Fallback = False,
+    function: Function = None,
     form: Output = Format.table,
 ) -> None:
     """Show where a model's time and memory go, kernel by kernel."""
@@ -156,7 +159,7 @@ def profile(
     if not is_model(model):
         raise Error("profile takes a model; to time a workload, use `tilewright bench`")
     flags = (threads, cache, objective, max_workspace, False, None, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(fallback=fallback)
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(None, fallback, function)
     program = compiler.program(emitting.read_graph(model, read_shapes(shape), load_constants(constant), compiler))
     compiled = model_for(program, model)
     arrays = example_inputs(program.graph).values()

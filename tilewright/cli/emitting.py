@@ -15,7 +15,7 @@ from tilewright.ir.spec import parse_spec
 
 def read_graph(source: str, shapes: Shapes, constants: Mapping[str, Any], compiler: Compiler) -> Graph:
     if is_model(source):
-        opened = open_model(source, constants=constants, fallback=compiler.fallback)
+        opened = open_model(source, constants=constants, reading=compiler.reading)
         return opened.specialise(shapes_for([opened], shapes))
     workload = parse_spec(source)
     inputs = {each.name: Tensor.input(each.shape, each.dtype) for each in workload.inputs}

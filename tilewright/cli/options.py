@@ -52,6 +52,10 @@ Constant = Annotated[
 Fast = Annotated[bool, Option("--fast", help="Allow algorithms that round differently, such as Winograd's.")]
 Blas = Annotated[bool, Option("--blas", help="Allow a product to be a call to NumPy's BLAS. It cannot be exported.")]
 Fallback = Annotated[bool, Option("--fallback", help="Run the nodes of an ONNX model that we lack in ONNX Runtime.")]
+Function = Annotated[
+    str | None,
+    Option("--function", metavar="NAME", help="The function of an MLIR module. [default: main, or the only one]"),
+]
 Precision = Annotated[
     str | None,
     Option("--precision", metavar="f32|bf16|int8|int4", help="Lower a model's products. [default: as its file says]"),

@@ -12,6 +12,7 @@ from .options import (
     Fallback,
     Fast,
     Format,
+    Function,
     MaxWorkspace,
     Objective,
     Output,
@@ -42,6 +43,7 @@ def tasks(
     samples: Samples = None,
     tolerance: Tolerance = None,
     fallback: Fallback = False,
+    function: Function = None,
     form: Output = Format.table,
 ) -> None:
     """List the workloads in some sources, and how often each occurs.
@@ -56,14 +58,14 @@ def tasks(
 
     sources, samples = split_samples(sources, samples)
     flags = (threads, cache, objective, max_workspace, False, None, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(fallback=fallback)
+    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(None, fallback, function)
     tally = read_sources(
         sources,
         read_shapes(shape),
         constants=load_constants(constant),
         allowance=compiler.allowance,
         passes=lambda graph: compiler.precision.optimise(compiler.plannable(graph)).graph,
-        fallback=compiler.fallback,
+        reading=compiler.reading,
     )
     rows = [{"workload": str(each), "count": count, "name": tally.name(each)} for each, count in tally.counts.items()]
     print_rows(rows, form, ("workload", "count", "name"), tables.TASKS)
@@ -116,6 +118,7 @@ def tune(
     samples: Samples = None,
     tolerance: Tolerance = None,
     fallback: Fallback = False,
+    function: Function = None,
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Send the trials to this scheduler's workers.")
     ] = None,
@@ -156,5 +159,6 @@ def tune(
         samples=samples,
         tolerance=tolerance,
         fallback=fallback,
+        function=function,
     )
     print_rows(winners, form, BEST_COLUMNS, tables.BEST)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from llvmlite import ir
+
 from tilewright.ir.dtypes import BOOL, F32, DType
 from tilewright.ir.expr import Expr, nodes
 from tilewright.ir.functions import LIBM
@@ -94,18 +96,28 @@ def _real(fn: Function, name: str, dtype: DType, x: Value, *others: Value) -> Va
         if target.unit.scale and x.lanes * dtype.bits == target.vector_bits:
             return transcendental.exp(x, target.unit.scale.format("ps" if dtype == F32 else "pd"))
         return transcendental.exp(x)
+    if name in ("sin", "cos"):
+        result = [transcendental.sine(x, is_cosine=name == "cos")]
+        is_huge = (x.intrinsic("fabs") > transcendental.SINE_LIMIT).convert("bitcast", ir.IntType(x.lanes))
+        with fn.when(~is_huge.equals(0), result):
+            by_library = _from_the_c_library(fn, name, dtype, x)
+            result[0] = (x.intrinsic("fabs") > transcendental.SINE_LIMIT).select(by_library, result[0])
+        return result[0]
     if name in LIBM:
-        symbol = f"{name}f" if dtype == F32 else name
-        result = x
-        for lane in range(x.lanes):
-            scalars = (each.lane(lane) for each in (x, *others))
-            result = result.with_lane(lane, fn.call(symbol, x.element, *scalars))
-        return result
+        return _from_the_c_library(fn, name, dtype, x, *others)
     if name == "fmax":
         return ((others[0] > x) | ~x.equals(x)).select(others[0], x)
     if name == "neg":
         return fn.value(fn.builder.fneg(x.raw))
     return x.intrinsic("fabs" if name == "abs" else _INTRINSICS[name], *others)
+
+
+def _from_the_c_library(fn: Function, name: str, dtype: DType, *arguments: Value) -> Value:
+    result = arguments[0]
+    for lane in range(result.lanes):
+        scalars = (each.lane(lane) for each in arguments)
+        result = result.with_lane(lane, fn.call(f"{name}f" if dtype == F32 else name, result.element, *scalars))
+    return result
 
 
 def _whole(fn: Function, name: str, dtype: DType, x: Value, y: Value | None = None) -> Value:

@@ -1,4 +1,4 @@
-"""exp, log, tanh and erf on vectors, with no table and no branch. docs/workloads.md states their errors."""
+"""exp, log, tanh, erf, sin and cos on vectors, with no table and no branch. docs/workloads.md states their errors."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from .values import I32, Value, call
+
+
+SINE_LIMIT = 2.0**20
+_PI = (3.1415926534682512, 1.2154201012607932e-10, 4.044532497591901e-21)
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class _Format:
     log2_erfc: Sequence[float]
     """log2(erfc(x)) / x on [0, erf_is_one], weighted by the error that it causes in erf."""
     series_terms: int
-    """How many terms the Taylor series need, for atanh up to 0.18 and for erf up to 1/2."""
+    """How many terms the Taylor series need, for atanh up to 0.18, erf up to 1/2 and sin up to pi / 2."""
 
     @property
     def bias(self) -> int:
@@ -130,6 +134,24 @@ def erf(x: Value) -> Value:
     terms = range(_FORMATS[str(x.element)].series_terms)
     series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in terms]
     return (x.intrinsic("fabs") < 0.5).select(x * _polynomial(x * x, series), _rough_erf(x))
+
+
+def sine(x: Value, is_cosine: bool) -> Value:
+    """Compute the sine of what is left of x after its multiples of pi. It holds while |x| <= `SINE_LIMIT`.
+
+    Those multiples are taken off in f64, with pi in parts so short that their products are exact.
+    """
+    form, wide = _FORMATS[str(x.element)], _FORMATS["double"]
+    y = x.each("fpext", ir.DoubleType()) if form is not wide else x
+    shifted = y.multiply_add(1 / math.pi, 0.5 * is_cosine) + 1.5 * 2**wide.fraction_bits
+    turns = shifted - 1.5 * 2**wide.fraction_bits - 0.5 * is_cosine
+    for part in _PI if form is wide else (_PI[0], _PI[1] + _PI[2]):
+        y = turns.multiply_add(-part, y)
+    y = (_integers(y, wide) ^ (_integers(shifted, wide) << 63)).convert("bitcast", y.type)  # An odd turn negates it.
+    rest = y.each("fptrunc", x.element) if form is not wide else y
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, form.series_terms + (form is not wide))]
+    value = (rest * rest * rest).multiply_add(_polynomial(rest * rest, series), rest)
+    return value if is_cosine else x.equals(0.0).select(x, value)
 
 
 def gelu(x: Value) -> Value:

@@ -1,15 +1,20 @@
 """Which nodes of a graph lie in the same memory, and for how long each such buffer is needed.
 
 A loop's state stays in one buffer from its first value to its result, unless an old value is still to be read when the
-new one is written. Then the new one is copied there at the end of the turn. A scatter works in place by the same rule.
+new one is written. Then the new one is copied there at the end of the turn. An input that the call updates is
+such state too, and a scatter works in place by the same rule.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.ir.control import Carry, Measure, Repeat, Result
+from tilewright.ir.expr import loads
+from tilewright.ir.formula import position_of
 from tilewright.ir.graph import Graph, Node
+from tilewright.ir.indexing import offset
+from tilewright.ir.loops import Loops
 
 from .arena import Lifetime
 
@@ -36,17 +41,22 @@ class Buffers:
         self.moves = defaultdict[Node, list[Move]](list)
         """The copies that each `Carry` and each `Repeat` makes."""
         self._graph, self._owners = graph, dict[Node, Node]()
+        updates = [(graph.inputs[name].node, new.node) for name, new in graph.updates.items()]
         self._times = {node: time for time, node in enumerate(graph.nodes)}
-        self._last_reads = self._find_last_reads()
+        self._last_reads = self._find_last_reads() | {new: len(graph.nodes) for _, new in updates}
         self._next_values = {carry: new for node in graph.nodes for carry, new in _turns(node)}
         self._states = {new: carry for carry, new in self._next_values.items() if new is not carry}
-        self._busy_until: dict[Node, int] = {}
-        """The last time at which each buffer's present value is read."""
+        self._states |= {new: old for old, new in updates}
+        last_check = max((self._times[check.failed] for check in graph.checks), default=-2)
+        self._busy_until = {old: max(self._last_reads.get(old, -1), last_check + 1) for old, _ in updates}
+        """The last time at which each buffer's present value is needed. A call that fails must change no input."""
         for node in graph.nodes:
             if isinstance(node.workload, Repeat):
-                self._end_turn(node)
+                self.moves[node] = self._stores(_turns(node), self._times[node])
             elif node.workload and node not in outside and not isinstance(node.workload, Measure):
                 self._lay(node, self._host_of(node) or node)
+        self.last_moves = self._stores(updates, len(graph.nodes))
+        """The copies that end the call."""
 
     def owner(self, node: Node) -> Node:
         """The node that names the memory in which this one lies."""
@@ -75,19 +85,26 @@ class Buffers:
             is_read_once = list(map(self.owner, node.inputs)).count(self.owner(old)) == 1
             if is_read_once and self._is_free(old, time + 1):
                 return old
-        carry = self._states.get(node)
-        return carry if carry and carry in self._owners and self._is_free(carry, time) else None
+        state = self._states.get(node)
+        return state if state and self._is_free(state, time + self._works_in_place(node, state)) else None
+
+    def _works_in_place(self, node: Node, state: Node) -> bool:
+        """Whether a step reads each element of a buffer only for the result that would take its place."""
+        if not isinstance(node.workload, Loops) or (nest := node.workload.nest).value.reduces:
+            return False
+        own, named = position_of(nest.axes), node.named
+        read = (x for x in loads(nest.value) if self.owner(named[x.name]) is self.owner(state))
+        return all(offset(x) == own and x.dtype == node.dtype for x in read)
 
     def _is_free(self, node: Node, time: int) -> bool:
-        """Whether a node's memory is in the arena, and nothing reads it from this time on."""
-        owner = self.owner(node)
-        return owner in self.lifetimes and self._busy_until[owner] < time
+        """Whether a node's memory is ours to write, and nothing reads it from this time on."""
+        return self._busy_until.get(self.owner(node), time) < time
 
     def _lay(self, node: Node, host: Node) -> None:
         owner = self._owners[node] = self.owner(host)
         if owner is node:
             self.lifetimes[node] = Lifetime(self._times[node], self._times[node], node.nbytes)
-        if owner in self.lifetimes:
+        if owner is node or owner in self._busy_until:
             self._busy_until[owner] = max(self._busy_until.get(owner, 0), self._last_reads[node])
             self._keep(owner, self._last_reads[node])
 
@@ -95,9 +112,9 @@ class Buffers:
         if life := self.lifetimes.get(owner):
             self.lifetimes[owner] = replace(life, last=max(life.last, time))
 
-    def _end_turn(self, end: Node) -> None:
-        time = self._times[end]
-        moved = [(carry, new) for carry, new in _turns(end) if self.owner(carry) is not self.owner(new)]
+    def _stores(self, pairs: Sequence[tuple[Node, Node]], time: int) -> list[Move]:
+        """The copies that give each array of some state its new value, all as if at once."""
+        moved = [(carry, new) for carry, new in pairs if self.owner(carry) is not self.owner(new)]
         overwritten = {self.owner(carry) for carry, _ in moved}
         saving, storing = [], []
         for carry, new in moved:
@@ -106,9 +123,9 @@ class Buffers:
                 self.lifetimes[source] = Lifetime(time, time, new.nbytes)
                 saving.append(Move(new, source, new.nbytes))
             storing.append(Move(source, carry, new.nbytes))
-        self.moves[end] = saving + storing
-        for carry, _ in _turns(end):
+        for carry, _ in pairs:
             self._keep(self.owner(carry), time)
+        return saving + storing
 
 
 def _turns(node: Node) -> list[tuple[Node, Node]]:

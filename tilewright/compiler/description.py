@@ -53,6 +53,11 @@ class Description:
     """For each output that may be written over an input, that input."""
     rooms: Mapping[Symbol, Dim] = field(default_factory=dict)
     """For each size that follows from values, in the order in which a call finds them, the room that it has."""
+    updated: Sequence[str] = ()
+    """The inputs that a call changes in place."""
+    complex_inputs: Sequence[str] = ()
+    complex_outputs: Sequence[str] = ()
+    """Python sees these as complex arrays. To the code, they have a last axis for the two parts."""
 
     @property
     def flops(self) -> int:

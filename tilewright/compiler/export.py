@@ -119,7 +119,7 @@ def program_variant(outline: Outline, constants: Iterable[Array]) -> Variant:
     outline.require_whole("exported")
     about, target = outline.description, processor(outline.target)
     _check_size(about.constant_bytes)
-    input_slots = [PassedArray(each.nbytes, is_written=False) for each in about.inputs]
+    input_slots = [PassedArray(each.nbytes, is_written=each.name in about.updated) for each in about.inputs]
     slots = [*input_slots, *_written_slots(about.written, about.workspace_bytes)]
     interface = generate_interface(target, INTERFACE, PROGRAM, slots, has_status=True, symbols=about.parameters)
     return Variant(
@@ -137,6 +137,7 @@ def program_variant(outline: Outline, constants: Iterable[Array]) -> Variant:
             failures=about.checks,
             symbols=about.parameters,
             rooms=about.rooms,
+            updated=about.updated,
         ),
         symbols=about.parameters,
         outputs=about.written,

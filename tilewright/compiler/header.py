@@ -28,6 +28,7 @@ def header(
     failures: Sequence[str] = (),
     symbols: Sequence[Symbol] = (),
     rooms: Mapping[Symbol, Dim] = MappingProxyType({}),
+    updated: Sequence[str] = (),
 ) -> str:
     """`about` opens the header, and `failures` describes a model's checks in order. Both may hold any text.
 
@@ -35,7 +36,7 @@ def header(
     """
     operands = [*inputs, *outputs]
     names = parameter_names(operands)
-    types = [*(f"const {each.dtype.c_name}" for each in inputs), *(each.dtype.c_name for each in outputs)]
+    types = ["const " * (x.name not in updated) + x.dtype.c_name for x in inputs] + [x.dtype.c_name for x in outputs]
     in_c = [replace(x, name=own) for x, own in zip(symbols, size_names(symbols, operands), strict=True)]
     renamed = {old.name: new.size for old, new in zip(symbols, in_c, strict=True)}
     shown = [replace(each, shape=tuple(value_of(size, renamed) for size in each.shape)) for each in operands]
@@ -51,6 +52,7 @@ def header(
     usage = [
         "Arrays are dense and row-major, and need only their elements' alignment.",
         *map(_describe, names, shown),
+        *(f"{own} is changed in place." for own, each in zip(names, inputs, strict=False) if each.name in updated),
         *_measured_usage(names[-1], {each: value_of(room, renamed) for each, room in rooms.items()}),
         *_common_usage(name, in_c),
         f"Returns {OVERLAP}, and writes nothing, if a result or the workspace overlaps another array.",

@@ -22,8 +22,8 @@ from tilewright.targets.limits import require_memory
 
 from .cpu_model import CpuModel
 from .export import export_program
+from .general_model import model_of
 from .host_calls import HostCalls
-from .measuring_model import model_of
 from .model_file import Contents
 from .native import TINY_FLOPS, refusal
 from .program import Program

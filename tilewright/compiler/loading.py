@@ -2,7 +2,7 @@
 
 import os
 
-from .measuring_model import model_of
+from .general_model import model_of
 from .model import Model
 from .model_file import Contents, from_bytes, read_file
 from .saved_code import SavedCode

@@ -48,11 +48,11 @@ class Model(ABC):
     @property
     def inputs(self) -> dict[str, tuple[tuple[Any, ...], np.dtype[Any]]]:
         """Each one's shape and type, in the order in which a call takes them. A size that varies is a `range`."""
-        return dict(map(_declared, self._inputs))
+        return dict(_declared(x, self._description.complex_inputs) for x in self._inputs)
 
     @property
     def outputs(self) -> dict[str, tuple[tuple[Any, ...], np.dtype[Any]]]:
-        return dict(map(_declared, self._outputs))
+        return dict(_declared(x, self._description.complex_outputs) for x in self._outputs)
 
     @property
     def in_place(self) -> dict[str, str]:
@@ -61,6 +61,11 @@ class Model(ABC):
         Pass that input's own array as the output's `out=`, and only the new rows are written.
         """
         return dict(self._description.in_place)
+
+    @property
+    def updates(self) -> list[str]:
+        """The inputs that a call changes in place."""
+        return list(self._description.updated)
 
     @property
     def workspace_bytes(self) -> int:
@@ -178,8 +183,14 @@ class Model(ABC):
         """Run the model `rounds` times. Each row of the result has the seconds of every call in one round."""
 
 
-def _declared(operand: Operand) -> tuple[str, tuple[tuple[int | range, ...], np.dtype[Any]]]:
-    return operand.name, (tuple(map(as_range, operand.shape)), operand.dtype.numpy)
+def _declared(
+    operand: Operand, complex_names: Sequence[str]
+) -> tuple[str, tuple[tuple[int | range, ...], np.dtype[Any]]]:
+    shape, dtype = tuple(map(as_range, operand.shape)), operand.dtype.numpy
+    return operand.name, (shape[:-1], np.result_type(dtype, np.complex64)) if operand.name in complex_names else (
+        shape,
+        dtype,
+    )
 
 
 def by_addresses(model: Model) -> Callable[[Sequence[int], Mapping[str, int]], None]:

@@ -20,7 +20,7 @@ from tilewright.schedules.menu import format_of
 from tilewright.schedules.storage import Packing
 
 from .arena import Lifetime, lay_out, peak_bytes
-from .buffers import Buffers, Spare
+from .buffers import Buffers, Move, Spare
 from .description import Description, KernelDescription
 from .lookup import Choice
 from .outline import Outline
@@ -143,6 +143,9 @@ class Program:
             notes=self.notes,
             in_place=_in_place(self.graph),
             rooms=self._rooms,
+            updated=list(self.graph.updates),
+            complex_inputs=[name for name, x in self.graph.inputs.items() if x.is_complex],
+            complex_outputs=[name for name, x in self.graph.outputs.items() if x.is_complex],
         )
         foreign = [each.label for each in self.foreign]
         return Outline(description, self.setting.target, list(self.choices.values()), self.instructions, foreign)
@@ -171,14 +174,16 @@ class Program:
         order, bodies = self.graph.order, [list[Instruction]()]
         for time, node in enumerate(order.nodes):
             bodies += [[] for _ in range(len(order.loops_around(node)) + 1 - len(bodies))]
-            moves = self._buffers.moves.get(node, ())
-            bodies[-1] += [Copy(self._place(x.source), self._place(x.destination), x.nbytes) for x in moves]
+            bodies[-1] += map(self._copy, self._buffers.moves.get(node, ()))
             if isinstance(node.workload, Repeat):
                 body = bodies.pop()
                 bodies[-1].append(While(self._place(node.inputs[0]), body))
             elif instruction := self._instruction(time, node):
                 bodies[-1].append(instruction)
-        return bodies[0]
+        return [*bodies[0], *map(self._copy, self._buffers.last_moves)]
+
+    def _copy(self, move: Move) -> Copy:
+        return Copy(self._place(move.source), self._place(move.destination), move.nbytes)
 
     def _instruction(self, time: int, node: Node) -> Instruction | None:
         match node.workload:

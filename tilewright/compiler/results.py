@@ -1,7 +1,8 @@
-"""The arrays that a model's caller gives as `out=`."""
+"""The arrays that a model writes to: those given as `out=`, and the inputs that it changes in place."""
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tilewright.ir.dtypes import Array
@@ -18,7 +19,7 @@ def destinations(
 
     An output that is listed in `in_place` may be given the very array of its input.
     """
-    given = _by_name(model, [each.name for each in outputs], out)
+    given = by_name(model, [each.name for each in outputs], out)
     arrays = {
         each.name: checked_destination(model, each, given[each.name], f"out for {each.name}")
         for each in outputs
@@ -29,11 +30,22 @@ def destinations(
     return arrays
 
 
+def updated_inputs(
+    model: str, inputs: Sequence[Operand], names: Sequence[str], arrays: Sequence[object]
+) -> dict[str, Array]:
+    """Check the inputs with these names. They must be writeable, and share no memory with the others."""
+    given = dict(zip(inputs, arrays, strict=True))
+    written = {x.name: checked_destination(model, x, array, x.name) for x, array in given.items() if x.name in names}
+    others = {x.name: array for x, array in given.items() if x.name not in names and isinstance(array, np.ndarray)}
+    _refuse_overlaps(model, written, others, "the changed input")
+    return written
+
+
 def _is_same(x: Array, y: Array) -> bool:
     return x is y or (x.shape, x.strides, byte_bounds(x)) == (y.shape, y.strides, byte_bounds(y))
 
 
-def _by_name(model: str, names: Sequence[str], out: object) -> Mapping[str, object]:
+def by_name(model: str, names: Sequence[str], out: object) -> Mapping[str, object]:
     gives = f"{model} gives the result{'s' * (len(names) > 1)} {', '.join(names)}"
     if isinstance(out, Mapping):
         if unknown := [name for name in out if name not in names]:
@@ -45,9 +57,11 @@ def _by_name(model: str, names: Sequence[str], out: object) -> Mapping[str, obje
     return dict(zip(names, listed, strict=True))
 
 
-def _refuse_overlaps(model: str, written: Mapping[str, Array], read: Mapping[str, Array]) -> None:
+def _refuse_overlaps(
+    model: str, written: Mapping[str, Array], read: Mapping[str, Array], role: str = "out for"
+) -> None:
     """A decoder has hundreds of arrays, so only those whose spans of memory meet are compared."""
-    arrays = [(f"out for {name}", array) for name, array in written.items()]
+    arrays = [(f"{role} {name}", array) for name, array in written.items()]
     arrays += [(f"the input {name}", array) for name, array in read.items()]
     spans = sorted((*byte_bounds(array), place) for place, (_, array) in enumerate(arrays) if array.size)
     unfinished: list[tuple[int, int]] = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from tilewright.frontends.models import Fallback, Shapes
+from tilewright.frontends.models import PLAIN, Reading, Shapes
 from tilewright.frontends.sources import ModelGraph, WorkloadSource, open_sources
 from tilewright.frontends.tally import Tally
 from tilewright.ir.allowance import EXACT, Allowance
@@ -18,10 +18,10 @@ def read_sources(
     constants: Mapping[str, object] | None = None,
     allowance: Allowance = EXACT,
     passes: Callable[[Graph], Graph] = optimise,
-    fallback: Fallback | None = None,
+    reading: Reading = PLAIN,
 ) -> Tally:
     """Count the workloads of all the sources. Those of a model are the steps that its graph has after the passes."""
-    return tally_of(open_sources(sources, shapes, inputs, constants, fallback), allowance, passes)
+    return tally_of(open_sources(sources, shapes, inputs, constants, reading), allowance, passes)
 
 
 def tally_of(contents: Iterable[ModelGraph | Tally], allowance: Allowance, passes: Callable[[Graph], Graph]) -> Tally:

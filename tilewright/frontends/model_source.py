@@ -46,10 +46,22 @@ def blaming(name: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Fallback:
-    """The user's leave to run in the model's own runtime what we lack."""
+class Reading:
+    """What the user says about how to read a model."""
 
-    threads: int
+    function: str | None = None
+    """Which of an MLIR module's functions is the model."""
+    fallback_threads: int = 0
+    """If this is not 0, ONNX Runtime computes the nodes that we lack, on so many threads."""
+
+    @staticmethod
+    def of(function: object, fallback: object, threads: int) -> "Reading":
+        if not isinstance(function, str | None):
+            raise OperandError(f"function must be a name, not {type(function).__name__}")
+        return Reading(function, threads if fallback else 0)
+
+
+PLAIN = Reading()
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ import numpy as np
 
 from tilewright.ir.errors import Error, GraphError, OperandError, quote
 
-from .model_source import Fallback, ModelSource, Shapes, named_arguments, parse_shape, split_type
+from .model_source import PLAIN, ModelSource, Reading, Shapes, named_arguments, parse_shape, split_type
 
-__all__ = ["Fallback", "ModelSource", "Shapes", "is_model", "open_model", "parse_shape", "shapes_for"]
+__all__ = ["PLAIN", "ModelSource", "Reading", "Shapes", "is_model", "open_model", "parse_shape", "shapes_for"]
 
 
 def is_model(source: object) -> bool:
@@ -21,7 +21,7 @@ def is_model(source: object) -> bool:
 
 
 def open_model(
-    source: Any, inputs: object = None, constants: Mapping[str, object] | None = None, fallback: Fallback | None = None
+    source: Any, inputs: object = None, constants: Mapping[str, object] | None = None, reading: Reading = PLAIN
 ) -> ModelSource:
     """A file or an object of ONNX, MLIR, JAX or PyTorch, or a function of NumPy arrays. Code needs example `inputs`."""
     kind, fixed = _kind(source), {} if constants is None else constants
@@ -36,9 +36,11 @@ def open_model(
         raise OperandError(
             "code takes no constants; its weights, and the arrays that it closes over, are its constants"
         )
-    if fallback and kind != "onnx":
+    if reading.function is not None and kind != "mlir":
+        raise OperandError("only an MLIR module has functions to choose from")
+    if reading.fallback_threads and kind != "onnx":
         raise OperandError("fallback leaves nodes to ONNX Runtime, so it is only for ONNX models")
-    if fallback and not util.find_spec("onnxruntime"):
+    if reading.fallback_threads and not util.find_spec("onnxruntime"):
         raise Error("fallback needs ONNX Runtime; run `pip install onnxruntime`")
     if kind in _PACKAGES and not util.find_spec(_PACKAGES[kind]):
         raise Error(f"reading this model needs an extra; run `pip install 'tilewright[{kind}]'`")
@@ -55,10 +57,12 @@ def open_model(
     if kind == "mlir":
         from .mlir.reader import MlirModel
 
-        return MlirModel(source if isinstance(source, Path | str) else _lowered(source, inputs), fixed)
+        return MlirModel(
+            source if isinstance(source, Path | str) else _lowered(source, inputs), fixed, reading.function
+        )
     from .onnx.reader import OnnxModel
 
-    return OnnxModel(source, fixed, fallback)
+    return OnnxModel(source, fixed, reading.fallback_threads)
 
 
 _PACKAGES = {"onnx": "onnx", "mlir": "iree"}

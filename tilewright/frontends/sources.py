@@ -13,7 +13,7 @@ from tilewright.ir.workload import Workload
 
 from .kernels import is_kernel, kernel_workload
 from .lists.reader import read_shape_list
-from .models import Fallback, ModelSource, Shapes, is_model, open_model, shapes_for
+from .models import PLAIN, ModelSource, Reading, Shapes, is_model, open_model, shapes_for
 from .suites import suite
 from .tally import Tally
 
@@ -33,14 +33,12 @@ def open_sources(
     shapes: Shapes | None = None,
     inputs: object = None,
     constants: Mapping[str, object] | None = None,
-    fallback: Fallback | None = None,
+    reading: Reading = PLAIN,
 ) -> Iterator[ModelGraph | Tally]:
     """What each source holds, in order: a graph for a model, and a tally of workloads for any other."""
     listed = as_list(sources)
     models = {
-        place: open_model(source, inputs, constants, fallback)
-        for place, source in enumerate(listed)
-        if is_model(source)
+        place: open_model(source, inputs, constants, reading) for place, source in enumerate(listed) if is_model(source)
     }
     shapes_are_for_kernels = not models and any(map(is_kernel, listed))
     model_shapes = shapes_for(list(models.values()), None if shapes_are_for_kernels else shapes, inputs)

@@ -174,3 +174,8 @@ def dtype_of(array: Array) -> DType | None:
 def stored_dtype_of(array: Array) -> DType | None:
     """As `dtype_of`, but the type may be a coded one."""
     return dtype_of(array) or STORED_DTYPES.get(array.dtype.name)
+
+
+def as_complex(pairs: Array) -> Array:
+    """A view of an array whose last axis holds real and imaginary parts."""
+    return pairs.view(np.result_type(pairs.dtype, np.complex64))[..., 0]

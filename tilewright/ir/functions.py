@@ -46,7 +46,7 @@ def _gelu(x: Array) -> Array:
 _TRIGONOMETRY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 IN_NUMPY = (*_TRIGONOMETRY, "expm1", "log1p", "log2", "log10")
 LIBM = (*IN_NUMPY, "erfc", "atan2", "pow", "fmod")
-"""On floats, these call the C library for each element."""
+"""On floats, these call the C library for each element. `sin` and `cos` only do so for huge arguments."""
 
 FUNCTIONS: Mapping[str, Function] = {
     "add": Function(np.add, 2, _NUMBER),
@@ -74,7 +74,7 @@ FUNCTIONS: Mapping[str, Function] = {
     "pow": Function(np.power, 2, cost=400),
     "atan2": Function(np.atan2, 2, cost=400),
     "erfc": Function(_each(math.erfc), cost=400),
-    **{name: Function(getattr(np, name), cost=400) for name in IN_NUMPY},
+    **{name: Function(getattr(np, name), cost=32 if name in ("sin", "cos") else 400) for name in IN_NUMPY},
     "lt": Function(np.less, 2, _ORDERED, compares=True),
     "le": Function(np.less_equal, 2, _ORDERED, compares=True),
     "eq": Function(np.equal, 2, _ORDERED, compares=True),

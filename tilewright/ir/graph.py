@@ -8,7 +8,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -35,10 +35,13 @@ class Graph:
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
     checks: tuple[Check, ...] = ()
+    updates: Mapping[str, Tensor] = field(default_factory=dict)
+    """The new value of each input that a call changes in place."""
 
     @property
     def roots(self) -> list[Node]:
-        return [*(check.failed for check in self.checks), *(tensor.node for tensor in self.outputs.values())]
+        results = (*self.outputs.values(), *self.updates.values())
+        return [*(check.failed for check in self.checks), *(tensor.node for tensor in results)]
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -102,7 +105,7 @@ class Graph:
             return {x: Tensor(new[t.node], tuple(value_of(n, values) for n in t.shape)) for x, t in tensors.items()}
 
         checks = tuple(Check(new[check.failed], check.message) for check in self.checks)
-        return Graph(fixed(self.inputs), fixed(self.outputs), checks)
+        return Graph(fixed(self.inputs), fixed(self.outputs), checks, fixed(self.updates))
 
     def rewrite(self, change: Callable[[Node, Callable[[Node], bool]], Node | None]) -> "Graph":
         """Pass each of `steps` through `change`, which sees it with its inputs already changed, and may replace it.
@@ -123,10 +126,15 @@ class Graph:
             users.update(
                 each for each in set(new[node].inputs) - set(inputs) if not self._hands_on(inputs, each, users)
             )
-        if all(new[root] is root for root in self.roots):
-            return self
-        outputs = {name: Tensor(new[tensor.node], tensor.shape) for name, tensor in self.outputs.items()}
-        return Graph(self.inputs, outputs, tuple(Check(new[check.failed], check.message) for check in self.checks))
+        return self if all(new[root] is root for root in self.roots) else self.with_roots(new)
+
+    def with_roots(self, new: Mapping[Node, Node]) -> "Graph":
+        """The graph that has these nodes in place of its results and its checks."""
+        outputs, updates = (
+            {name: replace(x, node=new[x.node]) for name, x in results.items()}
+            for results in (self.outputs, self.updates)
+        )
+        return Graph(self.inputs, outputs, tuple(Check(new[x.failed], x.message) for x in self.checks), updates)
 
     @staticmethod
     def _hands_on(absorbed: Sequence[Node], node: Node, users: Counter[Node]) -> bool:
@@ -152,6 +160,7 @@ class Graph:
         lines = [f"{labels[x.node]} = input {name!r}: {x}" for name, x in self.inputs.items()]
         lines += self._lines()
         lines += [f"check {labels[check.failed]}: {check.message!r}" for check in self.checks]
+        lines += [f"update {name!r} = {labels[x.node]}" for name, x in self.updates.items()]
         return "\n".join([*lines, *(f"output {name!r}: {x} = {labels[x.node]}" for name, x in self.outputs.items())])
 
     def _lines(self) -> Iterator[str]:

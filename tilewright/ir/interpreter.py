@@ -5,10 +5,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from .dtypes import Array
+from .dtypes import Array, as_complex
 from .errors import GraphError
 from .evaluate import evaluate
-from .graph import Graph, Node, ancestry
+from .graph import Graph, Node, Tensor, ancestry
 from .loops import Loops
 from .reference import reference
 
@@ -21,10 +21,12 @@ _constants: MutableMapping[Node, Array | None] = WeakKeyDictionary()
 def example_inputs(graph: Graph) -> dict[str, Array]:
     """Make inputs for timing. Integers are all 1, which is usually both a valid index and an open mask."""
     rng = np.random.default_rng(0)
-    return {
-        name: np.array(rng.standard_normal(x.shape) if x.dtype.is_real else np.ones(x.shape), x.dtype.numpy)
-        for name, x in graph.inputs.items()
-    }
+
+    def example(x: Tensor) -> Array:
+        array = np.array(rng.standard_normal(x.shape) if x.dtype.is_real else np.ones(x.shape), x.dtype.numpy)
+        return as_complex(array) if x.is_complex else array
+
+    return {name: example(x) for name, x in graph.inputs.items()}
 
 
 def constant_value(node: Node) -> Array | None:

@@ -81,6 +81,8 @@ class Node:
 class Tensor:
     node: Node
     shape: tuple[int, ...]
+    is_complex: bool = False
+    """For a graph's input or result: whether callers see its last axis, of two parts, as one complex number."""
 
     def __post_init__(self) -> None:
         if math.prod(self.shape) != self.node.size or min(map(greatest, self.shape), default=0) < 0:

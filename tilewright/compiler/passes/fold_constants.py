@@ -1,6 +1,7 @@
 """Compute at compile time what does not depend on the inputs."""
 
 from collections.abc import Callable, Hashable, MutableMapping
+from dataclasses import replace
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
@@ -58,4 +59,4 @@ def _fold(graph: Graph, keeps_broadcasts: bool) -> Graph:
     for check in graph.checks:
         if check.failed.value is not None and check.failed.value.any():
             raise GraphError(check.message)
-    return Graph(graph.inputs, graph.outputs, tuple(check for check in graph.checks if check.failed.value is None))
+    return replace(graph, checks=tuple(check for check in graph.checks if check.failed.value is None))

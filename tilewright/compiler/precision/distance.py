@@ -17,9 +17,9 @@ def is_float(array: Array) -> bool:
     return bool((dtype := stored_dtype_of(array)) and dtype.is_real)
 
 
-def as_tuple(results: Array | Iterable[Array]) -> tuple[Array, ...]:
-    """A model with one result gives it bare."""
-    return (results,) if isinstance(results, np.ndarray) else tuple(results)
+def as_tuple(results: Array | Iterable[Array] | None) -> tuple[Array, ...]:
+    """A model with one result gives it bare, and one with none gives None."""
+    return (results,) if isinstance(results, np.ndarray) else tuple(results or ())
 
 
 def _of_one(got: Array, exact: Array) -> float:

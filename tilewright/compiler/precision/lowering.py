@@ -14,7 +14,7 @@ from tilewright.frontends.ops.quantisation import dequantise, quantise
 from tilewright.ir.dtypes import BF16, F32, INT8, UINT8, Array, DType
 from tilewright.ir.expr import Expr, cast, loads, reduce, where, widened
 from tilewright.ir.formula import Formula, at, node_of
-from tilewright.ir.graph import Check, Graph, Node, Tensor
+from tilewright.ir.graph import Graph, Node, Tensor
 from tilewright.ir.indexing import pad, substitute
 from tilewright.ir.operand import Role
 
@@ -63,9 +63,7 @@ class _Lowering:
                 new[node] = self._looking_up(given, [self._network.tables[each] for each in tables])
             else:
                 new[node] = given
-        outputs = {name: self._wide(tensor) for name, tensor in old.outputs.items()}
-        inputs = {**old.inputs, SWITCHES: switches} if switches else old.inputs
-        return Graph(inputs, outputs, tuple(Check(new[check.failed], check.message) for check in old.checks))
+        return replace(old.with_roots(new), inputs={**old.inputs, SWITCHES: switches} if switches else old.inputs)
 
     def _wide(self, tensor: Tensor) -> Tensor:
         return Tensor(self._new[tensor.node], tensor.shape)

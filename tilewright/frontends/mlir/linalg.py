@@ -1,9 +1,8 @@
 """Linalg's structured operations. Named or generic, each is a region in a loop nest, with a map for each operand."""
 
 import math
-import operator
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,6 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
 from tilewright.ir.assumptions import are_equal, is_at_most
-from tilewright.ir.dtypes import INT64
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr, apply, cast, constant, loads, reduce, symbol, where, widened
 from tilewright.ir.formula import Formula, at, fresh
@@ -24,6 +22,7 @@ from ..ops.elementwise import combined, convert
 from ..ops.movement import reshape, take_ranges, transpose
 from ..ops.products import contract
 from ..ops.slices import Run
+from .maps import affine_results, as_kind
 from .scalars import as_reduction, run_region
 from .step import Padding, Step, translates
 
@@ -52,14 +51,15 @@ class _Access:
 
 
 def structured(step: Step) -> Sequence[Tensor | None]:
-    maps, count = [each.value for each in linalg.get_indexing_maps(step.op)], len(step.op.results)
-    if not count:
-        raise GraphError("only Linalg on tensors is supported, not on buffers")
+    """On memrefs, it gives what is to be written to its outputs."""
+    maps = [each.value for each in linalg.get_indexing_maps(step.op)]
+    count = len(list(step.block.operations)[-1].operands)
+    are_used = [any(each.uses) for each in step.op.results] or [True] * count
     sizes = [
         (dimension.position, size)
         for tensor, map_ in zip(step.all, maps, strict=True)
         for result, size in zip(map_.results, tensor.shape, strict=True)
-        if (dimension := _as_kind(ir.AffineDimExpr, result)) is not None
+        if (dimension := as_kind(ir.AffineDimExpr, result)) is not None
     ]
     extents = dict(sizes)
     if not all(is_fixed(size, extents[loop]) or are_equal(size, extents[loop]) for loop, size in sizes):
@@ -67,7 +67,7 @@ def structured(step: Step) -> Sequence[Tensor | None]:
     if 0 in extents.values():
         return step.all[-count:]
     axes = [fresh(extents[place]) for place in range(maps[0].n_dims)]
-    accesses = [_Access(x, [_index(r, axes) for r in map_.results]) for x, map_ in zip(step.all, maps, strict=True)]
+    accesses = [_Access(x, affine_results(map_, axes)) for x, map_ in zip(step.all, maps, strict=True)]
     for access in accesses:
         for index, size in zip(access.indices, access.tensor.shape, strict=True):
             low, high = affine(index).bounds
@@ -77,38 +77,7 @@ def structured(step: Step) -> Sequence[Tensor | None]:
     totals = {widened(symbol(f"total{place}", x.tensor.dtype)): x for place, x in enumerate(outputs)}
     values = dict(zip(totals, run_region(step, [*(x.element for x in inputs), *totals], axes), strict=True))
     nest = _Nest(step, axes, inputs, totals, values)
-    return [
-        nest.result(total) if any(result.uses) else None for total, result in zip(totals, step.op.results, strict=True)
-    ]
-
-
-_AFFINE_STEPS: Mapping[Any, Callable[[Expr, Expr], Expr]] = {
-    ir.AffineAddExpr: operator.add,
-    ir.AffineMulExpr: operator.mul,
-    ir.AffineModExpr: operator.mod,
-    ir.AffineFloorDivExpr: operator.floordiv,
-    ir.AffineCeilDivExpr: lambda x, y: (x + y - 1) // y,
-}
-
-
-def _index(node: Any, axes: Sequence[Expr]) -> Expr:
-    """One result of an affine map, as an expression of the loops' axes."""
-    if (dimension := _as_kind(ir.AffineDimExpr, node)) is not None:
-        return axes[int(dimension.position)]
-    if (number := _as_kind(ir.AffineConstantExpr, node)) is not None:
-        return constant(number.value, INT64)
-    for kind, combine in _AFFINE_STEPS.items():
-        if (step := _as_kind(kind, node)) is not None:
-            return combine(_index(step.lhs, axes), _index(step.rhs, axes))
-    raise GraphError("a map with symbols is not supported")
-
-
-def _as_kind(kind: Any, node: Any) -> Any:
-    """An affine expression as this subclass, or None if it is of another. Older bindings only give the base class."""
-    try:
-        return kind(node)
-    except ValueError:
-        return None
+    return [nest.result(total) if is_used else None for total, is_used in zip(totals, are_used, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from tilewright.ir.dtypes import BOOL, DTYPES, F64
@@ -14,6 +14,8 @@ from tilewright.ir.graph import Check, Tensor
 
 from ..ops import elementwise as ops
 from ..ops.elementwise import each
+from ..ops.sorting import total_order
+from .maps import affine_results
 from .step import Step, translates
 from .values import dtype_of, keyword, line_of, number
 
@@ -124,7 +126,7 @@ _RELATIONS: Mapping[str, Callable[[Expr, Expr], Expr]] = {
 
 def _compare(op: Any, x: Expr, y: Expr) -> Expr:
     if "compare_type" in op.attributes and keyword(op.attributes["compare_type"]) == "TOTALORDER":
-        raise GraphError("comparing in the total order of floats is not supported")
+        x, y = total_order(x), total_order(y)
     return _RELATIONS[keyword(op.attributes["comparison_direction"]).lower()](x, y)
 
 
@@ -156,6 +158,9 @@ ELEMENTWISE: Mapping[str, Callable[..., Expr]] = {
     "arith.trunci": _lowest_bits,
     "arith.fptoui": lambda op, x: cast(x, DTYPES[f"uint{dtype_of(op.results[0].type).bits}"]),
     "stablehlo.compare": _compare,
+    "affine.apply": lambda op, *operands: affine_results(op.attributes["map"].value, operands)[0],
+    "affine.min": lambda op, *xs: reduce(partial(apply, "minimum"), affine_results(op.attributes["map"].value, xs)),
+    "affine.max": lambda op, *xs: reduce(partial(apply, "maximum"), affine_results(op.attributes["map"].value, xs)),
     **dict.fromkeys(["arith.bitcast", "stablehlo.bitcast_convert"], _same_bits),
 }
 """Each function takes the operation and its operands. The caller converts its value to the result's type."""
@@ -188,7 +193,16 @@ def _extreme(step: Step) -> Tensor:
     return each(element, *step.all)
 
 
-IN_REGIONS = {"linalg.index", "linalg.yield", "tensor.yield", "stablehlo.return"}
+IN_REGIONS = {
+    "linalg.index",
+    "linalg.yield",
+    "tensor.yield",
+    "stablehlo.return",
+    "scf.yield",
+    "scf.condition",
+    "scf.reduce",
+}
+IN_REGIONS |= {"scf.forall.in_parallel", "tensor.parallel_insert_slice"}
 
 
 def run_region(step: Step, arguments: Sequence[Expr], indices: Sequence[Expr] = ()) -> list[Expr]:
@@ -199,7 +213,7 @@ def run_region(step: Step, arguments: Sequence[Expr], indices: Sequence[Expr] = 
     values = dict(zip(step.block.arguments, map(widened, arguments), strict=False))
 
     def value(operand: Any) -> Expr:
-        return values[operand] if operand in values else widened(scalar_of(step.known[operand]))
+        return values[operand] if operand in values else widened(scalar_of(step.tensor(operand)))
 
     *body, last = (each.operation for each in step.block.operations)
     for op in body:
@@ -216,8 +230,8 @@ def run_region(step: Step, arguments: Sequence[Expr], indices: Sequence[Expr] = 
             result = constant(number(given.get_splat_value() if op.name.startswith("stablehlo") else given), dtype)
         elif op.name == "linalg.index":
             result = indices[op.attributes["dim"].value]
-        elif op.name == "tensor.extract":
-            result = at(step.known[op.operands[0]], *map(value, list(op.operands)[1:]))
+        elif op.name in ("tensor.extract", "memref.load"):
+            result = at(step.tensor(op.operands[0]), *map(value, list(op.operands)[1:]))
         else:
             raise GraphError(f"{op.name}, on {line_of(op.location)}, is not supported within a region")
         values[op.results[0]] = widened(cast(result, dtype))

@@ -15,12 +15,18 @@ _KINDS |= {"max": "max_signed", "min": "min_signed"}
 
 _NAMES = "|".join(_KINDS)
 _ATTRIBUTES = r"\s*(?:\{(?:[^{}]|\{[^{}]*\})*+\}\s*)?"
-_INS, _OUTS = r"ins\s*\((?P<ins>[^()]*)\)\s*", r"outs\s*\((?P<outs>[^()]*)\)"
+_LIST = r"(?:[^()]|\([^()]*\))*+"
+_INS, _OUTS = rf"ins\s*\((?P<ins>{_LIST})\)\s*", rf"outs\s*\((?P<outs>{_LIST})\)"
 _NAMED = re.compile(rf"\blinalg\.(?P<name>{_NAMES}|elemwise_unary|elemwise_binary)(?P<rest>{_ATTRIBUTES}{_INS}{_OUTS})")
 _NAMED_IN_GENERIC_FORM = re.compile(rf'"linalg\.(?:{_NAMES})"(?P<operands>\([^()]*\)) *<\{{[^{{}}\n]*\}}>')
 _KIND = re.compile(r"\blinalg\.elementwise(?P<gap>\s*)(?:kind *= *#linalg\.elementwise_kind)?<(?P<kind>\w+)>")
 _MAP = re.compile(rf"(?P<head>\blinalg\.map\s+(?:{_INS})?{_OUTS}{_ATTRIBUTES}\()(?P<arguments>[^()]*)\)")
-_TYPE = re.compile(r"tensor<(?P<sizes>(?:[\d?]+x)*)(?P<element>\w+)[^<>]*>|\w+")
+_TYPE = re.compile(r"(?:tensor|memref)<(?P<sizes>(?:[\d?]+x)*)(?P<element>\w+)(?:[^<>]|<(?:->|[^<>])*>)*>|\w+")
+
+_OLD_EXPANSION = re.compile(r"(\.expand_shape %\S+ \[[][\d, ]*\])(\s*: [^\n:]*? into \w+<)((?:\d+x)*)")
+_MEMREF = r"memref<([^<>,]*)(?:[^<>]|<[^<>]*>)*+>"
+_OLD_TO_TENSOR = re.compile(rf"\bbufferization\.to_tensor [^:\n]*:\s*{_MEMREF}(?!\s*to\b)")
+_OLD_TO_BUFFER = re.compile(rf"(\bbufferization\.to_buffer [^:\n]*:\s*)({_MEMREF})")
 
 _TRANSPOSED_MAPS = {"a": ("k, m", "k, n"), "b": ("m, k", "n, k")}
 
@@ -28,7 +34,10 @@ _TRANSPOSED_MAPS = {"a": ("k, m", "k, n"), "b": ("m, k", "n, k")}
 def respelled(text: str) -> str:
     text = re.sub(r"\btensor\.(pack|unpack)\b", r"linalg.\1", text)
     text = re.sub(r"\blinalg\.(batch_)?matmul_transpose_([ab])\b", _matmul_with_maps, text)
-    text = re.sub(r"(tensor\.expand_shape %\S+ \[[][\d, ]*\])(\s*: \S+ into tensor<)((?:\d+x)*)", _with_sizes, text)
+    text = re.sub(_OLD_EXPANSION, _with_sizes, text)
+    text = re.sub(r"\bbufferization\.to_memref\b", "bufferization.to_buffer", text)
+    text = _OLD_TO_TENSOR.sub(r"\g<0> to tensor<\1>", text)
+    text = _OLD_TO_BUFFER.sub(r"\1tensor<\3> to \2", text)
     text = _KIND.sub(lambda found: f"linalg.elementwise{found['gap']} {_kind(found['kind'])}", text)
     text = _NAMED.sub(_as_elementwise, text)
     text = _MAP.sub(_with_output_argument, text)

@@ -1,6 +1,6 @@
 """StableHLO's operations on whole tensors, as its specification defines them."""
 
-import functools
+import math
 import re
 import string
 from collections.abc import Sequence
@@ -12,11 +12,13 @@ from tilewright.ir.formula import at, fresh, loops
 from tilewright.ir.functions import identity
 from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import pad
+from tilewright.ir.scatter import COMBINATIONS
 
-from ..ops import elementwise, layers
+from ..ops import elementwise, layers, windows
 from ..ops import movement as ops
 from ..ops.elementwise import clamp, combined, convert, fold, scalar, uniform_value, widen
 from ..ops.products import contract
+from ..ops.scatters import flat_place, scatter_rows
 from .scalars import as_reduction, run_region, scalar_of
 from .step import Step, translates
 from .tensors import padded
@@ -79,16 +81,14 @@ def _start(index: Expr, room: int) -> Expr:
 def _dynamic_slice(step: Step) -> Tensor:
     x, *given = step.all
     starts = [_start(scalar_of(each), a - b) for each, a, b in zip(given, x.shape, step.shape, strict=True)]
-    return loops(step.shape, lambda *i: at(x, *map(Expr.__add__, i, starts)))
+    return windows.window(x, starts, step.shape, [1] * x.rank)
 
 
 @translates("stablehlo.dynamic_update_slice")
 def _dynamic_update_slice(step: Step) -> Tensor:
     x, update, *given = step.all
     starts = [_start(scalar_of(each), a - b) for each, a, b in zip(given, x.shape, update.shape, strict=True)]
-    if not update.node.size:
-        return x
-    return loops(x.shape, lambda *i: pad(at(update, *map(Expr.__sub__, i, starts)), at(x, *i)))
+    return windows.with_window(x, starts, update, [1] * x.rank)
 
 
 @translates("stablehlo.gather")
@@ -121,26 +121,53 @@ def _gather(step: Step) -> Tensor:
 
 @translates("stablehlo.scatter")
 def _scatter(step: Step) -> Tensor:
-    """A scatter of one window, as `x.at[...]` gives for numbers and slices.
+    """Each axis of the updates either runs within a window or picks the window.
 
     As in XLA, a window that does not lie wholly inside the operand is dropped.
     """
-    (x, indices, update), numbers = step.all, fields(step.op.attributes["scatter_dimension_numbers"])
-    if update.rank != len(numbers.get("update_window_dims", [])) or not update.node.size:
-        raise GraphError("only one window is supported, not an array of indices")
-    window, indices = ops.insert_axes(update, numbers.get("inserted_window_dims", [])), ops.reshape(indices, [-1])
-    indexed_axes = numbers.get("scatter_dims_to_operand_dims", [])
-    starts = {axis: cast(at(indices, place), INT64) for place, axis in enumerate(indexed_axes)}
-    fits = [(start >= 0) & (start <= x.shape[axis] - window.shape[axis]) for axis, start in starts.items()]
+    (x, indices, updates), numbers = step.all, fields(step.op.attributes["scatter_dimension_numbers"])
+    window_axes, (vector_axis,) = numbers.get("update_window_dims", []), numbers.get("index_vector_dim", [0])
+    own_axes, their_axes = numbers.get("input_batching_dims", []), numbers.get("scatter_indices_batching_dims", [])
+    spanned = [axis for axis in range(x.rank) if axis not in (*numbers.get("inserted_window_dims", []), *own_axes)]
+    extents = {axis: updates.shape[other] for axis, other in zip(spanned, window_axes, strict=True)}
+    indexed = numbers.get("scatter_dims_to_operand_dims", [])
+    indices = ops.insert_axes(indices, [vector_axis] * (vector_axis == indices.rank))
+    # The last axes move as whole rows, if every window spans them.
+    whole = 0
+    for axis, other in zip(reversed(range(x.rank)), reversed(range(updates.rank)), strict=False):
+        if other not in window_axes or axis in indexed or extents.get(axis) != x.shape[axis]:
+            break
+        whole += 1
 
-    def element(*i: Expr) -> Expr:
-        own = [index - starts.get(axis, 0) for axis, index in enumerate(i)]
-        inside = [(j >= 0) & (j < size) for j, size in zip(own, window.shape, strict=True)]
-        is_updated = functools.reduce(Expr.__and__, [*fits, *inside] or [constant(1, BOOL)])
-        (updated,) = run_region(step, [at(x, *i), at(window, *own)])
-        return where(is_updated, cast(updated, x.dtype), at(x, *i))
+    def place(*i: Expr) -> Expr:
+        batch = [index for axis, index in enumerate(i) if axis not in window_axes]
+        position, fits = [constant(0, INT64)] * (x.rank - whole), constant(1, BOOL)
+        for axis, other in zip(spanned[: len(spanned) - whole], window_axes, strict=False):
+            position[axis] = i[other]
+        for axis, other in zip(own_axes, their_axes, strict=True):
+            position[axis] = batch[other - (other > vector_axis)]
+        for number, axis in enumerate(indexed):
+            start = cast(at(indices, *batch[:vector_axis], number, *batch[vector_axis:]), INT64)
+            position[axis] += start
+            fits &= (start >= 0) & (start <= x.shape[axis] - extents.get(axis, 1))
+        return where(fits, flat_place(position, x.shape[: x.rank - whole]), -1)
 
-    return loops(x.shape, element)
+    rows = Tensor(x.node, (1, 1, math.prod(x.shape[: x.rank - whole]), math.prod(x.shape[x.rank - whole :])))
+    places = loops(updates.shape[: updates.rank - whole], place)
+    old, new = (widened(symbol(name, x.dtype)) for name in ("old", "new"))
+    (updated,) = run_region(step, [old, new])
+    combine, term = as_reduction(updated, old) or (None, updated)
+    if term is new and combine in (None, *COMBINATIONS):
+        return Tensor(scatter_rows(rows, places, updates, combine).node, x.shape)
+    if len(window_axes) < updates.rank and not (
+        "unique_indices" in step.op.attributes and step.integer("unique_indices")
+    ):
+        raise GraphError("where indices may repeat, it must set, add, multiply, or take a maximum or a minimum")
+    flat, given = ops.reshape(places, [-1]), Tensor(updates.node, (places.node.size, rows.shape[-1]))
+    results = loops(
+        given.shape, lambda r, j: cast(run_region(step, [at(rows, 0, 0, at(flat, r), j), at(given, r, j)])[0], x.dtype)
+    )
+    return Tensor(scatter_rows(rows, places, results).node, x.shape)
 
 
 @translates("stablehlo.dot_general", "stablehlo.dot")

@@ -5,15 +5,18 @@ import math
 from collections.abc import Sequence
 
 from tilewright.ir.assumptions import is_at_most
+from tilewright.ir.dtypes import INT64
 from tilewright.ir.errors import GraphError
-from tilewright.ir.expr import apply, cast
+from tilewright.ir.expr import Expr, apply, cast, constant
 from tilewright.ir.formula import at, fresh, loops
 from tilewright.ir.graph import Check, Tensor
-from tilewright.ir.size_values import tensor_of_sizes
+from tilewright.ir.indexing import is_number
+from tilewright.ir.size_values import sizes_in, tensor_of_sizes
 
 from ..ops import movement as ops
-from ..ops.elementwise import each, full, scalar, uniform_value
-from ..ops.slices import Run
+from ..ops.elementwise import anywhere, each, full, scalar, uniform_value
+from ..ops.views import Lens
+from ..ops.windows import window, with_window
 from .scalars import run_region
 from .step import Padding, Step, translates
 from .values import OPEN, integers, line_of, sizes_of
@@ -25,6 +28,11 @@ def _empty(step: Step) -> Tensor:
     size_count, has_copy, _ = step.integers("operandSegmentSizes", [0, 0, 0])
     if has_copy:
         return step[size_count]
+    return zeros(step)
+
+
+def zeros(step: Step) -> Tensor:
+    """An array of the result's type, whose open sizes are the operands."""
     open_sizes = map(step.value, range(len(step.op.operands)))
     shape = [next(open_sizes) if size == OPEN else size for size in sizes_of(step.op.results[0].type)]
     return full(shape, 0, step.dtype)
@@ -45,7 +53,7 @@ def _cast(step: Step) -> Tensor:
     return step[0]
 
 
-@translates("tensor.dim")
+@translates("tensor.dim", "memref.dim")
 def _dim(step: Step) -> Tensor:
     return tensor_of_sizes([step[0].shape[step.value(1)]], ())
 
@@ -55,15 +63,16 @@ def _reshape(step: Step) -> Tensor:
     return ops.reshape(step[0], step.shape)
 
 
-@translates("tensor.expand_shape")
-def _expand(step: Step) -> Tensor:
-    return ops.reshape(step[0], *step.mixed(1, "static_output_shape"))
+@translates("tensor.expand_shape", "tensor.collapse_shape")
+def _regrouped(step: Step) -> Tensor:
+    return ops.reshape(step[0], regrouped_shape(step))
 
 
-@translates("tensor.collapse_shape")
-def _collapse(step: Step) -> Tensor:
+def regrouped_shape(step: Step) -> list[int]:
+    if step.op.name.endswith("expand_shape"):
+        return step.mixed(1, "static_output_shape")[0]
     groups = map(integers, step.op.attributes["reassociation"])
-    return ops.reshape(step[0], [math.prod(step[0].shape[axis] for axis in group) for group in groups])
+    return [math.prod(step[0].shape[axis] for axis in group) for group in groups]
 
 
 @translates("tensor.concat")
@@ -71,7 +80,7 @@ def _concat(step: Step) -> Tensor:
     return ops.concatenate(step.all, step.integer("dim"))
 
 
-@translates("tensor.extract")
+@translates("tensor.extract", "memref.load")
 def _extract(step: Step) -> Tensor:
     return loops((), lambda: at(step[0], *map(at, step.all[1:])))
 
@@ -83,25 +92,57 @@ def _assert(step: Step) -> Sequence[Tensor]:
     return ()
 
 
-def _ranges(step: Step, first: int, whole: Tensor) -> dict[int, Run]:
-    sides = zip(*step.mixed(first, "static_offsets", "static_sizes", "static_strides"), strict=True)
-    runs = [Run.between(start, start + size * stride, int(stride)) for start, size, stride in sides]
-    for run, size in zip(runs, whole.shape, strict=True):
-        ends = (0, run.start, run.start + (run.count - 1) * run.step, size - 1)
-        if run.count and not all(itertools.starmap(is_at_most, itertools.pairwise(ends))):
-            raise GraphError(f"the slice does not lie within {whole}")
-    return dict(enumerate(runs))
+def slice_lens(step: Step, first: int, whole: Tensor, rank: int | None = None) -> Lens:
+    """The slice that an operation names by its offsets, sizes and strides, which are operands from `first` on.
+
+    With a lower `rank`, it leaves out axes of one element.
+    """
+    offsets, *others = step.mixed_tensors(first, "static_offsets", "static_sizes", "static_strides")
+    what = f"a slice on {line_of(step.op.location)}"
+    sizes, strides = ([step.around.measure(x, f"a size of {what}") for x in each] for each in others)
+    starts, steps = list(map(_offset, offsets)), list(map(int, strides))
+    for start, size, stride, limit in zip(starts, sizes, steps, whole.shape, strict=True):
+        if is_number(start):
+            ends = (0, start.detail, start.detail + (size - 1) * stride, limit - 1)
+            if size and not all(itertools.starmap(is_at_most, itertools.pairwise(ends))):
+                raise GraphError(f"the slice does not lie within {whole}")
+        elif size:
+            is_outside = (start < 0) | (start + (size - 1) * stride >= limit)
+            step.checks.append(Check(anywhere(is_outside, ()).node, f"{what} does not lie within its array"))
+    shape = list(sizes)
+    if rank is not None and rank < len(sizes):
+        stated = sizes_of(step.op.results[0].type)
+        varying = iter(size for size, static in zip(sizes, step.integers("static_sizes"), strict=True) if static < 0)
+        shape = [next(varying) if size == OPEN else size for size in stated]
+    return Lens(
+        lambda x: ops.reshape(window(x, starts, sizes, steps), shape),
+        lambda x, part: with_window(x, starts, ops.reshape(part, sizes), steps),
+    )
+
+
+def _offset(x: Tensor) -> Expr:
+    return constant(known[0], INT64) if (known := sizes_in(x.node)) else at(x)
 
 
 @translates("tensor.extract_slice")
 def _extract_slice(step: Step) -> Tensor:
-    part, sizes = ops.take_ranges(step[0], _ranges(step, 1, step[0])), sizes_of(step.op.results[0].type)
-    return part if len(sizes) == part.rank else ops.reshape(part, sizes)
+    return slice_lens(step, 1, step[0], len(sizes_of(step.op.results[0].type))).take(step[0])
 
 
 @translates("tensor.insert_slice")
 def _insert_slice(step: Step) -> Tensor:
-    return ops.with_ranges(step[1], _ranges(step, 2, step[1]), step[0])
+    return slice_lens(step, 2, step[1]).put(step[1], step[0])
+
+
+@translates("tensor.insert")
+def _insert(step: Step) -> Tensor:
+    return with_element(step)
+
+
+def with_element(step: Step) -> Tensor:
+    """The second operand, with the first at the place that the others give."""
+    value, whole, *indices = step.all
+    return with_window(whole, list(map(_offset, indices)), Tensor(value.node, (1,) * whole.rank), [1] * whole.rank)
 
 
 @translates("tensor.generate")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,16 +23,23 @@ _DTYPES = {name.replace("int", "i"): each for name, each in DTYPES.items() if ea
 }
 
 
+_ARRAYS = (ir.RankedTensorType, ir.MemRefType)
+
+
+def is_buffer(value: Any) -> bool:
+    return isinstance(value.type, ir.MemRefType)
+
+
 def dtype_of(type_: Any) -> DType:
     """The type of a tensor's elements, or of a scalar. An integer without a sign counts as signed."""
-    name = str(type_.element_type if isinstance(type_, ir.RankedTensorType) else type_)
+    name = str(type_.element_type if isinstance(type_, _ARRAYS) else type_)
     if name not in _DTYPES:
         raise GraphError(f"the type {quote(name)} is not supported")
     return _DTYPES[name]
 
 
 def sizes_of(type_: Any) -> tuple[int, ...]:
-    return tuple(max(OPEN, size) for size in type_.shape) if isinstance(type_, ir.RankedTensorType) else ()
+    return tuple(max(OPEN, size) for size in type_.shape) if isinstance(type_, _ARRAYS) else ()
 
 
 def line_of(location: Any) -> str:
@@ -94,3 +101,10 @@ def _elements(attribute: Any, dtype: DType) -> Array:
         return np.frombuffer(bytes.fromhex(body[3:-1]), raw)
     words = re.findall(r"[^\[\], ]+", body)
     return np.array([int(x, 16) if "x" in x else np.array(float(x), dtype.numpy).view(raw) for x in words], raw)
+
+
+def within(op: Any) -> Iterator[Any]:
+    """The operations in an operation's regions, at any depth."""
+    for inner in (x.operation for region in op.regions for block in region.blocks for x in block.operations):
+        yield inner
+        yield from within(inner)

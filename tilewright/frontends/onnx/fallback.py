@@ -22,7 +22,6 @@ from tilewright.ir.graph import Node, Tensor
 from tilewright.ir.interpreter import constant_value
 from tilewright.ir.sizes import Dim, is_fixed, typical
 
-from ..model_source import Fallback
 from ..ops.movement import take_one
 from .functions import Functions
 from .node import element_type, label_of
@@ -52,10 +51,10 @@ def hand_over(
     domains: Mapping[str, int],
     functions: Functions,
     measure: Callable[[Tensor, str], Dim],
-    fallback: Fallback | None,
+    threads: int,
 ) -> list[Value | None] | None:
-    """The node's results, or None if it is not valid. Without `fallback` they have shapes, but cannot be computed."""
-    call = _Call(proto, given, domains, functions, fallback)
+    """The node's results, or None if it is not valid. With no `threads`, they have shapes, but cannot be computed."""
+    call = _Call(proto, given, domains, functions, threads)
     try:
         types = call.types
     except Exception:  # ONNX and its runtime have many types of error, and the caller has a better one to give.
@@ -90,7 +89,7 @@ class _Call:
         given: Mapping[str, Value],
         domains: Mapping[str, int],
         functions: Functions,
-        fallback: Fallback | None,
+        threads: int,
     ) -> None:
         fixed = {
             name: value.reshape(x.shape)
@@ -99,7 +98,7 @@ class _Call:
         }
         self.passed = {name: x for name, x in given.items() if name not in fixed}
         self._outputs, self._label = list(filter(None, proto.output)), label_of(proto)
-        self._fallback, self._latest = fallback, threading.local()
+        self._threads, self._latest = threads, threading.local()
         graph = helper.make_graph(
             [proto],
             "node",
@@ -115,8 +114,8 @@ class _Call:
     @cached_property
     def types(self) -> dict[str, Any]:
         """Of the results. Where inference leaves a type or a rank open, a trial run on ones shows it."""
-        inferred = onnx.shape_inference.infer_shapes(self._model, strict_mode=not self._fallback).graph.output
-        stated = {each.name: each.shape for each in self._session.get_outputs()} if self._fallback else {}
+        inferred = onnx.shape_inference.infer_shapes(self._model, strict_mode=not self._threads).graph.output
+        stated = {each.name: each.shape for each in self._session.get_outputs()} if self._threads else {}
 
         def complete(name: str, own: Any) -> Any:
             if own.WhichOneof("value") not in (None, "tensor_type") or own.tensor_type.HasField("shape"):
@@ -162,13 +161,13 @@ class _Call:
 
     @cached_property
     def _session(self) -> Any:
-        if not self._fallback:
+        if not self._threads:
             raise GraphError("ONNX Runtime is only used on request")
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = self._fallback.threads, 4
+        options.intra_op_num_threads, options.log_severity_level = self._threads, 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Our own threads run next.
         return onnxruntime.InferenceSession(self._model.SerializeToString(), options, ["CPUExecutionProvider"])
 

@@ -14,7 +14,7 @@ from tilewright.ir.errors import Error, GraphError, quote
 from tilewright.ir.graph import Graph, Node, Tensor
 
 from ..limits import OperationCount
-from ..model_source import Declared, Fallback, ModelSource, blaming
+from ..model_source import Declared, ModelSource, blaming
 from .functions import operation_count, opset_of
 from .lacking import Lacking, LackingError
 from .node import element_type
@@ -24,7 +24,7 @@ OLDEST_OPSET = 11
 
 
 class OnnxModel(ModelSource):
-    def __init__(self, source: Path | Any, constants: Mapping[str, object], fallback: Fallback | None = None) -> None:
+    def __init__(self, source: Path | Any, constants: Mapping[str, object], fallback_threads: int = 0) -> None:
         """`source` is a file or a ModelProto. `constants` fix some of its inputs."""
         self.name = str(source) if isinstance(source, Path) else "the ONNX model"
         self.source = source
@@ -55,8 +55,8 @@ class OnnxModel(ModelSource):
             self._outputs = [each.name for each in model.graph.output]
             sizes = {each.name: _sizes(each) for each in (*model.graph.input, *model.graph.output)}
             domains = {each.domain: each.version for each in model.opset_import}
-            self._whole = Whole(functions, sizes, domains, fallback)
-        if not fallback and (missing := Lacking.operators_in(self._nodes, functions, self._opset)):
+            self._whole = Whole(functions, sizes, domains, fallback_threads)
+        if not fallback_threads and (missing := Lacking.operators_in(self._nodes, functions, self._opset)):
             self._refuse(missing)
 
     def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:

@@ -18,7 +18,7 @@ from tilewright.ir.size_values import resolved
 from tilewright.ir.sizes import Dim, UndecidedError, is_fixed
 
 from ..limits import LimitError, OperationCount
-from ..model_source import MALFORMED, Fallback
+from ..model_source import MALFORMED
 from ..ops import noise
 from ..ops.measuring import Measurer
 from . import operators  # noqa: F401  It fills the table of translators.
@@ -50,7 +50,8 @@ class Whole:
     functions: Functions
     declared: Mapping[str, Sequence[int | str]]
     domains: Mapping[str, int]
-    fallback: Fallback | None
+    fallback_threads: int
+    """It is 0 unless ONNX Runtime may compute what we lack."""
 
 
 @dataclass(frozen=True)
@@ -133,9 +134,9 @@ class Translation:
                 raise
             whole, reason = self.whole, self._explained(error)
             domains = {**whole.domains, "": place.scope.opset}
-            results = hand_over(proto, given, domains, whole.functions, place.measure, whole.fallback)
+            results = hand_over(proto, given, domains, whole.functions, place.measure, whole.fallback_threads)
             is_consequence = any(isinstance(each, Outside) for each in given.values()) and reason != NO_TRANSLATOR
-            if not whole.fallback and not is_consequence and (results is not None or self._lacking):
+            if not whole.fallback_threads and not is_consequence and (results is not None or self._lacking):
                 self._lacking.add(proto, reason)
             if results is None:
                 raise

@@ -93,10 +93,13 @@ def take_ranges(x: Tensor, ranges: Mapping[int, range | Run]) -> Tensor:
 
 def take_one(x: Tensor, axis: int, index: int) -> Tensor:
     """Keep one place along an axis. A negative index counts from the end."""
-    size = x.shape[axis]
+    return take_ranges(x, {axis: one_place(x.shape[axis], index)})
+
+
+def one_place(size: int, index: int) -> Run:
     if not (is_at_most(-index, size) if index < 0 else is_at_most(index + 1, size)):
         raise GraphError(f"index {index} is out of range for an axis of size {size}")
-    return take_ranges(x, {axis: Run(index + size if index < 0 else index, 1)})
+    return Run(index + size if index < 0 else index, 1)
 
 
 def _runs(x: Tensor, ranges: Mapping[int, range | Run]) -> list[Run]:
@@ -108,9 +111,14 @@ def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def with_ranges(x: Tensor, ranges: Mapping[int, range | Run], part: Tensor) -> Tensor:
-    """`x`, with `part` in place of what `take_ranges` would take. The ranges run forwards."""
+    """`x`, with `part` in place of what `take_ranges` would take."""
     taken = _runs(x, ranges)
-    part = reshape(part, [run.count for run in taken])
+    part = flip(reshape(part, [run.count for run in taken]), [axis for axis, run in enumerate(taken) if run.step < 0])
+    taken = [
+        Run(run.start + (run.count - 1) * run.step, run.count, -run.step) if run.step < 0 else run for run in taken
+    ]
+    if part.shape == x.shape:
+        return part
 
     def element(*indices: Expr) -> Expr:
         offsets = [(index - own.start, own.step) for index, own in zip(indices, taken, strict=True)]
@@ -154,14 +162,14 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def pad(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str, fill: Tensor) -> Tensor:
-    """`mode` is `constant`, `edge`, `reflect` or `wrap`. A negative width crops."""
+    """`mode` is `constant`, `edge`, `reflect`, `symmetric` or `wrap`. A negative width crops."""
     sides = zip(x.shape, before, after, strict=True)
     kept = [Run(greater(0, -start), size + lesser(0, start) + lesser(0, end)) for size, start, end in sides]
     if not all(is_at_most(0, run.count) for run in kept):
         raise GraphError(f"more is cropped than an array of shape {x.shape} has")
     x = take_ranges(x, dict(enumerate(kept)))
     before, after = ([greater(0, as_size(each)) for each in widths] for widths in (before, after))
-    if mode not in ("constant", "edge", "reflect", "wrap") or (mode != "constant" and not x.node.size):
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or (mode != "constant" and not x.node.size):
         raise GraphError(f"an array of shape {x.shape} cannot be padded in the mode {mode!r}")
 
     def source(index: Expr, axis: int) -> Expr:
@@ -170,6 +178,8 @@ def pad(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str, fill:
             return index
         if mode == "edge" or not last:
             return apply("minimum", apply("maximum", index, 0), last)
+        if mode == "symmetric":
+            return apply("minimum", index % (2 * last + 2), 2 * last + 1 - index % (2 * last + 2))
         return index % (last + 1) if mode == "wrap" else last - apply("abs", index % (2 * last) - last)
 
     def element(*indices: Expr) -> Expr:

@@ -38,7 +38,7 @@ def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, combine: str |
     def place(*i: Expr) -> Expr:
         return flat_place([wrapped(broadcast_at(indices[axis], i), x.shape[axis]) for axis in axes], indexed)
 
-    values = broadcast_to(_without_leading_ones(values, len(before + shape + after)), (*before, *shape, *after))
+    values = broadcast_to(without_leading_ones(values, len(before + shape + after)), (*before, *shape, *after))
     rows = Tensor(x.node, (1, math.prod(before), math.prod(indexed), math.prod(after)))
     return Tensor(scatter_rows(rows, loops(shape, place), values, combine).node, x.shape)
 
@@ -65,7 +65,7 @@ def put_where(x: Tensor, mask: Tensor, values: Tensor, first: int = 0) -> tuple[
     if len(x.shape[first:end]) != mask.rank or broadcast_shape(mask.shape, x.shape[first:end]) != mask.shape:
         raise GraphError(f"a mask of shape {mask.shape} does not fit an array of shape {x.shape}")
     flat, rank = reshape(mask, [mask.node.size]), x.rank - mask.rank + 1
-    values = _without_leading_ones(values, rank)
+    values = without_leading_ones(values, rank)
     values = insert_axes(values, range(rank - values.rank))
     count = values.shape[first]
     values = broadcast_to(values, (*x.shape[:first], count, *x.shape[end:]))
@@ -111,7 +111,7 @@ def flat_place(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
     return place
 
 
-def _without_leading_ones(values: Tensor, rank: int) -> Tensor:
+def without_leading_ones(values: Tensor, rank: int) -> Tensor:
     """What is assigned may have more dimensions than its destination, if those have a size of 1."""
     extra = max(0, values.rank - rank)
     return Tensor(values.node, values.shape[extra:]) if all(size == 1 for size in values.shape[:extra]) else values

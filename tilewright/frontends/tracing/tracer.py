@@ -1,40 +1,36 @@
 """The array that a traced function is given. It records what is done to it, by NumPy's rules for shapes and types."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tilewright.ir.dtypes import BOOL, Array, DType, dtype_of
+from tilewright.ir.dtypes import Array, DType, dtype_of
 from tilewright.ir.errors import GraphError
-from tilewright.ir.graph import Check, Tensor
+from tilewright.ir.graph import Tensor
+from tilewright.ir.interpreter import constant_value
 from tilewright.ir.size_values import tensor_of_sizes
-from tilewright.ir.sizes import Size, as_size
+from tilewright.ir.sizes import Size
 
-from ..limits import MAX_TRACED_OPERATIONS, OperationCount
-from ..ops import movement
 from ..ops.elementwise import convert_as_in_c
-from ..ops.slices import sliced
+from ..ops.views import Lens, View
+from ..translators import Translators
+from . import memory
 from .lengths import plain, shown
 from .subclasses import refuse_other_meanings
+from .trace import TRACE
 
-UFUNCS: dict[str, Callable[..., Any]] = {}
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-"""`numpy_api.py` fills both."""
+REAL, COMPLEX, COMPOSITE = (Translators[Callable[..., Any]]() for _ in range(3))
+"""NumPy's functions by name, such as `add`, `add.reduce` or `linalg.norm`. `api.py` fills these.
 
-
-@dataclass
-class Trace:
-    checks: list[Check] = field(default_factory=list)
-    constants: dict[object, tuple[Array, Tensor]] = field(default_factory=dict)
-    """Arrays that were used as constants, by their place in memory. Each is kept so that its address is not reused."""
-    operations: OperationCount = field(default_factory=lambda: OperationCount(MAX_TRACED_OPERATIONS))
+A composite is written in other functions of NumPy, so it serves real and complex arrays alike.
+"""
 
 
-TRACE: ContextVar[Trace] = ContextVar("trace")
+class UnknownValuesError(GraphError):
+    """Python or NumPy asked a traced array for its elements."""
 
 
 def supported(dtype: object) -> DType:
@@ -46,11 +42,11 @@ def supported(dtype: object) -> DType:
 def tensor_of(value: object, dtype: object = None) -> Tensor:
     """A value as a tensor, in `dtype` if that is given. Anything but a traced array is copied into a constant."""
     if isinstance(value, Traced):
-        if value.trace is not TRACE.get(None):
-            raise GraphError("a traced array was kept from another call; return arrays instead of storing them")
         return value.tensor if dtype is None else convert_as_in_c(value.tensor, supported(dtype))
     if isinstance(value, Size):
         return convert_as_in_c(tensor_of_sizes([plain(value)], ()), supported(dtype or np.int64))
+    if type(value) in (list, tuple) and any(isinstance(each, Traced) for each in leaves([value])):
+        return tensor_of(np.stack(list(map(lift, value))), dtype)  # type: ignore[call-overload]
     refuse_other_meanings(value)
     array, constants = np.asarray(value, dtype), TRACE.get().constants  # type: ignore[call-overload]
     elements = np.array(array, supported(array.dtype).numpy, order="C")
@@ -65,152 +61,239 @@ def _same_bytes(old: Array | None, new: Array) -> bool:
     return old is not None and np.array_equal(old.view(np.uint8), new.reshape(-1).view(np.uint8))
 
 
-def _positions(index: object, size: int) -> object:
-    """An array index as integers. Between brackets, an array of bools picks the positions at which it is true."""
-    picks = tensor_of(index)
-    if picks.dtype != BOOL:
-        return index
-    if picks.node.value is None:
-        raise GraphError("the shape of a masked selection depends on an array's values; use np.where")
-    if picks.shape != (size,):
-        raise GraphError(f"a mask must have the shape ({size},) of the one axis that it indexes, not {picks.shape}")
-    return np.flatnonzero(picks.node.value)
+def lift(value: Any) -> Any:
+    """Any array or number as a traced array."""
+    if isinstance(value, Traced):
+        return value
+    if type(value) in (list, tuple) and any(isinstance(each, Traced) for each in leaves([value])):
+        return np.stack(list(map(lift, value)))
+    if is_complex(value):
+        refuse_other_meanings(value)
+        return Complex(lift(np.real(value)), lift(np.imag(value)))
+    return Traced(tensor_of(value), is_array=isinstance(value, np.ndarray))
 
 
-def _method(function: Any) -> Callable[..., Any]:
-    return lambda self, *arguments, **options: function(self, *arguments, **options)
+def is_complex(value: Any) -> bool:
+    if isinstance(value, Traced):
+        return isinstance(value, Complex)
+    if type(value) in (list, tuple):
+        return any(map(is_complex, value))
+    return isinstance(value, complex) or getattr(getattr(value, "dtype", None), "kind", "") == "c"
+
+
+def leaves(values: Iterable[Any]) -> Iterator[Any]:
+    for each in values:
+        yield from leaves(each) if type(each) in (list, tuple) else [each]
+
+
+def dispatch(name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    given = list(leaves([*arguments, *options.values()]))
+    dtype = options.get("dtype")
+    has_complex = any(map(is_complex, given)) or (dtype is not None and np.dtype(dtype).kind == "c")
+    if not (function := COMPOSITE.get(name) or (COMPLEX if has_complex else REAL).get(name)):
+        raise GraphError(f"numpy.{name} cannot be traced{' on complex numbers' * (name in REAL)}")
+    result = function(*plain(tuple(arguments)), **{key: plain(each) for key, each in options.items()})
+    if not all(map(_is_ordered, given)):  # NumPy gives a new array the order of those that it is made from.
+        for each in leaves([result]):
+            for own in each.parts if isinstance(each, Traced) else ():
+                own.is_ordered &= not own.view.is_whole or name in ("copy", "ravel", "reshape")
+    return result
+
+
+def _is_ordered(value: object) -> bool:
+    if isinstance(value, Traced):
+        return value.parts[0].is_ordered
+    return not isinstance(value, np.ndarray) or value.flags.c_contiguous
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda *arguments, **options: getattr(np, name)(*arguments, **options)
 
 
 class Traced(NDArrayOperatorsMixin):
-    def __init__(self, tensor: Tensor, view_of: object = None, is_input: bool = False, is_array: bool = False) -> None:
+    def __init__(self, source: Tensor | View, is_array: bool = False) -> None:
         """`is_array` marks a result that NumPy gives as an array even if it has no dimensions."""
-        self.tensor, self.trace = tensor, TRACE.get()
-        self.trace.operations.add(1)
-        self.is_shared = is_input or view_of is not None
-        """Whether NumPy would see a change to it through another array."""
-        self.is_scalar = not (tensor.rank or is_array or self.is_shared)
+        self._trace = TRACE.get()
+        self._trace.operations.add(1)
+        self.view = source if isinstance(source, View) else View(memory.Memory(source))
+        tensor = self.view.read()
+        self.sizes, self.dtype = tensor.shape, tensor.dtype.numpy
+        self.is_scalar = not (tensor.rank or is_array or isinstance(source, View))
         """Whether NumPy would give a scalar, which `+=` replaces and does not change."""
-        if isinstance(view_of, Traced):
-            view_of.is_shared = True
+        self.is_ordered = self.is_dense = True
+        """Whether NumPy would surely have its axes in row-major order, and its elements without gaps."""
+
+    @property
+    def tensor(self) -> Tensor:
+        if self._trace is not TRACE.get(None):
+            raise GraphError("a traced array was kept from another call; return arrays instead of storing them")
+        return memory.read(self.view)
+
+    @property
+    def parts(self) -> tuple["Traced", ...]:
+        return (self,)
+
+    def through(self, lens: Lens, is_ordered: bool = True, is_dense: bool = True) -> "Traced":
+        """A view. The flags say whether the lens keeps those properties."""
+        view = Traced((View(memory.Memory(self.tensor)) if self.is_scalar else self.view).through(lens))
+        view.is_ordered, view.is_dense = self.is_ordered and is_ordered, self.is_dense and is_dense
+        return view
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks for this, so code that tests for an array takes the branch that it takes in NumPy."""
         return self.dtype.type if self.is_scalar else np.ndarray
 
-    shape = property(lambda self: tuple(map(shown, self.tensor.shape)))
-    ndim = property(lambda self: self.tensor.rank)
-    size = property(lambda self: shown(self.tensor.node.size))
-    dtype = property(lambda self: self.tensor.dtype.numpy)
+    shape = property(lambda self: tuple(map(shown, self.sizes)))
+    ndim = property(lambda self: len(self.sizes))
+    size = property(lambda self: shown(self.parts[0].tensor.node.size))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+    device = "cpu"
     T = property(np.transpose)
     mT = property(np.matrix_transpose)
+    real = property(np.real, lambda self, value: operator.setitem(self.real, ..., value))
+    imag = property(np.imag, lambda self, value: operator.setitem(self.imag, ..., value))
 
-    sum, prod, mean, var, std, max, min = map(_method, (np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min))
-    argmax, argmin, any, all, cumsum, dot = map(_method, (np.argmax, np.argmin, np.any, np.all, np.cumsum, np.dot))
-    swapaxes, squeeze, ravel, take, round = map(_method, (np.swapaxes, np.squeeze, np.ravel, np.take, np.round))
+    sum, prod, mean, var, std, max, min = map(_method, ("sum", "prod", "mean", "var", "std", "max", "min"))
+    argmax, argmin, any, all, cumsum, dot = map(_method, ("argmax", "argmin", "any", "all", "cumsum", "dot"))
+    swapaxes, squeeze, ravel, take, round = map(_method, ("swapaxes", "squeeze", "ravel", "take", "round"))
+    cumprod, argsort, nonzero, repeat, conj = map(_method, ("cumprod", "argsort", "nonzero", "repeat", "conj"))
+    diagonal, searchsorted, conjugate, trace = map(_method, ("diagonal", "searchsorted", "conjugate", "trace"))
 
-    def copy(self) -> "Traced":
-        return self.astype(self.dtype)
+    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
+        return np.clip(self, min, max, **options)
 
-    def reshape(self, *shape: Any) -> Any:
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape)
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"the attribute {name} of an array cannot be traced")
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return np
+
+    def copy(self, order: str = "C") -> Any:
+        return np.copy(self, order)[()] if self.is_scalar else np.copy(self, order)  # type: ignore[call-overload]
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: Any) -> Any:
         return np.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
 
-    def flatten(self) -> Any:
-        return self.ravel().copy()
+    def flatten(self, order: str = "C") -> Any:
+        return self.ravel(order).copy()
 
-    def clip(self, min: Any = None, max: Any = None) -> Any:
-        return np.clip(self, min, max)
+    def fill(self, value: Any) -> None:
+        self[...] = value
 
-    def astype(self, dtype: Any, copy: bool = True) -> "Traced":
-        if not copy and self.dtype == dtype:
-            return self
-        return Traced(tensor_of(self, dtype), is_array=not self.is_scalar)
+    def sort(self, axis: int = -1, **options: Any) -> None:
+        self[...] = np.sort(self, axis, **options)
+
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        return dispatch("astype", [self], {"dtype": dtype, "copy": copy})
 
     def __pow__(self, exponent: Any) -> Any:
         """NumPy's operator takes a square root for 0.5 in every float type, where `np.power` does not in halves."""
-        is_root = type(exponent) is float and exponent == 0.5 and self.tensor.dtype.is_real
+        is_root = type(exponent) is float and exponent == 0.5 and self.dtype.kind not in "biu"
         return np.sqrt(self) if is_root else super().__pow__(exponent)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
+        if method in ("outer", "at"):
+            return dispatch(method + " of a ufunc", [ufunc, *inputs], options)
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        if name not in UFUNCS:
-            raise GraphError(f"{name} cannot be traced")
-        result = UFUNCS[name](ufunc, *inputs, **options)
+        mask, casting = (options.pop(*each) if method == "__call__" else each[1] for each in _STORING.items())
+        result = dispatch(name, inputs, options)
         if out is None:
             return result
-        (target,) = out
-        if isinstance(target, Traced) and target.is_scalar:
-            if target is not inputs[0]:
-                raise GraphError("out= must be an array, not a scalar")
+        if len(out) > 1:
+            return tuple(stored(*each, mask, casting) for each in zip(out, result, strict=True))
+        if isinstance(out[0], Traced) and out[0].is_scalar and out[0] is inputs[0]:
             return result
-        if not isinstance(target, Traced) or target.is_shared:
-            raise GraphError(
-                "an argument, a constant or an array with views cannot be changed in place; write x = x + y"
-            )
-        if result.shape != target.shape or not np.can_cast(result.dtype, target.dtype, "same_kind"):
-            raise GraphError(f"a result of {result.tensor} cannot be stored in {target.tensor}")
-        target.tensor = tensor_of(result, target.dtype)
-        return target
+        return stored(out[0], result, mask, casting)
 
     def __array_function__(
         self, function: Any, types: object, arguments: tuple[Any, ...], options: Mapping[str, Any]
     ) -> Any:
-        if function not in FUNCTIONS:
-            raise GraphError(f"{function.__module__}.{function.__name__} cannot be traced")
-        return FUNCTIONS[function](*plain(arguments), **{name: plain(each) for name, each in options.items()})
+        name, others = _name_of(function), dict(options)
+        out = others.pop("out", None)
+        result = dispatch(name, arguments, others)
+        return result if out is None else stored(out, result, True, "same_kind")
 
-    def __getitem__(self, key: Any) -> "Traced":
-        parts = plain(list(key) if isinstance(key, tuple) else [key])
-        spare = self.ndim - sum(part is not None and part is not ... for part in parts)
-        dots = [place for place, part in enumerate(parts) if part is ...]
-        if spare < 0 or len(dots) > 1:
-            raise GraphError(f"too many indices for an array of shape {self.shape}")
-        at = dots[0] if dots else len(parts)
-        parts[at : at + 1] = [slice(None)] * spare
-        x, axis, picks = tensor_of(self), 0, []
-        for place, part in enumerate(parts):
-            if part is None:
-                x = movement.insert_axes(x, [axis])
-            elif isinstance(part, slice):
-                x = movement.take_ranges(x, {axis: sliced(x.shape[axis], part.start, part.stop, part.step)})
-            elif isinstance(part, int | np.integer | Size) and not isinstance(part, bool | Traced):
-                x = movement.squeeze(movement.take_one(x, axis, as_size(part)), [axis])
-                continue
-            else:
-                picks.append((place, axis))
-            axis += 1
-        if not picks:
-            return Traced(x, view_of=self if x.rank or dots else None)
-        # NumPy moves the picked axes to the front if anything, even empty dots, separates the indices that pick.
-        advanced = [place for place, part in enumerate(parts) if part is not None and not isinstance(part, slice)]
-        is_separated = advanced[-1] - advanced[0] >= len(advanced) or (dots and advanced[0] < at <= advanced[-1])
-        if len(picks) > 1 or is_separated:
-            raise GraphError("only one index can be an array, with no slice between it and any integer index")
-        place, axis = picks[0]
-        taken: Traced = FUNCTIONS[np.take](Traced(x), _positions(parts[place], x.shape[axis]), axis)
-        return taken
+    def __getitem__(self, key: Any) -> Any:
+        return dispatch("getitem", [self, key], {})
+
+    def __setitem__(self, key: object, value: object) -> None:
+        if self.is_scalar:
+            raise GraphError("a scalar cannot be assigned into")
+        dispatch("setitem", [self, key, value], {})
 
     def __len__(self) -> int:
         return int(self.shape[0])
 
-    def __iter__(self) -> Iterator["Traced"]:
+    def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<traced {self.tensor}>"
+        return f"<traced {self.dtype}[{','.join(map(str, self.sizes))}]>"
 
-    def __setitem__(self, key: object, value: object) -> NoReturn:
-        raise GraphError("a traced array cannot be assigned into; build a new one with np.where or np.concatenate")
+    def _known(self, refusal: str = "") -> Array:
+        """Its elements, if they do not depend on the function's arguments."""
+        if (value := constant_value(self.tensor.node)) is None:
+            raise UnknownValuesError(
+                refusal
+                or "this needs an array's values, which are unknown while tracing; to index a constant, use "
+                "tw.take, and to fill an array, make it with np.zeros or np.empty_like"
+            )
+        copy = value.reshape(self.sizes).copy()
+        copy.flags.writeable = False  # A change to it would not reach the traced array.
+        return copy
 
-    def __bool__(self) -> NoReturn:
-        raise GraphError("a branch depends on an array's values, which are unknown while tracing; use np.where")
+    def __bool__(self) -> bool:
+        return bool(self._known("a branch depends on an array's values, which are unknown while tracing; use np.where"))
 
-    def _has_no_value(self, *_: object, **__: object) -> NoReturn:
-        raise GraphError(
-            "this needs an array's values, which are unknown while tracing; to index a constant, use tw.take"
-        )
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._known(), dtype, copy=copy)
 
-    __int__ = __float__ = __index__ = __complex__ = __array__ = item = tolist = _has_no_value
+    __int__, __float__, __index__, __complex__, item, tolist = (
+        (lambda self, *more, name=name: getattr(self._known(), name)(*more))
+        for name in ("__int__", "__float__", "__index__", "__complex__", "item", "tolist")
+    )
+
+
+class Complex(Traced):
+    """Its real and its imaginary parts are arrays of their own, so that kernels only meet real numbers."""
+
+    def __init__(self, real: Traced, imaginary: Traced) -> None:
+        self._parts = real, imaginary
+        self.sizes, self.dtype, self.is_scalar = real.sizes, np.result_type(real.dtype, np.complex64), real.is_scalar
+
+    @property
+    def tensor(self) -> Tensor:
+        raise GraphError("complex numbers cannot be traced here")
+
+    @property
+    def parts(self) -> tuple[Traced, ...]:
+        return self._parts
+
+    def _known(self, refusal: str = "") -> Array:
+        real, imaginary = (each._known(refusal) for each in self._parts)
+        return np.stack([real, imaginary], -1).view(self.dtype)[..., 0]
+
+
+_STORING = {"where": True, "casting": "same_kind"}
+
+
+def _name_of(function: Any) -> str:
+    package = next((each for each in ("linalg", "fft") if f".{each}" in function.__module__), None)
+    return f"{package}.{function.__name__}" if package else str(function.__name__)
+
+
+def stored(target: Any, result: Any, mask: Any, casting: Any) -> Any:
+    """Put a result where `out=` says."""
+    if not isinstance(target, Traced):
+        raise UnknownValuesError("only an argument, or an array that the function makes, can be changed in place")
+    if target.is_scalar:
+        raise GraphError("out= must be an array, not a scalar")
+    if result.ndim > target.ndim or not np.can_cast(result.dtype, target.dtype, casting):
+        raise GraphError(f"a result of {result} cannot be stored in {target}")
+    target[...] = result if mask is True else np.where(mask, result.astype(target.dtype), target)
+    return target

@@ -1,4 +1,4 @@
-"""Calling a model in which some sizes follow from values. This must not import LLVM."""
+"""Calling a model that does more than fill arrays of known shapes. This must not import LLVM."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir.dtypes import Array
+from tilewright.ir.dtypes import Array, as_complex
+from tilewright.ir.errors import OperandError
 from tilewright.ir.statuses import HOST_FAILED, NEEDS_ROOM
 from tilewright.targets.limits import require_memory
 
@@ -16,12 +17,12 @@ from .cpu_model import Code, CpuModel, Form
 from .description import Description
 from .host_calls import HostCalls
 from .operands import dense, match_arguments, shape_of
-from .results import destinations
+from .results import by_name, destinations, updated_inputs
 from .room_planner import NeedsRoomError, RoomPlanner
 
 
-class MeasuringModel(CpuModel):
-    """A model in which some sizes follow from values, or which calls another runtime."""
+class GeneralModel(CpuModel):
+    """A model in which some sizes follow from values, or that changes inputs, is complex, or calls Python."""
 
     def __init__(self, description: Description, name: str, code: Code, host: HostCalls | None = None) -> None:
         super().__init__(description, name, code)
@@ -36,15 +37,24 @@ class MeasuringModel(CpuModel):
         outputs = operands_at(self._outputs, values)
         for result, operand in zip(results, outputs, strict=True):
             result.resize(operand.shape, refcheck=False)  # It lies at the start of its room, and nothing else sees it.
+        complex_names = self._description.complex_outputs
+        results = [as_complex(x) if y.name in complex_names else x for x, y in zip(results, outputs, strict=True)]
         if out is not None:
-            wanted = destinations(self._name, outputs, out, {}, {})
-            for place, operand in enumerate(outputs):
-                if operand.name in wanted:
-                    wanted[operand.name][...] = results[place]
-                    results[place] = wanted[operand.name]
+            given = by_name(self._name, [each.name for each in outputs], out)
+            paired = {
+                name: _pairs(name, x) if name in complex_names and x is not None else x for name, x in given.items()
+            }
+            wanted = destinations(self._name, outputs, paired, {}, {})
+            for place, name in ((at, each.name) for at, each in enumerate(outputs) if each.name in wanted):
+                np.copyto(given[name], results[place])  # type: ignore[arg-type]
+                results[place] = np.asanyarray(given[name])
         if self._host:
             self._host.model_seconds += perf_counter() - start
-        return results[0] if len(results) == 1 else tuple(results)
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _in_order(self, arrays: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        given = zip(self._names, super()._in_order(arrays, named), strict=True)
+        return tuple(_pairs(name, x) if name in self._description.complex_inputs else x for name, x in given)
 
     def _run(self, arrays: Sequence[Any]) -> tuple[list[Array], dict[str, int]]:
         """Each result in its room, and the value of every symbol."""
@@ -54,14 +64,18 @@ class MeasuringModel(CpuModel):
         def attempt(rooms: Mapping[str, int]) -> list[Array]:
             form = self._form_with({**given, **rooms})
             checked = match_arguments(self._name, form.inputs, arrays, {})
+            changed = updated_inputs(self._name, form.inputs, self._description.updated, arrays)
+            inputs = {each.name: dense(each, checked[each.name]) for each in form.inputs}
             results = [np.empty(*each) for each in form.results[: len(self._outputs)]]
             workspace = self._borrow(form.workspace_bytes)
             try:
-                inputs = (dense(each, checked[each.name]) for each in form.inputs)
-                form.run(*inputs, *results, *[found] * bool(found.size), workspace)
+                form.run(*inputs.values(), *results, *[found] * bool(found.size), workspace)
                 self._raise_failed_check(workspace)
             finally:
                 self._idle.append(workspace)
+            for name, array in changed.items():
+                if not np.may_share_memory(array, inputs[name]):  # It had to be copied, since it is not dense.
+                    array[...] = inputs[name]
             return results
 
         results, measured = self._planner.run(attempt, found)
@@ -76,13 +90,20 @@ class MeasuringModel(CpuModel):
         return form
 
     def _sizes_of(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> Mapping[str, int]:
-        return self._run(self._in_order(arrays, named))[1]
+        return self._run(self._spared(self._in_order(arrays, named)))[1]
+
+    def _spared(self, arrays: Sequence[Any]) -> list[Any]:
+        """With copies of those that a call changes."""
+        updated = self._description.updated
+        return [np.array(x) if name in updated else x for name, x in zip(self._names, arrays, strict=True)]
 
     def _time_calls(self, arrays: tuple[Any, ...], named: dict[str, Any], rounds: int) -> Array:
         arrays = self._in_order(arrays, named)
         while True:
             with contextlib.suppress(NeedsRoomError):  # Random numbers may give each round other sizes.
-                return self._time_form(self._form_with(self._run(arrays)[1]), arrays, rounds)
+                return self._time_form(
+                    self._form_with(self._run(self._spared(arrays))[1]), self._spared(arrays), rounds
+                )
 
     def _raise_status(self, status: int) -> None:
         if status == NEEDS_ROOM:
@@ -95,7 +116,15 @@ class MeasuringModel(CpuModel):
         return self._host.explain() if self._host else []
 
 
+def _pairs(name: str, given: Any) -> Array:
+    """A view of a complex array, with a last axis for its two parts."""
+    if (array := np.asanyarray(given)).dtype.kind != "c":
+        raise OperandError(f"{name} must be complex, not {array.dtype}; convert it with astype")
+    pairs: Array = array[..., None].view(array.real.dtype)
+    return pairs
+
+
 def model_of(description: Description, name: str, code: Code, host: HostCalls | None = None) -> CpuModel:
-    if description.rooms or host:
-        return MeasuringModel(description, name, code, host)
+    if description.rooms or description.updated or description.complex_inputs or description.complex_outputs or host:
+        return GeneralModel(description, name, code, host)
     return CpuModel(description, name, code)
