@@ -1,13 +1,14 @@
 """What follows from a loop nest whatever its schedule: flat addresses, and the fewest loops that reach them all."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
 
+from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import Expr, nodes, operations
 from tilewright.ir.functions import REDUCTIONS
-from tilewright.ir.indexing import Affine, guards, load, offset, substitute
+from tilewright.ir.indexing import MAX_STEP, Affine, affine, guards, load, offset, substitute
 from tilewright.ir.nest import Nest
 from tilewright.ir.operand import Operand
 from tilewright.ir.sizes import is_fixed
@@ -78,6 +79,23 @@ class LoopForm:
         """Whether every extent, stride and border is known while generating."""
         shapes = (size for address in self.addresses.values() for size in address.operand.shape)
         return is_fixed(*self.extents.values(), *shapes) and all(x.op != "size" for x in nodes(self.nest.value))
+
+    @cached_property
+    def thresholds(self) -> dict[Expr, tuple[Affine, int]]:
+        """Each comparison of one axis with a number, as a guard that holds exactly when the comparison does."""
+        compared = (
+            x for x in self.nodes if x.op in ("lt", "le") and len(x.axes) == 1 and x.arguments[0].dtype == INT64
+        )
+        margins = {x: Affine.sum([(affine(x.arguments[1]), 1), (affine(x.arguments[0]), -1)]) for x in compared}
+        return {
+            node: (replace(margin, constant=margin.constant - (node.op == "lt")), MAX_STEP)
+            for node, margin in margins.items()
+            if self.is_fixed and margin.is_plain and max(map(abs, margin.bounds)) < MAX_STEP // 2
+        }
+
+    def is_settled(self, node: Expr) -> bool:
+        """Whether a condition costs nothing away from some borders, since the loops are cut at those."""
+        return all(map(self.is_settled, node.arguments)) if node.op == "and" else node in self.thresholds
 
     def parts(self, node: Expr) -> Iterable[Expr]:
         return self.addresses[node].atoms if node.op == "load" else node.arguments

@@ -24,6 +24,7 @@ _MAX_TILE_OPERATIONS = 600
 _MAX_UNROLLED_TERMS = 49
 """The most terms that the search may unroll, which is enough for a window of 7 by 7."""
 _DEFAULT_UNROLLED_TERMS = 9
+_INNER_SHARE = 0.05
 _NO_ROWS = -1
 """The choice of `row_axis` for a tile of one row."""
 _LEAST_PIECE_BYTES = 256
@@ -79,7 +80,9 @@ class LoopMenu:
         def cycles(wish: Chosen) -> float:
             # Of tiles that look equally fast, the smaller is the safer.
             size: int = wish["rows"] * wish["vectors"] * max(5, self._operations)
-            return loop_costs(self.plan(self.schedule(wish))).total * (1 + size / 2500)
+            # Threads that share the outermost axis each keep one run of memory, as in the kernels before and after.
+            inner: bool = wish["share"][1] > 1 and wish["share"][0] < len(self._form.axes) - 1
+            return loop_costs(self.plan(self.schedule(wish))).total * (1 + size / 2500) * (1 + _INNER_SHARE * inner)
 
         best = []
         for along in self.knobs["along"]({}):

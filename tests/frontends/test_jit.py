@@ -181,7 +181,7 @@ def multiplies_wrongly(x):
 
 
 def changes_a_constant(x):
-    np.add(W, x[0, 0], out=W)  # here
+    np.add(W, x.sum(), out=W)  # here
 
 
 def inverts(x):

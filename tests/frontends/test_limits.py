@@ -7,7 +7,7 @@ from helpers import optional
 
 import tilewright as tw
 from tilewright.frontends.limits import expanded_size
-from tilewright.frontends.tracing import tracer
+from tilewright.frontends.tracing import trace
 
 LEVELS = 25
 """Each function calls the next one twice, so a few lines expand to many millions of operations."""
@@ -43,7 +43,7 @@ def test_a_traced_loop_that_never_ends_is_stopped(monkeypatch):
         while True:
             x = x + x
 
-    monkeypatch.setattr(tracer, "MAX_TRACED_OPERATIONS", 50)
+    monkeypatch.setattr(trace, "MAX_TRACED_OPERATIONS", 50)
     with pytest.raises(tw.Error, match=r"test_limits.py, line \d+: it has more than 50 operations"):
         tw.jit(endless)(np.ones(2))
 

@@ -207,8 +207,8 @@ def test_blocked_contractions_get_the_fast_path():
     ("text", "message"),
     [
         (
-            lambda: jax.jit(lambda x: jnp.fft.fft(jnp.sort(x))).lower(X).as_text(),
-            r"stablehlo.sort \(line \d+\).*stablehlo.fft",
+            lambda: jax.jit(lambda x: jnp.fft.fft(lax.population_count(x.astype(int)))).lower(X).as_text(),
+            r"stablehlo.popcnt \(line \d+\).*stablehlo.fft",
         ),
         (lambda: BLOCKED.replace("arith.addf", "arith.subf"), "line 12: linalg.generic: its reduction"),
         (lambda: BLOCKED.replace("linalg.broadcast", "tpp.identity"), "line 11: .*tpp"),

@@ -17,9 +17,13 @@ SPECIAL = np.array([[0.0, np.nan, -0.0, np.inf, -1, -1], [2, -np.nan, 2, -np.inf
 JAX = {
     "scan": lambda x, n: lax.scan(lambda h, row: (jnp.tanh(h @ W + row), h * row), x[0], x, reverse=True),
     "fori_loop": lambda x, n: lax.fori_loop(0, n, lambda i, s: (s[1], s[0].at[i % 5].add(s[1][i % 5] / 2)), (x, x * 2)),
-    "while_loop": lambda x, n: lax.while_loop(lambda s: s[1].sum() < n * 50, lambda s: (s[0] + 1, s[1] * 2), (0, x * x)),
+    "while_loop": lambda x, n: lax.while_loop(
+        lambda s: s[1].sum() < n * 50, lambda s: (s[0] + 1, s[1] * 2), (0, x * x)
+    ),
     "nested": lambda x, n: lax.scan(
-        lambda t, row: (lax.cond(row[0] > 0, lambda: lax.fori_loop(0, n, lambda i, u: u + row, t), lambda: -t), t[0]), x[1], x
+        lambda t, row: (lax.cond(row[0] > 0, lambda: lax.fori_loop(0, n, lambda i, u: u + row, t), lambda: -t), t[0]),
+        x[1],
+        x,
     ),
     "switch": lambda x, n: lax.switch(n - 1, [jnp.sin, lambda y: y @ W, lambda y: y[::-1]], x),
     "sort": lambda x, n: (
@@ -46,7 +50,9 @@ def test_jax(name):
     model = tw.compile(function, inputs=(x, np.int32(0)), threads=1)
     for n in map(np.int32, (0, 2, 7)):
         results = model(x, n)
-        for own, other in zip(results if type(results) is tuple else [results], jax.tree.leaves(function(x, n)), strict=True):
+        for own, other in zip(
+            results if type(results) is tuple else [results], jax.tree.leaves(function(x, n)), strict=True
+        ):
             np.testing.assert_allclose(own, np.asarray(other), rtol=1e-4, atol=1e-5, strict=True)
     if name == "scan":
         assert "matmul:1x6x6:const" in model.explain()
@@ -110,7 +116,8 @@ func.func @tiled(%a: tensor<4x8xf32>, %b: tensor<8x6xf32>, %c: tensor<4x6xf32>) 
       %depth = affine.min affine_map<(d0) -> (3, 8 - d0)>(%k)
       %x = tensor.extract_slice %a[%i, %k] [2, %depth] [1, 1] : tensor<4x8xf32> to tensor<2x?xf32>
       %y = tensor.extract_slice %b[%k, %j] [%depth, 3] [1, 1] : tensor<8x6xf32> to tensor<?x3xf32>
-      %more = linalg.matmul ins(%x, %y : tensor<2x?xf32>, tensor<?x3xf32>) outs(%sums : tensor<2x3xf32>) -> tensor<2x3xf32>
+      %more = linalg.matmul ins(%x, %y : tensor<2x?xf32>, tensor<?x3xf32>)
+        outs(%sums : tensor<2x3xf32>) -> tensor<2x3xf32>
       scf.yield %more : tensor<2x3xf32>
     }
     scf.forall.in_parallel {

@@ -22,10 +22,12 @@ CHANGING = [
     "row, t = x[2], x.T; row += 1; t[0] *= 3; x.reshape(-1)[::5] = 0; return row * 1, t + 0, x[2, 2]",
     "s = x[0, 0]; x[0, 0] = 5; s += 1; u = x.ravel()[3:]; u[1:] = u[:-1]; return s, u.sum()",
     "np.add(x, y, out=x); np.multiply(y, 2, out=y, where=y > 0); np.sum(x, axis=0, out=v); np.clip(x, 0, 1, out=x)",
-    "np.add.at(v, i, 1); np.maximum.at(x, (i, 0), v); np.fill_diagonal(y, 9); v.sort(); np.copyto(y[0], 3, where=v > 0)",
+    "np.add.at(v, i, 1); np.maximum.at(x, (i, 0), v); np.fill_diagonal(y, 9); v.sort(); "
+    "np.copyto(y[0], 3, where=v > 0)",
     "big[0] = 0; big[:, -1] = big[:, -2]; big[5:9, 80:3:-7] += 1; big[1:-1, 1:-1] += big[2:, 1:-1]; return big[3]",
     "out = np.zeros(x.shape); out[1:] = x[:-1]; out[0] += v; return out",
-    "out = np.empty((3, 8), 'f')\nfor k in range(3):\n    out[k] = np.asarray(x)[k] * k\nreturn np.array([out[0, 1], 2]), out",
+    "out = np.empty((3, 8), 'f')\nfor k in range(3):\n    out[k] = np.asarray(x)[k] * k\nreturn np.array([out[0, 1], "
+    "2]), out",
     "total = np.zeros(6); np.add.at(total, i, v); total += x[:, 0]; return total, np.arange(6.0)[i]",
     "z[1:] *= z[:-1]; z.real[0] = 2; z[2] = v; z.imag += 1; z[z.real > 1] = 1j; return z",
     "a = np.zeros_like(x); b = a; a += y; b[0] = 1; x.T[::2].T[0] = 4; return a, np.flip(b)",
@@ -33,27 +35,40 @@ CHANGING = [
 PURE = [
     "np.roll(x, 3), np.roll(x, -2, 0), np.roll(v, i[0]), np.diff(x, 2, 0), np.diff(v, prepend=0), np.gradient(x)[1]",
     "np.pad(x, ((7, 1), (0, 20)), 'symmetric'), np.pad(v, 2, constant_values=(1, 2)), np.kron(x[:2], v), np.rot90(x)",
-    "np.diag(v, -2), np.diag(x, 1), np.trace(x, -1), x.diagonal(), np.subtract.outer(v, x[0]), np.cross(x[:, :3], v[:3])",
-    "np.sort(x, 0), x.argsort(), np.median(x), np.median(x, 0), np.percentile(x, [10, 75], axis=1), np.quantile(v, 0.3)",
-    "np.hypot(x, y), np.cbrt(x), np.fmin(x, y), np.heaviside(x, 1), np.deg2rad(x), np.sinc(x), *np.modf(x), *divmod(x, y)",
-    "x[x > 0], x[x > 9], x[:, v > 0].sum(1), x[x > 0].mean(), np.argwhere(x > 1), np.where(v < 0)[0], (x[y > 0] * y[y > 0])",
-    "x[i, i], x[i[:, None], [0, 2]], x[None][:, i, None, i], x[..., i], x[1, i], x[True], np.take(v, i * 3, mode='wrap')",
-    "np.cumprod(x, 1), np.maximum.accumulate(x), np.ptp(x, 0), np.average(x, 1, v * v), x.max(0, where=y > 0, initial=-3)",
+    "np.diag(v, -2), np.diag(x, 1), np.trace(x, -1), x.diagonal(), np.subtract.outer(v, x[0]), "
+    "np.cross(x[:, :3], v[:3])",
+    "np.sort(x, 0), x.argsort(), np.median(x), np.median(x, 0), np.percentile(x, [10, 75], axis=1), "
+    "np.quantile(v, 0.3)",
+    "np.hypot(x, y), np.cbrt(x), np.fmin(x, y), np.heaviside(x, 1), np.deg2rad(x), np.sinc(x), *np.modf(x), "
+    "*divmod(x, y)",
+    "x[x > 0], x[x > 9], x[:, v > 0].sum(1), x[x > 0].mean(), np.argwhere(x > 1), np.where(v < 0)[0], "
+    "(x[y > 0] * y[y > 0])",
+    "x[i, i], x[i[:, None], [0, 2]], x[None][:, i, None, i], x[..., i], x[1, i], x[True], "
+    "np.take(v, i * 3, mode='wrap')",
+    "np.cumprod(x, 1), np.maximum.accumulate(x), np.ptp(x, 0), np.average(x, 1, v * v), "
+    "x.max(0, where=y > 0, initial=-3)",
     "[f(np.where(y > 1, np.nan, x), 0) for f in (np.nansum, np.nanmean, np.nanmax, np.nanstd)]",
-    "[f(a, b, mode) for f in (np.convolve, np.correlate) for mode in ('full', 'same', 'valid') for a, b in ((v, x[0, :4]), (x[0, :4], v))]",
-    "np.interp(x, np.sort(v), y[0]), np.digitize(x, [-1, 0, 1]), np.isin(i, [1, 4]), np.polyval([1, -2, 3], x), np.trapezoid(x)",
+    "[f(a, b, mode) for f in (np.convolve, np.correlate) for mode in ('full', 'same', 'valid') for a, "
+    "b in ((v, x[0, :4]), (x[0, :4], v))]",
+    "np.interp(x, np.sort(v), y[0]), np.digitize(x, [-1, 0, 1]), np.isin(i, [1, 4]), np.polyval([1, -2, 3], x), "
+    "np.trapezoid(x)",
     "np.bincount(i), np.bincount(i, v, 9), *np.unique(i, return_inverse=True, return_counts=True), np.lexsort((v, i))",
-    "np.cov(x), np.corrcoef(v, x[0]), np.linalg.norm(x, 1), np.linalg.norm(x, np.inf, 0), np.inner(x, y), np.vdot(z, z)",
-    "sliding_window_view(x, (2, 3)).max((2, 3)), np.dstack([x, y]), np.column_stack([v, x.T]), np.append(x, v), np.delete(x, 1, 0)",
-    "np.isclose(x, y, atol=1), np.allclose(x, x), np.nan_to_num(np.log(x)), np.select([x > 1, y > 0], [x, y], 5), x.reshape(8, 6, order='F')",
-    "z * z.conj() + x, z / (y + 2j), abs(z), np.angle(z), np.exp(1j * x), z @ z.T, x @ z.T, z**3, z.std(0), np.einsum('ij,ij->i', z, z)",
-    "np.fft.fft2(z), np.fft.rfft(big.ravel()), np.fft.irfft(np.fft.rfft(big, 74), 73), np.fft.ifft(v, 67, norm='ortho')",
+    "np.cov(x), np.corrcoef(v, x[0]), np.linalg.norm(x, 1), np.linalg.norm(x, np.inf, 0), np.inner(x, y), "
+    "np.vdot(z, z)",
+    "sliding_window_view(x, (2, 3)).max((2, 3)), np.dstack([x, y]), np.column_stack([v, x.T]), np.append(x, v), "
+    "np.delete(x, 1, 0)",
+    "np.isclose(x, y, atol=1), np.allclose(x, x), np.nan_to_num(np.log(x)), np.select([x > 1, y > 0], [x, y], 5), "
+    "x.reshape(8, 6, order='F')",
+    "z * z.conj() + x, z / (y + 2j), abs(z), np.angle(z), np.exp(1j * x), z @ z.T, x @ z.T, z**3, z.std(0), "
+    "np.einsum('ij,ij->i', z, z)",
+    "np.fft.fft2(z), np.fft.rfft(big.ravel()), np.fft.irfft(np.fft.rfft(big, 74), 73), "
+    "np.fft.ifft(v, 67, norm='ortho')",
 ]
 
 
 def program(text):
     space = {"np": np, "sliding_window_view": sliding_window_view}
-    exec(f"def program(x, y, v, i, z, big):\n{textwrap.indent(text, '    ')}", space)  # noqa: S102
+    exec(f"def program(x, y, v, i, z, big):\n{textwrap.indent(text, '    ')}", space)
     return space["program"]
 
 
@@ -103,7 +118,9 @@ def test_random_views_and_changes(seed):
         rng, seen = random.Random(seed), list(arrays)
         for _ in range(12):
             a, kind = rng.choice(seen), rng.randrange(6)
-            key = tuple(rng.choice([slice(None), slice(1, None), slice(None, None, -1), slice(0, 5, 2)]) for _ in a.shape)
+            key = tuple(
+                rng.choice([slice(None), slice(1, None), slice(None, None, -1), slice(0, 5, 2)]) for _ in a.shape
+            )
             if kind < 4:
                 seen.append([lambda: a[key], lambda: a.T, lambda: a[..., None], lambda: a * 2][kind]())  # noqa: B023
             else:
@@ -116,7 +133,8 @@ def test_random_views_and_changes(seed):
 def test_a_changed_argument_comes_back_as_itself_in_any_layout():
     step = compiled(lambda u: np.add(u, 1, out=u))
     whole = np.zeros((4, 6))
-    assert step(part := whole[:, ::2]) is part
+    part = whole[:, ::2]
+    assert step(part) is part
     assert whole.sum(0).tolist() == [4, 0] * 3
     model = step.compile(part)
     assert (model.updates, model(part).sum(), whole.sum()) == (["u"], 24, 24)

@@ -15,9 +15,9 @@ X = np.random.default_rng(0).standard_normal((2, 3, 4), "f")
 
 def test_every_unsupported_operator_is_listed_with_its_nodes():
     model = onnx_model(
-        "g (float[2, 2] x) => (float[2] y) { a = Det(x)\n b = Det(x)\n c = mine.Magic(x)\n y = NonZero(x) }"
+        "g (float[2, 2] x) => (float[2] y) { a = Det(x)\n b = Det(x)\n c = mine.Magic(x)\n y = Unique(x) }"
     )
-    with pytest.raises(tw.Error, match=r"Det \(nodes 'a', 'b'\); mine.Magic \(node 'c'\); NonZero \(node 'y'\)"):
+    with pytest.raises(tw.Error, match=r"Det \(nodes 'a', 'b'\); mine.Magic \(node 'c'\); Unique \(node 'y'\)"):
         tw.compile(model)
 
 
@@ -26,7 +26,7 @@ def test_every_unsupported_operator_is_listed_with_its_nodes():
     [
         ("y = MatMul(x, x)", 17, "MatMul node 'y': matmul cannot multiply f32.2,3,4. by"),
         ("y = Add(x, s)", 17, "Add node 'y'"),
-        ("y = Reshape(x, s)", 17, "'s' must be known at compile time"),
+        ("y = Squeeze(x, s)", 17, "'s' must be known at compile time"),
         ("y = Relu(z)", 17, "nothing before it gives 'z'"),
         ("y = Relu(y)", 17, "nothing before it gives 'y'"),
         ("y = Transpose<perm = [0, 0, 1]>(x)", 17, "repeated"),

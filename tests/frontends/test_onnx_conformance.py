@@ -67,4 +67,4 @@ def test_node_tests_pass_or_are_refused(cases, part):
             wrong[case.name] = repr(error)[:300]
     print(dict(outcomes))
     assert not wrong
-    assert outcomes["passed"] >= 1200 / PARTS
+    assert outcomes["passed"] >= 1380 / PARTS

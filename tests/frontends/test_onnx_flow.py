@@ -32,7 +32,11 @@ def agree(model, *calls, **options):
     [
         ("LSTM", 'direction = "bidirectional"'),
         ("LSTM", 'direction = "reverse", clip = 0.7, input_forget = 1'),
-        ("LSTM", 'activations = ["HardSigmoid", "LeakyRelu", "Softsign"], activation_alpha = [0.3, 0.1], activation_beta = [0.4]'),
+        (
+            "LSTM",
+            'activations = ["HardSigmoid", "LeakyRelu", "Softsign"], activation_alpha = [0.3, 0.1], '
+            "activation_beta = [0.4]",
+        ),
         ("GRU", 'direction = "bidirectional", linear_before_reset = 1'),
         ("GRU", "clip = 0.5"),
         ("RNN", 'direction = "reverse", activations = ["Relu"]'),
@@ -49,7 +53,8 @@ def test_recurrent_layers_of_any_length(operator, attributes):
         model(**calls[1] | {"n": calls[0]["n"]})
 
 
-LOOP = """y, y1, y2 = Loop<body = body (int64 i, bool c, float[3] a, float[3] b) => (bool go, float[3] a2, float[3] b2, float[3] row) {
+LOOP = """y, y1, y2 = Loop<body = body (int64 i, bool c, float[3] a, float[3] b)
+    => (bool go, float[3] a2, float[3] b2, float[3] row) {
     b2 = Add(a, b) a2 = Identity(b) picked = Gather(x, i) row = Mul(b2, picked)
     top = ReduceMax<keepdims = 0>(b2) go = %s
 }>(n, start, v, v)"""
@@ -68,7 +73,9 @@ def test_a_loop_runs_as_long_as_its_values_say(test):
 
 
 def test_a_short_loop_may_grow_its_state():
-    body = "b (int64 i, bool c, float[?] a) => (bool go, float[?] more) { go = Identity(c) more = Concat<axis = 0>(a, x) }"
+    body = (
+        "b (int64 i, bool c, float[?] a) => (bool go, float[?] more) { go = Identity(c) more = Concat<axis = 0>(a, x) }"
+    )
     inputs = {"x": floats(2)}
     agree(model_of([f"y = Loop<body = {body}>(n, yes, x)"], inputs, n=np.array(3), yes=np.array(True)), inputs)
 
@@ -86,13 +93,16 @@ def test_scans_nest_and_run_along_any_axis():
 
 
 def test_only_the_branch_that_is_taken_runs():
-    first = "a () => (float[?, ?] p, float[?] q) { p = Gather(x, i) hot = NonZero(i) f = Cast<to = 1>(hot) q = Squeeze(f, zero) }"
+    first = """a () => (float[?, ?] p, float[?] q) {
+        p = Gather(x, i) hot = NonZero(i) f = Cast<to = 1>(hot) q = Squeeze(f, zero) }"""
     second = "b () => (float[?, ?] r, float[?] s) { r = MatMul(x, w) s = ReduceSum<keepdims = 0>(x, zero) }"
 
     def inputs(flag, *indices):
         return {"flag": np.array(flag), "x": floats(3, 4), "i": np.array(indices)}
 
-    model = model_of([f"y, y1 = If<then_branch = {first}, else_branch = {second}>(flag)"], inputs(True, 0), w=(4, 2), zero=[0])
+    model = model_of(
+        [f"y, y1 = If<then_branch = {first}, else_branch = {second}>(flag)"], inputs(True, 0), w=(4, 2), zero=[0]
+    )
     compiled = agree(model, inputs(True, 0, 2), inputs(False, 7, 7), inputs(True, 0, 0))
     with pytest.raises(tw.Error, match="an index of the Gather node"):
         compiled(**inputs(True, 7, 7))
@@ -115,7 +125,7 @@ def selector():
 
 
 def test_sizes_follow_from_values_also_in_a_saved_model(selector):
-    inputs, copy = selecting(2001), pickle.loads(pickle.dumps(selector))  # noqa: S301
+    inputs, copy = selecting(2001), pickle.loads(pickle.dumps(selector))
     for own, other in zip(selector(**inputs), copy(**inputs), strict=True):
         np.testing.assert_array_equal(own, other, strict=True)
     assert selector.outputs["y"][0] == (2, range(36))
@@ -139,7 +149,8 @@ def test_c_is_told_how_much_room_a_size_needs(selector, tmp_path, tool):
 def test_shapes_slices_and_scales_may_follow_from_values():
     lines = [
         "y = Reshape(x, shape) y1 = Slice(x, first, last, axis, back) y2 = Expand(row, sides) y3, y4 = TopK(x, k)",
-        'y5 = Resize<mode = "linear">(y2, , scales) y6 = Resize<coordinate_transformation_mode = "asymmetric">(y2, , scales)',
+        'y5 = Resize<mode = "linear">(y2, , scales) '
+        'y6 = Resize<coordinate_transformation_mode = "asymmetric">(y2, , scales)',
     ]
     names = ("shape", "first", "last", "sides", "k")
     calls = [
@@ -154,8 +165,10 @@ def test_shapes_slices_and_scales_may_follow_from_values():
 def test_random_numbers_have_their_distributions_and_differ_everywhere():
     body = "b (int64 i, bool c) => (bool go, float[2] r) { go = Identity(c) r = RandomUniform<shape = [2]>() }"
     lines = [
-        "y = RandomNormalLike<mean = 3.0, scale = 2.0>(x) y1 = RandomUniformLike<low = -1.0, dtype = 11>(x) y2 = Bernoulli(x)",
-        f"y3 = Multinomial<sample_size = 40000>(logits) y4 = Loop<body = {body}>(n, ) y5 = RandomNormalLike<mean = 3.0, scale = 2.0>(x)",
+        "y = RandomNormalLike<mean = 3.0, scale = 2.0>(x) y1 = RandomUniformLike<low = -1.0, dtype = 11>(x) "
+        "y2 = Bernoulli(x)",
+        f"y3 = Multinomial<sample_size = 40000>(logits) y4 = Loop<body = {body}>(n, ) "
+        "y5 = RandomNormalLike<mean = 3.0, scale = 2.0>(x)",
         "y6 = RandomUniform<shape = [5], seed = 4.0>()",
     ]
     inputs = {"x": np.full(40000, 0.3, "f")}
@@ -185,7 +198,10 @@ def lacking(n=2):
 def test_one_error_lists_all_that_is_lacking():
     model, inputs = lacking()
     model.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["n", 3, 3]))
-    with pytest.raises(tw.Error, match=r"Det .*Unique .*SplitToSequence .*SequenceAt .*MaxPool \(node 'pooled': only its first.*fallback"):
+    with pytest.raises(
+        tw.Error,
+        match=r"Det .*Unique .*SplitToSequence .*SequenceAt .*MaxPool \(node 'pooled': only its first.*fallback",
+    ):
         tw.compile(model, inputs=inputs)
 
 
@@ -211,7 +227,8 @@ def test_a_model_with_loops_and_measured_sizes_is_tuned(tmp_path):
 
 def test_the_fused_products_of_optimised_files():
     lines = [
-        'y = com.microsoft.FusedGemm<activation = "LeakyRelu", activation_alpha = 0.3, transB = 1, alpha = 0.5>(m, w, b)',
+        'y = com.microsoft.FusedGemm<activation = "LeakyRelu", activation_alpha = 0.3, transB = 1, '
+        "alpha = 0.5>(m, w, b)",
         'y1 = com.microsoft.FusedConv<activation = "Clip", activation_params = [-0.2, 0.4]>(x, f, b, x)',
         "y2 = com.microsoft.FusedMatMul<transBatchA = 1, transBatchB = 1, transB = 1>(x, x)",
     ]

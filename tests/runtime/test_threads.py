@@ -49,6 +49,8 @@ for _ in range(3):
         time.sleep(0.01)
     print(*states); check()
 assert threads() - before == workers
+time.sleep(0.2)
+assert all(os.sched_getaffinity(int(w)) == os.sched_getaffinity(0) for w in workers)
 """
     assert python(SETUP + script).split() == ["S"] * 6
 

@@ -82,7 +82,9 @@ PARTS = {
     "Statistics": calls("all any cumulative_prod cumulative_sum diff max mean min prod std sum var", "x, axis=1"),
     "Products": {**calls("matmul tensordot vecdot", "x, y"), **calls("matrix_transpose", "x")},
     "`linalg`": {
-        **calls("cholesky det eigh eigvalsh inv matrix_rank pinv qr slogdet svd svdvals", "x / 9 + np.eye(4)", "linalg."),
+        **calls(
+            "cholesky det eigh eigvalsh inv matrix_rank pinv qr slogdet svd svdvals", "x / 9 + np.eye(4)", "linalg."
+        ),
         **calls("diagonal matrix_norm matrix_transpose trace vector_norm", "x", "linalg."),
         **calls("matmul solve tensordot vecdot", "x, y", "linalg."),
         **calls("cross", "x[:, :3], y[:, :3]", "linalg."),
@@ -110,7 +112,7 @@ def arguments(dtype):
 
 def works(call, dtype):
     """Whether a call is traced, or None if NumPy has no such call. What is traced must give what NumPy gives."""
-    function, given = eval(f"lambda x, y, v, i, j: {call}"), arguments(dtype)  # noqa: S307
+    function, given = eval(f"lambda x, y, v, i, j: {call}"), arguments(dtype)
     if dtype is complex and not re.search(r"\b[xyv]\b", call):
         return None
     try:

@@ -1,7 +1,5 @@
 """What a graph without loops means, step by step in NumPy."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from tilewright.frontends.tracing.function import TracedFunction
@@ -15,7 +13,9 @@ from tilewright.ir.sizes import value_of
 
 def interpret(graph, inputs):
     """Inputs that the graph updates are changed."""
-    arrays = {x: inputs[x][..., None].view(t.dtype.numpy) if t.is_complex else inputs[x] for x, t in graph.inputs.items()}
+    arrays = {
+        x: inputs[x][..., None].view(t.dtype.numpy) if t.is_complex else inputs[x] for x, t in graph.inputs.items()
+    }
     values, sizes = {tensor.node: np.array(arrays[name]) for name, tensor in graph.inputs.items()}, {}
     messages = {check.failed: check.message for check in reversed(graph.checks)}
     for node in graph.nodes:

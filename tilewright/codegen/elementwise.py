@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-
 from llvmlite import ir
 
 from tilewright.ir.dtypes import BOOL, F32, DType

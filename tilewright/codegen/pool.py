@@ -25,6 +25,8 @@ SPINS = 1 << 13
 
 _ORDER = "seq_cst"
 _POOL = "tilewright_pool"
+_CORES = 512
+"""The bits in a slot's set of cores. On a machine with more, workers are not steered."""
 
 
 class _State(IntEnum):
@@ -41,6 +43,7 @@ class _Slot:
     def __init__(self, start: Pointer) -> None:
         self.start = start
         self.state, self.task, self.context, self.index, self.asleep, self.thread = (start + i for i in range(6))
+        self.is_steered, self.cores = start + 6, start + 24
         self.holder, self.owner, self.size = (start + i for i in range(3))
         # No supported C library has a mutex or a condition variable of more than 64 bytes.
         self.mutex, self.wake = start + 8, start + 16
@@ -122,6 +125,7 @@ def _start(fn: Function, worker: Function, slot: _Slot, index: Index) -> None:
     slot.index.store(index)
     slot.state.store(_State.IDLE.value)
     slot.asleep.store(0)
+    slot.is_steered.store(0)
     fn.call("pthread_mutex_init", I32, slot.mutex, null)
     fn.call("pthread_cond_init", I32, slot.wake, null)
     fn.call("pthread_create", I32, slot.thread, null, fn.address_of(worker), slot.start)
@@ -133,8 +137,32 @@ def _offer(fn: Function, slot: _Slot, task: Value, context: Value) -> None:
     _store(slot.state, _State.OFFERED)
     with fn.when(_load(slot.asleep).equals(1)):
         fn.call("pthread_mutex_lock", I32, slot.mutex)
+        if _can_steer(fn):
+            with fn.when(slot.asleep.load().equals(1) & slot.is_steered.load().equals(0)):
+                _steer_away(fn, slot)
         fn.call("pthread_mutex_unlock", I32, slot.mutex)
         fn.call("pthread_cond_signal", I32, slot.wake)
+
+
+def _can_steer(fn: Function) -> bool:
+    return "linux" in fn.module.target.triple
+
+
+def _steer_away(fn: Function, slot: _Slot) -> None:
+    """Keep a sleeping worker off the caller's core until it wakes. It then takes back the cores that it had.
+
+    In a virtual machine, Linux often takes an idle core for a busy one, and wakes the worker beside the caller. The two
+    would then share one core for ten milliseconds or more.
+    """
+    thread, core = slot.thread.load(), fn.call("sched_getcpu", I32).convert("zext", I64)
+    failure = fn.call("pthread_getaffinity_np", I32, thread, _CORES // 8, slot.cores)
+    with fn.when(failure.equals(0) & (core < _CORES)):
+        word = slot.cores + core // 64
+        allowed = word.load()
+        word.store(allowed & ~(fn.index(1) << core % 64))
+        slot.is_steered.store(1)
+        fn.call("pthread_setaffinity_np", I32, thread, _CORES // 8, slot.cores)  # It fails if no other core is left.
+        word.store(allowed)
 
 
 def _sleep(fn: Function, slot: _Slot) -> None:
@@ -143,6 +171,10 @@ def _sleep(fn: Function, slot: _Slot) -> None:
     _store(slot.asleep, 1)
     with fn.when(~_load(slot.state).equals(_State.OFFERED)):
         fn.call("pthread_cond_wait", I32, slot.wake, slot.mutex)
+    if _can_steer(fn):
+        with fn.when(slot.is_steered.load().equals(1)):
+            fn.call("pthread_setaffinity_np", I32, slot.thread.load(), _CORES // 8, slot.cores)
+            slot.is_steered.store(0)
     _store(slot.asleep, 0)
     fn.call("pthread_mutex_unlock", I32, slot.mutex)
 

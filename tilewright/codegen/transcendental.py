@@ -8,7 +8,6 @@ from llvmlite import ir
 
 from .values import I32, Value, call
 
-
 SINE_LIMIT = 2.0**20
 _PI = (3.1415926534682512, 1.2154201012607932e-10, 4.044532497591901e-21)
 

@@ -27,15 +27,15 @@ class GeneralModel(CpuModel):
     def __init__(self, description: Description, name: str, code: Code, host: HostCalls | None = None) -> None:
         super().__init__(description, name, code)
         self._planner, self._host = RoomPlanner(description), host
+        self._updated = list(map(self._names.index, description.updated))
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         if named and (other := self.overriding(named)):
             return other(*arrays, **named)
         start, out = perf_counter(), named.pop("out", None) if self._takes_out else None
-        arrays = self._in_order(arrays, named)
-        results, values = self._run(arrays)
-        outputs = operands_at(self._outputs, values)
-        for result, operand in zip(results, outputs, strict=True):
+        results, values = self._run(self._in_order(arrays, named))
+        outputs = operands_at(self._outputs, values) if values else self._outputs
+        for result, operand in zip(results, outputs, strict=True) if self._description.rooms else ():
             result.resize(operand.shape, refcheck=False)  # It lies at the start of its room, and nothing else sees it.
         complex_names = self._description.complex_outputs
         results = [as_complex(x) if y.name in complex_names else x for x, y in zip(results, outputs, strict=True)]
@@ -53,34 +53,54 @@ class GeneralModel(CpuModel):
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def _in_order(self, arrays: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
-        given = zip(self._names, super()._in_order(arrays, named), strict=True)
+        arrays = super()._in_order(arrays, named) if named or len(arrays) != len(self._names) else arrays
+        given = zip(self._names, arrays, strict=True)
         return tuple(_pairs(name, x) if name in self._description.complex_inputs else x for name, x in given)
 
     def _run(self, arrays: Sequence[Any]) -> tuple[list[Array], dict[str, int]]:
         """Each result in its room, and the value of every symbol."""
-        given = self._binding.values(list(map(shape_of, self._names, arrays)))
+        given = {} if self._fixed else self._binding.values(list(map(shape_of, self._names, arrays)))
         found = np.zeros(len(self._description.rooms), np.int64)
-
-        def attempt(rooms: Mapping[str, int]) -> list[Array]:
-            form = self._form_with({**given, **rooms})
-            checked = match_arguments(self._name, form.inputs, arrays, {})
-            changed = updated_inputs(self._name, form.inputs, self._description.updated, arrays)
-            inputs = {each.name: dense(each, checked[each.name]) for each in form.inputs}
-            results = [np.empty(*each) for each in form.results[: len(self._outputs)]]
-            workspace = self._borrow(form.workspace_bytes)
-            try:
-                form.run(*inputs.values(), *results, *[found] * bool(found.size), workspace)
-                self._raise_failed_check(workspace)
-            finally:
-                self._idle.append(workspace)
-            for name, array in changed.items():
-                if not np.may_share_memory(array, inputs[name]):  # It had to be copied, since it is not dense.
-                    array[...] = inputs[name]
-            return results
-
-        results, measured = self._planner.run(attempt, found)
+        results, measured = self._planner.run(lambda rooms: self._attempt({**given, **rooms}, arrays, found), found)
         self._note_sizes(given | measured)
         return results, given | measured
+
+    def _attempt(self, values: Mapping[str, int], arrays: Sequence[Any], found: Array) -> list[Array]:
+        form = self._fixed or self._form_with(values)
+        results, workspace = (
+            [np.empty(*x) for x in form.results[: len(self._outputs)]],
+            self._borrow(form.workspace_bytes),
+        )
+        written = (*results, found, workspace) if found.size else (*results, workspace)
+        try:
+            copies = (
+                []
+                if self._are_apart(arrays) and form.run(*arrays, *written)
+                else self._run_on_copies(form, arrays, written)
+            )
+            self._raise_failed_check(workspace)
+        finally:
+            self._idle.append(workspace)
+        for array, copy in copies:
+            array[...] = copy
+        return results
+
+    def _are_apart(self, arrays: Sequence[Any]) -> bool:
+        """Whether it is quick to see that the inputs which a call changes may be written."""
+        return all(type(each) is np.ndarray for each in arrays) and all(
+            arrays[at].flags.writeable and sum(np.may_share_memory(arrays[at], x) for x in arrays) <= 1
+            for at in self._updated
+        )
+
+    def _run_on_copies(self, form: Form, arrays: Sequence[Any], written: Sequence[Array]) -> list[tuple[Array, Array]]:
+        """Raise the error that fits, or copy the inputs that are not dense. Give each changed one with its copy."""
+        checked = match_arguments(self._name, form.inputs, arrays, {})
+        changed = updated_inputs(self._name, form.inputs, self._description.updated, arrays)
+        inputs = {each.name: dense(each, checked[each.name]) for each in form.inputs}
+        inputs |= {name: array.copy() for name, array in inputs.items() if name in changed}
+        ran = form.run(*inputs.values(), *written)
+        assert ran, "dense arrays of the right shapes and types pass the native checks"
+        return [(array, inputs[name]) for name, array in changed.items()]
 
     def _form_with(self, values: Mapping[str, int]) -> Form:
         key = (tuple(values[each.name] for each in self._description.parameters),)

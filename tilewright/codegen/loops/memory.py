@@ -81,6 +81,12 @@ class Memory:
                 flags = flags.with_lane(number, lane)
         return flags
 
+    def holds(self, guard: tuple[Affine, int], cell: Cell) -> bool | None:
+        """Whether a guard holds in all of a cell's lanes or in none, if that is known while generating."""
+        position, lanes = self._position(guard[0], cell, is_bounded=True), max(x.count for x in (FIRST, *cell.values()))
+        first, last = (position.within(guard[1], lane) for lane in (0, max(0, lanes - 1)))
+        return first if first is last else None
+
     def _read(self, address: Address, cell: Cell, axis: Expr | None) -> Value:
         offset = self._position(address.offset, cell)
         guards = self._guards(address, cell)

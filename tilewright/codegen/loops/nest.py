@@ -145,15 +145,15 @@ class _Loops:
         """Yield the tiles along an axis at which some guard becomes certain, or stops being so."""
         tile = self._plan.tile[axis]
         tiles = range(self._form.extents[axis] // tile)
-        for address in self._form.addresses.values():
-            for index, size in address.guards:
-                if (step := index.coefficient(axis)) and self._is_fixed(index, size):
-                    # These bound the index over the first tile. Each later tile moves them by `step * tile`.
-                    low, high = self._bounds(Affine.sum([(index, 1), (Affine(((axis, step),)), -1)]))
-                    low += min(0, step * (tile - 1))
-                    high += max(0, step * (tile - 1))
-                    for end, limit in ((low, 0), (high, 0), (low, size), (high, size)):
-                        yield bisect_left(tiles, True, key=lambda t: (end + step * tile * t >= limit) == (step > 0))
+        guards = (guard for address in self._form.addresses.values() for guard in address.guards)
+        for index, size in (*guards, *self._form.thresholds.values()):
+            if (step := index.coefficient(axis)) and self._is_fixed(index, size):
+                # These bound the index over the first tile. Each later tile moves them by `step * tile`.
+                low, high = self._bounds(Affine.sum([(index, 1), (Affine(((axis, step),)), -1)]))
+                low += min(0, step * (tile - 1))
+                high += max(0, step * (tile - 1))
+                for end, limit in ((low, 0), (high, 0), (low, size), (high, size)):
+                    yield bisect_left(tiles, True, key=lambda t: (end + step * tile * t >= limit) == (step > 0))
 
     def _is_fixed(self, index: Affine, size: int) -> bool:
         """Whether a guard's borders lie in the same place in every call."""

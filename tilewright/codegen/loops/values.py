@@ -78,6 +78,8 @@ class TileValues:
             return self.memory.load(node, cells)
         if node.op == "pad":
             return [self._padded(node, cell) for cell in cells]
+        if node.op == "where" and any(self._settled(node.arguments[0], cell) is not None for cell in cells):
+            return [self._chosen(node, cell) for cell in cells]
         if node.op in REDUCTIONS:
             return self._reduce(node, cells)
         if rounding := Rounding.of(node):
@@ -96,6 +98,20 @@ class TileValues:
         lanes = self._lanes if place.count else 1
         steps = self._fn.value(constant_vector(I64, tuple(range(place.offset, place.offset + lanes))))
         return place.base.splat(lanes) + steps if place.base else steps
+
+    def _chosen(self, node: Expr, cell: Cell) -> Value:
+        """Where a cell's place settles the condition, the other choice is not computed."""
+        condition, if_true, if_false = node.arguments
+        if (holds := self._settled(condition, cell)) is None:
+            return compute(self._fn, node, self._each(node.arguments, [cell])[0])
+        return self.of(if_true if holds else if_false, [cell])[0].spread(self._lanes if vector_axis(node, cell) else 1)
+
+    def _settled(self, condition: Expr, cell: Cell) -> bool | None:
+        if condition.op == "and":
+            parts = [self._settled(each, cell) for each in condition.arguments]
+            return False if False in parts else None if None in parts else True
+        guard = self._form.thresholds.get(condition)
+        return self.memory.holds(guard, cell) if guard else None
 
     def _padded(self, node: Expr, cell: Cell) -> Value:
         inside = self.memory.inside(node.arguments[0], cell)

@@ -37,6 +37,7 @@ def fuse_elementwise(graph: Graph) -> Graph:
 
 
 def fuse_loops(graph: Graph) -> Graph:
+    """At fixed sizes this also fuses the parts of a concatenation, and what is assigned to a slice."""
     return _until_settled(graph, keeps_epilogues=False)
 
 
@@ -63,7 +64,8 @@ def _fuse(keeps_epilogues: bool, refused: set[object], node: Node, is_sole: Call
         if not (is_free or is_sole(producer)) or attempt in refused:
             continue
         saving = typical(producer.size) * (_ROW_TRAFFIC if inner.nest.value.reduces else _TRAFFIC)
-        fused = remembered((_try, finishes), [node, producer], partial(_try, node, producer, finishes))
+        options = finishes, not (keeps_epilogues or reader.symbols or inner.symbols)
+        fused = remembered((_try, options), [node, producer], partial(_try, node, producer, *options))
         if fused and (is_free or _work(fused) <= _work(node) + _work(producer) + saving):
             if fused in producer.inputs:
                 return fused
@@ -87,7 +89,7 @@ def _is_counting(workload: Loops) -> bool:
     return bool(workload.symbols) and value.dtype == INT64 and affine(value).is_plain
 
 
-def _try(node: Node, producer: Node, finishes: bool) -> Node | None:
+def _try(node: Node, producer: Node, finishes: bool, across_borders: bool) -> Node | None:
     """Inline a producer within the limits. If it `finishes` a contraction, the result must stay elementwise in it."""
     formula = Formula.of(node)
     if not formula or len(node.inputs) + len(producer.inputs) > _MAX_INPUTS:
@@ -100,7 +102,7 @@ def _try(node: Node, producer: Node, finishes: bool) -> Node | None:
     def may_inline(reader: Formula, element: Expr) -> bool:
         return not finishes or (reader.is_in_place(element) and not reader.value.reduces)
 
-    fused = inline(formula, producer, may_inline)
+    fused = inline(formula, producer, may_inline, across_borders)
     if not fused or len({each.operand for each in loads(fused.value)}) > _MAX_INPUTS:
         return None
     new = fused.node()
@@ -123,5 +125,8 @@ def _nest_work(nest: Nest) -> float:
         enclosing = nest.axes[: deepest + 1] if is_hoisted else nest.axes
         return math.prod(each.extent for each in own.union(enclosing))
 
-    computed = nodes(nest.value, children=lambda node: () if node in form.kept.values() else form.parts(node))
-    return sum(cost(node) * times(node) for node in computed if node not in form.kept.values())
+    def is_free(node: Expr) -> bool:
+        return node in form.kept.values() or form.is_settled(node)
+
+    computed = nodes(nest.value, children=lambda node: () if is_free(node) else form.parts(node))
+    return sum(cost(node) * times(node) for node in computed if not is_free(node))

@@ -1,12 +1,13 @@
 """Putting one loop nest's formula in place of another's loads of its result. Several passes build on this."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
-from tilewright.ir.expr import Expr, loads, nodes
+from tilewright.ir.expr import Expr, loads, nodes, where
 from tilewright.ir.formula import Formula, at, fresh, loops, node_of
 from tilewright.ir.functions import REDUCTIONS
 from tilewright.ir.graph import Node, Tensor
-from tilewright.ir.indexing import affine, guards, is_number, offset, rewrite, substitute, unravel
+from tilewright.ir.indexing import Affine, affine, guards, is_number, offset, rewrite, substitute, unravel
 from tilewright.ir.loops import Loops
 from tilewright.ir.nest import AXIS_NAMES
 from tilewright.ir.sizes import exact_quotient, greatest, typical
@@ -49,9 +50,15 @@ def as_transpose(node: Node, shape: Sequence[int]) -> tuple[Tensor, list[int]] |
 
 
 def inline(
-    reader: Formula, producer: Node, admits: Callable[[Formula, Expr], bool] = lambda *_: True
+    reader: Formula,
+    producer: Node,
+    admits: Callable[[Formula, Expr], bool] = lambda *_: True,
+    across_borders: bool = False,
 ) -> Formula | None:
-    """None if some load of the producer cannot be replaced, or is not admitted."""
+    """None if some load of the producer cannot be replaced, or is not admitted.
+
+    With `across_borders`, a load that may leave the producer is replaced too, by a choice on its indices.
+    """
     inner = Formula.of(producer)
     assert inner
     while element := next((each for each in loads(reader.value) if node_of(each) is producer), None):
@@ -61,7 +68,10 @@ def inline(
         if found := as_transpose(producer, element.operand.shape):
             new = at(found[0], *(element.arguments[each] for each in found[1]))
         elif guards(element):
-            return None
+            if not (across_borders and (choosing := _across_borders(reader, element, inner))):
+                return None
+            reader = choosing
+            continue
         elif not all(affine(each).is_plain for each in indices):
             if not (finer := _split(reader, indices)):
                 return None
@@ -72,6 +82,24 @@ def inline(
         padded = {node: new for node in nodes(reader.value) if node.op == "pad" and node.arguments[0] is element}
         reader = Formula(reader.axes, substitute(reader.value, {element: new} | ({} if guards(element) else padded)))
     return reader
+
+
+def _across_borders(reader: Formula, element: Expr, inner: Formula) -> Formula | None:
+    axes = list(map(fresh, element.operand.shape))
+    value = inner.reshaped(axes).value
+    is_plain = all(affine(index).is_plain for x in (element, *loads(value)) for index in x.arguments)
+    if not is_plain or value.reduces or reader.value.reduces or element.dtype.kind == "coded":
+        return None
+    tests = [test for index, size in guards(element) for test in _borders(index, size)]
+    inside, new = reduce(Expr.__and__, tests), substitute(value, dict(zip(axes, element.arguments, strict=True)))
+    pad = next((node for node in nodes(reader.value) if node.op == "pad" and node.arguments[0] is element), None)
+    chosen = where(inside, new, pad.arguments[1] if pad else 0)
+    return Formula(reader.axes, substitute(reader.value, {pad or element: chosen}))
+
+
+def _borders(index: Affine, size: int) -> list[Expr]:
+    low, high = index.bounds
+    return [index.expr >= 0] * (low < 0) + [index.expr < size] * (high >= size)
 
 
 def _split(reader: Formula, indices: Sequence[Expr]) -> Formula | None:

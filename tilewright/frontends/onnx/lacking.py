@@ -50,6 +50,10 @@ class Lacking:
             self.nodes.setdefault(key, {}).update(names)
 
     def error(self) -> LackingError:
+        ((operator, reason), names), *others = self.nodes.items()
+        if not others and len(names) == 1 and reason != NO_TRANSLATOR:
+            remedy = "If the node is valid, ONNX Runtime runs it with fallback=True or --fallback"
+            return LackingError(f"the {operator} node {next(iter(names))}: {reason}. {remedy}", self)
         listed = "; ".join(_entry(operator, reason, list(names)) for (operator, reason), names in self.nodes.items())
         remedy = "With fallback=True or --fallback, ONNX Runtime runs them"
         if any(operator.startswith(_BLOCKED_LAYOUTS) for operator, _ in self.nodes):
