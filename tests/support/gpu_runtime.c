@@ -3,90 +3,145 @@
  * The order is fixed and unkind: each warp runs as far as it can before the next one starts, and a copy spoils its
  * destination at once but arrives only when it is waited for. So a missing barrier or wait gives a wrong result.
  */
-#include <math.h>
-#include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/mman.h>
 #include <ucontext.h>
 
-enum { WARP = 32, MAX_THREADS = 1024, STACK = 128 << 10, MAX_COPIES = 512 };
-typedef enum { READY, AT_WARP, AT_BLOCK, DONE } State;
+#include "gpu_runtime.h"
+
+/* A block's shared memory starts as far short of a 1024-byte boundary as its alignment of 16 allows. */
+enum { SHARED_START = 1024 + 16, STACK = 128 << 10, MAX_COPIES = 512 };
+typedef enum { READY, AT_WARP, AT_BLOCK, AWAITING, GIVING_WAY, DONE } State;
 typedef struct { char *to; const char *from; int size, taken, group; } Copy;
 typedef struct {
     ucontext_t context;
     char *stack;
-    State state;
-    uint64_t *given;
-    void *result;
-    int groups, pending;
+    void (*operation)(Lane *warp);
+    const int *counter;
+    const char *deadlock;
+    int last_count, groups, pending;
     Copy copies[MAX_COPIES];
 } Thread;
 
-_Alignas(16) char shared[256 << 10];
+char *window;
 static Thread threads[MAX_THREADS], *self;
+static State states[MAX_THREADS];
+static Lane lanes[MAX_THREADS];
 static ucontext_t scheduler;
-static void (*entry)(void *), (*collective)(Thread *warp);
+static void (*entry)(void *);
 static void *parameters;
-static int block, shared_bytes;
+static int block, block_count, shared_bytes;
 static const char *fault;
 
-static void pause_at(State state) { self->state = state; swapcontext(&self->context, &scheduler); }
-static void require(int holds, const char *message) { if (!holds) { fault = message; pause_at(DONE); } }
+int thread_index(void) { return self - threads; }
+static void pause_at(State state) { states[thread_index()] = state; swapcontext(&self->context, &scheduler); }
+void require(int holds, const char *message) { if (!holds) { fault = message; pause_at(DONE); } }
 static void start(void) { entry(parameters); pause_at(DONE); }
 
-static void together(void (*operation)(Thread *), uint64_t *given, void *result) {
-    self->given = given, self->result = result, collective = operation;
+/* Once the whole warp is here, its first lane does the operation for all. */
+void together(void (*operation)(Lane *), uint64_t *given, void *result) {
+    lanes[thread_index()] = (Lane){given, result}, self->operation = operation;
     pause_at(AT_WARP);
+    if (thread_index() % WARP) return;
+    for (int lane = 1; lane < WARP; lane++)
+        require(self[lane].operation == operation, "a warp diverged at a collective instruction");
+    operation(lanes + thread_index());
 }
 
-static int count(Thread *first, int length, State state) {
+/* Sleeps until the counter changes. If no thread is left to change it, `deadlock` is the fault. */
+void await_change(const int *counter, const char *deadlock) {
+    self->counter = counter, self->last_count = *counter, self->deadlock = deadlock;
+    pause_at(AWAITING);
+}
+
+/* Sleeps until nothing else can run. Such threads go on one at a time, so that warps drift as far apart as they can. */
+void let_others_run(void) { pause_at(GIVING_WAY); }
+
+static int count(int first, int length, State state) {
     int found = 0;
-    for (int i = 0; i < length; i++) found += first[i].state == state;
+    for (int i = first; i < first + length; i++) found += states[i] == state;
     return found;
 }
 
-static void run_warp(Thread *warp) {
-    for (;;) {
-        for (self = warp; self < warp + WARP && !fault; self++) swapcontext(&scheduler, &self->context);
-        if (fault || !count(warp, WARP, AT_WARP)) return;
-        if (count(warp, WARP, AT_WARP) < WARP) { fault = "a warp diverged at a collective instruction"; return; }
-        collective(warp);
+static int first_at(State state) { int i = 0; while (states[i] != state) i++; return i; }
+static void release(int first, int length) { for (int i = first; i < first + length; i++) states[i] = READY; }
+
+/* It says whether any lane ran. */
+static int run_warp(int first) {
+    for (int has_run = 0;; release(first, WARP)) {
+        for (self = threads + first; self < threads + first + WARP && !fault; self++) {
+            State state = states[thread_index()];
+            if (state == READY || (state == AWAITING && *self->counter != self->last_count))
+                has_run = 1, swapcontext(&scheduler, &self->context);
+        }
+        int gathered = count(first, WARP, AT_WARP);
+        if (fault || !gathered || count(first, WARP, AWAITING) || count(first, WARP, GIVING_WAY)) return has_run;
+        if (gathered < WARP) { fault = "a warp diverged at a collective instruction"; return has_run; }
     }
+}
+
+static void run_block(int size) {
+    while (!fault && count(0, size, DONE) < size) {
+        int has_run = 0;
+        for (int first = 0; first < size; first += WARP) has_run |= run_warp(first);
+        if (count(0, size, AT_BLOCK) == size) share_mbarriers(size), release(0, size);
+        else if (has_run) continue;
+        else if (count(0, size, GIVING_WAY)) release(first_at(GIVING_WAY), 1);
+        else if (count(0, size, AWAITING)) fault = threads[first_at(AWAITING)].deadlock;
+        else fault = "not every thread reached a barrier";
+    }
+    const char *of_tma = end_tma(), *of_wgmma = end_wgmma();
+    fault = fault ? fault : of_wgmma ? of_wgmma : of_tma;
+}
+
+/* Call it once. The window starts at a multiple of 2^32, so a pointer into it, cut to 32 bits, is a shared address. */
+char *allocate_shared(void) {
+    char *reserved = mmap(NULL, (1ull << 32) + WINDOW, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (reserved == MAP_FAILED) return NULL;
+    window = reserved + (uint32_t)-(uintptr_t)reserved;
+    return mprotect(window, WINDOW, PROT_READ | PROT_WRITE) ? NULL : window + SHARED_START;
 }
 
 /* It gives the fault, if there was one. */
 const char *launch(void (*kernel)(void *), void *given, int blocks, int size, int bytes) {
-    entry = kernel, parameters = given, shared_bytes = bytes, fault = NULL;
+    if (size > MAX_THREADS || bytes > WINDOW - SHARED_START) return "the block is too large";
+    entry = kernel, parameters = given, block_count = blocks, shared_bytes = bytes, fault = NULL;
     for (block = 0; block < blocks && !fault; block++) {
-        memset(shared, 0xFF, bytes);
+        memset(window + SHARED_START, 0xFF, bytes);
         for (Thread *each = threads; each < threads + size; each++) {
             each->stack = each->stack ? each->stack : malloc(STACK);
-            each->state = READY, each->groups = each->pending = 0;
+            each->groups = each->pending = 0;
             getcontext(&each->context);
             each->context.uc_stack = (stack_t){.ss_sp = each->stack, .ss_size = STACK};
             makecontext(&each->context, start, 0);
         }
-        while (!fault && count(threads, size, DONE) < size) {
-            for (int first = 0; first < size; first += WARP) run_warp(threads + first);
-            int waiting = count(threads, size, AT_BLOCK);
-            if (!fault && waiting && waiting < size) fault = "not every thread reached a barrier";
-        }
+        for (int i = 0; i < MAX_THREADS; i++) states[i] = i < size ? READY : DONE;
+        run_block(size);
     }
     return fault;
 }
 
-void touch(const char *address, int64_t size, int64_t is_shared) {
-    require((uintptr_t)address % size == 0, "misaligned address");
-    require(!is_shared || (address >= shared && address + size <= shared + shared_bytes), "outside shared memory");
+static void require_shared(const char *address, int64_t size) {
+    const char *shared = window + SHARED_START;
+    require(address >= shared && address + size <= shared + shared_bytes, "outside shared memory");
 }
 
-#define INTRINSIC(name) void nvvm_##name(uint64_t *given, void *result)
-#define COLLECTIVE(name, operation) INTRINSIC(name) { together(operation, given, result); }
+char *in_shared(uint32_t address, uint32_t size) { require_shared(window + address, size); return window + address; }
 
-INTRINSIC(read_ptx_sreg_tid_x) { *(int *)result = self - threads; }
+void touch(const char *address, int64_t size, int64_t is_shared) {
+    require((uintptr_t)address % size == 0, "misaligned address");
+    if (is_shared) require_shared(address, size);
+}
+
+INTRINSIC(read_ptx_sreg_tid_x) { *(int *)result = thread_index(); }
 INTRINSIC(read_ptx_sreg_ctaid_x) { *(int *)result = block; }
+INTRINSIC(read_ptx_sreg_nctaid_x) { *(int *)result = block_count; }
 INTRINSIC(barrier_cta_sync_aligned_all) { pause_at(AT_BLOCK); }
 INTRINSIC(f2tf32_rna) { *(uint32_t *)result = ((uint32_t)given[0] + 0x1000) & ~0x1FFFu; }
+INTRINSIC(ex2_approx_ftz_f32) {
+    float power = exp2f(as_float(given[0]));
+    *(float *)result = power < 0x1p-126f ? 0 : power;
+}
 
 static void begin_copy(uint64_t *given, int size) {
     Copy copy = {(char *)given[0], (const char *)given[1], size, (int)given[2], self->groups};
@@ -109,12 +164,12 @@ INTRINSIC(cp_async_wait_group) {
     self->pending = left;
 }
 
-static void butterfly(Thread *warp) {
+static void butterfly(Lane *warp) {
     for (int lane = 0; lane < WARP; lane++) *(int *)warp[lane].result = warp[lane ^ (int)warp[lane].given[2]].given[1];
 }
 COLLECTIVE(shfl_sync_bfly_i32, butterfly)
 
-static void load_matrices(Thread *warp, int is_transposed) {
+static void load_matrices(Lane *warp, int is_transposed) {
     for (int lane = 0; lane < WARP; lane++)
         for (int i = 0; i < 8; i++) {
             int matrix = i / 2, row = lane / 4, column = lane % 4 * 2 + i % 2;
@@ -122,36 +177,15 @@ static void load_matrices(Thread *warp, int is_transposed) {
             ((uint16_t *)warp[lane].result)[i] = line[is_transposed ? row : column];
         }
 }
-static void load_plain(Thread *warp) { load_matrices(warp, 0); }
-static void load_transposed(Thread *warp) { load_matrices(warp, 1); }
+static void load_plain(Lane *warp) { load_matrices(warp, 0); }
+static void load_transposed(Lane *warp) { load_matrices(warp, 1); }
 INTRINSIC(ldmatrix_sync_aligned_m8n8_x4_b16_p3) { touch((char *)given[0], 16, 1), together(load_plain, given, result); }
 INTRINSIC(ldmatrix_sync_aligned_m8n8_x4_trans_b16_p3) {
     touch((char *)given[0], 16, 1), together(load_transposed, given, result);
 }
 
-static double as_float(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
-static double tf32(uint32_t bits) { return as_float(bits & ~0x1FFFu); }
-static double bf16(uint32_t bits) { return as_float(bits << 16); }
-static double s8(uint32_t bits) { return (int8_t)bits; }
-static double f16(uint32_t bits) {
-    uint32_t size = (bits & 0x7FFF) << 13 | (bits & 0x8000) << 16;
-    return (bits & 0x7C00) == 0x7C00 ? as_float(size | 0x7F800000) : as_float(size) * 0x1p112;
-}
-
-/* Adds products to a sum as sm_80's tensor cores are reported to: all are cut to 25 bits below the top of the largest,
- * and their total is cut to an f32. */
-static float add_truncating(float sum, const double *products, int count) {
-    double largest = fabs(sum), total = sum;
-    for (int i = 0; i < count; i++) largest = fmax(largest, fabs(products[i])), total += products[i];
-    if (!isfinite(total) || !largest) return total;
-    double unit = ldexp(1, ilogb(largest) - 24);
-    total = trunc(sum / unit) * unit;
-    for (int i = 0; i < count; i++) total += trunc(products[i] / unit) * unit;
-    return fabs((float)total) > fabs(total) ? nextafterf(total, 0) : (float)total;
-}
-
 /* A lane is given four registers of A, two of B and four of C. A register holds `packed` elements along k. */
-static void multiply(Thread *warp, int packed, double (*decode)(uint32_t)) {
+static void multiply(Lane *warp, int packed, double (*decode)(uint32_t)) {
     double a[16][32], b[32][8];
     for (int lane = 0; lane < WARP; lane++)
         for (int reg = 0; reg < 6; reg++)
@@ -175,7 +209,7 @@ static void multiply(Thread *warp, int packed, double (*decode)(uint32_t)) {
         }
 }
 #define MMA(name, packed, decode) \
-    static void multiply_##decode(Thread *warp) { multiply(warp, packed, decode); } \
+    static void multiply_##decode(Lane *warp) { multiply(warp, packed, decode); } \
     COLLECTIVE(mma_##name, multiply_##decode)
 MMA(m16n8k8_row_col_tf32, 1, tf32)
 MMA(m16n8k16_row_col_bf16, 2, bf16)
