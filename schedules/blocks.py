@@ -99,7 +99,7 @@ class BlockPlan:
         m, n, k = ((each,) for each in axes.values())
         sums = symbol(SUM, dot.target.dtype)
         contraction = Contraction((axis("batch", 1),), m, n, k, a, b, out, sums, (), dot.accumulates)
-        return _default_plan(contraction, self.target)
+        return _default_plan(contraction, self.target.without_scalable)
 
 
 @lru_cache(maxsize=256)

@@ -30,6 +30,11 @@ class Knobs:
         """Whether the kernel calls the installed BLAS, and so cannot run without it."""
         return False
 
+    @property
+    def is_scalable(self) -> bool:
+        """Whether the kernel uses SVE."""
+        return False
+
     def knobs(self) -> dict[str, Any]:
         return dict(vars(self))
 

@@ -7,10 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tilewright.backends.cuda import runnable_targets
 from tilewright.backends.registry import backend_for
 from tilewright.compiler.binding import ShapeError
 from tilewright.compiler.common_formats import with_common_formats
 from tilewright.compiler.dynamic import Specialisations
+from tilewright.compiler.first_use import proven
 from tilewright.compiler.given import read_schedule, with_given
 from tilewright.compiler.kernel import Kernel
 from tilewright.compiler.lookup import Choice, across_threads, look_up, record_miss, refuse_miss
@@ -28,10 +30,12 @@ from tilewright.database.store import Store
 from tilewright.frontends.models import PLAIN, ModelSource, Reading, Shapes, is_model, open_model, shapes_for
 from tilewright.frontends.sources import WorkloadSource
 from tilewright.ir.allowance import Allowance
-from tilewright.ir.errors import Error, GraphError, SpecError, UnsupportedError, quote
+from tilewright.ir.errors import Error, GraphError, SpecError, TargetError, UnsupportedError, quote
 from tilewright.ir.graph import Graph
 from tilewright.ir.sizes import least
+from tilewright.runtime.cuda import open_gpu
 from tilewright.schedules.key import Key, Setting
+from tilewright.targets.gpus import GPUS, GpuTarget
 from tilewright.targets.host import host_target
 from tilewright.targets.limits import MAX_THREADS, require_memory
 from tilewright.targets.target import CpuTarget
@@ -168,6 +172,14 @@ class Compiler:
         is_other = isinstance(setting.target, CpuTarget) and setting != self.setting
         return replace(self, setting=setting, former_threads=self.setting.threads) if is_other else self
 
+    def on_the_gpu(self) -> "Compiler":
+        """For the newest target that this machine's GPU runs, unless the user has named one for a GPU."""
+        if isinstance(self.setting.target, GpuTarget):
+            return self
+        if not (targets := runnable_targets(open_gpu())):
+            raise TargetError(f"this GPU is older than {GPUS[0]}")
+        return replace(self, setting=replace(self.setting, target=targets[-1], threads=1))
+
     def settings_for(self, recorded_threads: Sequence[int]) -> list[Setting]:
         """Unless the user says otherwise, a recorded call runs on the threads that its library had."""
         counts = () if self.are_threads_given else recorded_threads
@@ -219,7 +231,7 @@ class Compiler:
         return choices
 
     def look_up(self, keys: Sequence[Key], model: str = "") -> list[Choice]:
-        """As `find`, but each miss is recorded or refused if the user asked for that."""
+        """As `find`, but each miss is recorded or refused if the user asked for that, and checked if need be."""
         choices = self.find(keys, model)
         if self.schedule is not None:
             choices = with_given(choices, self.schedule, is_model=bool(model))
@@ -227,7 +239,7 @@ class Compiler:
             record_miss(choice, output_path(misses or ""))
         for choice in choices if self.strict else ():
             refuse_miss(choice, sum(each.is_miss for each in choices) - 1)
-        return choices
+        return proven(choices)
 
 
 def build(choice: Choice, constants: Mapping[str, object]) -> Kernel:

@@ -14,9 +14,9 @@ import torch
 from tilewright.compiler.dynamic import Specialisations
 from tilewright.compiler.lookup import Choice
 from tilewright.compiler.model import by_addresses
-from tilewright.compiler.offload import model_for
+from tilewright.compiler.offload import model_for, on_streams
 from tilewright.compiler.program import Program
-from tilewright.frontends.pytorch import dynamo
+from tilewright.frontends.pytorch import dynamo, gpu
 from tilewright.frontends.pytorch.call_sizes import CallSizes
 from tilewright.frontends.pytorch.calls import Compiled
 from tilewright.frontends.pytorch.capture import first_line, protect_negative_bases
@@ -28,7 +28,7 @@ from tilewright.frontends.pytorch.trace import Trace
 from tilewright.frontends.pytorch.variables import SizesNeededError
 from tilewright.frontends.pytorch.version import warn_if_too_old
 from tilewright.frontends.pytorch.weights import Watch
-from tilewright.ir.errors import Error, GraphError, UnsupportedError, quote
+from tilewright.ir.errors import Error, GraphError, TargetError, UnsupportedError, quote
 from tilewright.ir.graph import Graph
 from tilewright.ir.sizes import typical, value_of
 from tilewright.runtime.openmp import pool_of
@@ -101,7 +101,8 @@ class _Region:
                 protect_negative_bases(module.graph)
                 module.recompile()
         self._graph, self._compiler, self._options = graph, compiler, options
-        self._obstacle = dynamo.obstacle(graph, examples)
+        self._gpu = gpu.gpu_of(examples)
+        self._obstacle = dynamo.obstacle(graph, examples) or (self._gpu and gpu.obstacle_on(self._gpu, graph))
         self._final_settings = dynamo.final_settings(graph)
         self._is_dynamic_by_request = dynamo.is_dynamic_by_request()
         placeholders, weights = graph.graph.find_nodes(op="placeholder"), dynamo.weight_places(graph, examples)
@@ -110,6 +111,8 @@ class _Region:
         # Under Inductor's freezing, the graph holds its weights itself. They are watched as if they were arguments.
         self._held = [each for each in (*graph.parameters(), *graph.buffers()) if is_dense_on_cpu(each)]
         self._weights = [place for place in weights if not self._sizes.varies(place)]
+        if self._gpu and not self._obstacle:
+            self._move_to_the_gpu()
         self._parameters = [place for place in self._weights if isinstance(examples[place], torch.nn.Parameter)]
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._reported_fallbacks: set[str] = set()
@@ -128,9 +131,30 @@ class _Region:
                 continue
             return form.run(values, arguments)
 
+    def _move_to_the_gpu(self) -> None:
+        """Code for a GPU has fixed sizes. Nothing shows cheaply that a weight there has changed, so it is an input."""
+        self._sizes.fix()
+        self._floats.fix_all()
+        self._weights = self._weights if self._options.frozen else []
+        try:
+            self._compiler = self._compiler.on_the_gpu()
+        except TargetError as error:
+            self._obstacle = f"a graph on a GPU, because {error}"
+
+    def _trace(self, arguments: Sequence[Any], weights: Watch) -> tuple[Trace, Partition]:
+        graph = self._graph
+        if self._gpu:
+            graph, arguments = gpu.twin_of(graph, self._gpu), gpu.twin_arguments(arguments, self._gpu, weights.places)
+        trace = Trace.of(graph, arguments, self._floats, self._sizes)
+        weights.ignore(trace.changed)  # A buffer that the graph itself changes is state, and so an input.
+        partition = trace.partition({x: arguments[x] for x in weights.places if x < len(arguments)})
+        if self._gpu and partition.reasons:  # What is left to PyTorch was traced for the CPU.
+            raise UnsupportedError("; ".join(partition.reasons))
+        return trace, partition
+
     def _form(self, arguments: Sequence[Any], values: Sequence[int], instance: _Instance) -> _Form:
         """The key is what the code depends on, apart from the weights and from what Dynamo itself has checked."""
-        threads = 0 if self._compiler.are_threads_given else torch.get_num_threads()
+        threads = 0 if self._compiler.are_threads_given or self._gpu else torch.get_num_threads()
         key = self._sizes.constants(arguments), self._floats.constants(arguments), threads
         for number in range(MAX_FORMS):
             form = instance.forms.get((key, number), lambda: self._compile(arguments, instance, threads))
@@ -161,9 +185,7 @@ class _Region:
             self._sizes.fix(outside)
             raise _Again
         try:
-            trace = Trace.of(self._graph, arguments, self._floats, self._sizes)
-            instance.weights.ignore(trace.changed)  # A buffer that the graph itself changes is state, and so an input.
-            partition = trace.partition({x: arguments[x] for x in instance.weights.places if x < len(arguments)})
+            trace, partition = self._trace(arguments, instance.weights)
         except SizesNeededError as error:
             self._sizes.fix(error.names)
             raise _Again from error
@@ -193,7 +215,7 @@ class _Region:
         except Error as error:
             # With fixed sizes it may have kernels, or the winners that `strict` asks for.
             self._try_fixed_sizes()
-            if not isinstance(error, GraphError):
+            if not isinstance(error, GraphError) and not (self._gpu and isinstance(error, UnsupportedError)):
                 raise
             return self._whole_fallback(error)
         form = _Form(self._guarded(function, trace.places, trace.changed), trace.guard())
@@ -218,6 +240,9 @@ class _Region:
         model = model_for(program, "the PyTorch graph", pool_of(torch._C.__file__) if shares_threads else None)
         if self._options.explain:
             print(model.explain(), file=sys.stderr)
+        if self._gpu:
+            start = on_streams(model)
+            return Compiled(lambda addresses, _: start(addresses, gpu.current_stream(self._gpu)), {}, self._gpu)
         return Compiled(by_addresses(model), model.in_place)
 
     def _guarded(

@@ -31,9 +31,9 @@ def require_for(target: CpuTarget, condition: bool, rule: str) -> None:
         raise ScheduleError(f"illegal schedule for {target}: {rule}")
 
 
-def check_knobs(types: Types, schedule: Schedule, target: CpuTarget) -> Instruction:
+def check_knobs(types: Types, schedule: Schedule, target: CpuTarget, scalable: bool = True) -> Instruction:
     """Check what must hold before a plan can be made, and give the schedule's instruction at its widest."""
-    return check_among(target.instructions(types), types.sum, schedule, target)
+    return check_among(target.instructions(types, scalable), types.sum, schedule, target)
 
 
 def check_among(

@@ -69,7 +69,7 @@ class ContractionMenu:
 
 def _instructions(contraction: Contraction, target: CpuTarget) -> Mapping[str, Mapping[int, Instruction]]:
     """The target's instructions for the contraction's types, without those that cannot read its weight format."""
-    found, wanted = target.instructions(contraction.types), contraction.weight_format
+    found, wanted = target.instructions(contraction.types, scalable=True), contraction.weight_format
     if not found:
         types = contraction.types
         raise UnsupportedError(

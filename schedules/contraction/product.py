@@ -111,7 +111,7 @@ class Product:
 
     def instructions(self, target: CpuTarget) -> Mapping[str, Mapping[int, Instruction]]:
         """Those that can multiply it, by name and then by width in bits."""
-        return target.instructions(self.types)
+        return target.instructions(self.types, scalable=True)
 
     def format_for(self, instruction: Instruction, panel: int) -> WeightFormat:
         """The format of constant weights that an instruction reads from panels of this width."""

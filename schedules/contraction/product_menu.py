@@ -53,7 +53,7 @@ class ProductMenu:
     @property
     def knobs(self) -> dict[str, Callable[[Chosen], Sequence[Any]]]:
         return {
-            "microkernel": self._microkernels,
+            "microkernel": lambda chosen: [x for x in self._microkernels(chosen) if self._lanes({"microkernel": x})],
             "lanes": self._lanes,
             "vectors": self._vectors,
             "rows": self._rows,

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tilewright.targets.instructions import SCALABLE
+
 from ..knobs import Knobs
 
 VECTOR_AXES = {"outer-n": "n", "outer-m": "m", "pairs-n": "n", "dot": "k", "tiles": "n"}
@@ -55,6 +57,10 @@ class Schedule(Knobs):
     @property
     def sharing(self) -> tuple[int, ...]:
         return self.threads, self.threads_batch, self.threads_m, self.threads_n, self.threads_k
+
+    @property
+    def is_scalable(self) -> bool:
+        return self.instruction.startswith(SCALABLE)
 
     def __str__(self) -> str:
         prefetched = [name for name in ("a", "b", "out") if getattr(self, f"prefetch_{name}")]

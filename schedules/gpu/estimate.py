@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from tilewright.targets.gpus import WARP, GpuTarget
+from tilewright.targets.gpus import GROUP_ROWS, WARP, GpuTarget
 
 from ..layout import ceil_div
 from .plan import resident_blocks
-from .product import ProductStep
+from .product import ProductStep, TiledProduct
+from .warp_groups import GroupStep
 
 _SHARED_RATE = 128
 """The bytes that one unit reads from shared memory in a cycle."""
@@ -31,7 +32,11 @@ class Costs:
     total: float
 
 
-def product_costs(step: ProductStep, target: GpuTarget) -> Costs:
+def product_costs(step: ProductStep | GroupStep, target: GpuTarget) -> Costs:
+    return _group_costs(step, target) if isinstance(step, GroupStep) else _warp_costs(step, target)
+
+
+def _warp_costs(step: ProductStep, target: GpuTarget) -> Costs:
     schedule = step.schedule
     size = step.a.size
     warps = step.threads // WARP
@@ -54,8 +59,23 @@ def product_costs(step: ProductStep, target: GpuTarget) -> Costs:
     # The parts overlap imperfectly, and the more so the fewer warps there are to switch between.
     parts = arithmetic, shared, fetching, waiting
     trip = (max(parts) + 0.15 * sum(parts)) * (1 + 2 / (warps * resident))
-    # If k is split, a second launch adds up the partial sums.
-    partial_sums = step.partial_sums
-    joining = _LAUNCH + 2 * partial_sums.nbytes / (16 * target.units) if partial_sums else 0
-    total = rounds * step.trips * trip + ceil_div(rounds, resident) * _LATENCY + joining
+    total = rounds * step.trips * trip + ceil_div(rounds, resident) * _LATENCY + _joining(step, target)
     return Costs(*parts, resident, total)
+
+
+def _group_costs(step: GroupStep, target: GpuTarget) -> Costs:
+    """Copying costs the multiplying warps nothing. Every 64 rows read the whole tile of `b` from shared memory."""
+    schedule = step.schedule
+    arithmetic = schedule.block_m * schedule.block_n * schedule.block_k / (4096 // step.a.size)
+    shared = (step.a.nbytes + schedule.block_m // GROUP_ROWS * step.b.nbytes) / _SHARED_RATE
+    fetching = step.stage_bytes / _GLOBAL_RATE
+    rounds = ceil_div(step.blocks, target.units)
+    resident = min(rounds, resident_blocks(target, step, step.registers))
+    parts = arithmetic, shared, fetching, _LATENCY / (schedule.stages - 1) / resident
+    trip = (max(parts) + 0.15 * sum(parts)) * (1 + 0.25 / (schedule.warp_groups * resident))
+    return Costs(*parts, resident, rounds * step.trips * trip + _LATENCY + _joining(step, target))
+
+
+def _joining(step: TiledProduct, target: GpuTarget) -> float:
+    """If k is split, a second launch adds up the partial sums."""
+    return _LAUNCH + 2 * step.partial_sums.nbytes / (16 * target.units) if step.partial_sums else 0

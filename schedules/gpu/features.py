@@ -7,22 +7,42 @@ from tilewright.targets.gpus import WARP, GpuTarget
 from ..layout import ceil_div, round_up
 from ..menu import Features
 from .estimate import product_costs
+from .fused_attention import AttentionStep
 from .loops import LoopStep
+from .operands import SharedFeed
 from .plan import GpuPlan, register_limit, resident_blocks
-from .product import ProductStep, SharedFeed
+from .product import ProductStep
+from .warp_groups import BoxFeed, GroupStep
 
 _LOOP_REGISTERS = 32
 """How many registers a thread of a loop nest is assumed to use."""
 
 
 def gpu_product_features(plan: GpuPlan, cold: bool) -> Features:
-    assert isinstance(plan.main, ProductStep)
+    assert isinstance(plan.main, ProductStep | GroupStep)
     return _launch(plan, plan.main.registers, cold) | _product(plan.main, plan.target)
 
 
 def gpu_loop_features(plan: GpuPlan, cold: bool) -> Features:
     assert isinstance(plan.main, LoopStep)
     return _launch(plan, _LOOP_REGISTERS, cold) | _loops(plan.main)
+
+
+def gpu_attention_features(plan: GpuPlan, cold: bool) -> Features:
+    step = plan.main
+    if not isinstance(step, AttentionStep):
+        return gpu_product_features(plan, cold)
+    s = step.schedule
+    return _launch(plan, step.registers, cold) | {
+        "register pressure": step.registers / register_limit(step.threads),
+        "shared memory": step.shared_bytes / plan.target.shared_bytes,
+        "reads for each multiply": log2(1 / s.warp_queries + 1 / s.block_keys),
+        "fetches for each multiply": -log2(s.block_queries),
+        "work between barriers": log2(s.warp_queries * s.block_keys * step.depth),
+        "edge waste": log2(round_up(step.rows, s.block_queries) / step.rows),
+        "key waste": log2(round_up(step.attention.keys, s.block_keys) / step.attention.keys),
+        "stages": s.stages,
+    }
 
 
 def _launch(plan: GpuPlan, registers: int, cold: bool) -> Features:
@@ -51,7 +71,7 @@ def _loops(step: LoopStep) -> Features:
     }
 
 
-def _product(step: ProductStep, target: GpuTarget) -> Features:
+def _product(step: ProductStep | GroupStep, target: GpuTarget) -> Features:
     s, c = step.schedule, step.contraction
     costs = product_costs(step, target)
     work = c.extent("batch") * c.extent("m") * c.extent("n") * c.extent("k")
@@ -63,7 +83,8 @@ def _product(step: ProductStep, target: GpuTarget) -> Features:
     return {
         "estimated speed": log2(work / costs.total / target.units / target.lanes),
         "work": log2(work),
-        "tensor cores": s.instruction == "mma",
+        "tensor cores": s.instruction != "fma",
+        "warp groups": s.warp_groups,
         **{f"bound by {name}": cycles / sum(parts.values()) for name, cycles in parts.items()},
         "register pressure": step.registers / register_limit(step.threads),
         "shared memory": step.shared_bytes / target.shared_bytes,
@@ -80,10 +101,10 @@ def _product(step: ProductStep, target: GpuTarget) -> Features:
     }
 
 
-def _feed(feed: SharedFeed) -> Features:
+def _feed(feed: SharedFeed | BoxFeed) -> Features:
     return {
-        "bytes in a copy": log2(feed.width * feed.size),
+        "bytes in a copy": log2(feed.swizzle if isinstance(feed, BoxFeed) else feed.width * feed.size),
         "dense along k": feed.layout == "k",
         "turned while copied": feed.layout != feed.source.along,
-        "bank conflicts": log2(gcd(feed.pitch * feed.size, 128) / 16),
+        "bank conflicts": 0 if isinstance(feed, BoxFeed) else log2(gcd(feed.pitch * feed.size, 128) / 16),
     }

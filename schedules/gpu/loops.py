@@ -113,8 +113,16 @@ class LoopStep:
         return 8 * self.threads // WARP if self.schedule.team > WARP else 0
 
     @property
+    def longest_count(self) -> int:
+        return max(self.rows.count, self.rows.length)
+
+    @property
+    def reads(self) -> Sequence[Expr]:
+        return loads(self.rows.value)
+
+    @property
     def operands(self) -> tuple[Operand, ...]:
-        return tuple(dict.fromkeys(each.operand for each in (*loads(self.rows.value), self.rows.result)))
+        return tuple(dict.fromkeys(each.operand for each in (*self.reads, self.rows.result)))
 
 
 class GpuLoopMenu:

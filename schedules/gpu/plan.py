@@ -5,14 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from tilewright.ir.expr import Expr
 from tilewright.ir.nest import Stage
 from tilewright.ir.operand import Operand
-from tilewright.targets.gpus import THREAD_REGISTERS, UNIT_REGISTERS, WARP, GpuTarget
+from tilewright.targets.gpus import THREAD_REGISTERS, UNIT_REGISTERS, WARP, WARP_GROUP, GpuTarget
 
 from ..layout import round_up
 from ..storage import Packing, Storage
 
 MAX_BLOCKS = 2**31 - 1
+OTHER_REGISTERS = 24
+"""What a thread is assumed to need for its counters and pointers."""
 _SCRATCH_ALIGNMENT = 256
 _DRIVER_SHARED_BYTES = 1024
 """The shared memory that the driver keeps for itself in each block."""
@@ -30,6 +33,14 @@ class LaunchStep(Protocol):
 
     @property
     def shared_bytes(self) -> int: ...
+
+    @property
+    def longest_count(self) -> int:
+        """The most that a thread counts to, apart from the elements of an array."""
+
+    @property
+    def reads(self) -> Sequence[Expr]:
+        """The loads whose indices it computes."""
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -61,7 +72,8 @@ class GpuPlan:
 
 
 def register_limit(threads: int) -> int:
-    return min(THREAD_REGISTERS, UNIT_REGISTERS // threads)
+    """A unit's registers lie in four files, and one of them serves a quarter of the block's warps, rounded up."""
+    return min(THREAD_REGISTERS, UNIT_REGISTERS // round_up(threads, WARP_GROUP) // 8 * 8)
 
 
 def resident_blocks(target: GpuTarget, step: LaunchStep, registers: int) -> int:

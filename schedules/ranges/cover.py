@@ -39,6 +39,10 @@ class Cover(Knobs):
     def threads(self) -> int:
         return max(piece.threads for piece in self.pieces)
 
+    @property
+    def is_scalable(self) -> bool:
+        return any(piece.schedule.is_scalable for piece in self.pieces)
+
     def __str__(self) -> str:
         if len(self.pieces) == 1:
             return f"for every size, {self.pieces[0].schedule}"

@@ -31,7 +31,7 @@ def legal_update_plan(update: Update, schedule: Schedule, target: CpuTarget) -> 
     """The plan of `schedule`, or a `ScheduleError` that says why it has none."""
     require = partial(require_for, target)
     product = update_product(update)
-    check_knobs(product.types, schedule, target)
+    check_knobs(product.types, schedule, target, scalable=False)
     require(schedule.tile_m % product.parts == schedule.tile_n % product.parts == 0, "a tile splits a complex number")
     plan = UpdatePlan(update, schedule, target)
     check_plan(plan)

@@ -98,9 +98,11 @@ ids = np.arange(12)
 compiled = tw.compile(model, inputs=[ids], target=gpu)
 assert isinstance(compiled, tw.Model) and "attention" in compiled.explain() and len(compiled.outputs) == 2
 for ours, theirs in zip(compiled(ids), model(ids), strict=True): close(ours, theirs)
-before = state["to_device"]
+before, calls = state["to_device"], state["calls"].copy()
 compiled(ids)
 assert state["to_device"] - before == ids.nbytes
+made = state["calls"] - calls
+assert made["cuGraphLaunch"] == 1 and not made["cuLaunchKernel"] and not made["cuMemAlloc"]
 assert sum(row["share"] for row in compiled.profile(ids, rounds=1)) == pytest.approx(1)
 with pytest.raises(tw.Error, match="outside the range"): compiled(ids + 15)
 """
@@ -112,14 +114,85 @@ def test_the_backend_conforms_and_gets_shared_memory_beyond_48_kib(driver):
 from tilewright.backends import conformance, cuda, verify
 from tilewright.ir.spec import parse_spec
 from tilewright.targets.gpus import GPUS
-assert len(conformance.check(gpu, conformance.SPECS[2::6], samples=0)) == 3
-backend, target, workload = cuda.CudaBackend(), GPUS[-1], parse_spec("matmul:32x32x600:bf16")
+assert len(conformance.check(gpu, [*conformance.SPECS[2::7], "matmul:300x72x96:bf16:const"], samples=0)) == 4
+backend, target, workload = cuda.CudaBackend(), GPUS[0], parse_spec("matmul:32x32x600:bf16")
 space = backend.space(workload, target, 1)
 artifact = backend.compile(workload, space.read(space.default.knobs() | {"block_k": 128, "stages": 5}), target)
 assert artifact.launches[0].shared_bytes > 48 << 10
 assert verify.Verifier(workload, backend.device(target)).check(artifact) is None
 """
     python(PRELUDE + script, env=driver)
+
+
+def test_branches_get_streams_and_results_on_the_device_reuse_their_memory(driver):
+    script = """
+from tilewright.backends.registry import device_for
+from tilewright.ir.spec import parse_spec
+from tilewright.runtime.dlpack import DeviceArray
+from tilewright.targets.gpus import GPUS
+def model(x):
+    a, b, c = np.tanh(x @ w) @ w.T, np.sort(w, 0)[:20] * x.sum(0), np.cos(x).cumsum(1)
+    return np.tanh(a + b @ w / 50 + c)
+compiled = tw.compile(model, inputs=[x], target=gpu)
+buffer = device_for(GPUS[-1]).allocate(x.nbytes)
+buffer.write(x)
+there = DeviceArray(buffer, parse_spec("matmul:20x24x24").output, (2, 0))
+close(kept := compiled(there), model(x))
+assert len({each.lane for each in compiled._resident._placements}) > 1
+y = kept
+for turn in range(6):
+    calls, given = state["calls"].copy(), np.asarray(y)
+    close(y := compiled(y), model(given))
+made = state["calls"] - calls
+assert made["cuGraphLaunch"] == 1 and not {"cuMemAlloc", "cuMemFree", "cuStreamBeginCapture"} & set(made)
+close(kept, model(x))
+"""
+    python(PRELUDE + script, env=driver)
+
+
+@pytest.mark.thorough
+def test_torch_compile_runs_on_the_callers_stream(driver, library):
+    """The stand-in takes the host's memory for its own, so tensors on the CPU stand for those on a GPU."""
+    library("torch")
+    script = """
+import torch
+from tilewright._torch import backend
+from tilewright.frontends.pytorch import gpu as devices
+from tilewright.runtime.cuda import open_gpu
+streams = [open_gpu().new_stream(open_gpu()) for _ in range(2)]
+devices.gpu_of, devices.current_stream = lambda _: torch.device("cpu"), lambda _: int(streams[0])
+class Layer(torch.nn.Linear):
+    def forward(self, x): return torch.softmax(super().forward(x) + torch.arange(24, device=x.device) / 9, -1)
+layer = Layer(24, 24).requires_grad_(False)
+compiled = torch.compile(layer, backend=backend, options={"fallback": False})
+for rows in (20, 20, 20, 7):
+    given = torch.randn(rows * 24 + 1)[1:].view(rows, 24)
+    result = compiled(given)
+    assert not torch.allclose(result, layer(given), atol=1e-5), "the call waited for its result"
+    open_gpu().call("cuStreamSynchronize", streams[0])
+    close(result, layer(given).numpy())
+    layer.weight.data *= 1.5
+    streams.reverse()
+with pytest.warns(UserWarning, match="leaves to PyTorch"):
+    close(torch.compile(torch.linalg.inv, backend=backend)(torch.eye(3) * 2), np.eye(3) / 2)
+"""
+    python(PRELUDE + script, env=driver | {"STAND_IN_SHARES_MEMORY": "1"})
+
+
+@pytest.mark.parametrize(("failure", "cause"), [("ERRS", "differ from the reference"), ("FAULTS", "ILLEGAL_ADDRESS")])
+def test_a_kernel_that_fails_its_first_use_gives_way_to_an_older_one(driver, failure, cause):
+    script = f"""
+import ml_dtypes
+from tilewright.compiler import first_use
+a = rng.standard_normal((256, 256)).astype(ml_dtypes.bfloat16)
+with pytest.warns(UserWarning, match="wgmma.*{cause}.*replaced by .mma"):
+    kernel = tw.compile("matmul:256x256x256:bf16", target=gpu)
+assert kernel.schedule["instruction"] == "mma" and "first-use check" in kernel.explain()
+close(kernel(a, a), a.astype(float) @ a.astype(float))
+first_use._passed.clear()
+assert first_use._has_passed(kernel._choice)
+"""
+    python(PRELUDE + script, env=driver | {f"STAND_IN_{failure}": '"wgmma"', "TILEWRIGHT_FIRST_USE_CHECK": ""})
 
 
 @pytest.mark.thorough

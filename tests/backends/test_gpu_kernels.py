@@ -1,13 +1,12 @@
 import random
 import re
-import subprocess
-from importlib import metadata
 
 import numpy as np
 import pytest
 from emulated_gpu import emulated_fault
 from helpers import cli, cli_json
 from mixed import MIXTURES, Mixed
+from ptxas import assemble, assert_no_waste
 from workloads import FAMILIES, NESTS, loops, matmul
 
 import tilewright as tw
@@ -17,31 +16,15 @@ from tilewright.ir.contraction import Types
 from tilewright.ir.dtypes import DTYPES
 from tilewright.ir.evaluate import Estimate
 from tilewright.ir.spec import parse_spec
-from tilewright.schedules.gpu.product import exceeded
+from tilewright.schedules.gpu.product_plan import exceeded
 from tilewright.targets.lookup import resolve_target
 
 BACKEND, AMPERE, HOPPER = CudaBackend(), resolve_target("cuda-sm_80"), resolve_target("cuda-sm_90")
 
 
 @pytest.fixture(autouse=True)
-def _compiler(tool):
-    tool("cc")
-
-
-@pytest.fixture
-def assemble(tmp_path, library):
-    """Gives what ptxas reports."""
-    library("nvidia")
-    ptxas = next(each.locate() for each in metadata.files("nvidia-cuda-nvcc") if each.name == "ptxas")
-
-    def run(ptx, target):
-        (tmp_path / "k.ptx").write_bytes(ptx)
-        command = [ptxas, "-v", f"-arch=sm_{target.capability}", tmp_path / "k.ptx", "-o", tmp_path / "k.cubin"]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return result.stderr
-
-    return run
+def _tools(tool, library):
+    tool("cc"), library("nvidia")
 
 
 def check(workload, rng, **wanted):
@@ -110,12 +93,14 @@ def test_f32_only_goes_to_the_tensor_cores_when_fast_allows_it():
         ("matmul:64x64x128", {"split_k": 1}, "cp.async.wait"),
         ("matmul:64x64x256:bf16", {"split_k": 1}, "barrier"),
         ("matmul:64x64x256:bf16", {"split_k": 1}, "cp.async.commit"),
+        ("attention:1x1x64x32:keys=100:bf16", {"block_queries": 64, "block_keys": 16}, "barrier"),
+        ("attention:1x1x64x32:keys=100:bf16", {"block_keys": 16}, "cp.async.wait"),
         ("softmax:3x700", {"team": 128, "block": 128}, "barrier"),
     ],
 )
 def test_a_removed_barrier_or_wait_is_caught(spec, knobs, call):
     workload = parse_spec(spec)
-    space = BACKEND.space(workload, HOPPER, 1)
+    space = BACKEND.space(workload, AMPERE, 1)
     schedule = space.read(space.default.knobs() | knobs)
     assert emulated_fault(workload, schedule, HOPPER) is None
     removed = re.compile(rf'^ *call void @"llvm\.nvvm\.{call}.*$', re.MULTILINE)
@@ -127,35 +112,39 @@ def test_a_removed_barrier_or_wait_is_caught(spec, knobs, call):
     ("spec", "instruction"),
     [
         ("matmul:4096x4096x4096", "fma.rn.f32"),
-        ("matmul:4096x4096x4096:bf16", "mma.sync.aligned.m16n8k16"),
-        ("matmul:1024x1024x1024:int8:tb", "mma.sync.aligned.m16n8k32"),
+        ("matmul:4096x4096x4096:bf16", "mma.sync.aligned.m16n8k16|wgmma.mma_async.sync.aligned.m64n256k16"),
+        ("matmul:1024x1024x1024:int8:tb", "mma.sync.aligned.m16n8k32|wgmma.mma_async"),
+        ("matmul:1000x1001x999:f16", "mma.sync.aligned.m16n8k16"),
+        ("attention:4x32x4096x128:group=4:bf16:causal:fast", "mma.sync.aligned.m16n8k16"),
+        ("attention:8x8x1000x256:bf16:causal", "mma.sync.aligned.m16n8k16"),
+        ("attention:1x12x128x64:mask", "mma.sync.aligned.m16n8k8"),
         ("matmul:197x3072x768:const:bias:gelu:fast", "mma.sync.aligned.m16n8k8"),
         ("conv2d:8x64x56x56:filters=64:kernel=3:pad=1:nhwc:const", "cp.async.cg"),
         ("layernorm:4096x768", "shfl.sync"),
     ],
 )
-def test_default_schedules_assemble_with_no_spills(assemble, target, spec, instruction):
+def test_default_schedules_assemble_with_no_spills(target, spec, instruction):
     workload = parse_spec(spec)
     ptx = BACKEND.compile(workload, BACKEND.space(workload, target, 1).default, target).code
-    assert instruction in ptx.decode()
-    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", assemble(ptx, target))) == {"0"}
+    assert instruction.split("|")[-(target is HOPPER)] in ptx.decode()
+    assert_no_waste(ptx)
 
 
 @pytest.mark.parametrize("target", [AMPERE, HOPPER], ids=str)
-def test_sampled_schedules_assemble(assemble, target):
+def test_sampled_schedules_assemble(target):
     rng = random.Random(target.name)
     for workload in [*(make(rng) for make in FAMILIES.values()), loops(rng, NESTS - 2)]:
         ptx = BACKEND.compile(workload, BACKEND.space(workload, target, 1).sample(rng), target).code
-        assert "registers" in assemble(ptx, target)
+        assert "registers" in assemble(ptx)
 
 
-@pytest.mark.parametrize("spec", ["matmul:4096x4096x4096:f64", "matmul:1x7x100001:int8", "attention:1x8x999x80:bf16"])
+@pytest.mark.parametrize("spec", ["matmul:4096x4096x4096:f64", "matmul:1x7x100001:int8", "matmul:999x888x7776:bf16"])
 def test_the_space_only_offers_what_fits_the_gpu(spec):
-    target, rng = resolve_target("cuda-sm_86"), random.Random(0)
+    target, rng = HOPPER if "bf16" in spec else resolve_target("cuda-sm_86"), random.Random(0)
     space = BACKEND.space(parse_spec(spec), target, 1)
     for schedule in [*space.neighbours(space.default), *(space.sample(rng) for _ in range(60))]:
         assert not exceeded(space.plan(schedule).main, target)
-    with pytest.raises(tw.Error, match="too many"):
+    with pytest.raises(tw.Error, match=r"too many|warp groups"):
         space.read(space.default.knobs() | {"block_k": 256, "block_m": 512, "stages": 6})
 
 
@@ -188,10 +177,10 @@ def test_libdevice_is_taken_from_cuda_home_first(tmp_path, monkeypatch, library)
     assert find_libdevice() == own
 
 
-def test_ptx_and_predictions_need_no_gpu(assemble, tmp_path):
+def test_ptx_and_predictions_need_no_gpu(tmp_path):
     flags = ["--target", "cuda-sm_90", "--db", tmp_path / "t.db"]
     (winner,) = cli_json("tune", "matmul:200x300x400", "--trials", 0, *flags)
     assert (winner["origin"], winner["threads"]) == ("predicted", 1)
     cli("compile", "matmul:200x300x400", "--emit", "asm", "-o", tmp_path / "layer", *flags)
-    assert "registers" in assemble((tmp_path / "layer.ptx").read_bytes(), HOPPER)
+    assert "registers" in assemble((tmp_path / "layer.ptx").read_bytes())
     assert "--emit asm" in cli("compile", "matmul:2x3x4", "-o", tmp_path / "layer", *flags, status=2).stderr

@@ -37,6 +37,7 @@ CASES = {
         "loops:9x20:x=f32[20,9]:y=int32[20]:out=bf16(tanh(x[j,i])+log(f32(y[j]%7)))",
     ],
     "aarch64-neoverse-v1": ["matmul:20x30x50:relu", "matmul:20x30x50:bf16:const"],
+    "cuda-sm_80": ["attention:1x2x40x32:bf16:causal"],
     "cuda-sm_90": ["matmul:64x64x96:bf16:bias", "matmul:33x70x200", "loops:40:x=f32[40,300]:out=sum(x[i,r],r=300)"],
 }
 
@@ -52,7 +53,7 @@ def compiled(name, spec, knobs):
         "target": name,
         "workload": spec,
         "version": backend.version,
-        "ir": hashlib.sha256(text.encode()).hexdigest()[:16],
+        "ir": hashlib.sha256(str(text).encode()).hexdigest()[:16],
         "code": backend.compile(workload, schedule, target).code_hash[:16],
         "schedule": schedule.knobs(),
     }

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from from_c import check_schedules
+from from_c import arm_with_sve, check_schedules
 from helpers import cli, with_tiny_caches
 
 from tilewright.backends import verify
@@ -56,6 +56,14 @@ CASES = [
     ("aarch64-neoverse-v1", "int8", "smmla", r"smmla\s+v\d+\.4s"),
     ("aarch64-neoverse-v1", "bf16", "bfdot", r"bfdot\s+v\d+\.4s"),
     ("aarch64-neoverse-v1", "bf16", "bfmmla", r"bfmmla\s+v\d+\.4s"),
+    ("aarch64-neoverse-v1", "f32", "sve.fma", r"ld1rw\s"),
+    ("aarch64-neoverse-v2", "f64", "sve.fma", r"fmla\s+z\d+\.d"),
+    ("aarch64-neoverse-v2+sve512", "int8", "sve.sdot", r"\ssdot\s+z\d+\.s"),
+    ("aarch64-neoverse-v1", UNSIGNED, "sve.sdot", r"usdot\s+z\d+\.s"),
+    ("aarch64-neoverse-v1", "int8", "sve.smmla", r"\ssmmla\s+z\d+\.s"),
+    ("aarch64-neoverse-v2", UNSIGNED, "sve.smmla", r"usmmla\s+z\d+\.s"),
+    ("aarch64-neoverse-v1", "bf16", "sve.bfdot", r"bfdot\s+z\d+\.s"),
+    ("aarch64-neoverse-v2+sve512", "bf16", "sve.bfmmla", r"bfmmla\s+z\d+\.s"),
 ]
 SHAPES = ["matmul:23x37x131:bias:relu", "matmul:14x70x200:tb:const", "conv2d:1x16x6x7:filters=19:kernel=3:pad=1:const"]
 
@@ -100,7 +108,7 @@ def test_an_instruction_assembles_and_runs_here_natively_or_by_its_portable_mean
 @pytest.mark.parametrize("case", [case[:3] for case in CASES if case[0].startswith("aarch64")], ids=str)
 @pytest.mark.thorough
 def test_an_arm_instruction_runs_as_arm_code(tool, tmp_path, case):
-    check_schedules(tool, tmp_path, scheduled(*case), "max")
+    check_schedules(tool, tmp_path, scheduled(*case), arm_with_sve(parse_target(case[0]).scalable_bits or 128))
 
 
 @pytest.mark.parametrize("case", [case[:3] for case in CASES if case[1] == "int8"], ids=str)
@@ -129,9 +137,12 @@ def test_int8_is_exact_at_its_extremes(monkeypatch, case):
         ("x86_64-znver4", "bf16", r"vdpbf16ps\s.*%zmm"),
         ("x86_64-icelake-server", "int8", r"vpdpbusd\s.*%zmm"),
         ("aarch64-neoverse-n1", "int8", r"sdot\s"),
-        ("aarch64-neoverse-v1", "f32", r"fmla\s+v\d+\.4s.*\["),
-        ("aarch64-neoverse-v1", "bf16", r"bfmmla\s"),
-        ("aarch64-neoverse-v1", "int8", r"smmla\s"),
+        ("aarch64-neoverse-v2", "f32", r"fmla\s+v\d+\.4s.*\["),
+        ("aarch64-neoverse-v2", "bf16", r"bfmmla\s+v"),
+        ("aarch64-neoverse-v2", "int8", r"smmla\s+v"),
+        ("aarch64-neoverse-v1", "f32", r"fmla\s+z"),
+        ("aarch64-neoverse-v1", "bf16", r"bfmmla\s+z"),
+        ("aarch64-neoverse-v1", "int8", r"smmla\s+z"),
     ],
 )
 def test_the_default_inner_loop_uses_the_intended_instruction_and_spills_nothing(spec, name, dtype, pattern):
@@ -140,7 +151,7 @@ def test_the_default_inner_loop_uses_the_intended_instruction_and_spills_nothing
     inner = max(loops, key=lambda body: len(re.findall(pattern, body)))
     assert len(re.findall(pattern, inner)) >= 32
     # A window's rows each have an address, and on x86 one or two of those may wait on the stack.
-    spill = r"%rsp|\[sp" if spec.startswith("matmul") else r"mm\d+.*%rsp|%rsp.*mm\d+|q\d+.*\[sp"
+    spill = r"%rsp|\[sp" if spec.startswith("matmul") else r"mm\d+.*%rsp|%rsp.*mm\d+|[qz]\d+.*\[sp"
     assert not re.search(spill, inner)
 
 

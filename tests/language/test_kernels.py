@@ -1,11 +1,14 @@
 import random
+import re
 import runpy
 
 import ml_dtypes
 import numpy as np
 import pytest
+from emulated_gpu import emulated_fault
 from from_c import check_schedules
 from helpers import ROOT, cli, cli_json, python
+from ptxas import assert_no_waste
 
 import tilewright as tw
 import tilewright.language as tl
@@ -133,6 +136,35 @@ def scattered(x, out):
 )
 def test_loops_branches_gathers_and_reductions(kernel, inputs):
     verify(kernel, *inputs, samples=4)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "inputs", "knobs", "products"),
+    [
+        (EXAMPLES["add"], arrays([(5001,)] * 2), {}, 0),
+        (EXAMPLES["softmax"], arrays([(7, 131)]), {"ROWS": 2, "warps": 8}, 0),
+        (EXAMPLES["rms_norm"], arrays([(5, 333), (333,)]), {"warps": 1}, 0),
+        (EXAMPLES["matmul"], arrays([(70, 100), (100, 45)]), {}, 24),
+        (EXAMPLES["matmul"], arrays([(70, 100), (100, 45)], ml_dtypes.bfloat16), {"BM": 64, "BN": 64, "BK": 64}, 8),
+        (EXAMPLES["matmul"], arrays([(9, 20), (20, 11)], np.float64), {"BM": 32, "BN": 32, "BK": 64}, 0),
+        (attention, arrays([(37, 8)] * 3), {"B": 5}, 6),
+        (fibonacci, arrays([(221,)]), {}, 0),
+        (branches, arrays([(9, 190)]), {}, 0),
+        (columns, [*arrays([(9, 21)]), np.arange(5, dtype=np.int32)], {}, 0),
+        (scattered, [np.arange(210, dtype=np.int32).reshape(6, 35) % 7 - 3], {}, 0),
+    ],
+    ids=lambda each: getattr(getattr(each, "function", None), "__name__", ""),
+)
+def test_a_kernel_runs_on_a_gpu_with_dot_on_the_tensor_cores(kernel, inputs, knobs, products, tool, library):
+    """A product of f32 takes three instructions for each fragment, and one of widened halves takes one."""
+    tool("cc"), library("nvidia")
+    key = Key(kernel.workload(inputs), Setting.resolve("cuda-sm_90"))
+    target, space = key.setting.target, space_for(key)
+    schedule = space.read(space.default.knobs() | knobs)
+    assert emulated_fault(key.workload, schedule, target) is None
+    assert_no_waste(backend_for(target).compile(key.workload, schedule, target).code)
+    source, _ = backend_for(target).source(key.workload, schedule, target)
+    assert len(re.findall(r"= call .*nvvm\.mma", str(source))) == products
 
 
 def test_a_missing_mask_cannot_reach_outside_an_array():

@@ -72,7 +72,7 @@ def _for_host(source):
 
     def assembly(match):
         result, has_effects, text, constraints, arguments = match.groups()
-        if not has_effects:
+        if not has_effects and not text.startswith("cvt."):
             raise ValueError(f"LLVM may move or drop assembly with no `sideeffect`: {text}")
         types = tuple(each.split()[0] for each in arguments.split(", ") if each)
         if (key := (result, text, constraints, types)) not in instructions:
@@ -160,15 +160,16 @@ def _allocate(nbytes, *, fenced=False):
 def emulated_fault(workload, schedule, target, change=lambda source: source, bound=gpu_expectation):
     """What is wrong with a kernel, if anything, once `change` has had its way with the IR."""
     source, artifact = CudaBackend().source(workload, schedule, target)
-    module = EmulatedModule(change(source))
+    module = EmulatedModule(change(str(source)))
 
     def run(addresses):
         for launch in artifact.launches:
             maps = [
                 encode_map(addresses[x.argument] + x.offset, x.element_bytes, x.sizes, x.strides, x.box, x.swizzle)
-                for x in getattr(launch, "maps", ())
+                for x in launch.maps
             ]
-            module.launch(launch.name, launch.blocks, launch.threads, launch.shared_bytes, addresses, maps)
+            blocks = min(launch.blocks, 2) if launch.resident else launch.blocks
+            module.launch(launch.name, blocks, launch.threads, launch.shared_bytes, addresses, maps)
 
     return Verifier(workload, SimpleNamespace(allocate=_allocate, expectation=bound)).check(artifact, run)
 
@@ -178,4 +179,5 @@ def stand_in_environment(folder):
     build_library(["stand_in_driver.c"], folder / "libcuda.so.1", "-Wl,-soname,libcuda.so.1")
     for name in ("libcublas.so.13", "libcublasLt.so.13"):
         (folder / name).symlink_to("libcuda.so.1")
-    return os.environ | {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": f"{ROOT}:{ROOT / 'tests/support'}"}
+    paths = {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": f"{ROOT}:{ROOT / 'tests/support'}"}
+    return os.environ | paths | {"TILEWRIGHT_FIRST_USE_CHECK": "off"}

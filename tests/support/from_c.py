@@ -12,6 +12,11 @@ from tilewright.ir.reference import agrees, expectation, sample_inputs
 HOST = platform.machine().replace("arm64", "aarch64")
 
 
+def arm_with_sve(bits):
+    """qemu's name for a processor with every feature, and with vectors of this width."""
+    return f"max,sve-default-vector-length={bits // 8}"
+
+
 def run_c(tool, folder, body, names, architecture=HOST, cpu=None):
     """Link a C program with some exports, and run it, under qemu if it is for another processor."""
     includes = "".join(f'#include "{name}.h"\n' for name in names)

@@ -9,6 +9,8 @@ _FIXED = {
     "mbarrier.arrive.shared::cta.b64 _, [$0];": ("mbarrier_arrive", "r"),
     "mbarrier.try_wait.parity.shared::cta.b64 $0, [$1], $2;": ("mbarrier_try_wait_parity", "=b,r,r"),
     "wgmma.commit_group.sync.aligned;": ("wgmma_commit_group", ""),
+    "cvt.rn.bf16x2.f32 $0, $1, $2;": ("cvt_rn_bf16x2_f32", "=r,f,f"),
+    "cvt.rn.f16x2.f32 $0, $1, $2;": ("cvt_rn_f16x2_f32", "=r,f,f"),
 }
 _LOAD = re.compile(
     r"cp\.async\.bulk\.tensor\.([1-5])d\.shared::cluster\.global\.tile\.mbarrier::complete_tx::bytes (.*);"

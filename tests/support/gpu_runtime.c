@@ -215,3 +215,16 @@ MMA(m16n8k8_row_col_tf32, 1, tf32)
 MMA(m16n8k16_row_col_bf16, 2, bf16)
 MMA(m16n8k16_row_col_f32_f32, 2, f16)
 MMA(m16n8k32_row_col_s8, 4, s8)
+
+/* PTX ISA 9.7.9.21: a is converted into the upper half of the result, and b into the lower. */
+static uint32_t nearest_bf16(uint32_t bits) {
+    return isnan(as_float(bits)) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+static uint32_t nearest_f16(uint32_t bits) {
+    double size = fabs(as_float(bits));
+    if (!(size < 65520)) return isnan(size) ? 0x7FFF : (bits >> 16 & 0x8000) | 0x7C00;
+    int exponent = size < 0x1p-14 ? -14 : ilogb(size);
+    return (bits >> 16 & 0x8000) | (((exponent + 14) << 10) + (int)nearbyint(ldexp(size, 10 - exponent)));
+}
+INTRINSIC(cvt_rn_bf16x2_f32) { *(uint32_t *)result = nearest_bf16(given[0]) << 16 | nearest_bf16(given[1]); }
+INTRINSIC(cvt_rn_f16x2_f32) { *(uint32_t *)result = nearest_f16(given[0]) << 16 | nearest_f16(given[1]); }

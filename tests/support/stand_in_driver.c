@@ -22,11 +22,12 @@ int cuGetProcAddress_v2(const char *symbol, void **function, int version, uint64
     return 0;
 }
 
-/* cuBLAS's functions are looked up with dlsym, which asks each one's resolver for its address. */
+/* These functions are looked up with dlsym, which asks each one's resolver for its address. */
 #define EXPORT(name) \
     static void *resolve_##name(void) { return find(#name); } \
     void name(void) __attribute__((ifunc("resolve_" #name)));
 
+EXPORT(cuTensorMapEncodeTiled)
 EXPORT(cublasCreate_v2)
 EXPORT(cublasSetStream_v2)
 EXPORT(cublasSetWorkspace_v2)

@@ -1,11 +1,12 @@
 """NVIDIA's driver API and cuBLAS, as their manuals describe them, over the emulator.
 
-Work on a stream waits until something synchronises with it, device memory cannot be reached by its own addresses,
-and a fault spoils the context for good. The clock that events read advances by the time that each kernel takes, and
+Work on a stream waits until something synchronises with it, and of the work that may run next, the latest goes first.
+Device memory cannot be reached by its own addresses, unless `STAND_IN_SHARES_MEMORY` makes all memory the device's. A
+fault spoils the context for good. The clock that events read advances by the time that each kernel takes, and
 by `GRAPH_LAUNCH_SECONDS` when a graph is launched.
 
 Variables plant failures in the kernels whose PTX matches their pattern: `STAND_IN_FAULTS` an illegal address,
-`STAND_IN_CRASHES` the end of the process, and `STAND_IN_HANGS` a kernel that never returns.
+`STAND_IN_ERRS` a wrong result, `STAND_IN_CRASHES` the end of the process, and `STAND_IN_HANGS` an endless kernel.
 """
 
 import ctypes
@@ -17,12 +18,13 @@ import signal
 import threading
 import time
 import traceback
+from collections import Counter
 from ctypes import POINTER, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint, c_void_p
 from functools import partial
 
 import ml_dtypes
 import numpy as np
-from emulated_gpu import EmulatedModule
+from emulated_gpu import EmulatedModule, encode_map
 
 from tilewright.backends import DeviceError
 from tilewright.backends.cuda import ANCHOR, CudaBackend
@@ -32,15 +34,17 @@ from tilewright.runtime.buffers import allocate_fenced
 from tilewright.targets.lookup import resolve_target
 
 INVALID_VALUE, NO_DEVICE, INVALID_CONTEXT, INVALID_PTX, ILLEGAL_ADDRESS, WHILE_CAPTURING = 1, 100, 201, 218, 700, 900
+UNJOINED = 904
 GRAPH_LAUNCH_SECONDS = 1000
-_ELSEWHERE = 1 << 60
+_ELSEWHERE = 0 if "STAND_IN_SHARES_MEMORY" in os.environ else 1 << 60
 _CAPABILITY = int(os.environ.get("STAND_IN_CAPABILITY", 90))
 _ATTRIBUTES = {16: 1, 75: _CAPABILITY // 10, 76: _CAPABILITY % 10, 97: (227 if _CAPABILITY == 90 else 99) << 10}
 _OUT = POINTER(c_void_p)
 
 _functions, _objects, _memory, _numbers = {}, {}, {}, itertools.count(16, 16)
-_thread, _queue = threading.local(), []
-state = {"fault": 0, "capture": None, "to_device": 0, "to_host": 0, "clock": 0.0}
+_thread, _pending = threading.local(), {}
+"""By its number, each piece of work that has not run, with the numbers of those that it waits for."""
+state = {"fault": 0, "capture": None, "to_device": 0, "to_host": 0, "clock": 0.0, "calls": Counter()}
 
 
 class RefusedError(Exception):
@@ -55,6 +59,7 @@ def require(holds, status=INVALID_VALUE):
 def entry(*parameters, needs_context=True):
     def register(function):
         def guarded(*arguments):
+            state["calls"][function.__name__] += 1
             try:
                 if needs_context:
                     require(getattr(_thread, "depth", 0), INVALID_CONTEXT)
@@ -85,20 +90,41 @@ def _bytes(address, nbytes):
     for start, block in _memory.items():
         if start <= address and address + nbytes <= start + len(block):
             return block[address - start :][:nbytes]
-    raise RefusedError(INVALID_VALUE)
+    require(not _ELSEWHERE)
+    return np.ctypeslib.as_array((ctypes.c_ubyte * nbytes).from_address(address))
 
 
-def _enqueue(stream, work):
-    require(_objects.get(stream) == "stream")
-    (_queue if state["capture"] is None else state["capture"]).append(work)
+class Stream:
+    def __init__(self):
+        self.last = set()
+        """The numbers of the work that the next must wait for."""
+        self.capture = None
 
 
-def _drain(*_):
+class Event:
+    def __init__(self):
+        self.last, self.capture, self.times = set(), None, []
+
+
+def _enqueue(handle, work):
+    require(isinstance(stream := _objects.get(handle), Stream))
+    (_pending if stream.capture is None else stream.capture)[number := next(_numbers)] = work, stream.last
+    stream.last = {number}
+
+
+def _run(wanted):
+    """Run some work, and all that it waits for."""
     require(state["capture"] is None, WHILE_CAPTURING)
+    needed, waiting = set(), list(wanted)
+    while waiting:
+        if (number := waiting.pop()) in _pending and number not in needed:
+            needed.add(number)
+            waiting += _pending[number][1]
     try:
-        while _queue:
+        while needed:
+            needed.remove(number := max(each for each in needed if not _pending[each][1] & needed))
             start = time.perf_counter()
-            _queue.pop(0)()
+            _pending.pop(number)[0]()
             state["clock"] += time.perf_counter() - start
     except DeviceError:
         state["fault"] = ILLEGAL_ADDRESS
@@ -131,32 +157,66 @@ _bare("cuDeviceGetName", lambda out, *_: ctypes.memmove(out, b"Stand-in\0", 9), 
 _bare("cuDevicePrimaryCtxRetain", lambda out, _: _new(out, "context"), _OUT, c_int)
 _bare("cuCtxPushCurrent", lambda context: (require(_objects[context] == "context"), _move(1)), c_void_p)
 _bare("cuCtxPopCurrent", lambda _: _move(-1), _OUT)
-_define("cuStreamCreate", lambda out, _: _new(out, "stream"), _OUT, c_uint)
-_define("cuEventCreate", lambda out, _: _new(out, []), _OUT, c_uint)
-_define("cuGraphInstantiateWithFlags", lambda out, graph, _: _new(out, list(_objects[graph])), _OUT, c_void_p, c_int64)
+_define("cuStreamCreate", lambda out, _: _new(out, Stream()), _OUT, c_uint)
+_define("cuEventCreate", lambda out, _: _new(out, Event()), _OUT, c_uint)
+_define("cuGraphInstantiateWithFlags", lambda out, graph, _: _new(out, dict(_objects[graph])), _OUT, c_void_p, c_int64)
 _define("cuGraphUpload", lambda graph, _: require(graph in _objects), c_void_p, c_void_p)
-_define("cuStreamBeginCapture", lambda *_: state.update(capture=[]), c_void_p, c_int)
-_define("cuStreamEndCapture", lambda _, out: (_new(out, state["capture"]), state.update(capture=None)), c_void_p, _OUT)
 _define("cuMemFree", _memory.pop, c_void_p)
-_define("cuStreamSynchronize", _drain, c_void_p)
-for _name in ("cuEventDestroy", "cuGraphDestroy", "cuGraphExecDestroy", "cuModuleUnload"):
+_define("cuStreamSynchronize", lambda stream: _run(_objects[stream].last), c_void_p)
+_define("cuCtxSynchronize", lambda: _run(_pending))
+for _name in ("cuEventDestroy", "cuStreamDestroy", "cuGraphDestroy", "cuGraphExecDestroy", "cuModuleUnload"):
     _define(_name, _objects.pop, c_void_p)
 
 
+@entry(c_void_p, c_int)
+def cuStreamBeginCapture(handle, _):
+    stream = _objects[handle]
+    state["capture"], stream.capture, stream.last = stream.last, {}, set()
+
+
+@entry(c_void_p, _OUT)
+def cuStreamEndCapture(handle, out):
+    """Every stream that took part must have been joined to the first."""
+    first = _objects[handle]
+    graph, ends = first.capture, set(first.last)
+    for number in sorted(graph, reverse=True):
+        ends |= graph[number][1] if number in ends else set()
+    require(ends == set(graph), UNJOINED)
+    for stream in (x for x in list(_objects.values()) if isinstance(x, Stream) and x.capture is graph):
+        stream.capture, stream.last = None, set()
+    first.last, state["capture"] = state["capture"], None
+    _new(out, graph)
+
+
 @entry(c_void_p, c_void_p)
-def cuGraphLaunch(graph, stream):
-    _enqueue(stream, lambda: state.update(clock=state["clock"] + GRAPH_LAUNCH_SECONDS))
-    for work in _objects[graph]:
-        _enqueue(stream, work)
+def cuGraphLaunch(graph, handle):
+    _enqueue(handle, lambda: state.update(clock=state["clock"] + GRAPH_LAUNCH_SECONDS))
+    stream, numbers = _objects[handle], {each: next(_numbers) for each in _objects[graph]}
+    for number, (work, earlier) in _objects[graph].items():
+        _pending[numbers[number]] = work, stream.last | set(map(numbers.get, earlier))
+    stream.last = stream.last | set(numbers.values())
 
 
 @entry(c_void_p, c_void_p, c_uint)
 def cuEventRecordWithFlags(event, stream, is_external):
     """In a graph, only an external event takes a time stamp. Outside one, that flag is refused."""
-    is_capturing = state["capture"] is not None
+    is_capturing = _objects[stream].capture is not None
     require(is_capturing or not is_external)
     if is_external or not is_capturing:
-        _enqueue(stream, lambda: _objects[event].append(state["clock"]))
+        _enqueue(stream, lambda: _objects[event].times.append(state["clock"]))
+
+
+@entry(c_void_p, c_void_p)
+def cuEventRecord(event, stream):
+    _objects[event].last, _objects[event].capture = _objects[stream].last, _objects[stream].capture
+
+
+@entry(c_void_p, c_void_p, c_uint)
+def cuStreamWaitEvent(handle, event, _):
+    """A stream that waits for an event in a capture becomes part of that capture, which cannot wait for other work."""
+    stream, event = _objects[handle], _objects[event]
+    require(stream.capture is None or stream.capture is event.capture, WHILE_CAPTURING)
+    stream.capture, stream.last = event.capture, stream.last | event.last
 
 
 @entry(c_uint, POINTER(c_int), POINTER(c_void_p), c_void_p, needs_context=False)
@@ -170,7 +230,7 @@ def cuPointerGetAttributes(count, attributes, answers, address):
 
 @entry(POINTER(c_float), c_void_p, c_void_p)
 def cuEventElapsedTime(out, start, end):
-    out[0] = 1e3 * (_objects[end].pop() - _objects[start].pop())
+    out[0] = 1e3 * (_objects[end].times.pop() - _objects[start].times.pop())
 
 
 @entry(_OUT, c_size_t)
@@ -199,6 +259,18 @@ def cuMemcpyDtoHAsync(host, address, nbytes, stream):
     _enqueue(stream, partial(ctypes.memmove, host, _bytes(address, nbytes).ctypes.data, nbytes))
 
 
+@entry(c_void_p, c_void_p, c_size_t, c_void_p)
+def cuMemcpyDtoDAsync(to, source, nbytes, stream):
+    _enqueue(stream, partial(np.copyto, _bytes(to, nbytes), _bytes(source, nbytes)))
+
+
+@entry(c_void_p, c_int, c_uint, c_void_p, *[POINTER(ctypes.c_uint64)] * 2, *[POINTER(c_uint)] * 2, *[c_int] * 4)
+def cuTensorMapEncodeTiled(out, kind, rank, address, sizes, strides, box, steps, interleave, swizzle, _, fill):
+    require(out % 64 == 0 and steps[:rank] == [1] * rank and not interleave and not fill)
+    geometry = sizes[:rank], strides[: rank - 1], box[:rank], (0, 32, 64, 128)[swizzle]
+    ctypes.memmove(out, encode_map(address - _ELSEWHERE, (1, 2, 4)[kind], *geometry), 128)
+
+
 @entry(_OUT, c_char_p, c_uint, c_void_p, c_void_p)
 def cuModuleLoadDataEx(out, image, *_):
     """The first line of a kernel's PTX says how to generate its IR again."""
@@ -210,13 +282,16 @@ def cuModuleLoadDataEx(out, image, *_):
         about, backend = json.loads(ptx.partition("\n")[0].removeprefix("//")), CudaBackend()
         workload, target = parse_spec(about["workload"]), resolve_target(about["target"])
         source, _ = backend.source(workload, backend.space(workload, target, 1).read(about["schedule"]), target)
-    _new(out, (ptx, EmulatedModule(source)))
+    if _is_planted("ERRS", ptx):
+        source = re.sub(r"^ *store .*addrspace\(1\).*$", "", str(source), count=1, flags=re.MULTILINE)
+    _new(out, (ptx, EmulatedModule(str(source))))
 
 
 @entry(_OUT, c_void_p, c_char_p)
 def cuModuleGetFunction(out, module, name):
     head = re.search(rf"\.entry {name.decode()}\((.*?)\)\s*\.maxntid (\d+)", _objects[module][0], re.DOTALL)
-    limits = {"parameters": head[1].count(".param"), "threads": int(head[2]), "shared": 48 << 10}
+    maps = head[1].count(".align 64")
+    limits = {"arrays": head[1].count(".param") - maps, "maps": maps, "threads": int(head[2]), "shared": 48 << 10}
     _new(out, {"module": module, "name": name.decode(), **limits})
 
 
@@ -231,7 +306,8 @@ def cuLaunchKernel(handle, blocks, y, z, threads, block_y, block_z, shared, stre
     function = _objects[handle]
     require(y == z == block_y == block_z == 1 and not extra)
     require(blocks and threads <= function["threads"] and shared <= function["shared"])
-    addresses = [parameters[at][0] - _ELSEWHERE for at in range(function["parameters"])]
+    addresses = [parameters[at][0] - _ELSEWHERE for at in range(function["arrays"])]
+    maps = [ctypes.string_at(parameters[function["arrays"] + at], 128) for at in range(function["maps"])]
 
     def run():
         ptx, module = _objects[function["module"]]
@@ -241,7 +317,7 @@ def cuLaunchKernel(handle, blocks, y, z, threads, block_y, block_z, shared, stre
             signal.raise_signal(signal.SIGSEGV)
         if _is_planted("HANGS", ptx):
             threading.Event().wait()
-        module.launch(function["name"], blocks, threads, shared, addresses)
+        module.launch(function["name"], blocks, threads, shared, addresses, maps)
 
     _enqueue(stream, run)
 

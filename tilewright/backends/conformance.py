@@ -42,6 +42,8 @@ SPECS = (
     "softmax:7x300",
     "layernorm:5x77",
     "attention:1x2x20x16:causal",
+    "attention:2x4x70x24:keys=90:group=2:bf16:past",
+    "matmul:200x136x328:bf16:bias",
     "loops:9x5:x=f32[5,9]:y=f32[5]:out=tanh(x[j,i])+sin(y[j])",
     "loops:6:x=f64[6,500]:out=sum(x[i,r],r=500)",
     "loops:4x9:x=int8[5,9]:at=int64[4]:out=x[at[i],j]",

@@ -58,6 +58,12 @@ class CpuBackend:
         code = emit_object([str(module)], host or target)
         return Artifact(code, plan.workspace_bytes, plan.packings(workload.operands))
 
+    def fallbacks(self, workload: Workload, schedule: Knobs, target: CpuTarget) -> list[Knobs] | None:
+        """SVE has only run under emulation, so NEON stands behind it."""
+        if not schedule.is_scalable:
+            return None
+        return [self.space(workload, target.without_scalable, schedule.threads).default]
+
     def device(self, target: CpuTarget) -> "CpuDevice":
         if not host_target().can_run(target):
             raise TargetError(

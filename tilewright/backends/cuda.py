@@ -1,20 +1,25 @@
 """The backend for NVIDIA's GPUs, and the device that is this machine's first one."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from tilewright.codegen.gpu.generate import ANCHOR_THREADS, VERSION, generate_anchor
+from tilewright.codegen.builder import Module
+from tilewright.codegen.gpu.generate import ANCHOR_THREADS, VERSION, generate, generate_anchor
 from tilewright.codegen.gpu.ptx import emit_ptx, optimised
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import TargetError, UnsupportedError
 from tilewright.ir.evaluate import Estimate
+from tilewright.ir.operand import Operand
 from tilewright.ir.workload import Workload
-from tilewright.runtime.cuda import Gpu, GpuBuffer, GpuFunction, GraphTimer, open_gpu
-from tilewright.schedules.gpu.plan import GpuPlan
+from tilewright.runtime.cuda import Gpu, GpuBuffer, GpuFunction, open_gpu
+from tilewright.runtime.cuda_graphs import GraphTimer
+from tilewright.runtime.tensor_maps import TensorMap
+from tilewright.schedules.gpu.plan import GpuPlan, LaunchStep, register_limit, resident_blocks
+from tilewright.schedules.gpu.warp_groups import BoxFeed, GroupStep
 from tilewright.schedules.knobs import Knobs
 from tilewright.schedules.space import Space
 from tilewright.targets.gpus import GPUS, GpuTarget
@@ -40,40 +45,45 @@ class CudaBackend:
     def space(self, workload: Workload, target: GpuTarget, threads: int) -> Space:
         return self._family(workload).space(workload, target, threads)
 
-    def source(self, workload: Workload, schedule: Knobs, target: GpuTarget, number: int = 0) -> tuple[str, Artifact]:
+    def source(
+        self, workload: Workload, schedule: Knobs, target: GpuTarget, number: int = 0
+    ) -> tuple[Module, Artifact]:
         """The kernel's LLVM IR, and its artifact but for the code."""
         family = self._family(workload)
-        plan = family.space(workload, target, 1).plan(schedule)
-        assert isinstance(plan, GpuPlan)
+        plan = family.generate(family.space(workload, target, 1).plan(schedule))
         launches = tuple(
-            Launch(f"tilewright_kernel_{number}_step_{at}", step.blocks, step.threads, step.shared_bytes)
+            _launch(f"tilewright_kernel_{number}_step_{at}", step, plan, workload.operands)
             for at, step in enumerate(plan.steps)
         )
-        module = family.generate(plan)(workload.operands, [launch.name for launch in launches])
-        return str(module), Artifact(b"", plan.workspace_bytes, plan.packings(workload.operands), launches)
+        module = generate(plan, workload.operands, [launch.name for launch in launches])
+        return module, Artifact(b"", plan.workspace_bytes, plan.packings(workload.operands), launches)
 
     def compile(self, workload: Workload, schedule: Knobs, target: GpuTarget) -> Artifact:
-        source, artifact = self.source(workload, schedule, target)
-        ptx = _about("//", workload, schedule, target, artifact) + emit_ptx([source], target)
-        return Artifact(ptx.encode(), artifact.workspace_bytes, artifact.packings, artifact.launches)
+        module, artifact = self.source(workload, schedule, target)
+        ptx = _about("//", workload, schedule, target, artifact) + emit_ptx([str(module)], module.target)
+        return replace(artifact, code=ptx.encode())
 
     def listing(self, kernels: Sequence[tuple[Workload, Knobs]], target: GpuTarget, form: str) -> tuple[str, str]:
         made = [self.source(*kernel, target, number) for number, kernel in enumerate(kernels)]
-        comment, sources = "//" if form == "asm" else ";", [source for source, _ in made]
+        comment, sources = "//" if form == "asm" else ";", [str(module) for module, _ in made]
         about = "".join(_about(comment, *kernel, target, x) for kernel, (_, x) in zip(kernels, made, strict=True))
+        core = target.core if all(module.target == target.core for module, _ in made) else target.exact_core
         if form == "asm":
-            return ".ptx", about + emit_ptx(sources, target)
-        with optimised(sources, target) as module:
+            return ".ptx", about + emit_ptx(sources, core)
+        with optimised(sources, core) as module:
             return ".ll", about + str(module)
+
+    def fallbacks(self, workload: Workload, schedule: Knobs, target: GpuTarget) -> list[Knobs]:
+        """No kernel of this backend has run on a GPU. An older one uses fewer of the newest instructions."""
+        older = getattr(self.space(workload, target, 1).menu, "older", lambda _: None)(schedule)
+        return [older, *self.fallbacks(workload, older, target)] if older else []
 
     def device(self, target: GpuTarget) -> "CudaDevice":
         try:
             gpu = open_gpu()
         except TargetError as error:
             raise TargetError(f"this machine cannot run code for {target}: {error}") from None
-        runnable = [
-            each for each in GPUS if each.capability <= gpu.capability and each.shared_bytes <= gpu.shared_bytes
-        ]
+        runnable = runnable_targets(gpu)
         if target.name not in (each.name for each in runnable):
             remedy = f"use --target {runnable[-1]}" if runnable else f"the oldest target is {GPUS[0]}"
             raise TargetError(f"this machine's {gpu.name} (sm_{gpu.capability}) cannot run code for {target}; {remedy}")
@@ -85,10 +95,32 @@ class CudaBackend:
         return family
 
 
+def runnable_targets(gpu: Gpu) -> list[GpuTarget]:
+    """The targets whose code a GPU runs, the oldest first."""
+    return [x for x in GPUS if x.capability <= gpu.capability and x.shared_bytes <= gpu.shared_bytes]
+
+
+def _launch(name: str, step: LaunchStep, plan: GpuPlan, operands: Sequence[Operand]) -> Launch:
+    launch = Launch(name, step.blocks, step.threads, step.shared_bytes)
+    if not isinstance(step, GroupStep):
+        return launch
+    maps = tuple(_tensor_map(feed, operands) for feed in (step.a, step.b))
+    return replace(launch, resident=resident_blocks(plan.target, step, register_limit(step.threads)), maps=maps)
+
+
+def _tensor_map(feed: BoxFeed, operands: Sequence[Operand]) -> TensorMap:
+    """A constant that was packed for the product is passed in its original's place."""
+    source = feed.source
+    argument = operands.index(source.stage.source if source.stage else source.element.operand)
+    sizes, strides = zip(*feed.dimensions, strict=True)
+    box = *feed.box, *[1] * len(feed.batch)
+    return TensorMap(argument, feed.start, feed.size, sizes, strides[1:], box, feed.swizzle)
+
+
 def _about(comment: str, workload: Workload, schedule: Knobs, target: GpuTarget, artifact: Artifact) -> str:
     """One line that tells a reader, or another host program, what the code is and how to launch it."""
     about = {"workload": str(workload), "target": target.name, "schedule": schedule.knobs()}
-    calling = {"workspace_bytes": artifact.workspace_bytes, "launches": list(map(vars, artifact.launches))}
+    calling = {"workspace_bytes": artifact.workspace_bytes, "launches": list(map(asdict, artifact.launches))}
     return f"{comment} {json.dumps(about | calling)}\n"
 
 
@@ -109,13 +141,17 @@ class CudaDevice:
     def allocate(self, nbytes: int, *, fenced: bool = False) -> GpuBuffer:
         return GpuBuffer(self.gpu, nbytes)
 
-    def load(self, artifact: Artifact) -> Executable:
+    def load(self, artifact: Artifact) -> Callable[..., None]:
+        """The result also takes a stream, after the addresses."""
         module = self.gpu.load(artifact.code)
-        functions = [GpuFunction(module, **vars(launch)) for launch in artifact.launches]
+        functions = []
+        for each in artifact.launches:
+            blocks = min(each.blocks, each.resident * self.gpu.units or each.blocks)
+            functions.append(GpuFunction(module, each.name, blocks, each.threads, each.shared_bytes, each.maps))
 
-        def run(addresses: Sequence[int]) -> None:
+        def run(addresses: Sequence[int], stream: Any = self.gpu.stream) -> None:
             for function in functions:
-                function(addresses)
+                function(addresses, stream)
 
         return run
 
@@ -124,6 +160,6 @@ class CudaDevice:
 
     def anchor(self, threads: int) -> Timer:
         launch = Launch(ANCHOR, 4 * self.gpu.units, ANCHOR_THREADS)
-        ptx = emit_ptx([str(generate_anchor(self.target, ANCHOR))], self.target)
+        ptx = emit_ptx([str(generate_anchor(self.target, ANCHOR))], self.target.core)
         zeros = self.allocate(4 * launch.blocks * launch.threads)
         return self.timer(self.load(Artifact(ptx.encode(), launches=(launch,))), [[zeros.address]], zeros)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from tilewright.ir.dtypes import Array
 from tilewright.ir.sizes import value_of
 from tilewright.ir.workload import Workload
+from tilewright.runtime.tensor_maps import TensorMap
 from tilewright.schedules.knobs import Knobs
 from tilewright.schedules.space import Space
 from tilewright.schedules.storage import Packing
@@ -30,6 +31,10 @@ class Launch:
     threads: int
     """In each block."""
     shared_bytes: int = 0
+    resident: int = 0
+    """If this is not 0, any number of blocks does all the work, and this many on each unit do it fastest."""
+    maps: tuple[TensorMap, ...] = ()
+    """They are passed by value, after the addresses."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,9 @@ class Backend(Protocol):
 
     It may also have `listing(kernels, target, form)`, which gives a file's suffix and its text for some pairs of a
     workload and a schedule. `form` is `llvm` or `asm`.
+
+    If some of its kernels have never run on their hardware, it has `fallbacks(workload, schedule, target)`. For such a
+    kernel that lists the schedules to try in turn if it proves wrong, and for any other it gives None.
     """
 
     version: int

@@ -17,20 +17,27 @@ signs, and `ROUNDINGS` covers them as it does on a CPU.
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
+from tilewright.ir.attention import Attention
 from tilewright.ir.contraction import Contraction
-from tilewright.ir.dtypes import Array
+from tilewright.ir.dtypes import F32, Array
 from tilewright.ir.evaluate import Estimate
 from tilewright.ir.reference import ROUNDINGS, expectation
 from tilewright.ir.workload import Fused, Workload
-from tilewright.schedules.gpu.product import instructions
+from tilewright.schedules.gpu.fused_attention import is_fusable
+from tilewright.schedules.gpu.product_plan import has_tensor_types
 
 GROUP_BYTES = 16
 """The fewest bytes along k between two truncations: 8 halves or 4 tf32 values, on sm_80. Hopper takes twice as many."""
 _FARTHEST_WALK = 4
+_TF32_EPSILON = 2.0**-10
 
 
 def gpu_expectation(workload: Workload, inputs: Mapping[str, Array]) -> Estimate:
-    """The result and its allowed error on a GPU. Only a product that the tensor cores may take is allowed more."""
+    """The result and its allowed error on a GPU. Only what the tensor cores may take is allowed more."""
+    if isinstance(workload, Attention) and workload.fast and is_fusable(workload):
+        return _with_rounded_weights(workload, inputs)
     if not isinstance(workload, Fused):
         return expectation(workload, inputs)
     slack = 1 + _truncations(workload) / ROUNDINGS
@@ -38,10 +45,18 @@ def gpu_expectation(workload: Workload, inputs: Mapping[str, Array]) -> Estimate
     return expectation(workload.exact, inputs, slack)
 
 
+def _with_rounded_weights(attention: Attention, inputs: Mapping[str, Array]) -> Estimate:
+    """Under `fast`, each weight is rounded to the tensor cores' type before it multiplies its value."""
+    exact = expectation(attention, inputs)
+    magnitudes = expectation(attention, {**inputs, "v": np.abs(inputs["v"])}).value
+    epsilon = _TF32_EPSILON if attention.dtype == F32 else attention.dtype.epsilon
+    return Estimate(exact.value, exact.error + epsilon / 2 * magnitudes)
+
+
 def _truncations(workload: Fused) -> float:
     """The most that truncating adds to the error, in the unit of `ROUNDINGS`."""
     contraction = workload.lower()
-    if not isinstance(contraction, Contraction) or "mma" not in instructions(contraction, workload.fast):
+    if not isinstance(contraction, Contraction) or not has_tensor_types(contraction, workload.fast):
         return 0.0
     group = GROUP_BYTES // workload.dtype.size
     return _FARTHEST_WALK * math.sqrt(contraction.extent("k")) / group

@@ -9,6 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from tilewright.targets.instructions import BLOCK_BITS
 from tilewright.targets.target import CACHE_LINE, CpuTarget
 
 from .values import I8, I32, I64, PTR, VOID, Index, Pointer, Type, Value, call, maximum
@@ -32,6 +33,8 @@ class Module:
         self.target = target
         self.raw = ir.Module("tilewright", ir.Context())
         self.raw.triple = target.triple
+        self.is_scalable = False
+        """Whether the functions that are begun now may use SVE, with vectors as wide as the target's."""
 
     def __str__(self) -> str:
         return str(self.raw)
@@ -50,12 +53,19 @@ class Module:
         raw.linkage = "" if exported else "internal"
         raw.attributes.add("nounwind")
         if not baseline:
-            target = self.target
-            names = sorted({*target.architecture.baseline_features, *target.all_features, *target.unit.llvm_options})
-            features = ",".join(f"+{feature}" for feature in names)
-            for key, value in {"target-features": features, "tune-cpu": self.target.cpu}.items():
-                set.add(raw.attributes, f'"{key}"="{value}"')  # llvmlite's `add` knows no string attributes.
+            set.update(raw.attributes, self._target_attributes())  # llvmlite's `add` knows too few attributes.
         return Function(self, raw)
+
+    def _target_attributes(self) -> Iterator[str]:
+        target = self.target
+        names = {*target.architecture.baseline_features, *target.all_features, *target.unit.llvm_options}
+        if self.is_scalable:
+            names.add("sve")
+            blocks = target.scalable_bits // BLOCK_BITS
+            yield f"vscale_range({blocks},{blocks})"  # LLVM then keeps vectors of that width in SVE's registers.
+        features = ",".join(f"+{each}" for each in sorted(names))
+        yield f'"target-features"="{features}"'
+        yield f'"tune-cpu"="{target.cpu}"'
 
     def external(self, name: str, type_: Type) -> Any:
         """Declare data that another module defines, and return its address."""

@@ -21,7 +21,7 @@ def _dispatch(phases_of: Callable[[Any], Phases], cover: CoverPlan, frame: Frame
     fn = frame.fn
     size = frame.size(next(each for each in cover.symbols if each.name == cover.schedule.by).size)
     for number, (part, plan) in enumerate(cover.parts):
-        name = f"tilewright_piece{number}"
+        name = f"{fn.raw.name}_piece{number}"
         signature = Signature(cover.operands, plan.storage, plan.packings(cover.operands), cover.symbols)
         emit_phases(fn.module.function(name, [PTR]), signature, with_staging(plan, phases_of(plan)), f"{name}_phase")
         if number == len(cover.parts) - 1:

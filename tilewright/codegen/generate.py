@@ -9,7 +9,7 @@ from tilewright.schedules.menu import CpuPlan
 from tilewright.targets.target import CpuTarget
 
 from .builder import Module
-from .kernel import Phases, Signature, kernel_module
+from .kernel import Phases, Signature, kernel_module, scalable_kernel_module
 from .loops.nest import loop_phases
 
 
@@ -22,7 +22,9 @@ def generate(
 ) -> Module:
     """With a `host`, the code is for that, and runs what it lacks of the plan's target by its portable meaning."""
     signature = Signature(operands, plan.storage, plan.packings(operands), symbols)
-    return kernel_module(host or plan.target, signature, with_staging(plan, phases))
+    target = host or plan.target
+    is_scalable = plan.schedule.is_scalable and target.scalable_bits == plan.target.scalable_bits
+    return (scalable_kernel_module if is_scalable else kernel_module)(target, signature, with_staging(plan, phases))
 
 
 def with_staging(plan: CpuPlan, phases: Phases) -> Phases:

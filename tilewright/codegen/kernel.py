@@ -19,10 +19,12 @@ from tilewright.targets.target import CACHE_LINE, CpuTarget
 
 from .builder import Function, Module
 from .pool import call_on_threads
+from .scalable import has_vectors_of_the_targets_width
 from .sizes import Sizes
-from .values import I8, I64, PTR, Index, Pointer, element_type
+from .values import I8, I64, PTR, VOID, Index, Pointer, element_type
 
 ENTRY = "tilewright_kernel"
+_WITH_SVE, _WITHOUT_SVE = "tilewright_with_sve", "tilewright_without_sve"
 
 VERSION = 2
 """Raise this whenever a stored schedule would compile to other code. Older records then count as stale."""
@@ -79,6 +81,21 @@ Phases: TypeAlias = list[tuple[Phase, Dim]]
 def kernel_module(target: CpuTarget, signature: Signature, phases: Phases) -> Module:
     module = Module(target)
     emit_phases(module.function(ENTRY, [PTR], exported=True), signature, phases, "tilewright_phase")
+    return module
+
+
+def scalable_kernel_module(target: CpuTarget, signature: Signature, phases: Phases) -> Module:
+    """The kernel twice: with SVE, and by the portable meaning for a thread whose vectors have another width or none."""
+    module = Module(target)
+    for name in (_WITH_SVE, _WITHOUT_SVE):
+        module.is_scalable = name == _WITH_SVE
+        emit_phases(module.function(name, [PTR]), signature, phases, f"{name}_phase")
+    entry = module.function(ENTRY, [PTR], exported=True)
+    with entry.when(has_vectors_of_the_targets_width(entry)):
+        entry.call(_WITH_SVE, VOID, entry.arguments[0])
+        entry.ret()
+    entry.call(_WITHOUT_SVE, VOID, entry.arguments[0])
+    entry.ret()
     return module
 
 

@@ -11,6 +11,7 @@ from tilewright.ir.dtypes import INT16, UINT8, DType
 from tilewright.schedules.contraction.plan import holds_rows
 from tilewright.targets.instructions import Instruction
 
+from . import scalable
 from .casts import convert
 from .values import I32, Type, Value, arithmetic_type, call, element_type
 from .vectors import Vectors
@@ -29,7 +30,9 @@ class Multiplier:
 
     @property
     def is_native(self) -> bool:
-        return bool(self.instruction.intrinsic) and self.instruction.features <= self.vectors.fn.module.target.features
+        instruction, module = self.instruction, self.vectors.fn.module
+        has_unit = module.is_scalable or not instruction.is_scalable
+        return bool(instruction.intrinsic) and instruction.features <= module.target.features and has_unit
 
     def outer_products(self, sums: list[Value], width: int, steps: Sequence[tuple[Words, Words]]) -> None:
         """Add the outer products of the rows and the columns of several steps."""
@@ -56,7 +59,8 @@ class Multiplier:
         # two words, which are first copied to the lanes whose sums they belong to.
         picks: list[tuple[list[int] | None, list[int] | None]] = [(None, None)]
         if instruction.rows > 1:
-            picks = [([w, w, 2 + w, 2 + w], [w, 2 + w, w, 2 + w]) for w in (0, 1)]
+            lanes = range(self.vectors.lanes)
+            picks = [([x // 2 * 2 + w for x in lanes], [x // 4 * 4 + x % 2 * 2 + w for x in lanes]) for w in (0, 1)]
         for row_lanes, column_lanes in picks:
             for place in range(instruction.group(self.sum_type)):
                 rows = self._elements(row, place, row_lanes, unsigned_rows)
@@ -122,11 +126,13 @@ class Multiplier:
 
     def _native(self, total: Value, row: Value, column: Value) -> Value:
         instruction = self.instruction
-        assert instruction.element
         # Only the first operand can be unsigned. Where neither is, only the second can be a lane.
         column_first = self.swapped or (instruction.by_lane and not instruction.unsigned_a)
-        words = self._vector_of(instruction.element)
-        a, b = (x.convert("bitcast", words) for x in ((column, row) if column_first else (row, column)))
+        a, b = (column, row) if column_first else (row, column)
+        if instruction.is_scalable:
+            return scalable.multiply_add(instruction, total, a, b)
+        assert instruction.element
+        a, b = (x.convert("bitcast", self._vector_of(instruction.element)) for x in (a, b))
         if instruction.widened_by:
             shorts = self._short_products(a, b)  # A caller that keeps its sums in 16 bits widens them itself.
             return total + (shorts if total.type == shorts.type else self.widened(shorts))

@@ -28,7 +28,7 @@ def element_type(dtype: DType) -> Type:
     return ir.IntType(dtype.bits)
 
 
-class _NamedType(ir.Type):  # type: ignore[misc]
+class NamedType(ir.Type):  # type: ignore[misc]
     """A type that LLVM has and llvmlite may lack."""
 
     def __init__(self, name: str) -> None:
@@ -41,7 +41,7 @@ class _NamedType(ir.Type):  # type: ignore[misc]
 @cache
 def arithmetic_type(dtype: DType) -> Type:
     """Return the LLVM type in which intrinsics take a dtype. Here a half is a floating-point type."""
-    return _NamedType(dtype.llvm_name) if dtype.kind == "half" else element_type(dtype)
+    return NamedType(dtype.llvm_name) if dtype.kind == "half" else element_type(dtype)
 
 
 def mangle(type_: Type) -> str:

@@ -5,10 +5,25 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from tilewright.targets.instructions import VectorUnit
+from tilewright.targets.instructions import SCALABLE_UNIT, VectorUnit
 
 from .builder import Function
-from .values import I1, I32, VOID, Index, Pointer, Type, Value, bits_of, call, constant_vector, mangle, maximum, minimum
+from .scalable import broadcast, scalable
+from .values import (
+    I1,
+    I32,
+    VOID,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    bits_of,
+    call,
+    constant_vector,
+    mangle,
+    maximum,
+    minimum,
+)
 
 
 @dataclass(frozen=True)
@@ -21,7 +36,12 @@ class Vectors:
 
     @property
     def unit(self) -> VectorUnit:
-        return self.fn.module.target.unit
+        return SCALABLE_UNIT if self.fn.module.is_scalable else self.fn.module.target.unit
+
+    @property
+    def _is_scalable(self) -> bool:
+        module = self.fn.module
+        return module.is_scalable and self.lanes * bits_of(self.element) == module.target.scalable_bits
 
     def zero(self) -> Value:
         return self.fn.zeros(self.element, self.lanes)
@@ -47,7 +67,7 @@ class Vectors:
         return [(start, min(self.lanes, count - start)) for start in range(0, count, self.lanes)]
 
     def broadcast(self, pointer: Pointer) -> Value:
-        return pointer.load().splat(self.lanes)
+        return broadcast(pointer, 1, self.lanes) if self._is_scalable else pointer.load().splat(self.lanes)
 
     def load(self, pointer: Pointer, count: Index) -> Value:
         """Read exactly `count` elements. The other lanes are zero."""
@@ -93,8 +113,10 @@ class Vectors:
 
         The empty `asm` emits no instruction, but it stops LLVM from hoisting loads so far that registers spill.
         """
-        is_emulated = bits_of(values[0].type) > self.fn.module.target.vector_bits
-        if is_emulated or not self.unit.constraint:
+        module, bits = self.fn.module, bits_of(values[0].type)
+        if module.is_scalable and bits == module.target.scalable_bits:
+            values = list(map(scalable, values))
+        elif bits > module.target.vector_bits or not self.unit.constraint:
             return
         signature = ir.FunctionType(VOID, [value.type for value in values])
         constraints = ",".join([self.unit.constraint] * len(values) + ["~{memory}"])
@@ -102,6 +124,8 @@ class Vectors:
 
     def broadcast_pair(self, pointer: Pointer, count: int) -> Value:
         """Load two neighbouring elements into every pair of lanes. With a `count` of 1, the second is zero."""
+        if self._is_scalable and count > 1 and bits_of(self.element) == I32.width:
+            return broadcast(pointer, 2, self.lanes)
         pair = pointer.load(2) if count > 1 else Vectors(self.fn, self.element, 2).load(pointer, 1)
         return pair.shuffle(pair, [lane % 2 for lane in range(self.lanes)])
 

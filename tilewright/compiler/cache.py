@@ -25,23 +25,35 @@ def cache_folder() -> Path | None:
 
 def cached(identity: str, make: Callable[[], bytes]) -> bytes:
     """What `make` gives, which `identity` must determine. A cache that cannot be used only costs time."""
-    if not (folder := cache_folder()):
-        return make()
-    name = hashlib.sha256(f"{generator_digest()}\n{identity}".encode()).hexdigest()
-    path = folder / (name + SUFFIX)
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == _seal(name, stored[32:]):
-            with contextlib.suppress(OSError):
-                path.touch()
-            return stored[32:]
-    code = make()
-    with contextlib.suppress(Error, OSError):
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        write_file(path, _seal(name, code) + code)
-        if random.SystemRandom().random() < 50 / MAX_ENTRIES:
-            _prune(path.parent)
+    if (code := recall(identity)) is None:
+        remember(identity, code := make())
     return code
+
+
+def recall(identity: str) -> bytes | None:
+    if folder := cache_folder():
+        path = folder / (_name(identity) + SUFFIX)
+        with contextlib.suppress(OSError):
+            stored = path.read_bytes()
+            if stored[:32] == _seal(path.stem, stored[32:]):
+                with contextlib.suppress(OSError):
+                    path.touch()
+                return stored[32:]
+    return None
+
+
+def remember(identity: str, code: bytes) -> None:
+    if folder := cache_folder():
+        path = folder / (_name(identity) + SUFFIX)
+        with contextlib.suppress(Error, OSError):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            write_file(path, _seal(path.stem, code) + code)
+            if random.SystemRandom().random() < 50 / MAX_ENTRIES:
+                _prune(folder)
+
+
+def _name(identity: str) -> str:
+    return hashlib.sha256(f"{generator_digest()}\n{identity}".encode()).hexdigest()
 
 
 def _seal(name: str, code: bytes) -> bytes:

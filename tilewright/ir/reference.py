@@ -99,9 +99,9 @@ def sample_inputs(workload: Workload, seed: int = 0) -> dict[str, Array]:
     if isinstance(workload, Contracting) and workload.short_sums:
         name = workload.inputs[1].name
         inputs[name] = _mostly_small(inputs[name], LIMIT // workload.short_sums, rng)
-    if isinstance(workload, Contracting) and workload.fast and workload.dtype == F32:
+    if isinstance(workload, Contracting | Attention) and workload.fast and workload.dtype == F32:
         # These values are exact in tf32, so tensor cores are held to the same small error as any other instruction.
-        for operand in workload.inputs[:2]:
+        for operand in workload.inputs[: 3 if isinstance(workload, Attention) else 2]:
             bits = inputs[operand.name].view(np.uint32)
             inputs[operand.name] = (bits >> _TF32_DROPPED_BITS << _TF32_DROPPED_BITS).view(np.float32)
     return inputs

@@ -1,4 +1,4 @@
-"""NVIDIA's driver, through `cuda-bindings`. All work goes to one stream, in the first GPU's primary context.
+"""NVIDIA's driver, through `cuda-bindings`. All work goes to the first GPU's primary context.
 
 PyTorch, JAX and CuPy use that context too, so their arrays are valid here.
 """
@@ -7,21 +7,20 @@ import contextlib
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import DeviceError, TargetError
 
 from .buffers import address_of
+from .tensor_maps import TensorMap, encode
 
 _DEFAULT_SHARED_BYTES = 48 << 10
 """A function that needs more shared memory than this must ask for it."""
 _LOG_BYTES = 4096
-_KEPT_GRAPHS = 4
 
 
 @cache
@@ -58,7 +57,8 @@ class Gpu:
         self.units = attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = self._ask("cuDevicePrimaryCtxRetain", device)
-        self.stream = self.call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.stream = self.new_stream(self)
+        """Where work goes unless another stream is named."""
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Call a function of the driver in our context, and give its result. A failure raises `DeviceError`."""
@@ -74,6 +74,19 @@ class Gpu:
 
     def wait(self) -> None:
         self.call("cuStreamSynchronize", self.stream)
+
+    def new_stream(self, owner: object) -> Any:
+        stream = self.call("cuStreamCreate", int(self.driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.release_with(owner, "cuStreamDestroy", stream)
+        return stream
+
+    def new_event(self, owner: object, is_timed: bool = False) -> Any:
+        event = self.call("cuEventCreate", 0 if is_timed else int(self.driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self.release_with(owner, "cuEventDestroy", event)
+        return event
+
+    def copy(self, destination: int, source: int, nbytes: int, stream: Any) -> None:
+        self.call("cuMemcpyDtoDAsync", destination, source, nbytes, stream)
 
     def load(self, ptx: bytes) -> "GpuModule":
         log, option = bytearray(_LOG_BYTES), self.driver.CUjit_option
@@ -131,73 +144,22 @@ class GpuModule:
 
 
 class GpuFunction:
-    def __init__(self, module: GpuModule, name: str, blocks: int, threads: int, shared_bytes: int) -> None:
-        self._module, gpu = module, module.gpu
+    def __init__(
+        self, module: GpuModule, name: str, blocks: int, threads: int, shared_bytes: int, maps: Sequence[TensorMap] = ()
+    ) -> None:
+        self._module, self._maps, gpu = module, maps, module.gpu
         self._handle = gpu.call("cuModuleGetFunction", module.handle, name.encode())
-        self._shape = blocks, 1, 1, threads, 1, 1, shared_bytes, gpu.stream
+        self._shape = blocks, 1, 1, threads, 1, 1, shared_bytes
         if shared_bytes > _DEFAULT_SHARED_BYTES:
             limit = gpu.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             gpu.call("cuFuncSetAttribute", self._handle, limit, shared_bytes)
 
-    def __call__(self, addresses: Sequence[int]) -> None:
-        parameters = tuple(map(int, addresses)), (ctypes.c_ulonglong,) * len(addresses)
-        self._module.gpu.call("cuLaunchKernel", self._handle, *self._shape, parameters, 0)
-
-
-class GraphTimer:
-    """Times calls on the GPU's own clock, with nothing of the host in between.
-
-    Launching from Python takes longer than many kernels do, so the calls are recorded as a graph, and then replayed.
-    Launching a graph takes time too, so the two events that bound the calls are nodes of the graph itself.
-    """
-
-    def __init__(self, gpu: Gpu, run: Callable[[Sequence[int]], None], rows: ArrayLike, keep: object = None) -> None:
-        """Each call takes the next of the `rows` of addresses. `keep` is what must live as long as the timer."""
-        self._gpu, self._run, self._keep = gpu, run, keep
-        self._rows: list[list[int]] = np.array(rows, np.uint64).tolist()
-        self._next_row = 0
-        self._start, self._end = (gpu.call("cuEventCreate", 0) for _ in range(2))
-        for event in (self._start, self._end):
-            gpu.release_with(self, "cuEventDestroy", event)
-        self._graphs: dict[tuple[int, int], _Graph] = {}
-        """The latest recordings, by their first row and their number of calls."""
-
-    def __call__(self, calls: int) -> float:
-        gpu, wanted = self._gpu, (self._next_row, calls)
-        if wanted not in self._graphs:
-            if len(self._graphs) == _KEPT_GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
-            self._graphs[wanted] = _Graph(gpu, lambda: self._enqueue(*wanted))
-        self._next_row = (self._next_row + calls) % len(self._rows)
-        gpu.call("cuGraphLaunch", self._graphs[wanted].handle, gpu.stream)
-        gpu.wait()
-        milliseconds = gpu.call("cuEventElapsedTime", self._start, self._end)
-        return float(milliseconds) / 1e3
-
-    def _enqueue(self, first_row: int, calls: int) -> None:
-        gpu = self._gpu
-        # Without this flag a recorded event only orders the graph's nodes, and takes no time stamp.
-        as_node = int(gpu.driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
-        gpu.call("cuEventRecordWithFlags", self._start, gpu.stream, as_node)
-        for row in range(first_row, first_row + calls):
-            self._run(self._rows[row % len(self._rows)])
-        gpu.call("cuEventRecordWithFlags", self._end, gpu.stream, as_node)
-
-
-class _Graph:
-    """A recording of all that `enqueue` puts on the stream, ready to be launched."""
-
-    def __init__(self, gpu: Gpu, enqueue: Callable[[], None]) -> None:
-        # In the stricter modes, a buffer that the garbage collector frees meanwhile would spoil the recording.
-        gpu.call("cuStreamBeginCapture", gpu.stream, gpu.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        try:
-            enqueue()
-        finally:
-            graph = gpu.call("cuStreamEndCapture", gpu.stream)
-        self.handle = gpu.call("cuGraphInstantiate", graph, 0)
-        gpu.release_with(self, "cuGraphExecDestroy", self.handle)
-        gpu.call("cuGraphDestroy", graph)
-        gpu.call("cuGraphUpload", self.handle, gpu.stream)
+    def __call__(self, addresses: Sequence[int], stream: Any) -> None:
+        gpu = self._module.gpu
+        maps = [gpu.within(partial(encode, each, int(addresses[each.argument]))) for each in self._maps]
+        # A value whose type is given as None is a structure.
+        parameters = (*map(int, addresses), *maps), (ctypes.c_ulonglong,) * len(addresses) + (None,) * len(maps)
+        gpu.call("cuLaunchKernel", self._handle, *self._shape, stream, parameters, 0)
 
 
 def _text(c_string: bytes | bytearray) -> str:

@@ -1,14 +1,15 @@
 """The processors that Tilewright knows by name, and the spelling of targets.
 
 A target is `ARCHITECTURE-CPU`, then `+FEATURE` or `+no-FEATURE` wherever it differs from this table.
-Names are stored in tuning databases, so a row's features never change.
+Names are stored in tuning databases, so a row's features never change. `+sveBITS` and `+no-sve` give an ARM processor
+other SVE vectors than its row's. No machine detects itself by such a name.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.ir.errors import TargetError, quote
 
-from .instructions import INSTRUCTIONS, VECTOR_UNITS
+from .instructions import INSTRUCTIONS, SCALABLE_WIDTHS, VECTOR_UNITS
 from .target import Architecture, Caches, CpuTarget
 
 _SSE2 = "sse2"
@@ -20,6 +21,7 @@ _VNNI = f"{_AVX512} avx512vnni"
 _ALL_X86 = f"{_VNNI} avx512bf16 avxvnni"
 AMX = frozenset({"amx-tile", "amx-bf16", "amx-int8"})
 _ALL_ARM = "neon dotprod i8mm bf16"
+_SCALABLE_SPELLINGS = {"no-sve": 0} | {f"sve{bits}": bits for bits in SCALABLE_WIDTHS}
 _MACOS = "arm64-apple-macosx11.0.0"
 
 _TABLES = VECTOR_UNITS, INSTRUCTIONS
@@ -42,6 +44,7 @@ class _Processor:
     triple: str | None = None
     """LLVM's triple, for a processor whose usual system is not Linux."""
     extensions: frozenset[str] = frozenset()
+    scalable_bits: int = 0
 
 
 _PROCESSORS = {
@@ -71,10 +74,10 @@ _PROCESSORS = {
     "aarch64-cortex-a72": _Processor("neon", (32, 512, 2048)),
     "aarch64-cortex-a76": _Processor("neon dotprod", (64, 512, 2048)),
     "aarch64-neoverse-n1": _Processor("neon dotprod", (64, 1024, 32768)),
-    "aarch64-neoverse-n2": _Processor(_ALL_ARM, (64, 1024, 32768)),
-    "aarch64-neoverse-v1": _Processor(_ALL_ARM, (64, 1024, 32768)),
-    "aarch64-neoverse-v2": _Processor(_ALL_ARM, (64, 2048, 32768)),
-    "aarch64-neoverse-v3": _Processor(_ALL_ARM, (64, 2048, 32768)),
+    "aarch64-neoverse-n2": _Processor(_ALL_ARM, (64, 1024, 32768), scalable_bits=128),
+    "aarch64-neoverse-v1": _Processor(_ALL_ARM, (64, 1024, 32768), scalable_bits=256),
+    "aarch64-neoverse-v2": _Processor(_ALL_ARM, (64, 2048, 32768), scalable_bits=128),
+    "aarch64-neoverse-v3": _Processor(_ALL_ARM, (64, 2048, 32768), scalable_bits=128),
     "aarch64-ampere1": _Processor(_ALL_ARM, (64, 2048, 65536)),
     # Apple's second level is shared by a cluster of cores, and a core's part of it is given here.
     "aarch64-apple-m1": _Processor("neon dotprod", (128, 3072, 12288), triple=_MACOS),
@@ -108,6 +111,7 @@ def describe(architecture: Architecture, cpu: str, features: frozenset[str]) -> 
         features.intersection(architecture.features),
         processor.triple or architecture.linux_triple,
         processor.extensions,
+        processor.scalable_bits,
     )
 
 
@@ -118,11 +122,16 @@ def parse_target(name: str) -> CpuTarget:
     architecture_name, _, cpu = base.partition("-")
     architecture = ARCHITECTURES[architecture_name]
     features = frozenset(_PROCESSORS[base].features.split())
-    for change in changes:
+    widths = _SCALABLE_SPELLINGS if architecture is AARCH64 and not _PROCESSORS[base].triple else {}
+    for change in (each for each in changes if each not in widths):
         feature = change.removeprefix("no-")
         if feature not in architecture.features[1:]:
-            optional = ", ".join(architecture.features[1:])
+            optional = ", ".join([*architecture.features[1:], *widths])
             raise TargetError(f"unknown feature {quote(change)} in target {quote(name)}; use {optional}")
         is_removed = change.startswith("no-")
         features = features - {feature} if is_removed else features | {feature}
-    return describe(architecture, cpu, features)
+    target = describe(architecture, cpu, features)
+    for change in [each for each in changes if each in widths][-1:]:
+        if widths[change] != target.scalable_bits:
+            target = replace(target, name=f"{target.name}+{change}", scalable_bits=widths[change])
+    return target

@@ -1,5 +1,6 @@
 """Detecting the processor that this process runs on."""
 
+import ctypes
 import sys
 from dataclasses import replace
 from functools import cache
@@ -10,9 +11,11 @@ import llvmlite.binding as llvm
 from tilewright.ir.errors import TargetError
 
 from .catalog import AARCH64, AMX, ARCHITECTURES, describe, usual_features
+from .instructions import SCALABLE_WIDTHS
 from .target import Caches, CpuTarget
 
 _LINUX_ARM_FLAGS = {"asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
+_PR_SVE_GET_VL, _PR_SVE_VL_LEN_MASK = 51, 0xFFFF
 
 
 @cache
@@ -32,8 +35,18 @@ def host_target() -> CpuTarget:
     target = describe(architecture, llvm.get_host_cpu_name(), frozenset(features))
     caches = read_caches(Path("/sys/devices/system/cpu/cpu0/cache"), target.caches)
     if sys.platform != "linux":
-        return replace(target, caches=caches, triple=triple, extensions=frozenset())
-    return replace(target, caches=caches, triple=architecture.linux_triple, extensions=AMX & features)
+        return replace(target, caches=caches, triple=triple, extensions=frozenset(), scalable_bits=0)
+    bits = _scalable_bits() if architecture is AARCH64 else 0
+    return replace(
+        target, caches=caches, triple=architecture.linux_triple, extensions=AMX & features, scalable_bits=bits
+    )
+
+
+def _scalable_bits() -> int:
+    """The width of this thread's SVE vectors, or 0 if it has none that we generate code for."""
+    answer = ctypes.CDLL(None).prctl(_PR_SVE_GET_VL, 0, 0, 0, 0)
+    bits: int = 8 * (answer & _PR_SVE_VL_LEN_MASK)
+    return bits if bits in SCALABLE_WIDTHS else 0
 
 
 def processor_name() -> str:

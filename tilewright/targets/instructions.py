@@ -31,7 +31,7 @@ class Instruction:
     unsigned_a: bool = False
     """Whether it reads the bytes of `a` as unsigned. Bytes of the other kind are shifted by 128 first."""
     rows: int = 1
-    """With 2, a vector is a matrix of two lines by two words, and the sum is their 2x2 product."""
+    """With 2, each 128 bits are a matrix of two lines by two words, and the sum is their 2x2 product."""
     by_lane: bool = False
     """Whether it takes one operand from a lane of a register, so that one load serves several broadcasts."""
     slots: float = 1
@@ -51,6 +51,8 @@ class Instruction:
     """Whether its intrinsic multiplies 16 bits, so that it takes a word's even bytes and its odd ones in turn."""
     unless: frozenset[str] = frozenset()
     """The features with which another instruction is always better."""
+    is_scalable: bool = False
+    """Whether it is of SVE, which has it only in the one width that the processor's vectors have."""
 
     @property
     def on_tiles(self) -> bool:
@@ -153,6 +155,13 @@ def _with_short_sums(pmaddubsw: Instruction, run: int) -> Instruction:
     return replace(exact, slots=0.65 * (2 + 2 / run), temporaries=2)
 
 
+def _scalable(neon: Instruction, bits: int, intrinsic: str) -> Instruction:
+    return replace(neon, name=f"{SCALABLE}{neon.name}", bits=bits, intrinsic=intrinsic, is_scalable=True)
+
+
+SCALABLE = "sve."
+"""How the names of SVE's instructions begin."""
+SCALABLE_WIDTHS = (128, 256, 512)
 TILE_REGISTERS = 8
 _TILE_SLOTS = 1 / 8
 """A tile instruction does the work of 256 on vectors in 16 cycles, in which the vector units would do 32."""
@@ -162,7 +171,7 @@ _FLOATS = tuple(each for each in DTYPES.values() if each.is_real)
 _HALVES = tuple(each for each in _FLOATS if each.kind == "half")
 _INTEGERS = tuple(each for each in DTYPES.values() if each.is_operator_type and not each.is_real)
 _BYTES = (INT8, UINT8)
-_X86, _NEON = "llvm.x86", "llvm.aarch64.neon"
+_X86, _NEON, _SVE = "llvm.x86", "llvm.aarch64.neon", "llvm.aarch64.sve"
 _SCALE = f"{_X86}.avx512.mask.scalef.{{}}.512"
 
 # Order matters in both tables. A target uses the first unit that it has the features for, and likewise the first
@@ -183,6 +192,8 @@ VECTOR_UNITS = (
     VectorUnit("SSE", _needs("sse2"), 16, constraint="x"),
     VectorUnit("NEON", _needs("neon"), 32, constraint="w", llvm_options=("disable-latency-sched-heuristic",)),
 )
+SCALABLE_UNIT = replace(VECTOR_UNITS[-1], name="SVE", masked_loads=True, masked_stores=True)
+"""It is no target's own unit. A kernel that uses it also has a copy for NEON, for vectors of another width."""
 
 PACKS = (
     Intrinsic(512, _needs(f"{_AVX512} avx512bw"), f"{_X86}.avx512.pack{{}}.512"),
@@ -225,6 +236,17 @@ _SDOT = Instruction("sdot", 128, _needs("dotprod"), (INT8,), INT8, f"{_NEON}.sdo
 _BFDOT = Instruction("bfdot", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfdot.v4f32.v8bf16")
 _USDOT = replace(_SDOT, features=_needs("dotprod i8mm"), intrinsic=f"{_NEON}.usdot.v4i32.v16i8", unsigned_a=True)
 _SMMLA = Instruction("smmla", 128, _needs("i8mm"), (INT8,), INT8, f"{_NEON}.smmla.v4i32.v16i8", rows=2)
+_USMMLA = replace(_SMMLA, intrinsic=f"{_NEON}.usmmla.v4i32.v16i8", unsigned_a=True)
+_BFMMLA = Instruction("bfmmla", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfmmla", rows=2)
+_SVE_FORMS = (
+    (_FMA[-1], "llvm.fma"),
+    (_SDOT, f"{_SVE}.sdot.nxv4i32"),
+    (_USDOT, f"{_SVE}.usdot.nxv4i32"),
+    (_BFDOT, f"{_SVE}.bfdot"),
+    (_SMMLA, f"{_SVE}.smmla.nxv4i32"),
+    (_USMMLA, f"{_SVE}.usmmla.nxv4i32"),
+    (_BFMMLA, f"{_SVE}.bfmmla"),
+)
 # Bytes are widened to 16 bits for pmaddwd, which is exact whatever they are.
 _PMADDWD = tuple(
     Instruction("pmaddwd", bits, _needs(features), _BYTES, INT16, f"{_X86}.{name}", False, slots=1.3, temporaries=1)
@@ -268,9 +290,10 @@ INSTRUCTIONS = (
     # BFDOT has a form by lane too, but LLVM 22 never selects it.
     *(replace(each, name=f"{each.name}.lane", by_lane=True) for each in (_FMA[-1], _SDOT, _USDOT)),
     _SMMLA,
-    replace(_SMMLA, intrinsic=f"{_NEON}.usmmla.v4i32.v16i8", unsigned_a=True),
-    Instruction("bfmmla", 128, _needs("bf16"), (BF16,), BF16, f"{_NEON}.bfmmla", rows=2),
+    _USMMLA,
+    _BFMMLA,
     *widening(_FMA),
+    *(_scalable(neon, bits, intrinsic) for neon, intrinsic in _SVE_FORMS for bits in SCALABLE_WIDTHS),
     _on_tiles(_DPBF16[0], "amx-bf16", "tdpbf16ps"),
     _on_tiles(replace(_VNNI[0], intrinsic=None, unsigned_a=False), "amx-int8", "tdpbssd"),
     _on_tiles(_VNNI[0], "amx-int8", "tdpbusd"),

@@ -1,7 +1,7 @@
 """The machines that code is generated for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import ClassVar
 
@@ -72,6 +72,8 @@ class CpuTarget(Target):
 
     Code that uses them therefore runs wherever `features` are present, and the target's name leaves them out.
     """
+    scalable_bits: int = 0
+    """The width of its SVE vectors, if it has any. A kernel checks that too as it runs, so the same holds of it."""
 
     @property
     def all_features(self) -> frozenset[str]:
@@ -90,12 +92,16 @@ class CpuTarget(Target):
     def vector_bits(self) -> int:
         return self.widths[-1]
 
-    def instructions(self, types: Types | DType) -> Mapping[str, Mapping[int, Instruction]]:
+    @property
+    def without_scalable(self) -> "CpuTarget":
+        return replace(self, scalable_bits=0)
+
+    def instructions(self, types: Types | DType, scalable: bool = False) -> Mapping[str, Mapping[int, Instruction]]:
         """Return the instructions that can multiply these types, keyed by name and then by width in bits.
 
-        A single type stands for two operands of that type.
+        A single type stands for two operands of that type. SVE's are only among them if `scalable` is set.
         """
-        return _instructions(self.architecture, self.all_features, types)
+        return _instructions(self.architecture, self.all_features, self.scalable_bits if scalable else 0, types)
 
     def can_run(self, other: Target) -> bool:
         return isinstance(other, CpuTarget) and self.triple == other.triple and other.features <= self.features
@@ -103,11 +109,13 @@ class CpuTarget(Target):
 
 @cache
 def _instructions(
-    architecture: Architecture, features: frozenset[str], given: Types | DType
+    architecture: Architecture, features: frozenset[str], scalable_bits: int, given: Types | DType
 ) -> dict[str, dict[int, Instruction]]:
     types = given if isinstance(given, Types) else Types.usual(given)
     found: dict[str, dict[int, Instruction]] = {}
     for instruction in architecture.instructions:
+        if instruction.is_scalable and instruction.bits != scalable_bits:
+            continue
         if instruction.features <= features and not instruction.unless & features and instruction.multiplies(types):
             widths = found.setdefault(instruction.name, {})
             if widths.setdefault(instruction.bits, instruction).shift(types.a) and not instruction.shift(types.a):

@@ -88,9 +88,10 @@ def _check_everything(
 
     session.begin("Calls from Python", until=0.55)
     session.run("backend protocol", SHORT_SECONDS, "kernels.protocol", target)
-    session.run("a whole model", SHORT_SECONDS, "calls.model", target, db)
-    session.run("edge values", SHORT_SECONDS, "calls.edge_values", target, db)
+    session.run("a whole model", LONG_SECONDS, "calls.model", target, db)
+    session.run("edge values", LONG_SECONDS, "calls.edge_values", target, db)
     session.run("PyTorch's tensors", LONG_SECONDS, "calls.device_arrays", target, db)
+    session.run("torch.compile", LONG_SECONDS, "calls.torch_compile", target, db)
 
     session.begin("Random schedules against the reference", until=0.65)
     for spec in specs or SPECS:

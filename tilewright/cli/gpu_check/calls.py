@@ -63,6 +63,24 @@ def device_arrays(target: str, db: str) -> Finding:
     return Finding("pinned inputs, device inputs and results, and `out=`")
 
 
+def torch_compile(target: str, db: str) -> Finding:
+    try:
+        import torch
+    except ModuleNotFoundError:
+        return Finding("it needs PyTorch", "not run")
+    if not torch.cuda.is_available():
+        return Finding("this PyTorch is built without CUDA", "not run")
+    from tilewright._torch import backend
+
+    layer = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.GELU(), torch.nn.LayerNorm(96)).cuda()
+    compiled = torch.compile(layer, backend=backend, options={"target": target, "db": db, "fallback": False})
+    with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            x = torch.randn(40, 64, device="cuda")
+            _require_close(compiled(x).cpu(), layer(x).cpu())
+    return Finding("a module's tensors stay on the GPU, on a stream of the caller's")
+
+
 def _random(*shape: int) -> Array:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 

@@ -146,7 +146,7 @@ class Iteration:
             upper, lower = (
                 vectors.broadcast_pair(self.rows(min(x, self.tile.rows - 1), step), left) for x in (2 * i, 2 * i + 1)
             )
-            return upper.shuffle(lower, (0, 1, 4, 5))
+            return upper.shuffle(lower, [x + x // 2 % 2 * (vectors.lanes - 2) for x in range(vectors.lanes)])
         if plan.step == 2:
             return vectors.broadcast_pair(self.rows(i, step), left)
         if plan.instruction.by_lane and layout.depth_stride == 1:
@@ -218,8 +218,8 @@ def arrange(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]]) -
     """The sums as vectors that lie as the strips do, line after line."""
     if plan.vector_axis == "k":
         return [vectors.sum_each(row[j : j + n]) for row in sums for j, n in vectors.split(tile.columns)]
-    if plan.instruction.rows > 1:  # Each register holds two columns of two rows.
-        halves = ((0, 1, 4, 5), (2, 3, 6, 7))
+    if plan.instruction.rows > 1:  # Every four lanes hold two columns of two rows.
+        halves = [[x for x in range(2 * vectors.lanes) if x // 2 % 2 == half] for half in (0, 1)]
         pairs = [[(row[j], row[min(j + 1, len(row) - 1)]) for j in range(0, len(row), 2)] for row in sums]
         sums = [[left.shuffle(right, half) for left, right in row] for row in pairs for half in halves][: tile.rows]
     elif plan.step == 2:

@@ -4,15 +4,14 @@ import itertools
 from collections.abc import Iterator
 from typing import Protocol
 
-from llvmlite import ir
-
-from tilewright.ir.dtypes import F16, F32
-from tilewright.schedules.gpu.product import TENSOR_DEPTH, ProductStep, SharedFeed
-from tilewright.targets.gpus import ALIGNMENT, TENSOR_INSTRUCTIONS
+from tilewright.schedules.gpu.operands import SharedFeed
+from tilewright.schedules.gpu.product import ProductStep
+from tilewright.targets.gpus import ALIGNMENT, TENSOR_DEPTH
 
 from ..casts import convert
-from ..values import I32, Value, element_type
+from ..values import Value
 from .copies import SharedTile
+from .fragments import halves_of, load_terms, multiply_terms
 from .thread import Thread
 
 
@@ -68,12 +67,7 @@ def _run(feed: SharedFeed, lines: int) -> int:
 
 
 class Mma:
-    """Multiplies on the tensor cores with `mma.sync`, whose operands `ldmatrix` loads.
-
-    Operands come as squares of 8 lines by 4 words, in which lane `4 * line + word` holds one word. A product takes
-    four squares of `a`, down before across, and two of `b`. That lane gets columns `2 * word` and the next, in the
-    rows `line` and `line + 8`.
-    """
+    """Multiplies on the tensor cores with `mma.sync`."""
 
     run = 2
 
@@ -85,32 +79,14 @@ class Mma:
         self.places = [(m, n) for m in range(0, step.schedule.warp_m, 8) for n in range(0, step.schedule.warp_n, 8)]
 
     def accumulate(self, sums: list[Value], a: SharedTile, b: SharedTile) -> None:
-        schedule = self._schedule
-        instruction = f"mma.{TENSOR_INSTRUCTIONS[self._dtype]}"
-        result = ir.LiteralStructType([element_type(self._dtype.wide)] * 4)
+        schedule, thread = self._schedule, self._thread
         for k in range(0, schedule.block_k, TENSOR_DEPTH // self._dtype.size):
-            rows = {m: self._squares(a, m, k) for m in range(0, schedule.warp_m, 16)}
-            squares = {n: self._squares(b, n, k) for n in range(0, schedule.warp_n, 16)}
-            columns = {n + 8 * half: four[half::2] for n, four in squares.items() for half in (0, 1)}
+            rows = {m: load_terms(thread, a, m, k) for m in range(0, schedule.warp_m, 16)}
+            squares = {n: load_terms(thread, b, n, k) for n in range(0, schedule.warp_n, 16)}
+            columns = {n + 8 * at: half for n, four in squares.items() for at, half in enumerate(halves_of(four))}
             for m, n in itertools.product(rows, columns):
                 slots = [(self.places.index((row, n)), lane) for row in (m, m + 8) for lane in (0, 1)]
-                before = (sums[at].lane(lane) for at, lane in slots)
-                after = self._thread.call(instruction, result, *rows[m], *columns[n], *before)
-                for (at, lane), value in zip(slots, self._thread.members(after), strict=True):
+                before = [sums[at].lane(lane) for at, lane in slots]
+                after = multiply_terms(thread, self._dtype, [(rows[m], columns[n])], before)
+                for (at, lane), value in zip(slots, after, strict=True):
                     sums[at] = sums[at].with_lane(lane, value)
-
-    def _squares(self, tile: SharedTile, line: int, k: int) -> list[Value]:
-        """Load four squares, which cover 16 lines by 32 bytes. Each group of eight lanes addresses one square."""
-        thread = self._thread
-        is_turned = tile.feed.layout != "k"
-        square_line = thread.lane // 8 % 2 * 8
-        square_k = thread.lane // 16 * (16 // tile.feed.size)
-        run = thread.lane % 8
-        own = tile.moved(square_line, square_k + run) if is_turned else tile.moved(square_line + run, square_k)
-        name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' if is_turned else ''}.b16.p3"
-        words = thread.members(thread.call(name, ir.LiteralStructType([I32] * 4), own.moved(line, k).start))
-        if self._dtype == F32:
-            return [thread.call("f2tf32.rna", I32, each.convert("bitcast", ir.FloatType())) for each in words]
-        if self._dtype == F16:
-            return [each.convert("bitcast", ir.VectorType(ir.HalfType(), 2)) for each in words]
-        return words

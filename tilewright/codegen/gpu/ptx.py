@@ -12,19 +12,19 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tilewright.ir.errors import Error
-from tilewright.targets.gpus import GpuTarget
+from tilewright.targets.target import CpuTarget
 
 from ..machine import initialise_llvm, run_passes
 
 
-def emit_ptx(sources: Sequence[str], target: GpuTarget) -> str:
-    with optimised(sources, target) as module:
-        return str(_machine(target).emit_assembly(module))
+def emit_ptx(sources: Sequence[str], core: CpuTarget) -> str:
+    with optimised(sources, core) as module:
+        return str(_machine(core).emit_assembly(module))
 
 
-def optimised(sources: Sequence[str], target: GpuTarget) -> Any:
+def optimised(sources: Sequence[str], core: CpuTarget) -> Any:
     """Link and optimise modules. The generators compute each address where it is used, and rely on this to hoist it."""
-    machine = _machine(target)
+    machine = _machine(core)
     context = llvm.create_context()
     module, *others = (llvm.parse_assembly(source, context) for source in sources)
     for each in (module, *others):
@@ -41,9 +41,8 @@ def optimised(sources: Sequence[str], target: GpuTarget) -> Any:
 
 
 @cache
-def _machine(target: GpuTarget) -> Any:
+def _machine(core: CpuTarget) -> Any:
     initialise_llvm()
-    core = target.core
     features = ",".join(f"+{each}" for each in core.features)
     return llvm.Target.from_triple(core.triple).create_target_machine(core.cpu, features, opt=3, codemodel="small")
 

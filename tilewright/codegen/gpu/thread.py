@@ -11,13 +11,28 @@ from tilewright.ir.operand import Operand
 from tilewright.targets.gpus import ALIGNMENT, WARP
 
 from ..builder import Module
-from ..values import I8, I32, I64, VOID, Pointer, Value, bits_of, both, element_type
+from ..values import I8, I32, I64, PTR, VOID, Pointer, Type, Value, bits_of, both, element_type
 
 GLOBAL, SHARED = ir.PointerType(addrspace=1), ir.PointerType(addrspace=3)
 _NVVM = "llvm.nvvm"
+_REGISTERS = {"i1": "b", "i32": "r", "i64": "l", "ptr": "l", "float": "f"}
+"""The letter by which inline assembly asks for a register of each type."""
+_TENSOR_MAP = 'byval([128 x i8]) align 64 "nvvm.grid_constant"'
+"""A tensor map is passed by value, and stays among the parameters, where the accelerator can read it."""
 
 Place: TypeAlias = Mapping[Expr, Value]
 """The values of some axes, and of the other atoms of indices."""
+
+
+class _Spelled(ir.ArgumentAttributes):  # type: ignore[misc]
+    """An argument's attributes as text, since llvmlite knows too few of them."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self._text = text
+
+    def _to_list(self, _: Type) -> list[str]:
+        return [self._text]
 
 
 class Thread:
@@ -26,12 +41,16 @@ class Thread:
     Indices have 32 bits unless the kernel is `wide`, since a GPU takes two instructions for arithmetic on 64.
     """
 
-    def __init__(self, module: Module, name: str, parameters: int, threads: int, wide: bool = False) -> None:
-        self.fn = fn = module.function(name, [GLOBAL] * parameters, exported=True, baseline=True)
+    def __init__(
+        self, module: Module, name: str, arrays: int, threads: int, wide: bool = False, tensor_maps: int = 0
+    ) -> None:
+        self.fn = fn = module.function(name, [GLOBAL] * arrays + [PTR] * tensor_maps, exported=True, baseline=True)
         fn.raw.calling_convention = "ptx_kernel"
         set.add(fn.raw.attributes, f'"nvvm.maxntid"="{threads}"')  # It tells ptxas how many registers it may use.
-        for argument in fn.raw.args:
-            argument.add_attribute("noalias")
+        self.arrays = [Pointer(each, I8) for each in fn.arguments[:arrays]]
+        self.tensor_maps = fn.arguments[arrays:]
+        for each in self.tensor_maps:
+            each.raw.attributes = _Spelled(_TENSOR_MAP)
         self.index_type = I64 if wide else I32
         self.number, self.block = (self.as_index(self.call(f"read.ptx.sreg.{x}.x", I32)) for x in ("tid", "ctaid"))
         self.lane, self.warp = self.number % WARP, self.number // WARP
@@ -41,6 +60,29 @@ class Thread:
         """Call one of NVVM's intrinsics. Python integers pass as 32 bits."""
         values = (self.fn.value(I32(each)) if isinstance(each, int) else each for each in arguments)
         return self.fn.call(f"{_NVVM}.{intrinsic}", result, *values)
+
+    def ptx(self, text: str, *operands: Value | int, result: Type = VOID) -> Value:
+        """Emit an instruction that LLVM may not know. In `text`, `$0` is the result if there is one."""
+        results = [] if result is VOID else [f"={_REGISTERS[str(result)]}"]
+        return self._assembly(text, result, results, operands)
+
+    def compute(self, text: str, result: Type, *operands: Value) -> Value:
+        """Like `ptx`, for an instruction that does nothing but give its result, and so may be moved."""
+        constraints = ",".join([f"={_REGISTERS[str(result)]}", *(_REGISTERS[str(each.type)] for each in operands)])
+        signature = ir.FunctionType(result, [each.type for each in operands])
+        raws = [each.raw for each in operands]
+        return self.fn.value(self.fn.builder.asm(signature, text, constraints, raws, side_effect=False))
+
+    def ptx_in_place(self, text: str, registers: Sequence[Value], *operands: Value) -> list[Value]:
+        """Emit an instruction that changes `registers`. In `text` they are numbered first, and then the operands."""
+        result = ir.LiteralStructType([each.type for each in registers])
+        results = [f"={_REGISTERS[str(each.type)]}" for each in registers]
+        return self.members(self._assembly(text, result, results, operands, registers))
+
+    def promise_no_sharing(self) -> None:
+        """Tell LLVM that no array overlaps another, and that no thread reads what another writes to one."""
+        for each in self.arrays:
+            each.base.raw.add_attribute("noalias")
 
     def members(self, struct: Value) -> list[Value]:
         return [self.fn.value(self.fn.builder.extract_value(struct.raw, at)) for at in range(len(struct.type.elements))]
@@ -109,6 +151,15 @@ class Thread:
         for at in range(words.lanes):
             words = words.with_lane(at, self.call("shfl.sync.bfly.i32", I32, -1, words.lane(at), distance, WARP - 1))
         return words.convert("bitcast", whole).convert("trunc", ir.IntType(bits)).convert("bitcast", value.type)
+
+    def _assembly(
+        self, text: str, result: Type, results: list[str], operands: Sequence[Value | int], tied: Sequence[Value] = ()
+    ) -> Value:
+        values = [self.fn.value(I32(each)) if isinstance(each, int) else each for each in operands]
+        constraints = [*results, *(_REGISTERS[str(x.type)] for x in values), *map(str, range(len(tied))), "~{memory}"]
+        raws = [each.raw for each in (*values, *tied)]
+        signature = ir.FunctionType(result, [each.type for each in raws])
+        return self.fn.value(self.fn.builder.asm(signature, text, ",".join(constraints), raws, side_effect=True))
 
     def _sum(self, form: Affine, place: Place) -> Value:
         return sum((place[atom] * factor for atom, factor in form.terms), self.index(form.constant))

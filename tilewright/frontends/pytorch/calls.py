@@ -22,6 +22,8 @@ class Compiled:
     """It takes the addresses of the inputs and then of the outputs, and the symbols' values by name."""
     in_place: Mapping[str, str]
     """For each output that may be written over an input, that input."""
+    device: Any = "cpu"
+    """Where its arrays lie."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def model_function(
             tensors[place] = tensors[place].permute(order)
         tensors = [x if x.is_contiguous() and not x.is_neg() else x.resolve_neg().contiguous() for x in tensors]
         layouts = [(_at(shape, sizes), _at(strides, sizes), dtype) for shape, strides, dtype in forms]
-        results = [_blank(*layouts[form]) if place is None else tensors[place] for place, form in made]
+        results = [_blank(*layouts[form], model.device) if place is None else tensors[place] for place, form in made]
         try:
             model.run([*map(_address, tensors), *empties, *map(_address, results)], sizes)
         except OperandError as error:
@@ -86,8 +88,8 @@ def model_function(
 _address = torch.Tensor.data_ptr
 
 
-def _blank(shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+def _blank(shape: Sequence[int], strides: Sequence[int], dtype: Any, device: Any) -> Any:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def _form(result: Crossing) -> _Form:

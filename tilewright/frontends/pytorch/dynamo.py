@@ -9,7 +9,7 @@ import torch._inductor.config
 from tilewright.ir.errors import Error
 
 from ..limits import refuse_long_trace
-from .tensors import is_dense_on_cpu
+from .tensors import is_dense
 
 
 def is_freezing_on() -> bool:
@@ -29,8 +29,8 @@ def obstacle(graph: Any, examples: Sequence[Any]) -> str | None:
     except Error as error:
         return f"a whole graph, because {error}"
     tensors = [each for each in examples if isinstance(each, torch.Tensor)]
-    if not all(map(is_dense_on_cpu, tensors)):
-        return "a graph with tensors that are not dense and on the CPU"
+    if not all(is_dense(each) and (each.is_cpu or each.is_cuda) for each in tensors):
+        return "a graph with tensors that are not dense and on the CPU or an NVIDIA GPU"
     if not all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in tensors):
         return "a graph that takes a subclass of Tensor"
     if _needs_gradients(graph, examples):

@@ -29,7 +29,11 @@ def torch_dtype(dtype: DType) -> Any:
 
 
 def is_dense_on_cpu(tensor: Any) -> bool:
-    return bool(tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested)
+    return bool(tensor.is_cpu) and is_dense(tensor)
+
+
+def is_dense(tensor: Any) -> bool:
+    return bool(tensor.layout == torch.strided and not tensor.is_nested)
 
 
 def stand_in(example: Any) -> Tensor:

@@ -1,4 +1,7 @@
-"""Attention on a GPU, as three steps with the scores in the workspace. The schedule is the first product's."""
+"""Attention on a GPU as three steps, with the scores in the workspace. The schedule is the first product's.
+
+It takes what the fused kernel does not: f64, and heads too deep for shared memory.
+"""
 
 import math
 from dataclasses import replace
@@ -19,7 +22,7 @@ from .product import GpuSchedule
 from .product_menu import GpuProductMenu
 
 
-class GpuAttentionMenu(GpuProductMenu):
+class StagedAttentionMenu(GpuProductMenu):
     def __init__(self, attention: Attention, target: GpuTarget) -> None:
         sizes = attention.batch, attention.key_heads, attention.queries, attention.keys, attention.depth
         batch, key_head, query, key, depth = map(axis, ("batch", "head", "query", "key", "depth"), sizes)
