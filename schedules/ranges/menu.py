@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeAlias, cast
 
 from tilewright.ir.contracting import Contracting
 from tilewright.ir.errors import ScheduleError, SpecError, UnsupportedError, quote
+from tilewright.ir.nest import Nest
 from tilewright.ir.sizes import OPEN, Symbol, typical
 from tilewright.ir.weight_format import PANEL_STEP, WeightFormat
 from tilewright.ir.workload import Workload
@@ -154,8 +155,14 @@ class CoverMenu:
         return True
 
     def fixed(self, size: int, weights: str, others: Mapping[str, int] | None = None) -> Workload:
-        """The workload at one size, with weights in this format. Other symbols are typical, unless they are given."""
-        return self._formatted(weights).at({**(others or {}), self.symbol.name: size}).typical
+        """The workload at one size, with weights in this format. Other symbols are typical, unless they are given.
+
+        An extent such as `stop - start` may be 0 there, and no kernel is planned for that. A symbol is then made least.
+        """
+        workload, values = self._formatted(weights), {**(others or {}), self.symbol.name: size}
+        changes = [{}, *({each.name: each.low} for each in workload.symbols)]
+        tried = (workload.at(values | change).typical for change in changes)
+        return next(filter(_has_work, tried), None) or workload.at(values).typical
 
     def _default(self, goal: Goal) -> Cover:
         """The piece for the most sizes comes first, and the others must read the weights as it does."""
@@ -191,3 +198,9 @@ class CoverMenu:
         if workload.symbols:
             return self._stretch(workload, piece.schedule, self._target, piece.threads)
         return cast(CpuPlan, self._space(workload, self._target, piece.threads).plan(piece.schedule))
+
+
+def _has_work(workload: Workload) -> bool:
+    form = workload.lower()
+    reduced = (x for node in form.reductions for x in node.detail) if isinstance(form, Nest) else ()
+    return bool(workload.output.size) and all(each.extent for each in reduced)

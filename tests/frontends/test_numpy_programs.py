@@ -30,9 +30,17 @@ CHANGING = [
     "2]), out",
     "total = np.zeros(6); np.add.at(total, i, v); total += x[:, 0]; return total, np.arange(6.0)[i]",
     "z[1:] *= z[:-1]; z.real[0] = 2; z[2] = v; z.imag += 1; z[z.real > 1] = 1j; return z",
+    "out = np.zeros((3, 3), order='C'); out[0] = v[:3]\nfor a in np.arange(3):\n    out[a][a] = x[a, 0]\nreturn out",
+    "top = np.argmax(x[:, 0]); row = x[top]; row += 1; y[:, i[1]][2:] = 0; s = x[top, i[0]]; x[0] = 3; return row, s",
+    "for k in i[:3]:\n    x[k][0] = 9\nc = y.conj(); c += 1; k = i[2]; v[k : k + 2] = 0; return x[k - 6 :].sum(0)",
+    "u = np.linspace(0, 1, 8); u[1:] += v[1:]; names = {0: 2.0, 1: 3.0}; j = np.arange(2)[1]; "
+    "return u * names[j], np.linalg.solve(np.eye(2) * 2, np.array([1, 2], ndmin=2).T) + u[0]",
+    "np.put(x, [0, 11, 47], v[:2]); np.putmask(y, y > 0, v[:3]); return np.choose(i % 2, [v, x[0]])",
     "a = np.zeros_like(x); b = a; a += y; b[0] = 1; x.T[::2].T[0] = 4; return a, np.flip(b)",
 ]
 PURE = [
+    "*np.histogram(x, 5), *np.histogram(v, 4, (-1, 1), weights=y[0]), *np.histogram(i, [0, 2, 5], density=True)",
+    "np.partition(v, 3)[3], v[np.argpartition(v, 2)[2]], round(x.sum(), 2), i.astype('u1') > -1, i.astype('i1') == 300",
     "np.roll(x, 3), np.roll(x, -2, 0), np.roll(v, i[0]), np.diff(x, 2, 0), np.diff(v, prepend=0), np.gradient(x)[1]",
     "np.pad(x, ((7, 1), (0, 20)), 'symmetric'), np.pad(v, 2, constant_values=(1, 2)), np.kron(x[:2], v), np.rot90(x)",
     "np.diag(v, -2), np.diag(x, 1), np.trace(x, -1), x.diagonal(), np.subtract.outer(v, x[0]), "

@@ -236,3 +236,58 @@ def test_the_fused_products_of_optimised_files():
     model = model_of(lines, inputs, w=(4, 5), b=(4,), f=(4, 4, 1, 1))
     model.opset_import.add(domain="com.microsoft", version=1)
     assert sum(row["workload"].startswith(("matmul", "conv2d")) for row in agree(model, inputs).kernels()) == 3
+
+
+def outer_loop(work):
+    return f"""y = Loop<body = outer (int64 i, bool c, float s) => (bool c2, float s2) {{
+        c2 = Identity(c) {work} s2 = Add(s, u)
+    }}>(n, yes, zero)"""
+
+
+INNER = "u = Loop<body = inner (int64 j, bool d, float q) => (bool d2, float q2) { %s }>(%s, yes, zero)"
+
+
+@pytest.mark.parametrize(
+    ("work", "harmless", "harmful"),
+    [
+        (INNER % ("step = Cast<to = 1>(k) q2 = Add(q, step) d2 = Less(q2, five)", '""'), 2, 0),
+        (INNER % ("d2 = Identity(d) e = Gather(x, j) q2 = Add(q, e)", "k"), 4, 9),
+        ("m = Unsqueeze(k, axes) w = Expand(five, m) u = ReduceSum<keepdims = 0>(w)", 3, -1),
+        ("both = SequenceConstruct(x, x) e = SequenceAt(both, k) u = ReduceSum<keepdims = 0>(e)", 1, 5),
+    ],
+)
+def test_what_would_fail_or_never_end_is_not_done_before_a_loop_with_no_turn(work, harmless, harmful):
+    calls = [{"x": floats(4), "n": np.array(n), "k": np.array(k)} for n, k in ((2, harmless), (0, harmful))]
+    fixed = {"yes": np.array(True), "zero": np.float32(0), "five": np.float32(5), "axes": np.array([0])}
+    agree(model_of([outer_loop(work)], calls[0], **fixed), *calls, fallback=True)
+
+
+def test_onnx_runtime_draws_new_random_numbers_in_each_turn():
+    loop = """y = Loop<body = b (int64 i, bool c) => (bool c2, float[9] d) {
+        c2 = Identity(c) d = Dropout(x, p, yes)
+    }>(n, yes)"""
+    inputs = {"x": floats(9), "n": np.array(30)}
+    model = model_of([loop], inputs, yes=np.array(True), p=np.float32(0.5))
+    assert len(np.unique(tw.compile(model, inputs=inputs, fallback=True)(**inputs), axis=0)) > 1
+
+
+@pytest.mark.parametrize(
+    ("test", "work"),
+    [
+        ("Greater(count, none)", "at = ArgMax<keepdims = 0>(a) p = Gather(a, at)"),
+        ("Greater(count, two)", "top, at = TopK(a, three) p = ReduceSum<keepdims = 0>(top)"),
+        ("Equal(count, other)", "e = Mul(a, b) p = ReduceSum<keepdims = 0>(e)"),
+    ],
+)
+def test_a_branch_may_need_a_size_that_other_calls_do_not_have(test, work):
+    nodes = [
+        "m = Greater(x, zero) a = Compress(x, m) count = Size(a)",
+        "k = Greater(w, zero) b = Compress(w, k) other = Size(b)",
+        f"c = {test} y = If<then_branch = t () => (float p) {{ {work} }}, "
+        "else_branch = f () => (float q) { q = Identity(zero) }>(c)",
+    ]
+    calls = [
+        {"x": np.array(x, "f"), "w": np.array([2, -2, 3, 4], "f")} for x in ([1, 3, 2, -1], [-1] * 4, [1, 0, 0, 0])
+    ]
+    fixed = {"zero": np.float32(0), "none": np.array(0), "two": np.array(2), "three": np.array([3])}
+    agree(model_of(nodes, calls[0], **fixed), *calls)

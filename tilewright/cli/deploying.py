@@ -170,7 +170,7 @@ def profile(
     print_rows(rows, form, list(rows[0]) if rows else [], tables.PROFILE)
     for line in [
         *compiled.explain().splitlines()[:4],
-        f"  time:      {show_seconds(sum(row['seconds'] for row in rows))}",
+        f"  time:      {show_seconds(sum(row['seconds'] for row in rows))}{' in our kernels' if elsewhere else ''}",
         *(f"  in ONNX Runtime: {line.strip()}" for line in elsewhere),
     ]:
         note(line)

@@ -18,6 +18,8 @@ from tilewright.ir.loops import Loops
 
 from .arena import Lifetime
 
+_NEVER = -1
+
 
 @dataclass(frozen=True)
 class Spare:
@@ -47,9 +49,10 @@ class Buffers:
         self._next_values = {carry: new for node in graph.nodes for carry, new in _turns(node)}
         self._states = {new: carry for carry, new in self._next_values.items() if new is not carry}
         self._states |= {new: old for old, new in updates}
-        last_check = max((self._times[check.failed] for check in graph.checks), default=-2)
-        self._busy_until = {old: max(self._last_reads.get(old, -1), last_check + 1) for old, _ in updates}
-        """The last time at which each buffer's present value is needed. A call that fails must change no input."""
+        # A call that fails must change no input, so each counts as needed until after the last check.
+        after_checks = max((self._times[check.failed] + 1 for check in graph.checks), default=_NEVER)
+        self._busy_until = {old: max(self._last_reads.get(old, _NEVER), after_checks) for old, _ in updates}
+        """For each buffer that is ours to write, the last time at which its present value is needed."""
         for node in graph.nodes:
             if isinstance(node.workload, Repeat):
                 self.moves[node] = self._stores(_turns(node), self._times[node])
@@ -85,8 +88,9 @@ class Buffers:
             is_read_once = list(map(self.owner, node.inputs)).count(self.owner(old)) == 1
             if is_read_once and self._is_free(old, time + 1):
                 return old
-        state = self._states.get(node)
-        return state if state and self._is_free(state, time + self._works_in_place(node, state)) else None
+        if not (state := self._states.get(node)):
+            return None
+        return state if self._is_free(state, time + 1 if self._works_in_place(node, state) else time) else None
 
     def _works_in_place(self, node: Node, state: Node) -> bool:
         """Whether a step reads each element of a buffer only for the result that would take its place."""
@@ -98,7 +102,8 @@ class Buffers:
 
     def _is_free(self, node: Node, time: int) -> bool:
         """Whether a node's memory is ours to write, and nothing reads it from this time on."""
-        return self._busy_until.get(self.owner(node), time) < time
+        owner = self.owner(node)
+        return owner in self._busy_until and self._busy_until[owner] < time
 
     def _lay(self, node: Node, host: Node) -> None:
         owner = self._owners[node] = self.owner(host)

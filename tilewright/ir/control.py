@@ -8,7 +8,8 @@ A loop lies flat in its graph, so every pass works on its body as on any other s
     y = result(end)                               the state after the last turn
 
 What does not depend on the state is computed once, before the loop. That is safe even if there is no turn, since no
-kernel can fail. A branch is a loop of at most one turn.
+kernel can fail. Checks, inner loops and calls to Python can, so front ends make them depend on the state. A branch is a
+loop of at most one turn.
 """
 
 from collections.abc import Callable, Sequence

@@ -48,9 +48,11 @@ def order_of(nodes: Sequence[Node]) -> Order:
     held_until = {}
     for node, loops in enclosing.items():
         for each in node.inputs:
-            own = len(enclosing[each]) + (isinstance(each.workload, Carry))
-            if len(loops) > own:
-                held_until[each] = ends[loops[own]]
+            # An input that is made outside some of a node's loops is read again in each of their turns. A `Carry` comes
+            # before its loop, but counts as made in it.
+            shared_loops = len(enclosing[each]) + (1 if isinstance(each.workload, Carry) else 0)
+            if len(loops) > shared_loops:
+                held_until[each] = ends[loops[shared_loops]]
     return Order(list(enclosing), enclosing, held_until)
 
 

@@ -52,8 +52,12 @@ def hand_over(
     functions: Functions,
     measure: Callable[[Tensor, str], Dim],
     threads: int,
+    turn: Tensor | None,
 ) -> list[Value | None] | None:
-    """The node's results, or None if it is not valid. With no `threads`, they have shapes, but cannot be computed."""
+    """The node's results, or None if it is not valid. With no `threads`, they have shapes, but cannot be computed.
+
+    `turn` is the flag of the loop around it. The call takes that too, so that it is made in each turn and in no other.
+    """
     call = _Call(proto, given, domains, functions, threads)
     try:
         types = call.types
@@ -62,6 +66,7 @@ def hand_over(
     tensors = {name: found for name, each in types.items() if (found := _as_tensor(each))}
     ranks = {name: len(sizes) for name, (_, sizes) in tensors.items()}
     takes = [x if isinstance(x, Tensor) else Tensor(x.ran, (x.ran.size,)) for x in call.passed.values()]
+    takes += [turn] if turn else []
     slots = tuple((x.shape, x.dtype) for x in takes)
     run = Foreign(slots, ((max(1, sum(ranks.values())),), INT64), partial(call.run, ranks), label_of(proto))
     ran = Tensor(Node.of(run, *(x.node for x in takes)), run.output.shape)
@@ -131,7 +136,7 @@ class _Call:
     def run(self, ranks: Mapping[str, int], inputs: Sequence[Array], sizes: Array) -> None:
         feeds = {
             name: array if isinstance(x, Tensor) else x.call._latest.results[x.name]
-            for (name, x), array in zip(self.passed.items(), inputs, strict=True)
+            for (name, x), array in zip(self.passed.items(), inputs, strict=False)
         }
         try:
             results = self._latest.results = self._compute(feeds)

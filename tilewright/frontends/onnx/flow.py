@@ -1,18 +1,19 @@
 """ONNX's branches and loops."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from onnx import numpy_helper
 
-from tilewright.ir.assumptions import are_equal
+from tilewright.ir.assumptions import are_equal, current
 from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import apply, where
 from tilewright.ir.formula import at, loops
 from tilewright.ir.graph import Tensor
 from tilewright.ir.size_values import tensor_of_sizes
-from tilewright.ir.sizes import Dim, is_fixed
+from tilewright.ir.sizes import Dim, is_fixed, symbols_in
 
 from ..ops.control import Body, ChangingStateError, Turn, repeat, row_of, when
 from ..ops.elementwise import axis_of, each, scalar
@@ -37,12 +38,33 @@ def _if(node: OnnxNode) -> Sequence[Tensor]:
 def _branch(node: OnnxNode, graph: Any, condition: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Each result with its shape. A size that the branch finds is only known after it, so shapes are results too."""
 
-    def results(body: Body) -> list[Tensor]:
-        arrays = node.around.run(graph, [], reading=body.inside)
+    def results(has_own_sizes: bool, body: Body) -> list[Tensor]:
+        reading = partial(_with_own_sizes, node, body) if has_own_sizes else body.inside
+        arrays = node.around.run(graph, [], reading=reading)
         return [*arrays, *(tensor_of_sizes(x.shape, [x.rank]) for x in arrays)]
 
-    both = when(condition, results, node.checks)
+    try:
+        with node.around.attempt():
+            both = when(condition, partial(results, False), node.checks)
+    except GraphError:
+        if not (current().proposed and current().measured):
+            raise
+        # What the branch needs of a measured size must not be asked of the calls that do not take it.
+        current().proposed = []
+        both = when(condition, partial(results, True), node.checks)
     return list(zip(both[: len(both) // 2], both[len(both) // 2 :], strict=True))
+
+
+def _with_own_sizes(node: OnnxNode, body: Body, x: Tensor) -> Tensor:
+    """An array as a branch reads it, with a new symbol for each size that follows from values."""
+
+    def own(size: Dim) -> Dim:
+        if not any(symbol.name in current().measured for symbol in symbols_in(size)):
+            return size
+        return node.measure(body.held(tensor_of_sizes([size], ())), "a size in the branch", size)
+
+    shape, inside = tuple(map(own, x.shape)), body.inside(x)
+    return inside if shape == x.shape else loops(shape, lambda *i: at(inside, *i))
 
 
 def _chosen(node: OnnxNode, holds: Tensor, first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> Tensor:

@@ -21,6 +21,7 @@ from ..limits import LimitError, OperationCount
 from ..model_source import MALFORMED
 from ..ops import noise
 from ..ops.measuring import Measurer
+from ..ops.turns import present_turn
 from . import operators  # noqa: F401  It fills the table of translators.
 from .fallback import Outside, Value, hand_over
 from .functions import (
@@ -118,10 +119,6 @@ class Translation:
             scope.known.update((name, x) for name, x in zip(proto.output, results, strict=False) if name and x)
 
     def _results(self, proto: Any, place: "_Place") -> Sequence[Value | None]:
-        """What we cannot translate goes to ONNX Runtime. Without leave for that, it only stands in until the end.
-
-        Reading then goes on, so that one error can list all such nodes.
-        """
         given = {name: _named(place.scope.known, name) for name in read_by(proto)}
         try:
             with place.attempt():
@@ -132,15 +129,25 @@ class Translation:
             needs_fixed_shapes = isinstance(error, UndecidedError) and not self.measurer.is_used
             if current().proposed or needs_fixed_shapes:
                 raise
-            whole, reason = self.whole, self._explained(error)
-            domains = {**whole.domains, "": place.scope.opset}
-            results = hand_over(proto, given, domains, whole.functions, place.measure, whole.fallback_threads)
-            is_consequence = any(isinstance(each, Outside) for each in given.values()) and reason != NO_TRANSLATOR
-            if not whole.fallback_threads and not is_consequence and (results is not None or self._lacking):
-                self._lacking.add(proto, reason)
-            if results is None:
+            if (results := self._handed_over(proto, place, given, self._explained(error))) is None:
                 raise
             return results
+
+    def _handed_over(
+        self, proto: Any, place: "_Place", given: Mapping[str, Value], reason: str
+    ) -> Sequence[Value | None] | None:
+        """The results of a node that we cannot translate, from ONNX Runtime. None if it finds the node invalid too.
+
+        If the user has not asked for that, the results only have shapes. Reading goes on with them, so that one error
+        can list every node that we lack.
+        """
+        whole, turn = self.whole, present_turn(self.checks)
+        domains = {**whole.domains, "": place.scope.opset}
+        results = hand_over(proto, given, domains, whole.functions, place.measure, whole.fallback_threads, turn)
+        is_consequence = any(isinstance(each, Outside) for each in given.values()) and reason != NO_TRANSLATOR
+        if not whole.fallback_threads and not is_consequence and (results is not None or self._lacking):
+            self._lacking.add(proto, reason)
+        return results
 
     def _explained(self, error: Error) -> str:
         if not (self.measurer.is_used or self.has_branches) or _REMEDY in str(error):

@@ -17,6 +17,7 @@ from tilewright.ir.sizes import Dim, symbols_in
 
 from .elementwise import each, full, is_same_shape, scalar
 from .scatters import scatter_rows
+from .turns import OpenBody, in_this_turn
 
 Turn: TypeAlias = Callable[[Tensor, list[Tensor]], Sequence[Tensor]]
 """From a turn's number and the state, to the next state and any further results."""
@@ -34,7 +35,8 @@ class Body:
     def __init__(self, go: Tensor, checks: list[Check], trips: Dim = 1) -> None:
         """`checks` are the graph's. Those that are added before `close` belong to the body."""
         self._loop, self._checks, self._first_check = Loop(next(_numbers), trips), checks, len(checks)
-        self._go = self.carry(_flag(go))
+        self._go = self.carry(in_this_turn(_flag(go), checks))
+        checks.append(OpenBody(self._go.node, ""))
         self._held: dict[Node, Tensor] = {}
 
     def carry(self, start: Tensor | Slot) -> Tensor:
@@ -47,8 +49,10 @@ class Body:
 
     def inside(self, x: Tensor) -> Tensor:
         """The same array, except that what is computed from it waits for a turn. Constants need not wait."""
-        if follows_from_sizes(x.node):
-            return x
+        return x if follows_from_sizes(x.node) else self.held(x)
+
+    def held(self, x: Tensor) -> Tensor:
+        """The same array as part of the state, so that nothing is known of its values."""
         if x.node not in self._held:
             self._held[x.node] = self.carry(x)
         return Tensor(self._held[x.node].node, x.shape)
@@ -56,6 +60,7 @@ class Body:
     def close(self, go: Tensor, state: Sequence[Tensor], following: Sequence[Tensor]) -> list[Tensor]:
         """Take whether there is another turn, and the state's values for it. Give those after the last turn."""
         _require_unchanged(state, following)
+        del self._checks[self._first_check]
         pairs = [(self._go, _flag(go)), *zip(state, following, strict=True), *((x, x) for x in self._held.values())]
         turns = {old.node: new.node for old, new in pairs if old.node.size}
         inputs = [*turns, *turns.values(), *self._own_checks()]

@@ -14,6 +14,7 @@ from tilewright.ir.size_values import sizes_in
 from tilewright.ir.sizes import OPEN, Dim, Symbol, describe_values, greatest, symbols_in, value_of
 
 from .elementwise import bound_check, convert, each
+from .turns import in_this_turn
 
 _SMALL = 1024
 
@@ -55,6 +56,8 @@ class Measurer:
         if known := sizes_in(value.node):
             return known[0]
         value = Tensor(convert(value, INT64).node, ())
+        if self._identity(value.node) not in self._sizes:
+            value = in_this_turn(value, self._checks)
         if (identity := self._identity(value.node)) not in self._sizes:
             self._sizes[identity] = self._measure(value, place, what, bound)
         return self._sizes[identity]

@@ -27,12 +27,16 @@ _LIBRARIES = ("numpy", "scipy", "ml_dtypes", "tilewright")
 _lock, _users = fork_safe_lock(), 0
 
 
-def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
     value = lift(fill_value)
-    return np.full_like(value, value, dtype, shape=shape)
+    made = np.full_like(value, value, dtype, shape=shape)
+    return made if order == "C" else made.T.copy().T
 
 
-def _array(given: Any, dtype: Any = None, *, copy: bool | None = True) -> Any:
+def _array(given: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Any:
+    if ndmin:
+        x = _array(given, dtype, copy=copy)
+        return x[(*[None] * (ndmin - x.ndim), ...)]
     if not any(isinstance(each, Traced | Size) for each in leaves([given])):
         made = _ORIGINALS["array"](given, dtype, copy=copy)
         return made if np.may_share_memory(made, given) or made.dtype.kind not in "biufc" else lift(made)
@@ -58,8 +62,8 @@ def _lifting(name: str) -> Callable[..., Any]:
 
 
 _REPLACEMENTS: Mapping[str, Callable[..., Any]] = {
-    **dict.fromkeys(("zeros", "empty"), lambda shape, dtype=None: _full(shape, 0.0, dtype)),
-    "ones": lambda shape, dtype=None: _full(shape, 1.0, dtype),
+    **dict.fromkeys(("zeros", "empty"), lambda shape, dtype=None, order="C": _full(shape, 0.0, dtype, order)),
+    "ones": lambda shape, dtype=None, order="C": _full(shape, 1.0, dtype, order),
     "full": _full,
     "array": _array,
     **dict.fromkeys(("asarray", "asanyarray"), lambda a, dtype=None, copy=None: _array(a, dtype, copy=copy)),
@@ -67,7 +71,7 @@ _REPLACEMENTS: Mapping[str, Callable[..., Any]] = {
     "arange": _arange,
     **{
         name: _lifting(name)
-        for name in ("eye", "identity", "zeros_like", "ones_like", "empty_like", "full_like", "copy")
+        for name in ("eye", "identity", "linspace", "zeros_like", "ones_like", "empty_like", "full_like", "copy")
     },
 }
 _ORIGINALS = {name: getattr(np, name) for name in _REPLACEMENTS}

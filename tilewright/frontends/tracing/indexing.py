@@ -11,17 +11,19 @@ from tilewright.ir.errors import GraphError
 from tilewright.ir.expr import Expr
 from tilewright.ir.formula import at, loops
 from tilewright.ir.graph import Tensor
+from tilewright.ir.interpreter import constant_value
 from tilewright.ir.sizes import Size, as_size
 
 from ..ops import elementwise as ops
 from ..ops import movement, scatters
 from ..ops.selections import true_places
 from ..ops.slices import Run, sliced
-from ..ops.views import reshaping, slicing
+from ..ops.views import Lens, reshaping, slicing
 from . import memory
+from .lengths import plain
 from .promotion import common_type
 from .trace import TRACE
-from .tracer import COMPOSITE, REAL, Traced, UnknownValuesError, lift, stored, tensor_of
+from .tracer import COMPOSITE, NOT_CHANGEABLE, REAL, Traced, UnknownValuesError, lift, stored, tensor_of
 
 _COMBINATIONS = {np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min"}
 
@@ -56,14 +58,35 @@ def _check(picks: Tensor, x: Tensor, axis: int) -> None:
     TRACE.get().require(movement.index_check(picks, x.shape[axis], f"an array of shape {x.shape}"))
 
 
+def _is_basic(part: Any) -> bool:
+    return part is None or part is ... or isinstance(part, slice)
+
+
 def _is_number(part: Any) -> bool:
     return isinstance(part, int | np.integer | Size) and not isinstance(part, bool | Traced)
 
 
+def _is_traced_number(part: Any) -> bool:
+    return isinstance(part, Traced) and part.is_scalar and part.dtype.kind in "iu"
+
+
+def _settled(part: Any) -> Any:
+    """An index, as a Python number if it is a traced one that follows from constants alone."""
+    return int(part) if _is_traced_number(part) and constant_value(part.tensor.node) is not None else part
+
+
+def _slice_end(end: Any, size: int) -> Any:
+    """One end of a slice. If it is traced, it becomes a size that follows from values."""
+    if not _is_traced_number(end := _settled(end)):
+        return end
+    place = end.astype(np.int64)
+    return TRACE.get().measure(tensor_of(np.clip(np.where(place < 0, place + size, place), 0, size)), size)
+
+
 def _parts(key: Any) -> list[Any]:
     """The indices, with arrays as tensors. Beside an array, a number counts as one too."""
-    given = list(key) if isinstance(key, tuple) else [key]
-    are_basic = [part is None or part is ... or isinstance(part, slice) for part in given]
+    given = list(map(_settled, key if isinstance(key, tuple) else [key]))
+    are_basic = list(map(_is_basic, given))
     if all(is_basic or _is_number(part) for is_basic, part in zip(are_basic, given, strict=True)):
         return given
     as_arrays = (np.empty(0, np.int64) if type(part) is list and not part else part for part in given)
@@ -102,7 +125,10 @@ def _select(a: Traced, key: Any) -> _Selection:
             shape.append(1)
         elif isinstance(part, slice):
             axis, size = next(sizes)
-            runs[axis] = sliced(size, part.start, part.stop, part.step)
+            ends = part.start, part.stop
+            if part.step is None or part.step > 0:
+                ends = _slice_end(part.start, size), _slice_end(part.stop, size)
+            runs[axis] = sliced(size, *ends, part.step)
             shape.append(runs[axis].count)
         else:
             axis, size = next(sizes)
@@ -123,6 +149,9 @@ def _get(a: Traced, key: Any) -> Traced:
     x = selection.view.tensor
     if not selection.picks:
         return Traced(x) if selection.is_element else selection.view
+    given = key if isinstance(key, tuple) else (key,)
+    if all(_is_basic(part) or _is_number(part) or _is_traced_number(part) for part in given):
+        return _view_at(selection, has_dots=any(part is ... for part in given))
     if found := selection.mask:
         first, mask = found
         rows = Tensor(x.node, (*x.shape[:first], mask.node.size, *x.shape[first + mask.rank :]))
@@ -131,6 +160,14 @@ def _get(a: Traced, key: Any) -> Traced:
         result = Traced(_picked(x, selection.indices()))
     result.is_ordered = list(selection.picks) == [0]
     return result
+
+
+def _view_at(selection: _Selection, has_dots: bool) -> Traced:
+    """Numbers give a view, as in NumPy, even if their values are only known at run time."""
+    indices = selection.indices()
+    lens = Lens(lambda x: _picked(x, indices), lambda x, part: scatters.put(x, indices, part, None))
+    view = selection.view.through(lens, is_dense=list(indices) == list(range(len(indices))))
+    return view if view.ndim or has_dots else Traced(view.tensor)
 
 
 def _picked(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
@@ -164,13 +201,15 @@ def _set(a: Traced, key: Any, value: Any, combine: str | None = None) -> None:
         new = movement.broadcast_to(scatters.without_leading_ones(values, x.rank), x.shape)
         new = ops.combined(combine, x, new) if combine else new
     if new.node is not x.node:
-        memory.write(selection.view.view, new)
+        memory.write(selection.view.lenses, new)
 
 
 @REAL.translates("at of a ufunc")
 def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     if not isinstance(a, Traced):
-        raise UnknownValuesError("only an argument, or an array that the function makes, can be changed in place")
+        raise UnknownValuesError(NOT_CHANGEABLE)
+    if a.dtype.kind in "biu" and common_type(a, b).kind == "f":
+        raise GraphError(f"numpy.{ufunc.__name__}.at cannot be traced with floats on an array of {a.dtype}")
     if ufunc is np.subtract:
         ufunc, b = np.add, -lift(b).astype(a.dtype)
     if ufunc not in _COMBINATIONS:
@@ -213,6 +252,30 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     key = [counting(size)[(..., *[None] * (arr.ndim - 1 - each))] for each, size in enumerate(arr.sizes)]
     key[axis] = indices
     arr[tuple(key)] = values
+
+
+@COMPOSITE.translates("put")
+def _put(a: Any, ind: Any, v: Any) -> None:
+    places, flat = lift(ind).ravel(), a.flatten()
+    flat[places] = _repeated(v, places.size)
+    a[...] = flat.reshape(a.shape)
+
+
+@COMPOSITE.translates("putmask")
+def _put_mask(a: Any, mask: Any, values: Any) -> None:
+    a[...] = np.where(lift(mask).reshape(a.shape), _repeated(values, a.size).reshape(a.shape).astype(a.dtype), a)
+
+
+def _repeated(values: Any, count: int) -> Any:
+    """So many of the values, which start again when they run out."""
+    flat = lift(values).ravel()
+    return flat[counting(plain(count)) % flat.size]
+
+
+@COMPOSITE.translates("choose")
+def _choose(a: Any, choices: Any) -> Any:
+    picks, *spread = np.broadcast_arrays(lift(a), *map(lift, choices))
+    return np.take_along_axis(np.stack(spread), picks[None], 0)[0]
 
 
 @COMPOSITE.translates("fill_diagonal")

@@ -43,7 +43,7 @@ def _einsum(equation: str, *operands: Any, optimize: object = False) -> Traced:
         raise GraphError("einsum can only be traced with an equation as text, not with lists of axes")
     result = products.einsum(equation, promoted_as_arrays(*operands))
     is_alone = len(operands) == 1 and result.rank and isinstance(operands[0], Traced)
-    return Traced(memory.twin_of(operands[0].view, result) if is_alone else result)
+    return Traced(memory.twin_of(operands[0].lenses, result) if is_alone else result)
 
 
 def _paired(a: Any, b: Any, axis_of_b: int) -> Any:

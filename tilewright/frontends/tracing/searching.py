@@ -181,3 +181,35 @@ REAL["unique_all"] = _unique_as("unique_all", True, True, True)
 REAL["unique_inverse"] = _unique_as("unique_inverse", False, True, False)
 REAL["unique_counts"] = _unique_as("unique_counts", False, False, True)
 COMPOSITE["argwhere"] = lambda a: np.stack(np.nonzero(a), 1)
+
+
+@COMPOSITE.translates("partition")
+def _partition(a: Any, kth: Any, axis: int | None = -1) -> Any:
+    """NumPy leaves the order within the parts open, so a sorted array is one of the right answers."""
+    return np.sort(a, axis)
+
+
+@COMPOSITE.translates("argpartition")
+def _argpartition(a: Any, kth: Any, axis: int | None = -1) -> Any:
+    return np.argsort(a, axis)
+
+
+@COMPOSITE.translates("histogram")
+def _histogram(a: Any, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None) -> Any:
+    x = lift(a).ravel()
+    if isinstance(bins, str):
+        raise GraphError("give numpy.histogram a number of bins, or their edges")
+    if np.ndim(bins):
+        edges = lift(bins)
+    else:
+        low, high = map(lift, range or (x.min(), x.max()))
+        margin, dtype = (low == high) * 0.5, x.dtype if x.dtype.kind == "f" else np.float64
+        ends = (low - margin, high + margin) if range else ((low - margin).astype(dtype), (high + margin).astype(dtype))
+        edges = np.linspace(*ends, bins + 1).astype(dtype)
+    count = edges.size - 1
+    places = np.minimum(np.searchsorted(edges, x, "right") - 1, count - 1)
+    is_inside = (x >= edges[0]) & (x <= edges[-1])
+    added = is_inside.astype(np.int64) if weights is None else np.where(is_inside, lift(weights).ravel(), 0)
+    totals = np.zeros_like(added, shape=count)
+    np.add.at(totals, np.maximum(places, 0), added)
+    return (totals / np.diff(edges).astype(np.float64) / totals.sum() if density else totals), edges

@@ -37,10 +37,10 @@ def _reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) 
     if [n for n in new.shape if n != 1] == [n for n in a.sizes if n != 1]:
         return a.through(reshaping(new.shape))
     if not (a.is_ordered and a.is_dense):
-        twin = Traced(memory.twin_of(a.view, new))
+        twin = Traced(memory.twin_of(a.lenses, new))
         twin.is_dense = False
         return twin
-    memory.memory_of(a.view).is_reshaped = True
+    memory.memory_of(a.lenses).is_reshaped = True
     return a.through(reshaping(new.shape))
 
 
@@ -48,8 +48,8 @@ def _reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) 
 def _ravel(a: Any, order: str = "C") -> Any:
     """Unlike `reshape`, it copies even a single axis if that has gaps."""
     flat = _reshape(a, [a.tensor.node.size], order)
-    memory.memory_of(a.view).is_reshaped = True
-    return flat if flat.is_dense else Traced(memory.twin_of(a.view, flat.tensor))
+    memory.memory_of(a.lenses).is_reshaped = True
+    return flat if flat.is_dense else Traced(memory.twin_of(a.lenses, flat.tensor))
 
 
 @REAL.translates("transpose")

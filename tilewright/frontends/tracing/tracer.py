@@ -29,6 +29,12 @@ A composite is written in other functions of NumPy, so it serves real and comple
 """
 
 
+NOT_CHANGEABLE = (
+    "only an argument, or an array made by np.zeros, np.array or their like, can be changed in place; "
+    "pass this one through np.array first"
+)
+
+
 class UnknownValuesError(GraphError):
     """Python or NumPy asked a traced array for its elements."""
 
@@ -93,11 +99,27 @@ def dispatch(name: str, arguments: Sequence[Any], options: Mapping[str, Any]) ->
     if not (function := COMPOSITE.get(name) or (COMPLEX if has_complex else REAL).get(name)):
         raise GraphError(f"numpy.{name} cannot be traced{' on complex numbers' * (name in REAL)}")
     result = function(*plain(tuple(arguments)), **{key: plain(each) for key, each in options.items()})
-    if not all(map(_is_ordered, given)):  # NumPy gives a new array the order of those that it is made from.
-        for each in leaves([result]):
-            for own in each.parts if isinstance(each, Traced) else ():
-                own.is_ordered &= not own.view.is_whole or name in ("copy", "ravel", "reshape")
+    # NumPy gives a new array the order of those that it is made from. A view has its own, and so do these functions.
+    if not all(map(_is_ordered, given)) and name not in ("copy", "ravel", "reshape"):
+        for part in (part for each in leaves([result]) if isinstance(each, Traced) for part in each.parts):
+            if part.lenses.is_whole:
+                part.is_ordered = False
     return result
+
+
+def _with_known_values(function: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Let NumPy compute a function that cannot be traced, on arrays that follow from constants alone."""
+
+    def known(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(known, value))
+        return value._known() if isinstance(value, Traced) else value
+
+    return function(*map(known, arguments), **{key: known(each) for key, each in options.items()})
+
+
+def _is_known(value: object) -> bool:
+    return not isinstance(value, Traced) or all(constant_value(each.tensor.node) is not None for each in value.parts)
 
 
 def _is_ordered(value: object) -> bool:
@@ -115,8 +137,8 @@ class Traced(NDArrayOperatorsMixin):
         """`is_array` marks a result that NumPy gives as an array even if it has no dimensions."""
         self._trace = TRACE.get()
         self._trace.operations.add(1)
-        self.view = source if isinstance(source, View) else View(memory.Memory(source))
-        tensor = self.view.read()
+        self.lenses = source if isinstance(source, View) else View(memory.Memory(source))
+        tensor = self.lenses.read()
         self.sizes, self.dtype = tensor.shape, tensor.dtype.numpy
         self.is_scalar = not (tensor.rank or is_array or isinstance(source, View))
         """Whether NumPy would give a scalar, which `+=` replaces and does not change."""
@@ -127,7 +149,7 @@ class Traced(NDArrayOperatorsMixin):
     def tensor(self) -> Tensor:
         if self._trace is not TRACE.get(None):
             raise GraphError("a traced array was kept from another call; return arrays instead of storing them")
-        return memory.read(self.view)
+        return memory.read(self.lenses)
 
     @property
     def parts(self) -> tuple["Traced", ...]:
@@ -135,7 +157,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def through(self, lens: Lens, is_ordered: bool = True, is_dense: bool = True) -> "Traced":
         """A view. The flags say whether the lens keeps those properties."""
-        view = Traced((View(memory.Memory(self.tensor)) if self.is_scalar else self.view).through(lens))
+        view = Traced((View(memory.Memory(self.tensor)) if self.is_scalar else self.lenses).through(lens))
         view.is_ordered, view.is_dense = self.is_ordered and is_ordered, self.is_dense and is_dense
         return view
 
@@ -158,11 +180,23 @@ class Traced(NDArrayOperatorsMixin):
     sum, prod, mean, var, std, max, min = map(_method, ("sum", "prod", "mean", "var", "std", "max", "min"))
     argmax, argmin, any, all, cumsum, dot = map(_method, ("argmax", "argmin", "any", "all", "cumsum", "dot"))
     swapaxes, squeeze, ravel, take, round = map(_method, ("swapaxes", "squeeze", "ravel", "take", "round"))
-    cumprod, argsort, nonzero, repeat, conj = map(_method, ("cumprod", "argsort", "nonzero", "repeat", "conj"))
-    diagonal, searchsorted, conjugate, trace = map(_method, ("diagonal", "searchsorted", "conjugate", "trace"))
+    cumprod, argsort, nonzero, repeat, put = map(_method, ("cumprod", "argsort", "nonzero", "repeat", "put"))
+    diagonal, searchsorted, argpartition, trace = map(_method, ("diagonal", "searchsorted", "argpartition", "trace"))
 
     def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
         return np.clip(self, min, max, **options)
+
+    def conjugate(self) -> Any:
+        """For a real array, NumPy's method gives the array itself and not a copy."""
+        return np.conjugate(self) if isinstance(self, Complex) else self
+
+    conj = conjugate
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return np.round(self).astype(np.int64) if digits is None else np.round(self, digits)
+
+    def __hash__(self) -> int:
+        return hash(self._known().item())
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"the attribute {name} of an array cannot be traced")
@@ -188,7 +222,11 @@ class Traced(NDArrayOperatorsMixin):
     def sort(self, axis: int = -1, **options: Any) -> None:
         self[...] = np.sort(self, axis, **options)
 
-    def astype(self, dtype: Any, copy: bool = True) -> Any:
+    def astype(self, dtype: Any, order: str = "K", *, copy: bool = True) -> Any:
+        if order not in "KC" and self.ndim > 1:
+            raise GraphError(f"order={order!r} cannot be traced")
+        if order == "C" and not self.parts[0].is_ordered:
+            return self.copy().astype(dtype)
         return dispatch("astype", [self], {"dtype": dtype, "copy": copy})
 
     def __pow__(self, exponent: Any) -> Any:
@@ -200,7 +238,9 @@ class Traced(NDArrayOperatorsMixin):
         if method in ("outer", "at"):
             return dispatch(method + " of a ufunc", [ufunc, *inputs], options)
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        mask, casting = (options.pop(*each) if method == "__call__" else each[1] for each in _STORING.items())
+        # In a reduction `where` picks the terms, and in a plain call the places to store to.
+        mask = options.pop("where", True) if method == "__call__" else True
+        casting = options.pop("casting", "same_kind") if method == "__call__" else "same_kind"
         result = dispatch(name, inputs, options)
         if out is None:
             return result
@@ -215,6 +255,8 @@ class Traced(NDArrayOperatorsMixin):
     ) -> Any:
         name, others = _name_of(function), dict(options)
         out = others.pop("out", None)
+        if name not in REAL and name not in COMPOSITE and all(map(_is_known, leaves([*arguments, *options.values()]))):
+            return _with_known_values(function, arguments, options)
         result = dispatch(name, arguments, others)
         return result if out is None else stored(out, result, True, "same_kind")
 
@@ -279,9 +321,6 @@ class Complex(Traced):
         return np.stack([real, imaginary], -1).view(self.dtype)[..., 0]
 
 
-_STORING = {"where": True, "casting": "same_kind"}
-
-
 def _name_of(function: Any) -> str:
     package = next((each for each in ("linalg", "fft") if f".{each}" in function.__module__), None)
     return f"{package}.{function.__name__}" if package else str(function.__name__)
@@ -290,7 +329,7 @@ def _name_of(function: Any) -> str:
 def stored(target: Any, result: Any, mask: Any, casting: Any) -> Any:
     """Put a result where `out=` says."""
     if not isinstance(target, Traced):
-        raise UnknownValuesError("only an argument, or an array that the function makes, can be changed in place")
+        raise UnknownValuesError(NOT_CHANGEABLE)
     if target.is_scalar:
         raise GraphError("out= must be an array, not a scalar")
     if result.ndim > target.ndim or not np.can_cast(result.dtype, target.dtype, casting):

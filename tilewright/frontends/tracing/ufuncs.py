@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from tilewright.ir.functions import IN_NUMPY
 
 from ..ops import elementwise as ops
 from ..ops.elementwise import each
-from .promotion import loop_types, promoted
+from .promotion import common_type, loop_types, promoted, type_of
 from .trace import TRACE
 from .tracer import COMPOSITE, REAL, Traced, lift, supported, tensor_of
 
@@ -124,8 +124,19 @@ _ELEMENTWISE: Mapping[str, Callable[..., Expr]] = {
 }
 
 
+_COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+
+
+def _fits(number: int, inputs: Sequence[Any]) -> bool:
+    limits = np.iinfo(common_type(*inputs))
+    return bool(limits.min <= number <= limits.max)
+
+
 def _ufunc(name: str, *inputs: Any, dtype: Any = None) -> Traced:
     ufunc = getattr(np, name, None) or getattr(sys.modules["scipy.special"], name)
+    if name in _COMPARISONS and all(type(x) is int or type_of(x).kind in "iu" for x in inputs):
+        # NumPy compares exactly with a Python integer, even one that the array's type cannot hold.
+        inputs = tuple(np.array(x)[()] if type(x) is int and not _fits(x, inputs) else x for x in inputs)
     *types, result_type = loop_types(ufunc, inputs, dtype)
     tensors = list(map(tensor_of, inputs, types))
     if name == "nextafter" and tensors[0].dtype.kind == "half":
@@ -158,7 +169,7 @@ def _where(condition: Any, *choices: Any) -> Any:
 @REAL.translates("astype")
 def _astype(x: Any, dtype: Any, copy: bool = True) -> Any:
     if np.dtype(dtype).kind == "c":  # `dispatch` only sees a type that is given by keyword.
-        return x.astype(dtype, copy)
+        return x.astype(dtype, copy=copy)
     return x if not copy and x.dtype == dtype else Traced(tensor_of(x, dtype), is_array=not x.is_scalar)
 
 
