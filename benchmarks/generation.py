@@ -1,15 +1,19 @@
-"""Times Hugging Face's `generate`, compiled and eager, and llama.cpp: `generation.py FOLDER [MODEL] [--threads N...]`.
+"""Times generation against eager PyTorch and llama.cpp: `generation.py FOLDER [MODEL] [--threads N...]`.
 
+We enter under Hugging Face's `generate`, and in the bare loop of examples/text, which is like llama.cpp's own.
 The contestants take turns at each prompt. A prompt's length is new to the compiled model in the first round. llama.cpp
 takes part for a Llama-style model if LLAMA_PYTHON is set, as `llama_peer.py` describes. Results are kept in the folder,
 so a run that was stopped goes on where it was.
 """
 
 import argparse
+import itertools
 import json
 import os
+import runpy
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -17,7 +21,9 @@ from typing import Any
 import llama_peer
 import torch
 from run import markdown_table
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+Generator = runpy.run_path(str(Path(__file__).parents[1] / "examples/text/generate.py"))["Generator"]
 
 EAGER = "eager f32"
 PROMPT_LENGTHS, WARM_UP_LENGTH, NEW_TOKENS = (9, 40, 128), 17, 32
@@ -46,6 +52,27 @@ def continuation(model: Any, prompt: list[int]) -> dict[str, Any]:
     return {"tokens": tokens[0, len(prompt) :].tolist(), "first": first - start, "rest": time.perf_counter() - first}
 
 
+def bare_continuation(generator: Any, prompt: list[int]) -> dict[str, Any]:
+    following, start = generator.tokens(prompt), time.perf_counter()
+    tokens, first = [next(following)], time.perf_counter()
+    tokens += itertools.islice(following, NEW_TOKENS - 1)
+    return {"tokens": tokens, "first": first - start, "rest": time.perf_counter() - first}
+
+
+def contestant(given: argparse.Namespace, name: str, threads: int) -> Any:
+    """A function from a prompt to its continuation."""
+    model = AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32).eval()
+    precision, _, loop = name.partition(",")
+    options = {"precision": precision, "db": given.db or given.folder / "none.db"}
+    if loop:
+        return partial(
+            bare_continuation, Generator(model, max(PROMPT_LENGTHS) + NEW_TOKENS, threads=threads, **options)
+        )
+    if name != EAGER:
+        model.compile(backend="tilewright", dynamic=True, options=options | {"fallback": False})
+    return partial(continuation, model)
+
+
 def measure(given: argparse.Namespace, threads: int) -> dict[str, Any]:
     """For each contestant its `runs`, by round and then by prompt, and the seconds of its `warm-up`."""
     torch.set_num_threads(threads)
@@ -53,16 +80,14 @@ def measure(given: argparse.Namespace, threads: int) -> dict[str, Any]:
     text = AutoTokenizer.from_pretrained(given.model)(topics["execmodel"][:4000]).input_ids
     prompts = [text[length : 2 * length] for length in PROMPT_LENGTHS]
     models, results = {}, dict[str, Any]()
-    for name in (EAGER, *given.precisions):
-        models[name] = model = AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32).eval()
-        if name != EAGER:
-            options = {"precision": name, "fallback": False, "db": given.db or given.folder / "none.db"}
-            model.compile(backend="tilewright", dynamic=True, options=options)
-        warm_up = continuation(model, text[:WARM_UP_LENGTH])
-        results[name] = {"warm-up": warm_up["first"] + warm_up["rest"], "runs": []}
-    has_llama = "LLAMA_PYTHON" in os.environ and models[EAGER].config.model_type == "llama"
+    for name in (EAGER, *given.precisions, *(f"{each}, bare loop" for each in given.bare)):
+        start = time.perf_counter()
+        models[name] = contestant(given, name, threads)
+        models[name](text[:WARM_UP_LENGTH])
+        results[name] = {"warm-up": time.perf_counter() - start, "runs": []}
+    has_llama = "LLAMA_PYTHON" in os.environ and AutoConfig.from_pretrained(given.model).model_type == "llama"
     for _ in range(given.rounds):
-        by_prompt = [{name: continuation(model, prompt) for name, model in models.items()} for prompt in prompts]
+        by_prompt = [{name: model(prompt) for name, model in models.items()} for prompt in prompts]
         for name in models:
             results[name]["runs"].append([each[name] for each in by_prompt])
         for kind in llama_peer.KINDS if has_llama else ():
@@ -97,7 +122,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("model", nargs="?", default=llama_peer.MODEL)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--precisions", nargs="+", default=["f32", "int8", "int4"])
+    parser.add_argument("--precisions", nargs="*", default=["f32", "int8"], help="under `generate`")
+    parser.add_argument("--bare", nargs="*", default=["int8", "int4"], help="the precisions in the bare loop")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--db", type=Path, help="a tuning database; by default the models are untuned")
     given = parser.parse_args()

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilewright.backends.cuda import runnable_targets
+from tilewright.backends.cuda import best_target
 from tilewright.backends.registry import backend_for
 from tilewright.compiler.binding import ShapeError
 from tilewright.compiler.common_formats import with_common_formats
@@ -176,9 +176,9 @@ class Compiler:
         """For the newest target that this machine's GPU runs, unless the user has named one for a GPU."""
         if isinstance(self.setting.target, GpuTarget):
             return self
-        if not (targets := runnable_targets(open_gpu())):
+        if not (target := best_target(open_gpu())):
             raise TargetError(f"this GPU is older than {GPUS[0]}")
-        return replace(self, setting=replace(self.setting, target=targets[-1], threads=1))
+        return replace(self, setting=replace(self.setting, target=target, threads=1))
 
     def settings_for(self, recorded_threads: Sequence[int]) -> list[Setting]:
         """Unless the user says otherwise, a recorded call runs on the threads that its library had."""
@@ -215,7 +215,8 @@ class Compiler:
         choices = dict(zip(keys, self.look_up(list(keys.values()), graph.digest), strict=True))
         if self.shares_weights and self.schedule is None:
             with Store.for_reading(database_path(self.db), missing_ok=True) as store:
-                choices = with_common_formats(graph, choices, partial(look_up, store))
+                common = with_common_formats(graph, choices, partial(look_up, store))
+            choices = dict(zip(common, proven(list(common.values())), strict=True))
         return Program(graph, choices, self.setting, notes)
 
     def model(self, graph: Graph, name: str) -> Model:

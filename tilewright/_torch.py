@@ -111,9 +111,9 @@ class _Region:
         # Under Inductor's freezing, the graph holds its weights itself. They are watched as if they were arguments.
         self._held = [each for each in (*graph.parameters(), *graph.buffers()) if is_dense_on_cpu(each)]
         self._weights = [place for place in weights if not self._sizes.varies(place)]
+        self._parameters = [place for place in self._weights if isinstance(examples[place], torch.nn.Parameter)]
         if self._gpu and not self._obstacle:
             self._move_to_the_gpu()
-        self._parameters = [place for place in self._weights if isinstance(examples[place], torch.nn.Parameter)]
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._reported_fallbacks: set[str] = set()
         self._has_reported_misses = False

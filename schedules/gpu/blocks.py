@@ -1,6 +1,6 @@
 """A user's own kernel on a GPU. One block of threads runs one program at a time, a statement after another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,13 +12,14 @@ from tilewright.targets.gpus import ALIGNMENT, WARP, GpuTarget
 
 from ..choices import ChoiceMenu, Choices
 from ..layout import round_up
-from ..menu import Features
+from ..menu import Features, Wish
 from ..storage import Packing
 from .plan import MAX_BLOCKS, GpuPlan
 
 WARPS = "warps"
 """The knob that is ours, beside those of the kernel's author."""
 _WARP_COUNTS = (4, 1, 2, 8)
+_TRIED_FOR_A_DEFAULT = 64
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,11 @@ class GpuBlockMenu(ChoiceMenu):
         super().__init__(
             f"{kernel.name}@{kernel.digest}", {WARPS: _WARP_COUNTS, **definition.choices}, definition.admits
         )
+
+    def starting_points(self) -> Iterator[Wish]:
+        """The author's first choices may be meant for a CPU's caches. The first that fit in shared memory lead."""
+        candidates = self._legal[:_TRIED_FOR_A_DEFAULT]
+        yield next((x for x in candidates if not self.plan(self.schedule(x)).workspace_bytes), candidates[0])
 
     def plan(self, schedule: Choices) -> "GpuBlockPlan":
         return GpuBlockPlan(self._kernel, schedule, self._target, super().plan(schedule).features())

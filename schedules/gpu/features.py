@@ -42,6 +42,7 @@ def gpu_attention_features(plan: GpuPlan, cold: bool) -> Features:
         "edge waste": log2(round_up(step.rows, s.block_queries) / step.rows),
         "key waste": log2(round_up(step.attention.keys, s.block_keys) / step.attention.keys),
         "stages": s.stages,
+        "split": log2(s.split_keys),
     }
 
 

@@ -1,10 +1,11 @@
-"""Attention on a GPU as one kernel on the tensor cores, with no workspace.
+"""Attention on a GPU as one kernel on the tensor cores, with no workspace unless its keys are split.
 
 A block takes some *rows*, which are the queries of all the heads that share one head of keys. It walks the keys a tile
 at a time. Each warp keeps its rows' greatest score so far, the sum of their weights and their results in registers.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from typing import Any, ClassVar
 from tilewright.ir.attention import Attention
 from tilewright.ir.dtypes import BF16, F16, F32
 from tilewright.ir.errors import ScheduleError
-from tilewright.ir.expr import Expr, axis
+from tilewright.ir.expr import Expr, apply, axis, reduce, where
 from tilewright.ir.indexing import load
 from tilewright.ir.operand import Operand, Role
 from tilewright.targets.gpus import ALIGNMENT, GPUS, WARP, GpuTarget
@@ -23,6 +24,7 @@ from ..knobs import Knobs
 from ..layout import ceil_div, round_up
 from ..menu import Chosen, Wish
 from ..space import Space
+from .loops import Rows, default_step
 from .operands import GlobalOperand, SharedFeed
 from .plan import MAX_BLOCKS, GpuPlan, register_limit
 from .product import GpuSchedule
@@ -33,9 +35,11 @@ _CHOICES = {
     "block_queries": (16, 32, 64, 128),
     "block_keys": (16, 32, 64, 128),
     "stages": (2, 3),
+    "split_keys": (1, 2, 4, 8, 16, 32, 64, 128),
 }
 _TERMS = {BF16: 3, F16: 2, F32: 2}
 """How many numbers of the tensor cores' type add up to an f32, but for its last two bits."""
+_LEAST_SHARE = 128
 _MOST_COLUMNS = 128
 """With more results in a row than this, a warp that multiplies terms spills its registers."""
 _OTHER_REGISTERS = 56
@@ -51,10 +55,13 @@ class FusedAttentionSchedule(Knobs):
     block_keys: int
     stages: int
     """How many tiles of keys and of values shared memory holds."""
+    split_keys: int = 1
+    """So many blocks share a row's keys, and a second launch joins their results."""
 
     def __str__(self) -> str:
         queries = f"{self.block_queries} queries in a block and {self.warp_queries} in a warp"
-        return f"fused, {queries}, {self.block_keys} keys a step, {self.stages} stages"
+        split = f", keys split {self.split_keys}" if self.split_keys > 1 else ""
+        return f"fused, {queries}, {self.block_keys} keys a step, {self.stages} stages{split}"
 
 
 class AttentionElements:
@@ -138,7 +145,7 @@ class AttentionStep:
 
     @property
     def blocks(self) -> int:
-        return self.attention.batch * self.attention.key_heads * self.row_tiles * self.parts
+        return self.attention.batch * self.attention.key_heads * self.row_tiles * self.parts * self.schedule.split_keys
 
     @property
     def shared_bytes(self) -> int:
@@ -163,7 +170,30 @@ class AttentionStep:
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return self.attention.operands
+        return (*self.attention.operands, *self.scratch)
+
+    @cached_property
+    def scratch(self) -> tuple[Operand, ...]:
+        """If the keys are split: each share's results before they are divided, and its rows' peaks and totals."""
+        a, shares = self.attention, self.schedule.split_keys
+        rows = shares, a.batch, a.key_heads, a.queries, a.group
+        shapes = {"shares": (*rows, a.depth), "peaks": rows, "totals": rows}
+        return tuple(Operand(name, shape, F32) for name, shape in shapes.items()) if shares > 1 else ()
+
+    def of_share(self, share: Expr) -> tuple[Expr, Expr, Expr]:
+        """The element of each scratch array."""
+        e, (results, peaks, totals) = self.elements, self.scratch
+        row = share, *e.batch, *e.row
+        return load(results, *row, e.depth), load(peaks, *row), load(totals, *row)
+
+    @property
+    def joining(self) -> Rows:
+        """The shares, each weighted by how its peak stands to the highest. Without a mask, scores are powers of two."""
+        e, share, other = self.elements, *(axis(name, self.schedule.split_keys) for name in ("share", "other"))
+        (result, peak, total), highest = self.of_share(share), reduce("max", self.of_share(other)[1], other)
+        weight = where(peak <= -math.inf, 0, apply("exp", (peak - highest) * (1 if e.masks else math.log(2))))
+        value = reduce("sum", weight * result, share) / reduce("sum", weight * total, share)
+        return Rows((*e.batch, *e.row, e.depth), value, e.out)
 
     def fits(self, target: GpuTarget) -> bool:
         is_held = self.shared_bytes <= target.shared_bytes and self.registers <= register_limit(self.threads)
@@ -204,7 +234,8 @@ class FusedAttentionMenu:
             raise ScheduleError("its tiles or stages are out of range")
         if not (step := AttentionStep(self._attention, schedule)).fits(self._target):
             raise ScheduleError("it needs too many registers or bytes of shared memory, or less than a warp")
-        return GpuPlan(self._target, (step,), step)
+        joining = [default_step(step.joining, self._target)] if step.scratch else []
+        return GpuPlan(self._target, (step, *joining), step, step.scratch)
 
     def starting_points(self) -> Iterator[Wish]:
         def merit(chosen: Chosen) -> tuple[float, ...]:
@@ -215,21 +246,14 @@ class FusedAttentionMenu:
             is_small = 2 * step.shared_bytes <= self._target.shared_bytes
             tile = chosen["block_queries"] * min(64, chosen["block_keys"])
             has_spare_registers = step.registers + 16 <= register_limit(step.threads)
-            return (
-                has_spare_registers,
-                round(busy, 1),
-                is_small,
-                tile,
-                chosen["warp_queries"],
-                chosen["block_keys"],
-                -chosen["stages"],
-            )
+            details = chosen["warp_queries"], chosen["block_keys"], -chosen["stages"]
+            return has_spare_registers, round(math.log2(busy)), -chosen["split_keys"], is_small, tile, *details
 
         every = (dict(zip(_CHOICES, each, strict=True)) for each in itertools.product(*_CHOICES.values()))
         return iter(sorted(filter(self._is_offered, every), key=merit, reverse=True))
 
     def economies(self, chosen: Chosen) -> Iterator[Wish]:
-        return iter(())
+        return iter([{**chosen, "split_keys": 1}])
 
     def older(self, schedule: Knobs) -> Knobs | None:
         return self._staged.older(schedule) if isinstance(schedule, GpuSchedule) else Space(self._staged).default
@@ -241,4 +265,8 @@ class FusedAttentionMenu:
     def _is_offered(self, chosen: Chosen) -> bool:
         step = AttentionStep(self._attention, self.schedule(chosen))
         sizes = {"block_queries": step.rows, "block_keys": self._attention.keys}
+        if step.scratch:  # A share has a few tiles of keys, and there are only as many as fill the GPU.
+            is_long = self._attention.keys >= _LEAST_SHARE * chosen["split_keys"]
+            if not is_long or step.blocks > 8 * self._target.units:
+                return False
         return all(chosen[name] < max(32, 2 * size) for name, size in sizes.items()) and step.fits(self._target)

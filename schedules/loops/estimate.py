@@ -19,6 +19,10 @@ _HAND_OVER = 1500
 _BYTES_PER_CYCLE = (64, 32, 16)
 """The bandwidth of the first-level cache, of the second, and of whatever lies beyond."""
 _TEMPORARY_REGISTERS = 4
+_SCATTERED_BYTES = 36
+"""Beginning to read in another place costs about as much as reading so many bytes more."""
+_FAR_BYTES = 512
+"""Rows of a tile that lie so far apart are each a stream of their own to the processor's prefetchers."""
 
 
 @dataclass(frozen=True)
@@ -126,8 +130,17 @@ def loop_costs(plan: LoopPlan) -> LoopCosts:
         loads,
         waiting,
         overhead=2 * tiles + stores / 2,
-        memory=nbytes / _BYTES_PER_CYCLE[level],
+        memory=nbytes / _BYTES_PER_CYCLE[level] * (_scattering(plan) if 2 * nbytes > target.caches.l2 else 1),
         registers=registers,
         busiest=ceil_div(parts, schedule.split) / parts,
         threads=schedule.split,
     )
+
+
+def _scattering(plan: LoopPlan) -> float:
+    """How much slower memory is if a tile takes only a few cache lines from each of several distant rows."""
+    result, schedule = plan.form.result, plan.schedule
+    size = result.operand.dtype.size
+    if schedule.rows == 1 or not plan.vector_axis or (result.stride(plan.row_axis) or 0) * size < _FAR_BYTES:
+        return 1
+    return 1 + _SCATTERED_BYTES / (schedule.vectors * schedule.lanes * size)

@@ -67,3 +67,19 @@ def test_three_steps_remain_for_stored_schedules_for_f64_and_as_the_older_kernel
     assert space.read(older.knobs()) == older and len(space.plan(older).steps) == 3
     assert emulated_fault(workload, older, HOPPER) is None
     assert emulated_fault(double, BACKEND.space(double, HOPPER, 1).default, HOPPER) is None
+
+
+@pytest.mark.parametrize("options", ["bf16:past", "mask", "f16:causal"])
+def test_few_queries_on_a_long_cache_split_their_keys(options):
+    workload = parse_spec(f"attention:1x4x2x24:keys=1100:group=2:{options}")
+    schedule = BACKEND.space(workload, HOPPER, 1).default
+    assert schedule.split_keys == 8
+    assert emulated_fault(workload, schedule, HOPPER) is None
+
+
+def test_f16_keeps_the_weights_that_one_dominant_key_makes_tiny(monkeypatch):
+    workload = parse_spec("attention:1x1x4x16:keys=100:f16")
+    q, k, v = (np.zeros(each.shape, np.float16) for each in workload.inputs)
+    q[..., 0], k[0, 0, 0, 0], v[0, 0, 1:] = 4, 12, 1
+    monkeypatch.setattr("tilewright.backends.verify.sample_inputs", lambda _: {"q": q, "k": k, "v": v})
+    assert emulated_fault(workload, BACKEND.space(workload, HOPPER, 1).default, HOPPER) is None

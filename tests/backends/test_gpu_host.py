@@ -1,14 +1,16 @@
 """The host's side of the CUDA backend: the real cuda-bindings, over a stand-in driver."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from emulated_gpu import stand_in_environment
-from helpers import cli, python
+from helpers import ROOT, cli, python
 
 import tilewright as tw
 from tilewright.backends import conformance
+from tilewright.backends.cuda import best_target
 from tilewright.backends.registry import runs_here
 from tilewright.targets.gpus import GPUS
 
@@ -159,6 +161,7 @@ import torch
 from tilewright._torch import backend
 from tilewright.frontends.pytorch import gpu as devices
 from tilewright.runtime.cuda import open_gpu
+from tilewright.runtime.cuda_graphs import Graph
 streams = [open_gpu().new_stream(open_gpu()) for _ in range(2)]
 devices.gpu_of, devices.current_stream = lambda _: torch.device("cpu"), lambda _: int(streams[0])
 class Layer(torch.nn.Linear):
@@ -173,6 +176,20 @@ for rows in (20, 20, 20, 7):
     close(result, layer(given).numpy())
     layer.weight.data *= 1.5
     streams.reverse()
+other = torch.compile(Layer(24, 24).requires_grad_(False), backend=backend)
+given = torch.randn(20, 24)
+pending = [module(given) for module in (compiled, other, compiled, other)]
+open_gpu().call("cuCtxSynchronize")
+copies = state["calls"]["cuMemcpyDtoDAsync"]
+kept = other(given)
+assert state["calls"]["cuMemcpyDtoDAsync"] - copies <= 1, "weights were copied"
+results = []
+graph = Graph(open_gpu(), streams[0], lambda: results.append(compiled(given)))
+given += 1
+open_gpu().call("cuCtxSynchronize")
+graph.launch(streams[0])
+open_gpu().call("cuStreamSynchronize", streams[0])
+close(results[0], layer(given).numpy())
 with pytest.warns(UserWarning, match="leaves to PyTorch"):
     close(torch.compile(torch.linalg.inv, backend=backend)(torch.eye(3) * 2), np.eye(3) / 2)
 """
@@ -182,15 +199,18 @@ with pytest.warns(UserWarning, match="leaves to PyTorch"):
 @pytest.mark.parametrize(("failure", "cause"), [("ERRS", "differ from the reference"), ("FAULTS", "ILLEGAL_ADDRESS")])
 def test_a_kernel_that_fails_its_first_use_gives_way_to_an_older_one(driver, failure, cause):
     script = f"""
-import ml_dtypes
+import ml_dtypes, os
 from tilewright.compiler import first_use
 a = rng.standard_normal((256, 256)).astype(ml_dtypes.bfloat16)
 with pytest.warns(UserWarning, match="wgmma.*{cause}.*replaced by .mma"):
     kernel = tw.compile("matmul:256x256x256:bf16", target=gpu)
 assert kernel.schedule["instruction"] == "mma" and "first-use check" in kernel.explain()
 close(kernel(a, a), a.astype(float) @ a.astype(float))
-first_use._passed.clear()
-assert first_use._has_passed(kernel._choice)
+first_use._settled.clear()
+assert first_use._is_settled(kernel._choice)
+os.environ["STAND_IN_CAPABILITY"] = "0"  # The child finds no GPU, which says nothing about the kernel.
+with pytest.warns(UserWarning, match="could not be made.*NO_DEVICE"):
+    assert tw.compile("matmul:256x256x512:f16", target=gpu).schedule["instruction"] == "wgmma"
 """
     python(PRELUDE + script, env=driver | {f"STAND_IN_{failure}": '"wgmma"', "TILEWRIGHT_FIRST_USE_CHECK": ""})
 
@@ -227,6 +247,22 @@ assert not device_contest(key_of("matmul:3x5x7:int8", target=gpu), {}, 1).versio
 def test_a_driver_without_the_right_gpu_gets_a_clear_error(driver, capability, message):
     environment = driver | {"STAND_IN_CAPABILITY": str(capability)}
     assert message in cli("tune", "matmul:8x8x8", "--target", "cuda-sm_90", env=environment, status=2).stderr
+
+
+def test_a_later_gpu_than_hopper_gets_no_warp_groups():
+    gpus = (SimpleNamespace(capability=each, shared_bytes=227 << 10) for each in (90, 100))
+    assert [best_target(each).name for each in gpus] == ["cuda-sm_90", "cuda-sm_89"]
+
+
+def test_a_users_kernel_is_called_from_python(driver):
+    script = f"""
+import runpy
+matmul = runpy.run_path({str(ROOT / "examples/kernels.py")!r})["matmul"]
+kernel = tw.compile(matmul, inputs=(x, w), target=gpu)
+close(kernel(x, w), x @ w)
+assert kernel.workspace_bytes == 0
+"""
+    python(PRELUDE + script, env=driver)
 
 
 def test_a_missing_gpu_gets_a_clear_error(monkeypatch):

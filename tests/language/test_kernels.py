@@ -144,7 +144,7 @@ def test_loops_branches_gathers_and_reductions(kernel, inputs):
         (EXAMPLES["add"], arrays([(5001,)] * 2), {}, 0),
         (EXAMPLES["softmax"], arrays([(7, 131)]), {"ROWS": 2, "warps": 8}, 0),
         (EXAMPLES["rms_norm"], arrays([(5, 333), (333,)]), {"warps": 1}, 0),
-        (EXAMPLES["matmul"], arrays([(70, 100), (100, 45)]), {}, 24),
+        (EXAMPLES["matmul"], arrays([(70, 100), (100, 45)]), {"BM": 256, "BN": 128, "BK": 256}, 24),
         (EXAMPLES["matmul"], arrays([(70, 100), (100, 45)], ml_dtypes.bfloat16), {"BM": 64, "BN": 64, "BK": 64}, 8),
         (EXAMPLES["matmul"], arrays([(9, 20), (20, 11)], np.float64), {"BM": 32, "BN": 32, "BK": 64}, 0),
         (attention, arrays([(37, 8)] * 3), {"B": 5}, 6),

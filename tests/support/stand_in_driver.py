@@ -10,6 +10,7 @@ Variables plant failures in the kernels whose PTX matches their pattern: `STAND_
 """
 
 import ctypes
+import gc
 import itertools
 import json
 import os
@@ -29,6 +30,7 @@ from emulated_gpu import EmulatedModule, encode_map
 from tilewright.backends import DeviceError
 from tilewright.backends.cuda import ANCHOR, CudaBackend
 from tilewright.codegen.gpu.generate import generate_anchor
+from tilewright.ir.custom import Custom
 from tilewright.ir.spec import parse_spec
 from tilewright.runtime.buffers import allocate_fenced
 from tilewright.targets.lookup import resolve_target
@@ -163,6 +165,9 @@ _define("cuGraphInstantiateWithFlags", lambda out, graph, _: _new(out, dict(_obj
 _define("cuGraphUpload", lambda graph, _: require(graph in _objects), c_void_p, c_void_p)
 _define("cuMemFree", _memory.pop, c_void_p)
 _define("cuStreamSynchronize", lambda stream: _run(_objects[stream].last), c_void_p)
+_define(
+    "cuStreamIsCapturing", lambda x, out: out.__setitem__(0, _objects[x].capture is not None), c_void_p, POINTER(c_int)
+)
 _define("cuCtxSynchronize", lambda: _run(_pending))
 for _name in ("cuEventDestroy", "cuStreamDestroy", "cuGraphDestroy", "cuGraphExecDestroy", "cuModuleUnload"):
     _define(_name, _objects.pop, c_void_p)
@@ -271,6 +276,13 @@ def cuTensorMapEncodeTiled(out, kind, rank, address, sizes, strides, box, steps,
     ctypes.memmove(out, encode_map(address - _ELSEWHERE, (1, 2, 4)[kind], *geometry), 128)
 
 
+def _with_source(workload):
+    """A spec does not hold a user's kernel, but the process that compiled it does."""
+    if not isinstance(workload, Custom):
+        return workload
+    return next(each for each in gc.get_objects() if type(each) is Custom and each == workload and each.known)
+
+
 @entry(_OUT, c_char_p, c_uint, c_void_p, c_void_p)
 def cuModuleLoadDataEx(out, image, *_):
     """The first line of a kernel's PTX says how to generate its IR again."""
@@ -280,7 +292,7 @@ def cuModuleLoadDataEx(out, image, *_):
         source = str(generate_anchor(resolve_target("cuda-sm_90"), ANCHOR))
     else:
         about, backend = json.loads(ptx.partition("\n")[0].removeprefix("//")), CudaBackend()
-        workload, target = parse_spec(about["workload"]), resolve_target(about["target"])
+        workload, target = _with_source(parse_spec(about["workload"])), resolve_target(about["target"])
         source, _ = backend.source(workload, backend.space(workload, target, 1).read(about["schedule"]), target)
     if _is_planted("ERRS", ptx):
         source = re.sub(r"^ *store .*addrspace\(1\).*$", "", str(source), count=1, flags=re.MULTILINE)

@@ -83,9 +83,8 @@ class CudaBackend:
             gpu = open_gpu()
         except TargetError as error:
             raise TargetError(f"this machine cannot run code for {target}: {error}") from None
-        runnable = runnable_targets(gpu)
-        if target.name not in (each.name for each in runnable):
-            remedy = f"use --target {runnable[-1]}" if runnable else f"the oldest target is {GPUS[0]}"
+        if not _can_run(gpu, target):
+            remedy = f"use --target {best}" if (best := best_target(gpu)) else f"the oldest target is {GPUS[0]}"
             raise TargetError(f"this machine's {gpu.name} (sm_{gpu.capability}) cannot run code for {target}; {remedy}")
         return CudaDevice(target, gpu)
 
@@ -95,9 +94,14 @@ class CudaBackend:
         return family
 
 
-def runnable_targets(gpu: Gpu) -> list[GpuTarget]:
-    """The targets whose code a GPU runs, the oldest first."""
-    return [x for x in GPUS if x.capability <= gpu.capability and x.shared_bytes <= gpu.shared_bytes]
+def best_target(gpu: Gpu) -> GpuTarget | None:
+    """The newest target of which a GPU runs every kernel. Only sm_90 itself runs those with warp groups."""
+    runnable = (each for each in reversed(GPUS) if _can_run(gpu, each))
+    return next((x for x in runnable if not x.has_warp_groups or x.capability == gpu.capability), None)
+
+
+def _can_run(gpu: Gpu, target: GpuTarget) -> bool:
+    return target.capability <= gpu.capability and target.shared_bytes <= gpu.shared_bytes
 
 
 def _launch(name: str, step: LaunchStep, plan: GpuPlan, operands: Sequence[Operand]) -> Launch:

@@ -5,9 +5,11 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
+from tilewright.ir.attention import Attention
 from tilewright.ir.errors import DeviceError
 from tilewright.ir.sizes import typical
 from tilewright.ir.workload import Workload
@@ -21,19 +23,38 @@ Kernel: TypeAlias = tuple[Workload, Knobs, Target]
 
 _PATIENCE = 120
 """The seconds that a child may take, besides those of its references."""
-_REFERENCE_FLOPS = 2e8
-_MARK = "verdict "
+_REFERENCE_FLOPS = 1e9
+_MOST_TOKENS = 1024
+_READY, _VERDICT = "ready to run", "verdict "
 
 
-def faults_of(kernels: Sequence[Kernel]) -> list[str | None]:
-    """Say what is wrong with each kernel, if anything."""
-    faults: list[str | None] = []
-    while rest := kernels[len(faults) :]:
-        faults += _from_one_child(rest)
-    return faults
+@dataclass(frozen=True)
+class Verdict:
+    fault: str | None
+    """What went wrong, if anything did."""
+    has_run: bool = True
+    """If it has not, the fault lies with the check, as when there is no memory for it, and not with the kernel."""
 
 
-def _from_one_child(kernels: Sequence[Kernel]) -> list[str | None]:
+def verdicts_on(kernels: Sequence[Kernel]) -> list[Verdict]:
+    affordable = [(_affordable(workload), schedule, target) for workload, schedule, target in kernels]
+    verdicts: list[Verdict] = []
+    while rest := affordable[len(verdicts) :]:
+        verdicts += _from_one_child(rest)
+    return verdicts
+
+
+def _affordable(workload: Workload) -> Workload:
+    """The reference for attention grows with the square of the length, so a large one is checked on a part of it."""
+    if not isinstance(workload, Attention) or workload.symbols:
+        return workload
+    batch, heads = min(workload.batch, 2), min(workload.heads, 2 * workload.group)
+    sizes = batch, heads, min(workload.queries, _MOST_TOKENS), min(workload.keys, _MOST_TOKENS)
+    mask = workload.mask and tuple(map(min, workload.mask, sizes))
+    return replace(workload, batch=batch, heads=heads, queries=sizes[2], keys=sizes[3], mask=mask)
+
+
+def _from_one_child(kernels: Sequence[Kernel]) -> list[Verdict]:
     """The verdicts up to the kernel that ends the child, if one does."""
     seconds = _PATIENCE + sum(workload.typical.flops for workload, _, _ in kernels) / _REFERENCE_FLOPS
     # -P keeps the user's own modules off the path, so a package that was found there is named again.
@@ -47,16 +68,19 @@ def _from_one_child(kernels: Sequence[Kernel]) -> list[str | None]:
         printed, last_words = child.stdout, child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         ending = last_words or f"it ended its process with status {child.returncode}"
     lines = printed.decode(errors="replace").splitlines()
-    verdicts = [json.loads(line.removeprefix(_MARK)) for line in lines if line.startswith(_MARK)]
-    return [*verdicts, ending][: len(kernels)]
+    verdicts = [Verdict(json.loads(line.removeprefix(_VERDICT))) for line in lines if line.startswith(_VERDICT)]
+    return [*verdicts, Verdict(ending, has_run=lines.count(_READY) > len(verdicts))][: len(kernels)]
 
 
 def serve() -> None:
     for workload, schedule, target in pickle.load(sys.stdin.buffer):
-        artifact = backend_for(target).compile(workload, schedule, target)
         sizes = {each.name: typical(each.size) for each in workload.symbols}
+        artifact = backend_for(target).compile(workload, schedule, target).at(sizes)
+        verifier = Verifier(workload.at(sizes) if sizes else workload, device := device_for(target))
+        device.allocate(workload.typical.nbytes + artifact.workspace_bytes)  # It raises if the check would not fit.
+        print(f"\n{_READY}", flush=True)
         try:
-            fault = Verifier(workload.at(sizes) if sizes else workload, device_for(target)).check(artifact.at(sizes))
+            fault = verifier.check(artifact)
         except DeviceError as error:
             sys.exit(str(error))  # After a fault, nothing more runs in this process's context.
-        print(f"\n{_MARK}{json.dumps(fault)}", flush=True)
+        print(f"\n{_VERDICT}{json.dumps(fault)}", flush=True)

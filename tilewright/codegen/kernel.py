@@ -26,7 +26,7 @@ from .values import I8, I64, PTR, VOID, Index, Pointer, element_type
 ENTRY = "tilewright_kernel"
 _WITH_SVE, _WITHOUT_SVE = "tilewright_with_sve", "tilewright_without_sve"
 
-VERSION = 2
+VERSION = 3
 """Raise this whenever a stored schedule would compile to other code. Older records then count as stale."""
 
 
@@ -85,7 +85,7 @@ def kernel_module(target: CpuTarget, signature: Signature, phases: Phases) -> Mo
 
 
 def scalable_kernel_module(target: CpuTarget, signature: Signature, phases: Phases) -> Module:
-    """The kernel twice: with SVE, and by the portable meaning for a thread whose vectors have another width or none."""
+    """The kernel twice: with SVE, and with NEON for a thread whose vectors have another width or none."""
     module = Module(target)
     for name in (_WITH_SVE, _WITHOUT_SVE):
         module.is_scalable = name == _WITH_SVE

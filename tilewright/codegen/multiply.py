@@ -1,7 +1,7 @@
 """Multiply-accumulate instructions: each as the target spells it, or by its portable meaning."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TypeAlias
 
@@ -30,9 +30,7 @@ class Multiplier:
 
     @property
     def is_native(self) -> bool:
-        instruction, module = self.instruction, self.vectors.fn.module
-        has_unit = module.is_scalable or not instruction.is_scalable
-        return bool(instruction.intrinsic) and instruction.features <= module.target.features and has_unit
+        return bool(self.instruction.intrinsic) and self.instruction.features <= self.vectors.fn.module.target.features
 
     def outer_products(self, sums: list[Value], width: int, steps: Sequence[tuple[Words, Words]]) -> None:
         """Add the outer products of the rows and the columns of several steps."""
@@ -59,8 +57,8 @@ class Multiplier:
         # two words, which are first copied to the lanes whose sums they belong to.
         picks: list[tuple[list[int] | None, list[int] | None]] = [(None, None)]
         if instruction.rows > 1:
-            lanes = range(self.vectors.lanes)
-            picks = [([x // 2 * 2 + w for x in lanes], [x // 4 * 4 + x % 2 * 2 + w for x in lanes]) for w in (0, 1)]
+            in_fours = self.vectors.in_every_four
+            picks = [(in_fours(w, w, 2 + w, 2 + w), in_fours(w, 2 + w, w, 2 + w)) for w in (0, 1)]
         for row_lanes, column_lanes in picks:
             for place in range(instruction.group(self.sum_type)):
                 rows = self._elements(row, place, row_lanes, unsigned_rows)
@@ -129,14 +127,29 @@ class Multiplier:
         # Only the first operand can be unsigned. Where neither is, only the second can be a lane.
         column_first = self.swapped or (instruction.by_lane and not instruction.unsigned_a)
         a, b = (column, row) if column_first else (row, column)
-        if instruction.is_scalable:
+        if instruction.is_scalable and self.vectors.fn.module.is_scalable:
             return scalable.multiply_add(instruction, total, a, b)
+        if instruction.for_one_block:
+            return self._by_blocks(instruction.for_one_block, total, row, column)
         assert instruction.element
         a, b = (x.convert("bitcast", self._vector_of(instruction.element)) for x in (a, b))
         if instruction.widened_by:
             shorts = self._short_products(a, b)  # A caller that keeps its sums in 16 bits widens them itself.
             return total + (shorts if total.type == shorts.type else self.widened(shorts))
         return self._call(total.type, total, a, b) if instruction.accumulates else total + self._call(total.type, a, b)
+
+    def _by_blocks(self, neon: Instruction, total: Value, row: Value, column: Value) -> Value:
+        """An instruction of SVE where there is none, as NEON's on one block after another."""
+        if not neon.intrinsic:
+            return row.multiply_add(column, total)
+        narrow, lanes = replace(self, instruction=neon), neon.bits // self.sum_type.bits
+        blocks = [
+            narrow._native(*(x.shuffle(x, range(start, start + lanes)) for x in (total, row, column)))
+            for start in range(0, total.lanes, lanes)
+        ]
+        while len(blocks) > 1:
+            blocks = [x.shuffle(y, range(2 * x.lanes)) for x, y in zip(blocks[::2], blocks[1::2], strict=True)]
+        return blocks[0]
 
     def _elements(self, words: Words, place: int, lanes: list[int] | None, is_unsigned: bool) -> Words:
         """One element of every word, widened to the sums' type."""

@@ -82,7 +82,9 @@ def exp(x: Value, scale: str | None = None) -> Value:
     form = _FORMATS[str(x.element)]
     # A result of zero is selected rather than reached by underflow, which many processors handle in slow microcode.
     is_zero = x < -(form.bias + form.fraction_bits + 0.01) * math.log(2)
-    x = is_zero.select(0.0, _at_most(x, (form.bias + 2) * math.log(2)))
+    x = _at_most(x, (form.bias + 2) * math.log(2))
+    if not scale:  # With it, the last selection is that instruction's mask, so those lanes are never scaled.
+        x = is_zero.select(0.0, x)
     shifted, whole, rest = _reduced(x, form)
     near_one = _polynomial(rest, (1.0, 1.0, *form.expm1))
     if scale:

@@ -129,6 +129,10 @@ class Vectors:
         pair = pointer.load(2) if count > 1 else Vectors(self.fn, self.element, 2).load(pointer, 1)
         return pair.shuffle(pair, [lane % 2 for lane in range(self.lanes)])
 
+    def in_every_four(self, *picks: int) -> list[int]:
+        """The picks of a shuffle that does the same to every four lanes. Those of a second vector begin at `lanes`."""
+        return [start + pick for start in range(0, self.lanes, 4) for pick in picks]
+
     def interleave(self, x: Value, y: Value, half: int) -> Value:
         """Alternate the lanes of `x` and `y`, taken from their low halves if `half` is 0 and their high ones if 1."""
         return x.shuffle(y, [(half * self.lanes + lane) // 2 + lane % 2 * self.lanes for lane in range(self.lanes)])

@@ -2,39 +2,44 @@
 
 import json
 import os
-import platform
 import warnings
 from collections.abc import Sequence
 
 from tilewright.backends.registry import backend_for, runs_here, space_for
-from tilewright.backends.rehearsal import faults_of
+from tilewright.backends.rehearsal import verdicts_on
 from tilewright.schedules.knobs import Knobs
+from tilewright.targets.host import host_target
 
 from .cache import recall, remember
 from .lookup import Choice
 
 SWITCH = "TILEWRIGHT_FIRST_USE_CHECK"
 
-_passed: set[str] = set()
+_settled: set[str] = set()
+"""The kernels that this process need not check again. Only those that passed are also in the cache."""
 
 
 def proven(choices: Sequence[Choice]) -> list[Choice]:
     """The choices, with an older kernel in place of each that proves wrong on this machine."""
     result = list(choices)
     doubted = {place: rest for place, each in enumerate(choices) if (rest := _fallbacks(each)) is not None}
-    while doubted := {place: rest for place, rest in doubted.items() if not _has_passed(result[place])}:
+    while doubted := {place: rest for place, rest in doubted.items() if not _is_settled(result[place])}:
         tried = {place: result[place] for place in doubted}
-        faults = faults_of([(x.key.workload, x.schedule, x.key.setting.target) for x in tried.values()])
-        for (place, choice), fault in zip(tried.items(), faults, strict=True):
-            if not fault:
-                _passed.add(_identity(choice))
+        verdicts = verdicts_on([(x.key.workload, x.schedule, x.key.setting.target) for x in tried.values()])
+        for (place, choice), verdict in zip(tried.items(), verdicts, strict=True):
+            failure = f"failed its first-use check: {verdict.fault}"
+            if not verdict.fault:
+                _settled.add(_identity(choice))
                 remember(_identity(choice), b"")
+            elif not verdict.has_run:
+                _settled.add(_identity(choice))
+                _warn(choice, f"is used without its first-use check, which could not be made: {verdict.fault}")
             elif doubted[place]:
                 result[place] = older = _older(choice, doubted[place].pop(0))
-                _warn(choice, f"{fault}. It is replaced by [{older.schedule}]")
+                _warn(choice, f"{failure}. It is replaced by [{older.schedule}]")
             else:
-                del doubted[place]
-                _warn(choice, f"{fault}. There is no older kernel, so its results may be wrong")
+                _settled.add(_identity(choice))
+                _warn(choice, f"{failure}. There is no older kernel, so its results may be wrong")
     return result
 
 
@@ -43,8 +48,8 @@ def _older(failed: Choice, schedule: Knobs) -> Choice:
     return Choice(failed.key, space_for(failed.key).admit(schedule), "default", failed.database, reason=reason)
 
 
-def _warn(failed: Choice, outcome: str) -> None:
-    warnings.warn(f"{failed.key.workload} [{failed.schedule}] failed its first-use check: {outcome}.", stacklevel=3)
+def _warn(choice: Choice, outcome: str) -> None:
+    warnings.warn(f"{choice.key.workload} [{choice.schedule}] {outcome}.", stacklevel=3)
 
 
 def _fallbacks(choice: Choice) -> list[Knobs] | None:
@@ -57,13 +62,12 @@ def _fallbacks(choice: Choice) -> list[Knobs] | None:
     return older
 
 
-def _has_passed(choice: Choice) -> bool:
-    return _identity(choice) in _passed or recall(_identity(choice)) is not None
+def _is_settled(choice: Choice) -> bool:
+    return _identity(choice) in _settled or recall(_identity(choice)) is not None
 
 
 def _identity(choice: Choice) -> str:
-    """Machines may share a cache, so it names this one."""
+    """Machines of different kinds may share a cache, so it names this one's."""
     key = choice.key
-    return json.dumps(
-        ["first use", platform.node(), key.setting.target.name, str(key.workload), choice.schedule.knobs()]
-    )
+    kernel = key.setting.target.name, str(key.workload), choice.schedule.knobs()
+    return json.dumps(["first use", host_target().name, *kernel])

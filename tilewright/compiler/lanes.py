@@ -29,26 +29,26 @@ def place_in_lanes(calls: Sequence[Sequence[Access]]) -> list[Placement]:
     it opens a lane, or else takes the one that has stood still for longest.
     """
     lanes: list[list[int]] = []
-    behind: list[set[int]] = []
-    """For each call, the last call in each lane that is sure to have ended before it does."""
+    clocks: list[dict[int, int]] = []
+    """Each call's vector clock: by lane, the last call that is sure to have ended when this one has."""
     placements: list[Placement] = []
-
-    def is_before(earlier: int, later: int) -> bool:
-        return any(placements[x].lane == placements[earlier].lane and x >= earlier for x in behind[later])
-
     for number, accesses in enumerate(calls):
         latest = (next((x for x in reversed(lane) if _conflict(calls[x], accesses)), None) for lane in lanes)
         needed = [each for each in latest if each is not None]
-        free = (at for at, lane in enumerate(lanes) if any(is_before(lane[-1], each) for each in needed))
-        own = next(free, len(lanes))
+        ended = _merged([clocks[each] for each in needed])
+        own = next((at for at, lane in enumerate(lanes) if ended.get(at) == lane[-1]), len(lanes))
         if own == MAX_LANES:
             own = min(range(MAX_LANES), key=lambda at: lanes[at][-1])
-        lanes += [[] for _ in range(own + 1 - len(lanes))]
+        elif own == len(lanes):
+            lanes.append([])
         placements.append(Placement(own, [each for each in needed if placements[each].lane != own]))
-        known = sorted({number}.union(*(behind[each] for each in (*needed, *lanes[own][-1:]))))
-        behind.append(set({placements[each].lane: each for each in known}.values()))
+        clocks.append(_merged([ended, *(clocks[each] for each in lanes[own][-1:]), {own: number}]))
         lanes[own].append(number)
     return placements
+
+
+def _merged(clocks: Sequence[dict[int, int]]) -> dict[int, int]:
+    return {lane: max(each.get(lane, -1) for each in clocks) for clock in clocks for lane in clock}
 
 
 def _conflict(first: Sequence[Access], second: Sequence[Access]) -> bool:

@@ -40,7 +40,17 @@ class Replayed(Resident):
     def start(self, addresses: Sequence[int], stream: int) -> None:
         """Put a call on a stream of the caller's. This only waits for it if the model has checks to report."""
         with self._turn:
-            self._enqueue(addresses, stream)
+            if self._gpu.is_recording(stream):
+                self._join_recording(addresses, stream)
+            else:
+                self._enqueue(addresses, stream)
+
+    def _join_recording(self, given: Sequence[int], stream: int) -> None:
+        """The caller is recording a graph of its own, which can neither wait for us nor report a failed check."""
+        if any(address % ALIGNMENT for address in given):
+            raise OperandError(f"while a CUDA graph is captured, every tensor must be aligned to {ALIGNMENT} bytes")
+        for call in self._work.calls:
+            self._record(call, given, stream)
 
     def _place(self, arrays: Sequence[Any], named: Any) -> tuple[list[Any], bool]:
         self._gpu.call("cuStreamWaitEvent", self._gpu.stream, self._latest_end, 0)

@@ -85,6 +85,10 @@ class Gpu:
         self.release_with(owner, "cuEventDestroy", event)
         return event
 
+    def is_recording(self, stream: Any) -> bool:
+        status = self.call("cuStreamIsCapturing", stream)
+        return bool(status != self.driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
     def copy(self, destination: int, source: int, nbytes: int, stream: Any) -> None:
         self.call("cuMemcpyDtoDAsync", destination, source, nbytes, stream)
 

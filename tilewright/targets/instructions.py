@@ -51,8 +51,13 @@ class Instruction:
     """Whether its intrinsic multiplies 16 bits, so that it takes a word's even bytes and its odd ones in turn."""
     unless: frozenset[str] = frozenset()
     """The features with which another instruction is always better."""
-    is_scalable: bool = False
-    """Whether it is of SVE, which has it only in the one width that the processor's vectors have."""
+    for_one_block: "Instruction | None" = None
+    """For an instruction of SVE, the one of NEON that it repeats on every 128 bits."""
+
+    @property
+    def is_scalable(self) -> bool:
+        """Whether it is of SVE, which has it only in the one width that the processor's vectors have."""
+        return self.for_one_block is not None
 
     @property
     def on_tiles(self) -> bool:
@@ -156,7 +161,7 @@ def _with_short_sums(pmaddubsw: Instruction, run: int) -> Instruction:
 
 
 def _scalable(neon: Instruction, bits: int, intrinsic: str) -> Instruction:
-    return replace(neon, name=f"{SCALABLE}{neon.name}", bits=bits, intrinsic=intrinsic, is_scalable=True)
+    return replace(neon, name=f"{SCALABLE}{neon.name}", bits=bits, intrinsic=intrinsic, for_one_block=neon)
 
 
 SCALABLE = "sve."

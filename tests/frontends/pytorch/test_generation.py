@@ -1,8 +1,10 @@
 """Hugging Face's `generate` gives eager PyTorch's tokens, and does not compile again for each one."""
 
+import runpy
+
 import pytest
 from eager import torch
-from helpers import optional
+from helpers import ROOT, optional
 
 transformers = optional("transformers")
 
@@ -62,3 +64,9 @@ def test_a_static_cache_is_written_in_place(built, monkeypatch):
     monkeypatch.setattr(partition, "model_function", lambda *x: (written.append(len(x[-1])), function(*x))[1])
     agreeing(llama(), [torch.randint(3, 96, (1, length)) for length in (7, 12)], cache_implementation="static")
     assert written[-1] == 2 and len(built) <= 3
+
+
+def test_the_examples_bare_loop_gives_eagers_tokens():
+    model, prompt = llama(), [5, 17, 40, 8]
+    generator = runpy.run_path(str(ROOT / "examples/text/generate.py"))["Generator"](model, 9, threads=1)
+    assert [prompt + list(generator.tokens(prompt))] == generated(model, [torch.tensor([prompt])])[0]

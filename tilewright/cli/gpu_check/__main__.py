@@ -90,8 +90,10 @@ def _check_everything(
     session.run("backend protocol", SHORT_SECONDS, "kernels.protocol", target)
     session.run("a whole model", LONG_SECONDS, "calls.model", target, db)
     session.run("edge values", LONG_SECONDS, "calls.edge_values", target, db)
-    session.run("PyTorch's tensors", LONG_SECONDS, "calls.device_arrays", target, db)
-    session.run("torch.compile", LONG_SECONDS, "calls.torch_compile", target, db)
+    session.run("a user's kernel", SHORT_SECONDS, "calls.own_kernel", target, db)
+    session.run("PyTorch's tensors", LONG_SECONDS, "against_pytorch.device_arrays", target, db)
+    session.run("a fused layer through torch.compile", LONG_SECONDS, "against_pytorch.fused_layer", target, db)
+    session.run("attention through torch.compile", LONG_SECONDS, "against_pytorch.attention", target, db)
 
     session.begin("Random schedules against the reference", until=0.65)
     for spec in specs or SPECS:

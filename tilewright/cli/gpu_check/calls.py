@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
+import tilewright.language as tl
 from tilewright.ir.dtypes import Array
 
 from .report import Finding
@@ -14,7 +15,7 @@ _REAL_EDGES = [0.0, -0.0, 0.5, -1.5, 300.0, 3e9, -3e9, 1e30, 1e-40, np.inf, -np.
 
 
 def model(target: str, db: str) -> Finding:
-    table, weights = _random(20, 24), _random(24, 24)
+    table, weights = random_array(20, 24), random_array(24, 24)
 
     def encoder(ids: Array) -> Any:
         hidden = np.tanh(tw.take(table, ids) @ weights + 1)
@@ -25,7 +26,7 @@ def model(target: str, db: str) -> Finding:
 
     ids = np.arange(12)
     compiled = tw.compile(encoder, inputs=[ids], target=target, db=db)
-    _require_close(compiled(ids), encoder(ids))
+    require_close(compiled(ids), encoder(ids))
     rows = compiled.profile(ids, rounds=3)
     return Finding(f"{len(rows)} kernels, {sum(row['seconds'] for row in rows) * 1e6:.1f} µs in all")
 
@@ -44,46 +45,22 @@ def edge_values(target: str, db: str) -> Finding:
     return Finding("the GPU agrees with the CPU")
 
 
-def device_arrays(target: str, db: str) -> Finding:
-    try:
-        import torch
-    except ModuleNotFoundError:
-        return Finding("it needs PyTorch", "not run")
-    if not torch.cuda.is_available():
-        return Finding("this PyTorch is built without CUDA", "not run")
-    a, b = torch.from_numpy(_random(20, 32)), torch.from_numpy(_random(32, 24))
-    kernel = tw.compile("matmul:20x24x32", target=target, db=db)
-    _require_close(kernel(a.pin_memory(), b.pin_memory()), a @ b)
-    _require_close(torch.from_dlpack(kernel(a.cuda(), b.cuda())).cpu(), a @ b)
-    out = torch.empty(20, 24, device="cuda")
-    _require_close(kernel(a.cuda(), b.numpy(), out=out).cpu(), a @ b)
-    a, b = a.bfloat16(), b.bfloat16()
-    narrow = tw.compile("matmul:20x24x32:bf16", target=target, db=db)
-    _require_close(narrow(a.cuda(), b.cuda()), a.float() @ b.float())
-    return Finding("pinned inputs, device inputs and results, and `out=`")
+@tl.kernel(grid=lambda a: a.shape[0] // 32, reference=np.matmul)
+def _product(a: Any, b: Any, out: Any) -> None:
+    rows, lines = tl.program_id(0) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, 32)
+    left, right = tl.load(a + rows * 32 + lines[None, :]), tl.load(b + lines[:, None] * 32 + lines[None, :])
+    tl.store(out + rows * 32 + lines[None, :], tl.dot(left, right))
 
 
-def torch_compile(target: str, db: str) -> Finding:
-    try:
-        import torch
-    except ModuleNotFoundError:
-        return Finding("it needs PyTorch", "not run")
-    if not torch.cuda.is_available():
-        return Finding("this PyTorch is built without CUDA", "not run")
-    from tilewright._torch import backend
-
-    layer = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.GELU(), torch.nn.LayerNorm(96)).cuda()
-    compiled = torch.compile(layer, backend=backend, options={"target": target, "db": db, "fallback": False})
-    with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            x = torch.randn(40, 64, device="cuda")
-            _require_close(compiled(x).cpu(), layer(x).cpu())
-    return Finding("a module's tensors stay on the GPU, on a stream of the caller's")
+def own_kernel(target: str, db: str) -> Finding:
+    a, b = random_array(96, 32), random_array(32, 32)
+    require_close(tw.compile(_product, inputs=(a, b), target=target, db=db)(a, b), a @ b)
+    return Finding("`dot` on the tensor cores")
 
 
-def _random(*shape: int) -> Array:
+def random_array(*shape: int) -> Array:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def _require_close(result: Any, expected: Any) -> None:
+def require_close(result: Any, expected: Any) -> None:
     np.testing.assert_allclose(np.asarray(result), np.asarray(expected), rtol=1e-4, atol=1e-3)

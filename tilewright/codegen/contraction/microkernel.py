@@ -4,7 +4,7 @@ Edge tiles come from the same code, with fewer rows, fewer vectors or a partial 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from tilewright.ir.sizes import is_fixed
@@ -146,7 +146,7 @@ class Iteration:
             upper, lower = (
                 vectors.broadcast_pair(self.rows(min(x, self.tile.rows - 1), step), left) for x in (2 * i, 2 * i + 1)
             )
-            return upper.shuffle(lower, [x + x // 2 % 2 * (vectors.lanes - 2) for x in range(vectors.lanes)])
+            return upper.shuffle(lower, vectors.in_every_four(0, 1, vectors.lanes, vectors.lanes + 1))
         if plan.step == 2:
             return vectors.broadcast_pair(self.rows(i, step), left)
         if plan.instruction.by_lane and layout.depth_stride == 1:
@@ -219,7 +219,8 @@ def arrange(vectors: Vectors, plan: Plan, tile: Tile, sums: list[list[Value]]) -
     if plan.vector_axis == "k":
         return [vectors.sum_each(row[j : j + n]) for row in sums for j, n in vectors.split(tile.columns)]
     if plan.instruction.rows > 1:  # Every four lanes hold two columns of two rows.
-        halves = [[x for x in range(2 * vectors.lanes) if x // 2 % 2 == half] for half in (0, 1)]
+        both = replace(vectors, lanes=2 * vectors.lanes)
+        halves = both.in_every_four(0, 1), both.in_every_four(2, 3)
         pairs = [[(row[j], row[min(j + 1, len(row) - 1)]) for j in range(0, len(row), 2)] for row in sums]
         sums = [[left.shuffle(right, half) for left, right in row] for row in pairs for half in halves][: tile.rows]
     elif plan.step == 2:

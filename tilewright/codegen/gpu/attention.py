@@ -8,7 +8,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from tilewright.ir.dtypes import F32
+from tilewright.ir.dtypes import F16, F32
+from tilewright.ir.expr import axis
 from tilewright.schedules.gpu.fused_attention import AttentionStep
 from tilewright.schedules.gpu.operands import dense_run
 from tilewright.targets.gpus import TENSOR_DEPTH
@@ -19,23 +20,38 @@ from .fragments import FLOAT, Terms, halves_of, load_terms, multiply_terms, spli
 from .thread import Thread
 
 _LOG2_E = math.log2(math.e)
+_F16_SCALE = 2**14
+"""Weights are at most 1, and the small ones would be subnormal in f16. Dividing by their total cancels this factor."""
+
+
+class _Running:
+    """What a lane keeps for its rows from one tile of keys to the next, as views of one list that a loop can carry."""
+
+    def __init__(self, values: list[Value], rows: int) -> None:
+        self.peaks, self.totals, self.results = values[:rows], values[rows : 2 * rows], values[2 * rows :]
 
 
 def run_attention(thread: Thread, step: AttentionStep) -> None:
     schedule, fn, warp = step.schedule, thread.fn, _Warp(thread, step)
     ahead, zero = schedule.stages - 1, thread.index(0)
     seen = warp.keys_seen_by(warp.first_row + (schedule.block_queries - 1))
-    trips = (seen + (schedule.block_keys - 1)) // schedule.block_keys
+    all_trips = (seen + (schedule.block_keys - 1)) // schedule.block_keys
+    own_trips = (all_trips + (schedule.split_keys - 1)) // schedule.split_keys
+    first_trip = warp.share * own_trips
+    trips = own_trips.intrinsic("smin", all_trips - first_trip)
 
     def tiles(trip: Index) -> tuple[SharedTile, SharedTile]:
         memory = thread.shared() + step.q.nbytes + trip % schedule.stages * (step.k.nbytes + step.v.nbytes)
         return SharedTile.of(step.k, memory), SharedTile.of(step.v, memory + step.k.nbytes)
 
+    def first_key(trip: Index) -> Value:
+        return (first_trip + trip) * schedule.block_keys
+
     def fetch(trip: Index) -> None:
         """Begin a trip's copies. Even a trip past the end closes a group, because `wait` counts groups."""
         with fn.when(trips > trip):
             for tile, left in zip(tiles(trip), (zero, warp.first_column), strict=True):
-                copy_tile(thread, step.threads, tile, warp.batch, (zero + trip * schedule.block_keys, left), seen)
+                copy_tile(thread, step.threads, tile, warp.batch, (first_key(trip), left), seen)
         thread.end_group()
 
     queries = SharedTile.of(step.q, thread.shared())
@@ -43,19 +59,18 @@ def run_attention(thread: Thread, step: AttentionStep) -> None:
     for early in range(ahead):
         fetch(early)
     rows = len(warp.rows)
-    state = [fn.value(FLOAT(x)) for x in [-math.inf] * rows + [0] * (rows + rows * step.columns // 4)]
-    for trip in fn.loop(zero, trips, carry=state):
+    carried = [fn.value(FLOAT(x)) for x in [-math.inf] * rows + [0] * (rows + rows * step.columns // 4)]
+    for trip in fn.loop(zero, trips, carry=carried):
         thread.wait(ahead - 1)
         thread.barrier()  # Everyone's copies for this trip have arrived, and everyone has left the last trip's tiles.
         fetch(trip + ahead)
-        keys, values = tiles(trip)
-        peaks, totals, results = state[:rows], state[rows : 2 * rows], state[2 * rows :]
+        (keys, values), running = tiles(trip), _Running(carried, rows)
         scores = warp.score(queries.moved(warp.top, 0), keys)
-        warp.adjust(scores, zero + trip * schedule.block_keys)
-        weights, decays = warp.weigh(scores, peaks, totals)
-        state[:] = *peaks, *totals, *warp.mix(weights, values, results, decays)
+        warp.adjust(scores, first_key(trip))
+        weights, decays = warp.weigh(scores, running.peaks, running.totals)
+        carried[:] = *running.peaks, *running.totals, *warp.mix(weights, values, running.results, decays)
     thread.wait(0)
-    warp.store(state[2 * rows :], state[rows : 2 * rows])
+    warp.store(_Running(carried, rows))
 
 
 class _Warp:
@@ -64,8 +79,9 @@ class _Warp:
     def __init__(self, thread: Thread, step: AttentionStep) -> None:
         self._thread, self._step, self._attention = thread, step, step.attention
         schedule = step.schedule
-        tile = thread.block // step.parts
-        self.batch, self.first_column = tile // step.row_tiles, thread.block % step.parts * step.columns
+        self.share, rest = thread.block % schedule.split_keys, thread.block // schedule.split_keys
+        self.first_column, tile = rest % step.parts * step.columns, rest // step.parts
+        self.batch = tile // step.row_tiles
         # Under a causal mask the last rows take longest, so they start first.
         self.first_row = (step.row_tiles - 1 - tile % step.row_tiles) * schedule.block_queries
         self.top = thread.warp * schedule.warp_queries
@@ -136,7 +152,7 @@ class _Warp:
             base = peak.equals(-math.inf).select(0, peak)  # A row that has seen no key yet gets weights of 0.
             decays.append(self._power(old - base))
             for at in own:
-                weights[at] = self._power(scores[at] - base)
+                weights[at] = self._power(scores[at] - base) * (_F16_SCALE if self._attention.dtype == F16 else 1)
             totals[row] = totals[row].multiply_add(decays[row], sum((weights[at] for at in own[1:]), weights[own[0]]))
         return weights, decays
 
@@ -163,16 +179,26 @@ class _Warp:
                     mixed[own] = [old.multiply_add(decay, new) for (old, decay), new in zip(olds, part, strict=True)]
         return mixed
 
-    def store(self, results: list[Value], totals: list[Value]) -> None:
-        thread, e = self._thread, self._step.elements
-        shares = [total.like(1) / self._across_the_row(total, Value.__add__) for total in totals]
-        width = min(2, dense_run(e.out, (e.depth,)))
-        for at, (row, right) in list(enumerate(self._places(self._step.columns)))[::width]:
+    def store(self, running: _Running) -> None:
+        """Divide the results by their totals. If the keys are split, the launch that joins the shares does that."""
+        thread, step, e = self._thread, self._step, self._step.elements
+        totals = [self._across_the_row(each, Value.__add__) for each in running.totals]
+        share = axis("share", step.schedule.split_keys)
+        places = [self._head | thread.unravel(row, e.row) | {share: self.share} for row in self.rows]
+        results, factors = e.out, [each.like(1) / each for each in totals]
+        if step.scratch:
+            (results, *summaries), factors = step.of_share(share), [each.like(1) for each in totals]
+            for own_row, place, *values in zip(self.rows, places, running.peaks, totals, strict=True):
+                with thread.fn.when((own_row < step.rows) & (self.first_column + self._column).equals(0)):
+                    for element, value in zip(summaries, values, strict=True):
+                        thread.locate(element, place)[0].store(value, aligned=True)
+        width = min(2, dense_run(results, (e.depth,)))
+        for at, (row, right) in list(enumerate(self._places(step.columns)))[::width]:
             column = self.first_column + self._column + right
-            with thread.fn.when((self.rows[row] < self._step.rows) & (column < self._attention.depth)):
-                run = results[at].splat(width).with_lane(width - 1, results[at + width - 1])
-                place = self._head | thread.unravel(self.rows[row], e.row) | {e.depth: column}
-                thread.locate(e.out, place)[0].store(run * shares[row].splat(width), aligned=True)
+            with thread.fn.when((self.rows[row] < step.rows) & (column < self._attention.depth)):
+                run = running.results[at].splat(width).with_lane(width - 1, running.results[at + width - 1])
+                pointer, _ = thread.locate(results, places[row] | {e.depth: column})
+                pointer.store(run * factors[row].splat(width), aligned=True)
 
     def _places(self, columns: int) -> Iterator[tuple[int, int]]:
         """For each of a flat list of sums, the number of its row among `rows`, and its column from the lane's first."""

@@ -70,7 +70,7 @@ def _team(write: Write, threads: int) -> int:
     if write.value.op not in REDUCTIONS:
         return 1
     (over,) = write.value.detail
-    is_innermost = not write.axes or over.name > write.axes[-1].name
+    is_innermost = not write.axes or over.name > write.axes[-1].name  # Axes are named in the order in which they lie.
     wanted = min(over.extent, max(threads // extent_of(write.axes), WARP if is_innermost else 1))
     return 1 << wanted.bit_length() - 1
 
@@ -96,24 +96,30 @@ def _multiply(thread: Thread, step: BlockStep, dot: Dot, place: Place) -> None:
     for tile in thread.fn.loop(thread.warp, ceil_div(m.extent, height) * across, step.warps):
         tops = [tile // across * height + x for x in range(0, height, 16)]
         lefts = [tile % across * width + x for x in range(0, width, 8)]
-        sums = zero_sums(thread) * (2 * len(tops) * len(lefts))
+        count = len(tops) * len(lefts)
+        sums = zero_sums(thread) * (2 * count)  # The fragments of the large products, and then those of the small.
         for first in thread.fn.loop(thread.index(0), k.extent, 8, sums):
             depths = word + first, word + first + 4
             a = [terms(dot.a, m, [(line + top + x, y) for y in depths for x in (0, 8)]) for top in tops]
             b = [terms(dot.b, n, [(line + left, y) for y in depths]) for left in lefts]
-            for number, (x, y) in enumerate(itertools.product(a, b)):
-                for i, j in itertools.product(range(len(x)), range(len(y))):
-                    if i + j < 2:
-                        own = slice(start := 8 * number + 4 * (i + j), start + 4)
-                        sums[own] = multiply(thread, F32, x[i], y[j], sums[own])
+            for number, ((x, *x_rest), (y, *y_rest)) in enumerate(itertools.product(a, b)):
+                large, small = _fragment(number), _fragment(count + number)
+                sums[large] = multiply(thread, F32, x, y, sums[large])
+                for pair in (*((each, y) for each in x_rest), *((x, each) for each in y_rest)):
+                    sums[small] = multiply(thread, F32, *pair, sums[small])
         for number, (top, left) in enumerate(itertools.product(tops, lefts)):
-            for at in range(4):
-                large, small = sums[8 * number + at], sums[8 * number + 4 + at]
+            for at, (most, rest) in enumerate(
+                zip(sums[_fragment(number)], sums[_fragment(count + number)], strict=True)
+            ):
                 row, column = line + top + at // 2 * 8, word * 2 + left + at % 2
                 with thread.fn.when((row < m.extent) & (column < n.extent)):
                     scope = Scope.of(thread, {**place, m: row, n: column})
-                    value = (large.intrinsic("fabs") < math.inf).select(large + small, large).splat(1)
+                    value = (most.intrinsic("fabs") < math.inf).select(most + rest, most).splat(1)
                     scope.store(dot.target, value + scope.value(dot.target) if dot.accumulates else value)
+
+
+def _fragment(number: int) -> slice:
+    return slice(4 * number, 4 * number + 4)
 
 
 def _warp_tile(rows: int, columns: int, warps: int) -> tuple[int, int]:

@@ -13,10 +13,11 @@ from tilewright.targets.gpus import GROUP_INSTRUCTIONS
 from ..values import I1, I32, I64, Index, Value
 from .thread import Thread
 
-_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _PATTERN_RUNS = 8
 """A swizzle repeats after this many dense runs."""
-_DESCRIBED_BITS = 18
+_DESCRIBED_BITS, _UNIT = 18, 16
+"""A descriptor has so many bits of an address, and counts addresses and offsets in units of so many bytes."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,11 @@ def describe(feed: BoxFeed, tile: Value, line: Index, k: int) -> Value:
     dense, other = (k, line) if feed.layout == "k" else (line, k)
     start = tile + dense // feed.box[0] * feed.box_bytes + dense % feed.box[0] * feed.size + other * feed.swizzle
     # Along k one instruction stays within a box, so only a tile that is dense along its lines needs the next box.
-    leading = 16 if feed.layout == "k" else feed.box_bytes
-    fields = leading // 16 << 16 | _PATTERN_RUNS * feed.swizzle // 16 << 32 | _SWIZZLE_CODES[feed.swizzle] << 62
-    return (start % (1 << _DESCRIBED_BITS) // 16).convert("zext", I64) | fields
+    leading_offset = _UNIT if feed.layout == "k" else feed.box_bytes
+    stride_offset = _PATTERN_RUNS * feed.swizzle
+    fields = {16: leading_offset // _UNIT, 32: stride_offset // _UNIT, 62: _SWIZZLE_MODES[feed.swizzle]}
+    address = (start % (1 << _DESCRIBED_BITS) // _UNIT).convert("zext", I64)
+    return address | sum(value << first_bit for first_bit, value in fields.items())
 
 
 class GroupSums:
