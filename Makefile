@@ -47,6 +47,7 @@ lint: .venv/.dev
 # SCALE=0.25 tunes for a quarter as long. An active conda environment's oneDNN is used if it is newer than pip's.
 benchmarks: .venv/.peers
 	$(FAIR) $(BIN)/python benchmarks/run.py $(if $(SEARCH),--search) $(if $(SCALE),--scale $(SCALE))
+	$(FAIR) $(BIN)/python benchmarks/limits.py $(RESULTS)/tuning.db suite:paper suite:skinny suite:odd benchmarks/products.txt benchmarks/layers.txt
 	$(FAIR) $(BIN)/python benchmarks/narrow_types.py $(RESULTS)/tuning.db
 	$(FAIR) $(BIN)/python benchmarks/frameworks.py $(RESULTS)/tuning.db
 	$(BIN)/python benchmarks/compiling.py $(RESULTS)/minilm.onnx $(RESULTS)/tuning.db

@@ -61,32 +61,24 @@ def model_file(name: str) -> str:
 
 
 README_ROWS = [
-    Row("paper", "suite:paper", trials=32),
-    Row("skinny", "suite:skinny", trials=64),
-    Row("small", "suite:small", trials=192, threads=(1,)),
-    Row("minilm-128", model_file("minilm"), "--shape input_ids=1x128", seconds=35),
-    Row("resnet18", model_file("resnet18"), seconds=50),
-    Row("resnet18-fast", model_file("resnet18"), "--fast", seconds=70),
+    Row("paper", "suite:paper", trials=16),
+    Row("products", str(HERE / "products.txt"), trials=24),
+    Row("layers", str(HERE / "layers.txt"), trials=24),
+    Row("skinny", "suite:skinny", trials=40),
+    Row("minilm-128", model_file("minilm"), "--shape input_ids=1x128", seconds=20),
+    Row("resnet50-model", model_file("resnet50"), seconds=40),
 ]
 ROWS = [
     *README_ROWS,
-    Row("paper-layers", "suite:paper-layers", trials=32),
-    Row("odd", "suite:odd", trials=32),
-    Row("square", "suite:square", trials=32),
-    Row("unseen", str(HERE / "unseen.txt"), trials=32),
-    *(
-        Row(suite, f"suite:{suite}", trials=24, threads=(1,))
-        for suite in ("resnet50", "depthwise", "softmax", "layernorm", "attention")
-    ),
+    Row("odd", "suite:odd", trials=24),
+    *(Row(x, f"suite:{x}", trials=16, threads=(1,)) for x in ("softmax", "depthwise", "layernorm", "attention")),
+    Row("small", "suite:small", trials=64, threads=(1,)),
+    Row("mobilenet-v2", model_file("mobilenet_v2"), seconds=20),
+    Row("resnet50-fast", model_file("resnet50"), "--fast"),
+    Row("4096-fast", "matmul:4096x4096x4096:fast", threads=(1,), rounds=6),
     Row("int8", str(HERE / "int8.txt"), trials=16),
-    Row("mlp", model_file("mlp"), seconds=40),
-    Row("minilm-16", model_file("minilm"), "--shape input_ids=1x16", seconds=35),
-    Row("mobilenet-v2", model_file("mobilenet_v2"), seconds=50),
-    Row("distilgpt2", model_file("distilgpt2"), "--shape tokens=64", threads=(2,), rounds=7),
-    Row("vit-base", model_file("vit"), threads=(2,), rounds=7),
-    Row("4096-fast", "matmul:4096x4096x4096:fast", trials=8, threads=(1,), rounds=6),
 ]
-GROUPS = {"readme": [row.name for row in README_ROWS], "quick": ["small", "odd", "minilm-16"]}
+GROUPS = {"readme": [row.name for row in README_ROWS], "quick": ["layers", "softmax", "minilm-128"]}
 
 
 def tilewright(*arguments: object) -> str:

@@ -75,7 +75,7 @@ def fair_environment() -> dict[str, str]:
 def contest(key: Key, ours: Mapping[str, Artifact], rounds: int) -> Outcome:
     device = CpuDevice(host_target())
     rig, notes = Rig(key, device), list[str]()
-    peers = list(_peers(key, rig, notes.append))
+    peers = list(peers_of(key, rig, notes.append))
     runs = [(peer.name, peer.run) for peer in peers]
     runs += our_contestants(ours, verifier_for(key.workload, device), rig)
     versions = {peer.name: peer.version for peer in peers}
@@ -137,7 +137,7 @@ def take_turns(runs: Sequence[tuple[str, Timer]], threads: int, rounds: int) -> 
     return fastest
 
 
-def _peers(key: Key, rig: Rig, note: Callable[[str], None]) -> Iterator[Contestant]:
+def peers_of(key: Key, rig: Rig, note: Callable[[str], None]) -> Iterator[Contestant]:
     workload, threads = key.workload, key.setting.threads
     frameworks = [TORCH, ONNX_RUNTIME]
     if isinstance(workload, Matmul) and workload.dtype.kind == "float" and not workload.weight_dtype:

@@ -135,6 +135,8 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
         f"prefetch_{columns.name}": product.extents[row_axis] > 4,
         "prefetch_out": False,
     }
+    # With a few more, revisiting the sums that often costs too much, and packing the columns still does not pay.
+    unpacked_panels: Wish = {**streamed, "block_k": 256, f"block_{column_axis}": 1}
     styles = [resident_rows, resident_columns, short_panel]
     on_tiles = menu.instruction(tile).on_tiles
     # Tile registers are filled fastest from packed panels, so those are what should come from the second level.
@@ -146,6 +148,8 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
     if row_tiles <= 4 and not is_dot and not columns.constant and menu.spills(columns) and not is_narrow:
         in_place = not must_pack(product, columns, tile["microkernel"])
         styles.insert(0 if in_place and product.extents[row_axis] <= 12 else len(styles), streamed)
+        if in_place and product.extents[row_axis] > 4:
+            styles.insert(0 if product.extents[row_axis] <= 16 else 1, unpacked_panels)
     return styles
 
 
