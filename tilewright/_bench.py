@@ -5,6 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from tilewright.backends.registry import device_for
+from tilewright.compiler.driver import Compiler
 from tilewright.compiler.lookup import look_up
 from tilewright.compiler.precision.request import Lowered
 from tilewright.compiler.precision.samples import read_samples
@@ -23,8 +24,6 @@ from tilewright.ir.spec import parse_spec
 from tilewright.ir.workload import Workload
 from tilewright.tuner.agenda import usable_keys
 
-from ._compile import Compiler
-
 
 def run_bench(
     sources: Sequence[str], shapes: Shapes, compiler: Compiler, rounds: int, say: Callable[[str], None]
@@ -34,8 +33,8 @@ def run_bench(
     models = [open_model(each, reading=compiler.reading) for each in sources if is_model(each)]
     others = [each for each in sources if not is_model(each)]
     tally = read_sources(others, None if models else shapes, allowance=compiler.allowance)
-    for ranged in (workload for workload in tally.counts if workload.symbols):
-        raise Error(f"{ranged} is compared at one size; give each of its sizes one value")
+    if ranged := [workload for workload in tally.counts if workload.symbols]:
+        raise Error(f"{ranged[0]} is compared at one size; give each of its sizes one value")
     asked = compiler.precision
     if not models:
         asked.refuse_without_model()
@@ -73,9 +72,10 @@ def run_bench(
 def _entry(path: str, lowered: Lowered, compiler: Compiler) -> tuple[ModelEntry, Graph]:
     shapes = {name: tensor.shape for name, tensor in lowered.graph.inputs.items()}
     asked, choices = compiler.precision, compiler.scheduled(lowered).choices
-    return ModelEntry(
+    entry = ModelEntry(
         path, shapes, compiler.setting, compiler.allowance, asked, lowered.decision, choices, compiler.reading
-    ), lowered.graph
+    )
+    return entry, lowered.graph
 
 
 class ModelsAtHand:
@@ -106,11 +106,20 @@ class ModelsAtHand:
         words = result["flags"].split()
         values = dict(pairwise(words))
         precision, tolerance = values.get("--precision"), result["tolerance"]
-        goal = values.get("--objective"), values.get("--max-workspace")
-        flags = (result["threads"], None, *goal, False, None, "--fast" in words, "--blas" in words)
         samples = self._samples if precision or tolerance is not None else None
         try:
-            compiler = Compiler.of(self._db, result["target"], *flags, precision, samples, tolerance)
+            compiler = Compiler.of(
+                self._db,
+                result["target"],
+                threads=result["threads"],
+                objective=values.get("--objective"),
+                max_workspace=values.get("--max-workspace"),
+                fast="--fast" in words,
+                blas="--blas" in words,
+                precision=precision,
+                samples=samples,
+                tolerance=tolerance,
+            )
             shapes = dict(zip(open_model(path).inputs, result["shapes"].split(" "), strict=False))
             return run_bench([path], {name: x for name, x in shapes.items() if x}, compiler, ROUNDS, self._say)[0]
         except Error as error:

@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.backends.registry import space_for
 from tilewright.blas.deployment import deploy
 from tilewright.compiler.c_names import function_name
+from tilewright.compiler.driver import Compiler
 from tilewright.compiler.export import export_variants, kernel_variant, program_variant
 from tilewright.compiler.kernel import explain
 from tilewright.compiler.lookup import Choice
@@ -30,8 +31,6 @@ from tilewright.ir.units import show_bytes
 from tilewright.schedules.key import Key
 from tilewright.targets.limits import MAX_THREADS
 from tilewright.targets.target import Target
-
-from ._compile import Compiler
 
 FORMS = ("obj", "shared", "blas", "model")
 
@@ -71,8 +70,19 @@ def export(
             With `model` it writes only `NAME.tw`, which `tilewright.load` opens.
         target: One processor, or a list of them with one architecture. The code chooses among them where it runs.
     """
-    flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
-    compilers = for_targets(target, Precision.of(precision, samples, db, tolerance), db, *flags)
+    compilers = for_targets(
+        target,
+        Precision.of(precision, samples, db, tolerance),
+        db,
+        threads=threads,
+        cache=cache,
+        objective=objective,
+        max_workspace=max_workspace,
+        strict=strict,
+        record_misses=record_misses,
+        fast=fast,
+        blas=blas,
+    )
     compilers = [compiler.given(schedule, function=function) for compiler in compilers]
     inputs = compilers[0].precision.examples_for(source, inputs)
     stem = Path(output).expanduser()
@@ -84,10 +94,10 @@ def export(
 
 
 def for_targets(
-    target: str | Sequence[str] | None, precision: Precision, db: PathLike | None, *flags: Any
+    target: str | Sequence[str] | None, precision: Precision, db: PathLike | None, **options: Any
 ) -> list[Compiler]:
-    """A compiler for each target, with the `flags` that follow it in `Compiler.of`. They share one calibration."""
-    return [replace(Compiler.of(db, each, *flags), precision=precision) for each in listed_targets(target)]
+    """A compiler for each target, with the other `options` of `Compiler.of`. They share one calibration."""
+    return [replace(Compiler.of(db, each, **options), precision=precision) for each in listed_targets(target)]
 
 
 def listed_targets(target: str | Sequence[str] | None) -> Sequence[str | None]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.compiler.driver import Compiler
 from tilewright.compiler.dynamic import Specialisations
 from tilewright.compiler.model import Model
 from tilewright.compiler.precision.distance import as_tuple
@@ -17,8 +18,6 @@ from tilewright.frontends.tracing.function import TracedFunction, is_array
 from tilewright.frontends.tracing.subclasses import refuse_other_meanings
 from tilewright.frontends.tracing.trace import TRACE
 from tilewright.ir.errors import OperandError
-
-from ._compile import Compiler
 
 
 def jit(
@@ -46,8 +45,21 @@ def jit(
 
     `shapes` gives arguments ranges by name, as in `{"x": (range(1, 513), 64)}`. It then compiles once for all of those.
     """
-    flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance)
+    compiler = Compiler.of(
+        db,
+        target,
+        threads=threads,
+        cache=cache,
+        objective=objective,
+        max_workspace=max_workspace,
+        strict=strict,
+        record_misses=record_misses,
+        fast=fast,
+        blas=blas,
+        precision=precision,
+        samples=samples,
+        tolerance=tolerance,
+    )
     decorate = functools.partial(Jitted, compiler=compiler, shapes=shapes)
     return decorate if function is None else decorate(function)
 

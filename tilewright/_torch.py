@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tilewright.compiler.driver import Compiler
 from tilewright.compiler.dynamic import Specialisations
 from tilewright.compiler.lookup import Choice
 from tilewright.compiler.model import by_addresses
@@ -33,8 +34,6 @@ from tilewright.ir.graph import Graph
 from tilewright.ir.sizes import typical, value_of
 from tilewright.runtime.openmp import pool_of
 from tilewright.schedules.key import Key
-
-from ._compile import Compiler
 
 MAX_CHANGES = 3
 """A weight that has changed so often becomes an input, and is no longer packed ahead."""
@@ -62,8 +61,8 @@ def backend(graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | No
             "tilewright.tune(module, precision='int8', samples=...) stores scales that it then finds"
         )
     shared.remove("samples")
-    for name in given.keys() - {*shared, *own}:
-        raise Error(f"unknown option {quote(name)}; the options are {', '.join([*shared, *own])}")
+    if unknown := sorted(given.keys() - {*shared, *own}, key=str):
+        raise Error(f"unknown option {quote(unknown[0])}; the options are {', '.join([*shared, *own])}")
     own_options = _Options(**{name: bool(given.pop(name)) for name in own if name in given})
     return _Region(graph, examples, Compiler.of(**given).for_many_shapes, own_options)
 
@@ -299,12 +298,15 @@ class _Region:
 
 def _is_tuned_by_shape(compiler: Compiler, program: Program, sizes: Mapping[str, int]) -> bool:
     """Whether a kernel has no winner for its range, but has one for these sizes. Its user tunes each shape they run."""
-    keys = {
-        Key(workload.at({x.name: value_of(node.sized(x.size), sizes) for x in workload.symbols}), choice.key.setting)
-        for node in program.steps
-        if (workload := node.workload) and workload.symbols and (choice := program.choices[workload]).is_miss
-        if choice.database.exists() and value_of(node.size, sizes)
-    }
+    keys: set[Key] = set()
+    for node in program.steps:
+        workload = node.workload
+        if not workload or not workload.symbols:
+            continue
+        choice = program.choices[workload]
+        if choice.is_miss and choice.database.exists() and value_of(node.size, sizes):
+            values = {symbol.name: value_of(node.sized(symbol.size), sizes) for symbol in workload.symbols}
+            keys.add(Key(workload.at(values), choice.key.setting))
     return not all(each.is_miss for each in compiler.find(list(keys)))
 
 

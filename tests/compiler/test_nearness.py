@@ -5,7 +5,8 @@ import pytest
 from helpers import fixed_key, random_matmul, seeds
 
 from tilewright.backends.registry import space_for
-from tilewright.compiler.lookup import look_up, refuse_miss
+from tilewright.compiler.lookup import look_up
+from tilewright.compiler.misses import refuse_miss
 from tilewright.compiler.nearness import gap_between
 from tilewright.database.store import Store
 from tilewright.ir.errors import MissError

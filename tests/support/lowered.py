@@ -7,7 +7,7 @@ from graphs import onnx_model
 from interpreting import interpret
 
 import tilewright as tw
-from tilewright._compile import Compiler
+from tilewright.compiler.driver import Compiler
 from tilewright.frontends.models import open_model
 
 

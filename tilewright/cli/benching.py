@@ -56,7 +56,7 @@ def bench(
     These are oneDNN, OpenBLAS, MKL, AMD's AOCL, BLIS, libxsmm, cuBLAS, PyTorch, ONNX Runtime and OpenVINO.
     """
     from tilewright._bench import run_bench
-    from tilewright._compile import Compiler
+    from tilewright.compiler.driver import Compiler
     from tilewright.experiments.bench import mean_speedup, name_of_peers, peer_versions
 
     if plot:
@@ -64,8 +64,19 @@ def bench(
 
         plot_format(plot)
     sources, samples = split_samples(sources, samples)
-    flags = (threads, cache, objective, max_workspace, False, None, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(None, fallback, function)
+    compiler = Compiler.of(
+        db,
+        target,
+        threads=threads,
+        cache=cache,
+        objective=objective,
+        max_workspace=max_workspace,
+        fast=fast,
+        blas=blas,
+        precision=precision,
+        samples=samples,
+        tolerance=tolerance,
+    ).given(fallback=fallback, function=function)
     comparisons = run_bench(sources, read_shapes(shape), compiler, rounds, note)
     rows, peers = [each.row() for each in comparisons], list(peer_versions(comparisons))
     if form is Format.csv:

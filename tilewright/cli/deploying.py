@@ -101,8 +101,19 @@ def compile_source(
         raise Error("say where to write, as in -o out/layer1")
     if len(source) > 1 and emit is not Emit.blas:
         raise Error("only --emit blas takes several sources; run the command once for each")
-    flags = (threads, cache, objective, max_workspace, strict, record_misses, fast, blas)
-    compilers = for_targets(target, request.Precision.of(precision, samples, db, tolerance), db, *flags)
+    compilers = for_targets(
+        target,
+        request.Precision.of(precision, samples, db, tolerance),
+        db,
+        threads=threads,
+        cache=cache,
+        objective=objective,
+        max_workspace=max_workspace,
+        strict=strict,
+        record_misses=record_misses,
+        fast=fast,
+        blas=blas,
+    )
     compilers = [compiler.given(schedule, function=function) for compiler in compilers]
     if len(compilers) > 1 and emit in (Emit.graph, Emit.llvm, Emit.asm):
         raise Error(f"--emit {emit} shows the code for one target; give --target once")
@@ -147,7 +158,7 @@ def profile(
     form: Output = Format.table,
 ) -> None:
     """Show where a model's time and memory go, kernel by kernel."""
-    from tilewright._compile import Compiler
+    from tilewright.compiler.driver import Compiler
     from tilewright.compiler.offload import model_for
     from tilewright.frontends.models import is_model
     from tilewright.ir.interpreter import example_inputs
@@ -158,8 +169,19 @@ def profile(
 
     if not is_model(model):
         raise Error("profile takes a model; to time a workload, use `tilewright bench`")
-    flags = (threads, cache, objective, max_workspace, False, None, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(None, fallback, function)
+    compiler = Compiler.of(
+        db,
+        target,
+        threads=threads,
+        cache=cache,
+        objective=objective,
+        max_workspace=max_workspace,
+        fast=fast,
+        blas=blas,
+        precision=precision,
+        samples=samples,
+        tolerance=tolerance,
+    ).given(fallback=fallback, function=function)
     program = compiler.program(emitting.read_graph(model, read_shapes(shape), load_constants(constant), compiler))
     compiled = model_for(program, model)
     arrays = example_inputs(program.graph).values()

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tilewright._compile import Compiler
 from tilewright._export import Exported, describe_programs, kernel_facts
+from tilewright.compiler.driver import Compiler
 from tilewright.compiler.export import export_text, write_beside
 from tilewright.compiler.pipeline import stages
 from tilewright.frontends.models import Shapes, is_model, open_model, shapes_for

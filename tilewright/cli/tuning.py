@@ -50,15 +50,26 @@ def tasks(
 
     It takes the flags that it shares with tune, so that a script can pass both the same. Most change nothing here.
     """
-    from tilewright._compile import Compiler
+    from tilewright.compiler.driver import Compiler
     from tilewright.compiler.tasks import read_sources
 
     from . import tables
     from .output import note, print_rows
 
     sources, samples = split_samples(sources, samples)
-    flags = (threads, cache, objective, max_workspace, False, None, fast, blas)
-    compiler = Compiler.of(db, target, *flags, precision, samples, tolerance).given(None, fallback, function)
+    compiler = Compiler.of(
+        db,
+        target,
+        threads=threads,
+        cache=cache,
+        objective=objective,
+        max_workspace=max_workspace,
+        fast=fast,
+        blas=blas,
+        precision=precision,
+        samples=samples,
+        tolerance=tolerance,
+    ).given(fallback=fallback, function=function)
     tally = read_sources(
         sources,
         read_shapes(shape),

@@ -1,8 +1,8 @@
 """Choosing a workload's schedule from the tuning database."""
 
 import contextlib
-import os
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from tilewright.database.records import Record, goal_columns, key_columns, read_
 from tilewright.database.store import KEY_OF, Store
 from tilewright.ir.contracting import Contracting
 from tilewright.ir.custom import Custom
-from tilewright.ir.errors import Error, MissError, ScheduleError
+from tilewright.ir.errors import Error, ScheduleError
 from tilewright.ir.routines import Gemm
 from tilewright.ir.sizes import greatest
 from tilewright.ir.units import gflops, show_seconds
@@ -24,6 +24,9 @@ from tilewright.schedules.space import Space
 from .description import HITS
 from .nearness import Gap, adapt, gap_between, has_near_workloads, parsed, spec_prefix
 from .neighbours import Loan, borrow
+
+_NEAREST = "; the nearest record is "
+"""In a reason, this stands between why there is no exact winner and how the nearest record differs."""
 
 
 @dataclass(frozen=True)
@@ -120,9 +123,13 @@ def _borrowed_across_families(default: Choice, other: Choice) -> Choice:
 
 def _with_loan(miss: Choice, loan: Loan) -> Choice:
     record, adaptation = loan.record, _adaptation(loan.stored, loan.schedule, space_for(miss.key))
-    absence = miss.reason.partition("; the nearest record is ")[0]
-    reason = f"{absence}; the nearest record is {record['workload']} ({'; '.join(loan.differences)})"
+    absence = miss.reason.partition(_NEAREST)[0]
+    reason = _naming_nearest(absence, record, loan.differences)
     return Choice(miss.key, loan.schedule, "borrowed", miss.database, record, reason, adaptation)
+
+
+def _naming_nearest(absence: str, record: Record, differences: Iterable[str]) -> str:
+    return f"{absence}{_NEAREST}{record['workload']} ({'; '.join(differences)})"
 
 
 def _adaptation(stored: Knobs, schedule: Knobs, space: Space) -> str:
@@ -261,7 +268,7 @@ class _Search:
         return [*offer.gap.words, *of_setting]
 
     def _with_nearest(self, reason: str, offer: _Offer) -> str:
-        return f"{reason}; the nearest record is {offer.record['workload']} ({'; '.join(self._differences(offer))})"
+        return _naming_nearest(reason, offer.record, self._differences(offer))
 
     def _why_missing(self) -> str:
         if not self._path.exists():
@@ -292,24 +299,3 @@ def _offers(store: Store, wanted: Workload) -> list[_Offer]:
         [to_json(list(near))],
     )
     return [_Offer(row, *near[row["workload"]]) for row in rows]
-
-
-def refuse_miss(choice: Choice, others: int = 0) -> None:
-    if choice.is_miss:
-        raise MissError(
-            f"strict: no tuned schedule for {choice.key.workload} on {choice.key.setting}: {choice.reason}; "
-            f"run `{choice.tune_command}`" + f", or tune the whole model, in which {others} more miss" * (others > 0)
-        )
-
-
-def record_miss(choice: Choice, path: Path) -> None:
-    """Append a missed workload to a shape list. One short write to an appended file is atomic."""
-    if choice.is_miss and not isinstance(choice.key.workload, Custom):  # A kernel's spec cannot be tuned.
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("a+b", buffering=0) as file:
-                is_open_line = (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n"
-                line = f"{choice.key.workload}  # missed with {choice.key.setting.flags}\n"
-                file.write((f"\n{line}" if is_open_line else line).encode())
-        except OSError as error:
-            raise Error(f"cannot record a miss in {path}: {error.strerror}") from None
