@@ -14,8 +14,8 @@ import numpy as np
 
 from tilewright.backends.registry import backend_for, space_for
 from tilewright.ir.errors import ScheduleError
+from tilewright.ir.files import write_file
 from tilewright.ir.spec import parse_spec
-from tilewright.ir.text import write_file
 from tilewright.schedules.key import Key, Setting
 from tilewright.schedules.knobs import Knobs
 from tilewright.targets.lookup import resolve_target

@@ -14,7 +14,7 @@ from tilewright.costmodel.archive import Archive
 from tilewright.costmodel.model import on_one_thread
 from tilewright.costmodel.prior import NO_PRIOR
 from tilewright.database.store import Store
-from tilewright.ir.text import write_file
+from tilewright.ir.files import write_file
 from tilewright.measure.runner import Runner
 from tilewright.schedules.key import Key, Setting
 from tilewright.tuner.experience import Experience

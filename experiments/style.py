@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from tilewright.ir.errors import Error, quote
-from tilewright.ir.text import write_file
+from tilewright.ir.files import write_file
 
 FORMATS = ("png", "svg", "pdf")
 

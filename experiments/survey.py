@@ -24,7 +24,7 @@ from tilewright.database import queries
 from tilewright.database.records import read_knobs
 from tilewright.database.store import Store
 from tilewright.ir.errors import Error
-from tilewright.ir.text import write_file
+from tilewright.ir.files import write_file
 from tilewright.ir.workload import Workload
 from tilewright.measure.jobs import compile_candidate
 from tilewright.measure.results import Failure, Timing

@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.backends.protocols import Artifact, Buffer, Device
 from tilewright.ir.dtypes import F32, Array
 from tilewright.ir.operand import Operand
-from tilewright.ir.reference import sample
+from tilewright.ir.samples import sample
 from tilewright.schedules.key import Key
 from tilewright.schedules.layout import round_up
 from tilewright.targets.target import CACHE_LINE

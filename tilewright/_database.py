@@ -18,7 +18,7 @@ from tilewright.frontends.models import Shapes
 from tilewright.frontends.sources import WorkloadSource
 from tilewright.ir.allowance import Allowance
 from tilewright.ir.errors import Error, quote
-from tilewright.ir.text import write_file
+from tilewright.ir.files import write_file
 from tilewright.ir.workload import Workload
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from tilewright.codegen.kernel import Frame
 from tilewright.codegen.values import VOID
 from tilewright.ir.errors import Error
 from tilewright.ir.matmul import Matmul
-from tilewright.ir.reference import agrees, expectation, sample_inputs
+from tilewright.ir.reference import agrees, expectation
+from tilewright.ir.samples import sample_inputs
 from tilewright.measure.rig import Rig
 from tilewright.runtime.buffers import address_of, aligned_copy
 from tilewright.runtime.loaded import Loaded

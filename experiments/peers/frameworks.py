@@ -8,7 +8,8 @@ from typing import Any
 from tilewright.ir.attention import Attention
 from tilewright.ir.dtypes import UINT8, Array
 from tilewright.ir.errors import Error
-from tilewright.ir.reference import reference, sample_inputs
+from tilewright.ir.reference import reference
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.workload import Fused
 from tilewright.measure.timing import timed
 from tilewright.schedules.key import Key

@@ -13,8 +13,9 @@ from tilewright.codegen.values import I32
 from tilewright.ir.conv2d import Conv2d
 from tilewright.ir.dtypes import INT8, Array
 from tilewright.ir.matmul import Matmul
-from tilewright.ir.reference import reference, sample_inputs, to_nchw
+from tilewright.ir.reference import reference, to_nchw
 from tilewright.ir.rows import LayerNorm, Softmax
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.workload import Fused, Workload
 from tilewright.measure.rig import Rig
 from tilewright.runtime.buffers import address_of, aligned_copy, allocate

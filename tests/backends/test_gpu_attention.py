@@ -9,6 +9,7 @@ from emulated_gpu import emulated_fault
 from tilewright.backends.cuda import CudaBackend
 from tilewright.backends.truncation import gpu_expectation
 from tilewright.ir import reference
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.spec import parse_spec
 from tilewright.targets.lookup import resolve_target
 
@@ -49,7 +50,7 @@ def test_it_is_one_launch_with_no_workspace():
 
 def test_hidden_keys_and_the_lowest_mask_do_no_harm(monkeypatch):
     workload = parse_spec("attention:2x2x3x16:keys=70:past:mask")
-    inputs = reference.sample_inputs(workload) | {"past": np.array([0, 37])}
+    inputs = sample_inputs(workload) | {"past": np.array([0, 37])}
     for sequence, past in enumerate(inputs["past"]):
         inputs["k"][sequence, :, past + 3 :] = inputs["v"][sequence, :, past + 3 :] = np.nan
     inputs["mask"][1] = np.finfo("f").min

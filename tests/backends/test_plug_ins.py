@@ -13,7 +13,8 @@ from helpers import ROOT, cli, python
 import tilewright as tw
 from tilewright.backends import conformance
 from tilewright.backends.cpu import CpuBackend
-from tilewright.ir.reference import agrees, expectation, sample_inputs
+from tilewright.ir.reference import agrees, expectation
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.spec import parse_spec
 
 

@@ -8,7 +8,8 @@ from helpers import seeds
 from tilewright.backends.cuda import CudaBackend
 from tilewright.backends.truncation import gpu_expectation
 from tilewright.ir.dtypes import BF16, F16
-from tilewright.ir.reference import agrees, expectation, sample_inputs
+from tilewright.ir.reference import agrees, expectation
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.spec import parse_spec
 from tilewright.targets.gpus import GPUS
 

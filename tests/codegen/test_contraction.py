@@ -8,7 +8,8 @@ from helpers import RUNNABLE, random_matmul, seeds, with_tiny_caches
 import tilewright as tw
 from tilewright.backends.cpu import CpuBackend, CpuDevice
 from tilewright.backends.verify import Verifier
-from tilewright.ir.reference import reference, sample_inputs
+from tilewright.ir.reference import reference
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.spec import parse_spec
 from tilewright.schedules.contraction.schedule import Schedule
 from tilewright.targets.host import host_target

@@ -17,7 +17,7 @@ from tilewright.codegen.machine import emit_assembly
 from tilewright.frontends.ops.grouped import round_weights, unpacked
 from tilewright.ir.dtypes import BF16, F16, F32, UINT8
 from tilewright.ir.grouped import GroupedMatmul
-from tilewright.ir.reference import sample_inputs
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.spec import parse_spec
 from tilewright.ir.weight_format import Groups, WeightFormat
 from tilewright.targets.catalog import parse_target

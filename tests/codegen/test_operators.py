@@ -12,7 +12,8 @@ import tilewright as tw
 from tilewright.backends.cpu import CpuBackend, CpuDevice
 from tilewright.backends.registry import space_for
 from tilewright.backends.verify import Verifier
-from tilewright.ir.reference import agrees, expectation, sample_inputs
+from tilewright.ir.reference import agrees, expectation
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.spec import parse_spec
 from tilewright.schedules.goal import Goal
 from tilewright.schedules.key import Key, Setting

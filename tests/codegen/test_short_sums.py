@@ -12,7 +12,7 @@ from tilewright.backends import verify
 from tilewright.backends.cpu import CpuBackend, CpuDevice
 from tilewright.compiler.passes.shorten_sums import shorten_sums
 from tilewright.ir.graph import Graph, Node, Tensor
-from tilewright.ir.reference import sample_inputs
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.short_sums import LIMIT, RUNS, find_outliers
 from tilewright.ir.spec import parse_spec
 from tilewright.targets.catalog import parse_target

@@ -12,7 +12,7 @@ from helpers import cli, random_matmul, with_tiny_caches
 import tilewright as tw
 from tilewright.backends.registry import space_for
 from tilewright.compiler.c_names import function_name
-from tilewright.ir.reference import sample_inputs
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.spec import parse_spec
 from tilewright.schedules.key import Key, Setting
 from tilewright.targets.lookup import resolve_target

@@ -14,7 +14,8 @@ from tilewright.frontends.ops.elementwise import each
 from tilewright.ir.dtypes import F32, INT32, UINT8
 from tilewright.ir.expr import apply, cast
 from tilewright.ir.graph import Graph, Node, Tensor
-from tilewright.ir.reference import agrees, expectation, sample_inputs
+from tilewright.ir.reference import agrees, expectation
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.spec import parse_spec
 from tilewright.schedules.key import Setting
 

@@ -8,7 +8,8 @@ from from_c import HOST, call_from_c, run_c
 from helpers import cli
 
 import tilewright as tw
-from tilewright.ir.reference import agrees, expectation, sample_inputs
+from tilewright.ir.reference import agrees, expectation
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.spec import parse_spec
 
 LAYER = parse_spec("matmul:37x70x45:const:bias:gelu")

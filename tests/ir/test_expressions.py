@@ -11,7 +11,8 @@ from tilewright.ir.evaluate import evaluate
 from tilewright.ir.expr import axis
 from tilewright.ir.indexing import affine
 from tilewright.ir.nest import Nest
-from tilewright.ir.reference import agrees, expectation, reference, sample_inputs
+from tilewright.ir.reference import agrees, expectation, reference
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.spec import parse_spec
 
 X = "loops:3x4:x=f32[3,4]:out="

@@ -7,7 +7,8 @@ import pytest
 
 from tilewright.ir import sizes
 from tilewright.ir.errors import SpecError
-from tilewright.ir.sizes import Symbol, UndecidedError, exact_quotient, greatest, least, parse_size, value_of
+from tilewright.ir.size_text import parse_size
+from tilewright.ir.sizes import Symbol, UndecidedError, exact_quotient, greatest, least, value_of
 
 SYMBOLS = B, S, P = Symbol("b", 1, 3), Symbol("s", 1, 9), Symbol("p", 0, 4)
 b, s, p = (each.size for each in SYMBOLS)

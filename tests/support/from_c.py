@@ -7,7 +7,8 @@ import numpy as np
 
 from tilewright.compiler.lookup import Choice
 from tilewright.compiler.offload import kernel_for
-from tilewright.ir.reference import agrees, expectation, sample_inputs
+from tilewright.ir.reference import agrees, expectation
+from tilewright.ir.samples import sample_inputs
 
 HOST = platform.machine().replace("arm64", "aarch64")
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from tilewright.ir.dtypes import Array
 from tilewright.ir.evaluate import Estimate
-from tilewright.ir.reference import agrees, expectation, sample_inputs
+from tilewright.ir.reference import agrees, expectation
+from tilewright.ir.samples import sample_inputs
 from tilewright.ir.workload import Workload
 
 from .protocols import Artifact, Buffer, Device, Executable

@@ -19,7 +19,7 @@ from typing import NoReturn, TypeVar
 from tilewright.compiler.cache import SUFFIX, cache_folder
 from tilewright.database.files import PathLike, output_path
 from tilewright.ir.errors import Error, quote
-from tilewright.ir.text import write_file
+from tilewright.ir.files import write_file
 
 T = TypeVar("T")
 

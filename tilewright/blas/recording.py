@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.database.files import PathLike
-from tilewright.ir.text import write_file
+from tilewright.ir.files import write_file
 from tilewright.ir.units import show_seconds
 from tilewright.targets.host import host_target
 

@@ -15,7 +15,7 @@ from typing import Any
 from tilewright.compiler.cache import cached
 from tilewright.database.files import PathLike, database_path
 from tilewright.ir.arguments import whole_number
-from tilewright.ir.text import write_file
+from tilewright.ir.files import write_file
 from tilewright.targets.limits import MAX_THREADS
 
 from .counts import COUNTS_VARIABLE, Counters

@@ -51,7 +51,7 @@ def report(
     from tilewright.database.files import output_path
     from tilewright.database.queries import Filter
     from tilewright.experiments.report import gather_report
-    from tilewright.ir.text import write_file
+    from tilewright.ir.files import write_file
 
     from .output import note, printable
 

@@ -11,7 +11,7 @@ import platformdirs
 
 from tilewright.codegen.digest import generator_digest
 from tilewright.ir.errors import Error
-from tilewright.ir.text import write_file
+from tilewright.ir.files import write_file
 
 MAX_ENTRIES = 4000
 SUFFIX = ".twobj"

@@ -21,7 +21,7 @@ from tilewright.targets.limits import require_memory
 from .binding import Binding, Shape, operands_at
 from .description import Description
 from .model import Model
-from .model_file import Contents, to_bytes, write_file
+from .model_file import Contents, to_bytes, write_model
 from .operands import dense, match_arguments, name_arguments, shape_of
 from .results import destinations
 
@@ -93,7 +93,7 @@ class CpuModel(Model):
         return results[0] if len(results) == 1 else tuple(results)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        return write_file(path, self._code.contents(self._name))
+        return write_model(path, self._code.contents(self._name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (to_bytes(self._code.contents(self._name)),)

@@ -12,7 +12,8 @@ from typing import Any
 from tilewright.ir.dtypes import INT64, STORED_DTYPES
 from tilewright.ir.operand import Operand
 from tilewright.ir.rooms import room_symbol, widest
-from tilewright.ir.sizes import Dim, Size, Symbol, parse_size, symbols_in
+from tilewright.ir.size_text import parse_size
+from tilewright.ir.sizes import Dim, Size, Symbol, symbols_in
 
 HITS = ("tuned", "given")
 """The origins of a schedule that are not a miss in the database."""

@@ -28,10 +28,10 @@ from tilewright.codegen.support import by_preference, generate_choice
 from tilewright.codegen.values import I64, PTR, Type
 from tilewright.ir.dtypes import Array
 from tilewright.ir.errors import Error
+from tilewright.ir.files import write_file
 from tilewright.ir.operand import Operand
 from tilewright.ir.routines import Routine
 from tilewright.ir.sizes import Symbol, maximum
-from tilewright.ir.text import write_file
 from tilewright.targets.target import CpuTarget, Target
 
 from .c_names import byte_count_names, function_name, support_test_name

@@ -73,7 +73,7 @@ class Contents:
     """The bytes of each packed constant, by the symbol that the code knows it by."""
 
 
-def write_file(given: str | os.PathLike[str], contents: Contents) -> Path:
+def write_model(given: str | os.PathLike[str], contents: Contents) -> Path:
     from tilewright.database.files import output_path  # Loading a model has no need of SQLite.
 
     path = output_path(_path(given))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tilewright.ir.text import write_file
+from tilewright.ir.files import write_file
 
 _ALWAYS_LINK = "-Wl,--no-as-needed"
 """Without it a linker would drop the BLAS that comes after ours, since ours defines all the names."""

@@ -34,3 +34,9 @@ def replacing(path: Path, is_durable: bool = False) -> Iterator[BinaryIO]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Replace a file all at once, so that a failure leaves the old one as it was."""
+    with replacing(path) as file:
+        file.write(content)

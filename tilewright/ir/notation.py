@@ -18,7 +18,8 @@ from .expr import Expr, Term, apply, axis, bits, cast, constant, nodes, reduce, 
 from .functions import FUNCTIONS, REDUCTIONS
 from .indexing import load, pad
 from .operand import Operand
-from .sizes import Size, Symbol, read_size
+from .size_text import read_size
+from .sizes import Size, Symbol
 
 # Each infix function's node in Python's syntax, its sign, and how tightly it binds.
 _INFIX: Mapping[str, tuple[type, str, int]] = {
@@ -88,7 +89,8 @@ def _show(node: Expr, texts: Mapping[Expr, tuple[str, int]]) -> tuple[str, int]:
     if node.op == "load":
         return f"{node.name}[{listed}]", _WHOLE
     more = [f",{each.name}={each.extent}" for each in node.detail] if node.op in REDUCTIONS else []
-    more += [f",{node.dtype}"] * (node.op == "bits")
+    if node.op == "bits":
+        more.append(f",{node.dtype}")
     return f"{node.dtype if node.op == 'cast' else node.op}({listed}{''.join(more)})", _WHOLE
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from .dtypes import Array
 from .evaluate import Estimate
 from .operand import Operand
-from .reference import ROUNDINGS, sample
+from .reference import ROUNDINGS
 from .routines import Gemm, Gemv, Hemm, Herk, Routine, Symm, Syrk, Trmm, Trsm
+from .samples import sample
 from .update import Matrix
 
 

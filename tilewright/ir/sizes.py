@@ -7,18 +7,16 @@ equal only if they are equal for all values. An ordering is answered if the rang
 
 from __future__ import annotations
 
-import ast
 import itertools
 import math
 import operator
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from .errors import GraphError, SpecError, quote
+from .errors import GraphError
 
 OPEN = 2**31 - 1
 """The upper end of a range that has none of its own."""
@@ -197,7 +195,7 @@ def value_of(size: Dim, values: Mapping[str, Dim]) -> Dim:
     def atom_value(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
             return atom.size if (value := values.get(atom.name)) is None else value
-        return _STEPS[atom.op](value_of(atom.left, values), value_of(atom.right, values))
+        return STEPS[atom.op](value_of(atom.left, values), value_of(atom.right, values))
 
     return sum(math.prod(map(atom_value, atoms), start=coefficient) for atoms, coefficient in size.terms)
 
@@ -271,47 +269,6 @@ def describe_values(size: Dim) -> str:
     low, high, step = values[0], values[-1], values.step
     ends = f"of at least {low}" if high > OPEN - step else f"from {low} to {high}"
     return ends if step == 1 else f"{ends} in steps of {step}"
-
-
-def parse_range(name: str, text: str) -> Symbol | None:
-    """Read what `Symbol.range` gives, or return None if the text is not a range."""
-    if not (found := re.fullmatch(r"([0-9]{1,12})\.\.([0-9]{0,12})", text.strip())):
-        return None
-    low, high = int(found[1]), int(found[2] or OPEN)
-    if not low <= high <= OPEN or not high:
-        raise SpecError(f"the range {text} must run upwards, to a number from 1 to {OPEN}, as in 1..512")
-    return Symbol(name, low, high)
-
-
-def parse_size(text: str, symbols: Iterable[Symbol]) -> Dim:
-    """Read what `str` gives. The text is parsed, and never executed."""
-    try:
-        return read_size(ast.parse(text.strip(), mode="eval").body, {each.name: each for each in symbols})
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise SpecError(f"cannot read the size {quote(text)}") from None
-
-
-def read_size(tree: ast.expr, symbols: Mapping[str, Symbol]) -> Dim:
-    match tree:
-        case ast.Constant(int() as number) if not isinstance(number, bool):
-            return number
-        case ast.Name(name) if name in symbols:
-            return symbols[name].size
-        case ast.Name(name):
-            raise SpecError(f"the size {quote(name)} has no range; give it one, as in {name}=1..512")
-        case ast.UnaryOp(ast.USub(), inner):
-            return -read_size(inner, symbols)
-        case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
-            first, second = read_size(left, symbols), read_size(right, symbols)
-            if len(terms_of(first)) * len(terms_of(second)) > _MAX_TERMS:
-                raise SpecError("a size has too many terms")
-            return _OPERATORS[type(sign)](first, second)
-        case ast.Call(ast.Name("min" | "max" as name), [left, right], []):
-            return _STEPS[name](read_size(left, symbols), read_size(right, symbols))
-    raise SpecError(f"{quote(ast.unparse(tree))} is not a size")
-
-
-_MAX_TERMS = 256
 
 
 def _is_dim(value: object) -> bool:
@@ -445,15 +402,9 @@ def _range(atom: Atom) -> tuple[int, int]:
         return atom.low, atom.high
     left, right = ((least(each), greatest(each)) for each in (atom.left, atom.right))
     if atom.op != "floordiv":
-        return _STEPS[atom.op](left[0], right[0]), _STEPS[atom.op](left[1], right[1])
+        return STEPS[atom.op](left[0], right[0]), STEPS[atom.op](left[1], right[1])
     corners = [_quotient(top, bottom) for top in left for bottom in (*right, max(right[0], 1))]
     return min(corners), max(corners)
 
 
-_STEPS: Mapping[str, Callable[[Dim, Dim], Dim]] = {"floordiv": _quotient, "min": minimum, "max": maximum}
-_OPERATORS: Mapping[type, Callable[[Dim, Dim], Dim]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: _quotient,
-}
+STEPS: Mapping[str, Callable[[Dim, Dim], Dim]] = {"floordiv": _quotient, "min": minimum, "max": maximum}

@@ -26,7 +26,8 @@ from .operand import Operand
 from .routines import ROUTINES, Gemm, Routine
 from .rows import DEFAULT_EPS, LayerNorm, Softmax
 from .scatter import Scatter
-from .sizes import Dim, greatest, is_fixed, least, parse_range, parse_size
+from .size_text import parse_range, parse_size
+from .sizes import Dim, greatest, is_fixed, least
 from .sort import Argsort
 from .update import NUMBERS, SLOTS
 from .weight_format import Groups, WeightFormat
@@ -162,8 +163,9 @@ class _Options:
             if (name := extra(role, dtype, number).name) in text or number == 1:
                 known[name] = extra(role, self.type_of(name, dtype), number)
         epilogue = parse(text, known)
-        for name in sorted(known.keys() & self._given.keys() - {SUM} - {each.name for each in extras_of(epilogue)}):
-            raise SpecError(f"option {name} gives the type of an input that the epilogue does not use")
+        used = {SUM, *(each.name for each in extras_of(epilogue))}
+        if unused := sorted((known.keys() & self._given.keys()) - used):
+            raise SpecError(f"option {unused[0]} gives the type of an input that the epilogue does not use")
         return workload.with_epilogue(epilogue)
 
     def contracting(self, kind: Callable[..., C], *arguments: Any) -> C:
@@ -184,8 +186,9 @@ class _Options:
         return [name for name in self._given if name not in self._known]
 
     def refuse_the_rest(self) -> None:
-        for name in self.rest():
-            raise SpecError(f"unknown option {quote(name)}; the options are {', '.join(dict.fromkeys(self._known))}")
+        if unknown := self.rest():
+            known = ", ".join(dict.fromkeys(self._known))
+            raise SpecError(f"unknown option {quote(unknown[0])}; the options are {known}")
 
 
 def _size(text: str, what: str, least: int = 1) -> int:
@@ -211,8 +214,10 @@ def _matmul(sizes: str, options: _Options) -> Workload:
         block = _size(options.value("block"), "block") if options.has("block") else 0
         return options.contracting(GroupedMatmul, m, n, k, options.groups(), block)
     batch = options.size(options.value("batch", "1"), "batch")
-    for name in sorted({"c64", "c128", "lda", "ldb", "ldc", "alpha", "beta"} & set(options.rest())):
-        raise SpecError(f"unknown option {quote(name)}; complex types, strides, alpha and beta need gemm:{m}x{n}x{k}")
+    if unknown := sorted({"c64", "c128", "lda", "ldb", "ldc", "alpha", "beta"} & set(options.rest())):
+        raise SpecError(
+            f"unknown option {quote(unknown[0])}; complex types, strides, alpha and beta need gemm:{m}x{n}x{k}"
+        )
     return options.contracting(Matmul, m, n, k, batch, *map(options.flag, ("ta", "tb", "blas")))
 
 

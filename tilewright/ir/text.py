@@ -1,4 +1,4 @@
-"""Reading and writing users' files."""
+"""Reading users' text files."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,6 @@ from pathlib import Path
 import webencodings
 
 from .errors import Error
-from .files import replacing
 
 MAX_LINE = 1 << 20
 """In characters. Reading holds one line and one block at a time, so a long file takes no more memory."""
@@ -51,9 +50,3 @@ def _split_lines(text: Iterable[str]) -> Iterator[str]:
             break
     if unfinished:
         yield unfinished
-
-
-def write_file(path: Path, content: bytes) -> None:
-    """Replace a file all at once, so that a failure leaves the old one as it was."""
-    with replacing(path) as file:
-        file.write(content)

@@ -14,7 +14,7 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.indexing import pad
 from tilewright.ir.scatter import COMBINATIONS
 
-from ..ops import elementwise, layers, windows
+from ..ops import elementwise, layers, scans, windows
 from ..ops import movement as ops
 from ..ops.elementwise import clamp, combined, convert, fold, scalar, uniform_value, widen
 from ..ops.products import contract
@@ -260,7 +260,7 @@ def _reduce_window(step: Step) -> Tensor:
     x = ops.dilate(x, gaps, scalar(neutral, x.dtype))
     window = layers.Window(sizes, stride, dilation, pads[::2], pads[1::2])
     if name == "sum" and (axis := _scanned_axis(x, window)) is not None:
-        return combined(name, elementwise.cumulative_sum(x, axis), start)
+        return combined(name, scans.cumulative_sum(x, axis), start)
 
     def element(*places: Expr) -> Expr:
         taps = list(map(fresh, sizes))

@@ -15,6 +15,7 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.interpreter import constant_value
 
 from ..ops import elementwise as ops
+from ..ops import scans
 from ..ops.elementwise import each, fold
 from ..ops.layers import log_sum_below_top
 from ..ops.movement import pad, reshape, take_ranges
@@ -228,4 +229,4 @@ def _cumulative(node: OnnxNode) -> Tensor:
     if node.get("exclusive", 0) and x.node.size:
         shift = [int(each == axis) for each in range(x.rank)]
         x = pad(x, shift, [-each for each in shift], "constant", ops.scalar(name == "prod", x.dtype))
-    return take_ranges(ops.running(name, x, axis), order)
+    return take_ranges(scans.running(name, x, axis), order)

@@ -6,9 +6,10 @@ from tilewright.ir.expr import apply, cast
 from tilewright.ir.graph import Tensor
 
 from ..ops import noise
-from ..ops.elementwise import convert, cumulative_sum, each, fold, widen
+from ..ops.elementwise import convert, each, fold, widen
 from ..ops.layers import softmax
 from ..ops.movement import insert_axes
+from ..ops.scans import cumulative_sum
 from .node import OnnxNode, element_type, translates
 
 

@@ -16,8 +16,9 @@ from tilewright.ir.formula import at, loops
 from tilewright.ir.graph import Check, Node, Tensor
 from tilewright.ir.scatter import Scatter
 
-from .elementwise import axis_of, broadcast_at, broadcast_shape, convert, cumulative_sum, each, fold, widen
+from .elementwise import axis_of, broadcast_at, broadcast_shape, convert, each, fold, widen
 from .movement import broadcast_to, insert_axes, reshape, transpose, wrapped
+from .scans import cumulative_sum
 
 
 def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, combine: str | None = None) -> Tensor:

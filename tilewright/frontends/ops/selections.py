@@ -9,7 +9,8 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.interpreter import constant_value
 from tilewright.ir.sizes import Dim
 
-from .elementwise import convert, cumulative_sum, fold, full
+from .elementwise import convert, fold, full
+from .scans import cumulative_sum
 from .scatters import scatter_rows
 
 

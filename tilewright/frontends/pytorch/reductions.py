@@ -12,6 +12,7 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.sizes import at_most
 
 from ..ops import elementwise as ops
+from ..ops import scans
 from ..ops.elementwise import each, fold
 from ..ops.movement import reshape
 from .arithmetic import pointwise, power_by_number
@@ -118,4 +119,4 @@ def _position(op: Operation, x: Tensor, dim: int | None, _: bool) -> Tensor:
 def _cumulative_sum(op: Operation, x: Tensor, dim: int, _: object) -> Tensor:
     if op.dtype == BOOL:
         raise UnsupportedError(f"sums of bools must have a type such as {INT64}")
-    return ops.cumulative_sum(convert(convert(x, op.dtype), _running_type(op.dtype)), dim)
+    return scans.cumulative_sum(convert(convert(x, op.dtype), _running_type(op.dtype)), dim)

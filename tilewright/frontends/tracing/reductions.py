@@ -14,6 +14,7 @@ from tilewright.ir.graph import Tensor
 from tilewright.ir.sizes import maximum
 
 from ..ops import elementwise as ops
+from ..ops import scans
 from .promotion import axes_in
 from .tracer import COMPOSITE, REAL, Traced, lift, tensor_of
 
@@ -89,7 +90,7 @@ def _position(name: str, a: Any, axis: int | None = None, *, keepdims: bool = Fa
 
 def _running(name: str, a: Any, axis: int | None = None, dtype: Any = None) -> Traced:
     own_type = _sum_type(a, dtype) if name in ("sum", "prod") else dtype
-    return Traced(ops.running(name, tensor_of(a.ravel() if axis is None else a, own_type), axis or 0))
+    return Traced(scans.running(name, tensor_of(a.ravel() if axis is None else a, own_type), axis or 0))
 
 
 def _cumulative(name: str, x: Any, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Any:
