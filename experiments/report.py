@@ -111,8 +111,9 @@ def gather_report(
         else:
             section.not_timed = "the report was made with --no-bench"
     models = tuned_models(store, where)
-    for model in models if bench else ():
-        model.comparison = compare_model(model)
+    if bench:
+        for model in models:
+            model.comparison = compare_model(model)
     curves = [(section, gain_curve(store, section)) for section in sections]
     return Report(store, where, models, curves, answers.for_changes(changed, moment))
 

@@ -145,8 +145,9 @@ def _races(store: Store, section: Section) -> dict[int, list[Race]]:
     by_key = defaultdict(list)
     with suppress(Error):  # The target may be that of a plug-in that is not installed.
         target = resolve_target(section.target)
-        for race in stored_races(store, target) if isinstance(target, CpuTarget) else ():
-            by_key[race.record["key"]].append(race)
+        if isinstance(target, CpuTarget):
+            for race in stored_races(store, target):
+                by_key[race.record["key"]].append(race)
     return by_key
 
 

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from tilewright.tuner.plans.campaign import ModelCampaign
 
 DEFAULT_TRIALS = 128
-REFINING_SECONDS = 45
+REFINING_SECONDS, REFINING_SHARE = 45, 0.15
+"""The most that is kept for timing whole models at the end, in seconds and as a share of the time that is left."""
 CHECKING_SHARE = 0.05
 """Of a time limit, the share that may go on checking workloads at the start. The rest are checked when reached."""
 ROUNDING_SHARE, ARRANGING_SHARE = 0.6, 0.2
@@ -178,7 +179,9 @@ class _Run:
 
     def _check_the_budget(self) -> None:
         asked = self.agenda.precision
-        for name, model in self.agenda.models if asked.tolerance is not None else ():
+        if asked.tolerance is None:
+            return
+        for name, model in self.agenda.models:
             if not any(result.dtype.is_real for result in model.given.outputs.values()):
                 raise Error(f"a tolerance bounds float results, and {name} has none; let it give its scores too")
             if asked.samples:
@@ -224,7 +227,9 @@ class _Run:
         standings = enrol_fixed_sizes(store, ranges.fixed_counts(), asked)
         entrants = entrants_of(tally.recorded, keys)
         racing_seconds = seconds_for_racing(entrants, self._seconds_left())
-        refining_seconds = min(REFINING_SECONDS, 0.15 * self._seconds_left()) * any(x.is_timed for x in models)
+        refining_seconds = 0.0
+        if any(model.is_timed for model in models):
+            refining_seconds = min(REFINING_SECONDS, REFINING_SHARE * self._seconds_left())
         searching = deadline - refining_seconds - racing_seconds
         with Progress(standings if trials else [], trials, deadline, self.quiet) as progress:
             for note in tally.notes():

@@ -21,10 +21,13 @@ from .strategy import Strategy
 from .task import Task
 
 TURN_TRIALS = 32
+MAX_TURN_TRIALS = 4 * TURN_TRIALS
 GRACE_SECONDS = 1.2
 """How long after the deadline a job may still finish. Abandoning a race would waste its whole turn."""
 SHORTEST_TURN = 0.5
 """Seconds of search that are worth starting a turn for."""
+TRIAL_OVERHEAD_SECONDS, CALLS_IN_A_TRIAL = 0.15, 8
+"""A trial is guessed to take a fixed time, and so many calls of the kernel."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ class Campaign:
             task.explore(self.budget.trials, start + spare)
         else:
             # Turns grow with the trials made, since gains become rare and so fewer races are needed.
-            goal = standing.trials + min(max(standing.trials, TURN_TRIALS), 4 * TURN_TRIALS)
+            goal = standing.trials + min(max(standing.trials, TURN_TRIALS), MAX_TURN_TRIALS)
             # Under a tight budget a turn is short, so that every workload gets one. It is still longer than its race.
             seconds = max(2 * race, spare / rivals)
             patience = standing.last_gain_at + self.budget.patience
@@ -162,6 +165,6 @@ def expected_saving(standing: Standing) -> float:
     if not math.isfinite(standing.winner_seconds):
         return math.inf if standing.trials < TURN_TRIALS else 0.0
     share = 1 / ((standing.trials + TURN_TRIALS) * (standing.trials - standing.last_gain_at + TURN_TRIALS))
-    guess = 0.15 + 8 * standing.winner_seconds
+    guess = TRIAL_OVERHEAD_SECONDS + CALLS_IN_A_TRIAL * standing.winner_seconds
     seconds_a_trial = (standing.seconds_spent + guess) / (standing.trials_made + 1)
     return standing.count * standing.winner_seconds * share / max(seconds_a_trial, guess / 2)

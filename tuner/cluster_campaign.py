@@ -13,7 +13,7 @@ from tilewright.measure.station import Report
 from tilewright.schedules.key import Setting
 from tilewright.schedules.knobs import Knobs
 
-from .campaign import TURN_TRIALS, Campaign, expected_saving
+from .campaign import MAX_TURN_TRIALS, TURN_TRIALS, Campaign, expected_saving
 from .referee import RACE_SECONDS, LineUp
 from .search import Search
 from .standing import Standing
@@ -94,9 +94,9 @@ class ClusterCampaign(Campaign):
                 return False
             if not (lane := self._lane(standing)):
                 return True
-            self._turn = lane, int(min(self.budget.trials, lane.promised + 4 * TURN_TRIALS))
+            self._turn = lane, int(min(self.budget.trials, lane.promised + MAX_TURN_TRIALS))
         lane, goal = self._turn
-        is_ending = goal - lane.promised < DESCENT * min(goal, 4 * TURN_TRIALS)
+        is_ending = goal - lane.promised < DESCENT * min(goal, MAX_TURN_TRIALS)
         batch = lane.search.propose(min(room, MAX_BATCH, goal - lane.promised), is_ending)
         lane.task.standing.is_exhausted = not batch
         for schedule in batch:
@@ -148,7 +148,8 @@ class ClusterCampaign(Campaign):
         """Race when the trials have doubled, and when they are over. A lane with nothing underway is forgotten."""
         task, standing = lane.task, lane.task.standing
         is_idle = not lane.underway and not (self._turn and self._turn[0] is lane and self._wants_trials(standing))
-        is_due = is_idle or standing.trials >= max(TURN_TRIALS, min(2 * lane.raced_at, lane.raced_at + 4 * TURN_TRIALS))
+        next_race = max(TURN_TRIALS, min(2 * lane.raced_at, lane.raced_at + MAX_TURN_TRIALS))
+        is_due = is_idle or standing.trials >= next_race
         if not lane.is_racing and is_due and standing.trials > lane.raced_at and not standing.is_dropped:
             lane.raced_at = standing.trials
             if task.referee.is_unsettled() or task.referee.has_challenger():

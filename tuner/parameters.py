@@ -54,10 +54,11 @@ def nearest_legal(space: Space, point: Point, pinned: Collection[str] = ()) -> K
         nearest = space.nearest(space.menu.family.from_knobs(point))
     except ScheduleError:
         return None
-    for knobs in (point, nearest.knobs() | {name: point[name] for name in pinned}) if pinned else ():
-        with suppress(ScheduleError):
-            if (schedule := space.read(knobs)).threads <= nearest.threads:
-                return schedule
+    if pinned:
+        for knobs in (point, nearest.knobs() | {name: point[name] for name in pinned}):
+            with suppress(ScheduleError):
+                if (schedule := space.read(knobs)).threads <= nearest.threads:
+                    return schedule
     return nearest
 
 

@@ -106,7 +106,8 @@ class Progress:
     def _line(self, standing: Standing) -> str:
         trials, best, rate, gain = self._cells(standing)
         head = f"{standing.key.workload}: {trials} {'trial' if trials == '1' else 'trials'}"
-        head += " (all there are)" * standing.is_exhausted
+        if standing.is_exhausted:
+            head += " (all there are)"
         if not math.isfinite(standing.best_seconds):
             return f"{head}, no winner yet"
         return f"{head}, best {best} ({rate} GFLOP/s), {gain} the default"
@@ -133,5 +134,5 @@ class Progress:
         count = len(self._standings)
         return Group(
             table,
-            f"{count} workload{'s' * (count > 1)} on {current.key.setting}; {self._clock()}",
+            f"{count} {'workloads' if count > 1 else 'workload'} on {current.key.setting}; {self._clock()}",
         )

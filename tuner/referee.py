@@ -40,7 +40,6 @@ class Referee:
     default: Knobs
     history: History
     store: Store
-    finalists: int = FINALISTS
 
     def is_unsettled(self) -> bool:
         """Whether there is no winner, or it is stale, or a merge gave it rivals."""
@@ -100,7 +99,7 @@ class Referee:
         return next((float(incumbent.record["seconds"]) for incumbent in self.history.incumbents()), 0.0)
 
     def _places(self) -> int:
-        return self.finalists // 2 if self._call_seconds() > LONG_CALL else self.finalists
+        return FINALISTS // 2 if self._call_seconds() > LONG_CALL else FINALISTS
 
     def _finalists(self, times: Mapping[Knobs, float]) -> list[Knobs]:
         """The last is picked by seconds: a busy core flatters the ratio of a kernel that waits on memory."""

@@ -79,7 +79,9 @@ def refine(
                 holder, timing, choices[workload] = models[best], again, replace(choice, schedule=rivals[best])
         if choices[workload].schedule != stored.schedule:
             store_override(store, choices[workload], timing, graph.digest)
-    overrides = f"{changed} override{'s' * (changed != 1)}" + f", for a gain of {gain - 1:.1%}" * (changed > 0)
+    overrides = "1 override" if changed == 1 else f"{changed} overrides"
+    if changed > 0:
+        overrides += f", for a gain of {gain - 1:.1%}"
     return f"{show_seconds(seconds / gain)} as a whole, with {overrides}"
 
 
@@ -90,7 +92,7 @@ def _rivals(store: Store, choice: Choice, override: Knobs) -> list[Knobs]:
     ranked = sorted((each for each in times if math.isfinite(times[each])), key=times.__getitem__)
     # How threads share a kernel decides where its neighbours find their data, so the best of each way competes.
     by_sharing = {each.sharing: each for each in reversed(ranked)}
-    default = [space.default] * (space.default in ranked)
+    default = [space.default] if space.default in ranked else []
     rivals = dict.fromkeys(
         [override, *default, *ranked[: RUNNERS_UP + 1], *sorted(by_sharing.values(), key=ranked.index)[:3]]
     )

@@ -4,7 +4,7 @@ import math
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tilewright.backends.protocols import Artifact
 from tilewright.backends.registry import space_for
@@ -72,10 +72,6 @@ class Task:
         """Race the challengers, if there are any."""
         if self.referee.has_challenger():
             self._race()
-
-    def retime(self, finalists: int) -> None:
-        """Race so many of the fastest trials, which makes their times more exact."""
-        replace(self.referee, finalists=finalists).race(self.runner, self._compiled)
 
     def search(self, is_underway: Callable[[Knobs], bool] = lambda _: False) -> Search:
         seed = zlib.crc32(f"{self.seed} {self.key.workload} {self.history.trials}".encode())

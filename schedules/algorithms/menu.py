@@ -34,6 +34,8 @@ from .plans import (
 )
 
 _OWN = ("algorithm", "bands")
+_WINOGRAD_TILES = {"winograd2": 2, "winograd3": 3, "winograd4": 4}
+"""For each of Winograd's algorithms, the side of its tiles of results."""
 _LEAST_BAND = 10
 """The fewest tiles in a band. With fewer, the weights would be read more often than they are used."""
 _BANDS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 1024)
@@ -45,7 +47,7 @@ _BARRIER_COST = 1.1
 def algorithms_for(workload: Workload) -> list[str]:
     algorithms = [DIRECT]
     if isinstance(workload, Conv2d) and workload.suits_winograd:
-        algorithms += [f"winograd{tile}" for tile in (2, 3, 4)]
+        algorithms += list(_WINOGRAD_TILES)
     if isinstance(workload, Matmul):
         algorithms += [f"strassen{levels}" for levels in workload.strassen_levels]
         if workload.blas and not workload.symbols:
@@ -111,7 +113,7 @@ class AlgorithmMenu:
         algorithm, bands, outer = schedule.algorithm, schedule.bands, schedule.threads_outer
         if algorithm not in self._algorithms:
             raise ScheduleError(f"{self._workload} does not allow this algorithm")
-        if bands and not (algorithm.startswith("winograd") and 0 < bands <= max(_BANDS) * MAX_THREADS):
+        if bands and not (algorithm in _WINOGRAD_TILES and 0 < bands <= max(_BANDS) * MAX_THREADS):
             raise ScheduleError("it cannot have so many bands")
         has_outer_threads = bands > 0 or algorithm == BLAS
         unused_threads = schedule.inner.threads if has_outer_threads else outer
@@ -151,7 +153,7 @@ class AlgorithmMenu:
         return direct_cycles(self._direct, self._target) / cycles / barriers
 
     def _bands(self, algorithm: str) -> list[int]:
-        if not algorithm.startswith("winograd"):
+        if algorithm not in _WINOGRAD_TILES:
             return [0]
         whole = self._transformed(algorithm, 0)
         assert isinstance(whole, Winograd)
@@ -160,9 +162,9 @@ class AlgorithmMenu:
 
     def _make_transformed(self, algorithm: str, bands: int) -> Transformed:
         if isinstance(self._workload, Conv2d):
-            return Winograd(self._workload, int(algorithm[-1]), bands)
+            return Winograd(self._workload, _WINOGRAD_TILES[algorithm], bands)
         assert isinstance(self._workload, Matmul)
-        return Strassen(self._workload, int(algorithm[-1]))
+        return Strassen(self._workload, int(algorithm.removeprefix("strassen")))
 
     def _make_menu(self, algorithm: str, bands: int) -> ContractionMenu:
         contraction: Contraction = (

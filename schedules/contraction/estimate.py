@@ -48,12 +48,8 @@ def products_per_cycle(instruction: Instruction, product: Product, target: CpuTa
 
 def _tile_register_cycles(product: Product, instruction: Instruction, rows: int, vectors: int) -> float:
     """An instruction takes a cycle for each row, though never less than half of what it takes with all of them."""
-    extents, lanes, height = (
-        product.extents,
-        instruction.bits // product.dtype.bits,
-        register_height(product, instruction),
-    )
-    depth = register_depth(product, instruction)
+    extents, lanes = product.extents, instruction.bits // product.dtype.bits
+    height, depth = register_height(product, instruction), register_depth(product, instruction)
     steps, is_ragged = ceil_div(extents["k"], depth), extents["k"] % depth > 0
     cycles_per_vector = 3 if product.is_dense(product.out, "n") else 9
     cycles = 0.0

@@ -26,6 +26,13 @@ _HAND_OVER = 1500
 _WAYS = 8
 """The ways of a typical cache. Addresses that lie a cache's size over this apart compete for one set."""
 
+# The bytes that a typical core moves in a cycle.
+_PACKING_RATE = 24
+_REVISITING_RATE = 32
+"""For the results that each later block along k updates."""
+_L2_RATE = 40
+_BEYOND_L2_RATE = 16
+
 
 def contraction_features(plan: Plan, cold: bool) -> Features:
     schedule, caches, size = plan.schedule, plan.target.caches, plan.product.dtype.size
@@ -52,9 +59,10 @@ def contraction_features(plan: Plan, cold: bool) -> Features:
         return 2 ** rows[name] + 2 ** columns[name]
 
     # The bytes that a typical core moves in a cycle turn each kind of traffic into time, which the model refines.
-    core = cycles / at_peak + traffic("packing traffic") / 24 + (k.blocks - 1) * size * peak / k.extent / 32
+    revisits = (k.blocks - 1) * size * peak / k.extent
+    core = cycles / at_peak + traffic("packing traffic") / _PACKING_RATE + revisits / _REVISITING_RATE
     beyond_l2 = traffic("traffic beyond L2") + result_traffic * _misses(waiting, caches.l2)
-    bounds = (core, traffic("traffic beyond L1") / 40, beyond_l2 / 16)
+    bounds = (core, traffic("traffic beyond L1") / _L2_RATE, beyond_l2 / _BEYOND_L2_RATE)
     estimate = sum(bound**3 for bound in bounds) ** (1 / 3)
     staging, group = staging_cycles(plan.product) / at_peak, plan.instruction.group(plan.product.dtype)
     hand_over = _HAND_OVER * (schedule.threads > 1) / (at_peak * plan.batch.extent)

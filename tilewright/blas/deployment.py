@@ -73,7 +73,9 @@ def deploy(
             rows.append(Row(shape, kernel, place, scattered=count))
         winners = {row.workload.bare for row in earned if row.kernel}
         note = f"{target}: {len(winners)} of {len(shapes)} shapes have beaten a library, and will serve its calls"
-        notes.append(note + "; tune a call record on that processor to race them" * (not races or stale > 0))
+        if not races or stale > 0:
+            note += "; tune a call record on that processor to race them"
+        notes.append(note)
     library = write_beside(stem.with_name(name), ".so", serving_library(processors, rows))
     write_packages(library, name, is_blas=True)
     return Deployment(library, notes)

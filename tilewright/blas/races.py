@@ -120,9 +120,8 @@ def rows_of(races: Iterable[Race], target: int = 0) -> tuple[list[Row], int]:
     """
     rivalries = defaultdict(list)
     for race in races:
-        rivalries[race.workload.bare, race.setting.threads, race.conditions.library, race.conditions.scattered].append(
-            race
-        )
+        rivalry = (race.workload.bare, race.setting.threads, race.conditions.library, race.conditions.scattered)
+        rivalries[rivalry].append(race)
     rows, stale = [], 0
     for group in rivalries.values():
         exact = [exact_row(each.workload, each.setting.threads, each.conditions, target) for each in group]

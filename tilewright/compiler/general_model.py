@@ -35,8 +35,10 @@ class GeneralModel(CpuModel):
         start, out = perf_counter(), named.pop("out", None) if self._takes_out else None
         results, values = self._run(self._in_order(arrays, named))
         outputs = operands_at(self._outputs, values) if values else self._outputs
-        for result, operand in zip(results, outputs, strict=True) if self._description.rooms else ():
-            result.resize(operand.shape, refcheck=False)  # It lies at the start of its room, and nothing else sees it.
+        if self._description.rooms:
+            for result, operand in zip(results, outputs, strict=True):
+                # It lies at the start of its room, and nothing else sees it.
+                result.resize(operand.shape, refcheck=False)
         complex_names = self._description.complex_outputs
         results = [as_complex(x) if y.name in complex_names else x for x, y in zip(results, outputs, strict=True)]
         if out is not None:
@@ -67,17 +69,12 @@ class GeneralModel(CpuModel):
 
     def _attempt(self, values: Mapping[str, int], arrays: Sequence[Any], found: Array) -> list[Array]:
         form = self._fixed or self._form_with(values)
-        results, workspace = (
-            [np.empty(*x) for x in form.results[: len(self._outputs)]],
-            self._borrow(form.workspace_bytes),
-        )
+        results = [np.empty(*x) for x in form.results[: len(self._outputs)]]
+        workspace = self._borrow(form.workspace_bytes)
         written = (*results, found, workspace) if found.size else (*results, workspace)
         try:
-            copies = (
-                []
-                if self._are_apart(arrays) and form.run(*arrays, *written)
-                else self._run_on_copies(form, arrays, written)
-            )
+            has_run = self._are_apart(arrays) and form.run(*arrays, *written)
+            copies = [] if has_run else self._run_on_copies(form, arrays, written)
             self._raise_failed_check(workspace)
         finally:
             self._idle.append(workspace)
@@ -121,9 +118,8 @@ class GeneralModel(CpuModel):
         arrays = self._in_order(arrays, named)
         while True:
             with contextlib.suppress(NeedsRoomError):  # Random numbers may give each round other sizes.
-                return self._time_form(
-                    self._form_with(self._run(self._spared(arrays))[1]), self._spared(arrays), rounds
-                )
+                _, values = self._run(self._spared(arrays))
+                return self._time_form(self._form_with(values), self._spared(arrays), rounds)
 
     def _raise_status(self, status: int) -> None:
         if status == NEEDS_ROOM:

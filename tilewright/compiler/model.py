@@ -187,10 +187,9 @@ def _declared(
     operand: Operand, complex_names: Sequence[str]
 ) -> tuple[str, tuple[tuple[int | range, ...], np.dtype[Any]]]:
     shape, dtype = tuple(map(as_range, operand.shape)), operand.dtype.numpy
-    return operand.name, (shape[:-1], np.result_type(dtype, np.complex64)) if operand.name in complex_names else (
-        shape,
-        dtype,
-    )
+    if operand.name in complex_names:
+        return operand.name, (shape[:-1], np.result_type(dtype, np.complex64))
+    return operand.name, (shape, dtype)
 
 
 def by_addresses(model: Model) -> Callable[[Sequence[int], Mapping[str, int]], None]:

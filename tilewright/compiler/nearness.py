@@ -127,7 +127,7 @@ def size_gap(stored: Workload, wanted: Workload) -> SizeGap | None:
         doublings -= _doublings(*pairs[0]) / 2
     if doublings > MAX_DOUBLINGS:
         return None
-    words = [f"sizes: {_spelled_sizes(wanted)} here, {_spelled_sizes(stored)} there"] * (theirs != ours)
+    words = [f"sizes: {_spelled_sizes(wanted)} here, {_spelled_sizes(stored)} there"] if theirs != ours else []
     if (formats := [getattr(each, "weight_format", None) for each in (wanted, stored)])[0] != formats[1]:
         words.append("weight format: {} here, {} there".format(*(each or "none" for each in formats)))
     return SizeGap(gap.aspects, (*words, *gap.words), doublings, values)

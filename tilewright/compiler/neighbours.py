@@ -41,9 +41,11 @@ def borrow(store: Store, key: Key) -> Loan | None:
     """The nearest measured winner for the same threads that gives this key a legal schedule."""
     setting, offers = key.setting, []
     near = dict(_near_workloads(store, key.workload))
+    if not near:
+        return None
     sql = """SELECT * FROM keys CROSS JOIN contenders USING (key)
         WHERE workload IN (SELECT value FROM json_each(?)) AND threads = ? AND ratio IS NOT NULL"""
-    for record in store.select(sql, [to_json(list(near)), setting.threads]) if near else ():
+    for record in store.select(sql, [to_json(list(near)), setting.threads]):
         workload, gap = near[record["workload"]]
         target = setting.target if record["target"] == setting.target.name else _related(setting.target, record)
         if target and setting.goal.may_borrow_from(Goal(record["objective"], record["max_workspace"])):

@@ -98,14 +98,14 @@ def match_arguments(
 def name_arguments(
     workload: Workload | str, names: Sequence[str], arrays: Sequence[object], named: Mapping[str, object]
 ) -> dict[str, Any]:
-    takes = f"{workload} takes the input{'s' * (len(names) > 1)} {', '.join(names)}"
+    takes = f"{workload} takes the {'inputs' if len(names) > 1 else 'input'} {', '.join(names)}"
     if len(arrays) > len(names):
-        hint = "; pass a result array as out=" * (not isinstance(workload, str))
+        hint = "" if isinstance(workload, str) else "; pass a result array as out="
         raise OperandError(f"{takes}, but got {len(arrays)} arrays{hint}")
     given = dict(zip(names, arrays, strict=False))
     for name in named:
         if name in given or name not in names:
-            hint = "; alpha and beta need a gemm spec" * (_is_matmul(workload) and name in ("alpha", "beta"))
+            hint = "; alpha and beta need a gemm spec" if _is_matmul(workload) and name in ("alpha", "beta") else ""
             raise OperandError(f"{takes}, but got {quote(name)}{' twice' if name in given else ''}{hint}")
     given |= named
     if missing := [name for name in names if name not in given]:

@@ -72,13 +72,17 @@ def _kind(source: object) -> str | None:
     """Which front end reads this source. Types are known by their names, so that no framework has to be imported."""
     if isinstance(source, str | os.PathLike):
         suffix = str(source)[-5:].lower()
-        return suffix[1:] if suffix in (".onnx", ".mlir") else "mlir" if _is_mlir_text(source) else None
+        if suffix in (".onnx", ".mlir"):
+            return suffix[1:]
+        return "mlir" if _is_mlir_text(source) else None
     homes = {each.__module__.partition(".")[0] for each in type(source).__mro__}
     if "torch" in homes and (callable(source) or hasattr(source, "graph_signature")):
         return "torch"
     if homes & {"jax", "jaxlib"} and (hasattr(source, "as_text") or hasattr(source, "lower")):
         return "mlir"
-    return "numpy" if callable(source) else "onnx" if type(source).__name__ == "ModelProto" else None
+    if callable(source):
+        return "numpy"
+    return "onnx" if type(source).__name__ == "ModelProto" else None
 
 
 def _is_mlir_text(source: object) -> bool:
@@ -126,9 +130,10 @@ def _without_types(models: Sequence[ModelSource], shapes: Shapes) -> Shapes:
     plain = {}
     for name, given in shapes.items():
         plain[name], dtype = split_type(name, given)
-        for model in models if dtype else ():
-            if name in model.inputs and model.inputs[name].dtype != dtype:
-                raise OperandError(f"{model.name} takes {name} as {model.inputs[name].dtype}, not {dtype}")
-            if name in model.size_names - model.inputs.keys():
-                raise OperandError(f"{name} is one size of {model.name}, and has no type")
+        if dtype:
+            for model in models:
+                if name in model.inputs and model.inputs[name].dtype != dtype:
+                    raise OperandError(f"{model.name} takes {name} as {model.inputs[name].dtype}, not {dtype}")
+                if name in model.size_names - model.inputs.keys():
+                    raise OperandError(f"{name} is one size of {model.name}, and has no type")
     return plain

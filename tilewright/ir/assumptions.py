@@ -134,7 +134,9 @@ def _innermost_extreme(step: Step) -> Step | None:
 def _multiples(quotient: Step) -> Iterator[Replacement]:
     """A quotient was rounded. Assume that its symbol is a multiple of the divisor."""
     divisor = quotient.right
-    for symbol in symbols_in(quotient.left) if is_fixed(divisor) else ():
+    if not is_fixed(divisor):
+        return
+    for symbol in symbols_in(quotient.left):
         low, high = -(-symbol.low // divisor), symbol.high // divisor
         if low <= high:
             yield Replacement(symbol, divisor * replace(symbol, low=low, high=high).size)

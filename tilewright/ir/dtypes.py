@@ -151,7 +151,10 @@ _CODED = {
         *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
     ),
 }
-CODED_DTYPES = [DType(name, 1, "coded", name, decodes_to=plain) for plain, names in _CODED.items() for name in names]
+# The coded types need no names here: making one enters it in STORED_DTYPES.
+for _plain, _names in _CODED.items():
+    for _name in _names:
+        DType(_name, 1, "coded", _name, decodes_to=_plain)
 
 OPERATOR_DTYPES = {name: dtype for name, dtype in DTYPES.items() if dtype.is_operator_type}
 """The types that a named operator's spec may ask for."""

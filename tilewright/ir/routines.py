@@ -52,8 +52,10 @@ class Routine(Workload):
 
     def __str__(self) -> str:
         words = [self.operator, spell_sizes(*(getattr(self, name) for name in self.sizes))]
-        words += [f"batch={self.batches}"] * (self.batches > 1)
-        words += [self.number.name] * (self.number != NUMBERS["s"])
+        if self.batches > 1:
+            words.append(f"batch={self.batches}")
+        if self.number != NUMBERS["s"]:
+            words.append(self.number.name)
         words += [flag for flag in self.flags if getattr(self, flag)]
         words += [f"{self.names[slot][1]}={ld}" for slot, ld in zip(SLOTS, self.leading, strict=True) if ld]
         return ":".join(words)

@@ -97,6 +97,7 @@ def _points(axes: Sequence[Expr]) -> list[dict[Expr, int]]:
 
 
 def _is_equal(left: Dim, right: Dim) -> bool:
+    """Where the answer varies between calls, `==` would give False. The orderings raise an `UndecidedError` instead."""
     return left == right or 0 <= left - right <= 0
 
 
@@ -135,7 +136,7 @@ class _Evaluation:
             low, high = node.dtype.limits
             if (is_fixed(value) or node.dtype.size < 4 or not low) and not low <= value <= high:
                 raise UndecidedError(f"{value} does not fit {node.dtype}")
-            self._values[node] = value + 0
+            self._values[node] = value + 0  # This turns a bool into 0 or 1.
         return self._values[node]
 
     def _compute(self, node: Expr) -> Dim:

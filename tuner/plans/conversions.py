@@ -33,7 +33,9 @@ class _Offers:
         """A layer that is itself narrow writes another type for nothing, but only if all its readers take that one."""
         network = self._network
         layers = [x for reader in network.readers[node] if (x := network.layers.get(reader)) and x.data.node is node]
-        for form in NARROW_DATA if layers else ():
+        if not layers:
+            return
+        for form in NARROW_DATA:
             needing = {each: self._with_form(each, form) for each in network.readers[node]}
             if not (wanted := [needing[layer.node] for layer in layers if needing[layer.node]]):
                 continue

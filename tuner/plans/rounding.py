@@ -98,10 +98,8 @@ class RoundingSearch:
         seconds, ratio = self.bench.relative_time(build, self.exact)
         row = self.bench.keep(plan, seconds=seconds, ratio=ratio, **distances.columns)
         is_best = fastest_within([*plans, row], self.tolerance) is row
-        self.tell(
-            f"{label}: {show_seconds(seconds)}, {1 / ratio:.2f}x at a distance of {row['distance']:.3g}"
-            + ", the fastest so far within the tolerance" * is_best
-        )
+        remark = ", the fastest so far within the tolerance" if is_best else ""
+        self.tell(f"{label}: {show_seconds(seconds)}, {1 / ratio:.2f}x at a distance of {row['distance']:.3g}{remark}")
         return row
 
     def _untuned(self, plan: Plan) -> Build:

@@ -15,6 +15,7 @@ from ..transcendental import decay
 from ..values import Index, Pointer, Value, element_type, even_share, minimum
 from ..vectors import Vectors
 from .head import Head
+from .softmax import running_maximum, safe_to_subtract
 
 _KEYS_AHEAD = 16
 """How far ahead keys and values are prefetched."""
@@ -95,10 +96,8 @@ class _Query:
         lanes = self.vectors.lanes
         tops = [self.vectors.zero().like(-math.inf)]
         for key in self.fn.loop(0, self.keys, lanes, carry=tops):
-            tops[0] = _greater((scores + key).load(lanes), tops[0])
-        top = tops[0].folded(_greater).spread(lanes)
-        # If all the scores are minus infinity, subtracting their maximum would give NaN. Zero stands in.
-        top = top.equals(-math.inf).select(0.0, top)
+            tops[0] = running_maximum((scores + key).load(lanes), tops[0])
+        top = safe_to_subtract(tops[0].folded(running_maximum).spread(lanes))
         totals = [self.vectors.zero()]
         for key in self.fn.loop(0, self.keys, lanes, carry=totals):
             weights = decay((scores + key).load(lanes) - top)
@@ -123,7 +122,3 @@ class _Query:
         for (row, offset, used), total in zip(places, sums, strict=True):
             result = total * vectors.broadcast(inverses + row)
             vectors.store(self.out + row * self.head_stride + first + offset, result, used)
-
-
-def _greater(new: Value, old: Value) -> Value:
-    return (new > old).select(new, old)

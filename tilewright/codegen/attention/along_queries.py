@@ -20,6 +20,7 @@ from ..transcendental import decay
 from ..values import I32, Index, Pointer, Value, constant_vector, element_type, even_share, minimum
 from ..vectors import Vectors
 from .head import Head
+from .softmax import running_maximum, safe_to_subtract
 
 _TOP, _NEW_TOP, _TOTAL, _SHRINK = range(4)
 """The lines of a block's state.
@@ -127,7 +128,7 @@ class _Block:
             for i in range(rows):
                 line = scores[i * width : (i + 1) * width]
                 self._store("scores", key - keys.start + i, line)
-                top = [(score > old).select(score, old) for score, old in zip(line, top, strict=True)]
+                top = [running_maximum(score, old) for score, old in zip(line, top, strict=True)]
             self._store("state", _NEW_TOP, top)
 
     def _key_tiles(self, keys: Span) -> Iterator[tuple[Index, int]]:
@@ -158,8 +159,7 @@ class _Block:
     def _weigh(self, keys: Span) -> None:
         """Turn the scores into weights, and add these to each query's total."""
         new = self._load("state", _NEW_TOP)
-        # While all of a query's scores are minus infinity, subtracting their maximum would give NaN. Zero stands in.
-        tops = [top.equals(-math.inf).select(0.0, top) for top in new]
+        tops = [safe_to_subtract(top) for top in new]
         shrink = [decay(old - top) for old, top in zip(self._load("state", _TOP), tops, strict=True)]
         self._store("state", _TOP, new)
         self._store("state", _SHRINK, shrink)

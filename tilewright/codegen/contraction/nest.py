@@ -103,12 +103,13 @@ class ThreadNest:
         following = dict(block)
         is_first: Value | bool = True
         is_last: Value | bool = True
-        for axis in reversed(self.plan.loops[: self.plan.level(source)]) if source.looks_ahead else ():
-            span, whole = block[axis.name], self.shares[axis.name]
-            wraps, next_start = following_block(self.plan, axis, span, whole)
-            start = choose(is_last, next_start, span.start)
-            following[axis.name] = self._block_at(axis, start, whole)
-            is_first, is_last = both(is_first, span.start <= whole.start), both(is_last, wraps)
+        if source.looks_ahead:
+            for axis in reversed(self.plan.loops[: self.plan.level(source)]):
+                span, whole = block[axis.name], self.shares[axis.name]
+                wraps, next_start = following_block(self.plan, axis, span, whole)
+                start = choose(is_last, next_start, span.start)
+                following[axis.name] = self._block_at(axis, start, whole)
+                is_first, is_last = both(is_first, span.start <= whole.start), both(is_last, wraps)
         this, next_ = (Block(spans[source.axis.name], spans["k"]) for spans in (block, following))
         is_solution = self.plan.product.solves and not source.access.structure
         return Turn(this, next_, is_first, is_last, solved_depth(self.plan, block) if is_solution else this.depth)

@@ -68,7 +68,9 @@ def _simpler(node: Expr) -> Expr:
 
 def _gelu(node: Expr) -> Expr | None:
     """Find x * (1 + erf(x / sqrt(2))) / 2, or x * erfc(-x / sqrt(2)) / 2, among the factors of a product."""
-    for factor in Factors.of(node).above if node.op in ("mul", "div") else ():
+    if node.op not in ("mul", "div"):
+        return None
+    for factor in Factors.of(node).above:
         if x := _argument_of_gelu(factor):
             factors = Factors.of(node, whole=x)
             if x in factors.above and factor in factors.above and factors.number == 0.5:

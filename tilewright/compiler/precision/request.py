@@ -142,10 +142,11 @@ class Precision:
         plan, calibration = read_plan(row, model), Calibration.stored(store, model.digest, row["source"])
         if not calibration and any(choice.form is Form.INT8_STATIC for choice in plan.values()):
             raise Error(f"{store.path} has a plan of this model but not its scales; tune it again with its samples")
+        borrowed = f", for {row['shapes']} with threads={row['threads']}" if is_borrowed(row, model) else ""
         headings = [
             f"  tolerance: {self.tolerance:g}; the plan's distance is {row['distance']:.3g}, "
             f"and that of the worst of {row['samples']} samples {row['worst']:.3g}",
-            _origin(store, row) + f", for {row['shapes']} with threads={row['threads']}" * is_borrowed(row, model),
+            _origin(store, row) + borrowed,
         ]
         return Decision(plan, calibration, headings)
 

@@ -34,6 +34,11 @@ from ..ops.slices import Run
 from .encoders import attend, refuse_attributes, sum_of
 from .node import OnnxNode, translates
 
+# The places of the inputs of `GroupQueryAttention` that follow its queries, keys and values.
+_PAST_KEY, _PAST_VALUE = 3, 4
+_SEQLENS_K, _TOTAL_SEQUENCE_LENGTH = 5, 6
+_COS_CACHE, _SIN_CACHE, _POSITION_IDS = 7, 8, 9
+_ATTENTION_BIAS, _HEAD_SINK = 10, 11
 _UNSUPPORTED_INPUTS = 12
 """From this place on, the inputs of `GroupQueryAttention` are for quantised caches, norms and packed batches."""
 
@@ -109,17 +114,17 @@ def _group_query_attention(node: OnnxNode) -> Sequence[Tensor]:
         raise GraphError("quantised caches, norms of heads, packed batches and causal=0 are not supported")
     q, k, v = _projections(node)
     batch, _, count, _ = q.shape
-    last = reshape(convert(node[5], INT64), (batch,))
+    last = reshape(convert(node[_SEQLENS_K], INT64), (batch,))
     # A prompt that is padded on the right has fewer tokens than queries. It starts at 0 like the others.
     past = each(lambda place: apply("maximum", place - constant(count - 1, INT64), 0), last)
     places = _counting_from(past, count)
     if node.get("do_rotary", 0):
-        positions = take_ranges(node[9], {1: Run(0, count)}) if node.optional(9) else places
-        cos, sin = (insert_axes(rows, [1]) for rows in _angles(node, positions, node[7], node[8]))
+        positions = take_ranges(node[_POSITION_IDS], {1: Run(0, count)}) if node.optional(_POSITION_IDS) else places
+        cos, sin = (insert_axes(rows, [1]) for rows in _angles(node, positions, node[_COS_CACHE], node[_SIN_CACHE]))
         q, k = (rotate(x, cos, sin, bool(node.get("rotary_interleaved", 0))) for x in (q, k))
 
     empty = full((*k.shape[:2], 0, k.shape[3]), 0, k.dtype)
-    caches = node.optional(3) or empty, node.optional(4) or empty
+    caches = node.optional(_PAST_KEY) or empty, node.optional(_PAST_VALUE) or empty
     if not all(x.rank == 4 and is_same_shape(x.shape, (*k.shape[:2], caches[0].shape[2], k.shape[3])) for x in caches):
         raise GraphError(f"its caches {caches[0]} and {caches[1]} do not fit the new keys {k}")
     capacity = _capacity(node, caches[0].shape[2], count)
@@ -127,7 +132,7 @@ def _group_query_attention(node: OnnxNode) -> Sequence[Tensor]:
     node.checks.append(element_check(last, lambda place: (place < 0) | (place >= constant(capacity, INT64)), message))
     k, v = (write_rows(old, 2, places, new, batch, capacity) for old, new in zip(caches, (k, v), strict=True))
 
-    is_fused = not (node.get("softcap", 0.0) or node.get("smooth_softmax", 0) == 1 or node.optional(11))
+    is_fused = not (node.get("softcap", 0.0) or node.get("smooth_softmax", 0) == 1 or node.optional(_HEAD_SINK))
     result = (_fused if is_fused else _written_out)(node, q, k, v, past)
     return reshape(swap_axes(convert(result, q.dtype), 1, 2), (batch, count, q.shape[1] * q.shape[3])), k, v
 
@@ -163,12 +168,12 @@ def _capacity(node: OnnxNode, held: int, count: int) -> int:
     Exporters compute that length from the shape of the mask. If it is an input, the shapes that the file declares
     must tell whether the caches grow, and each call is checked against that.
     """
-    total = reshape(node[6], ())
+    total = reshape(node[_TOTAL_SEQUENCE_LENGTH], ())
     if known := sizes_in(total.node):
         if not is_at_most(count, known[0]):
             raise GraphError(f"its total length {known[0]} is less than its {count} new tokens")
         return greater(held, known[0])
-    capacity = held if node.keeps_declared_shape(3, 1) else held + count
+    capacity = held if node.keeps_declared_shape(_PAST_KEY, 1) else held + count
     message = (
         f"total_sequence_length of {node.label} must "
         f"{'fit its cache' if capacity == held else 'count its past and its new tokens'}; "
@@ -197,7 +202,7 @@ def _fused(node: OnnxNode, q: Tensor, k: Tensor, v: Tensor, past: Tensor) -> Ten
 
 def _mask(node: OnnxNode, past: Tensor, count: int, keys: int) -> Tensor | None:
     """What is added to the scores: a bias, and minus infinity for the keys that a sliding window has left behind."""
-    bias, window = node.optional(10), node.get("local_window_size", -1)
+    bias, window = node.optional(_ATTENTION_BIAS), node.get("local_window_size", -1)
     if not bias and window < 0:
         return None
     if bias and bias.rank != 4:
@@ -228,8 +233,8 @@ def _written_out(node: OnnxNode, q: Tensor, k: Tensor, v: Tensor, past: Tensor) 
     scores = each(lambda s: apply("tanh", s / cap) * cap, scores) if cap else scores
     masked = sum_of(scores, _mask(node, past, count, keys))
     seen = loops(masked.shape, lambda *i: where(i[3] <= at(past, i[0]) + i[2], at(masked, *i), -math.inf))
-    if node.optional(11):
-        sink = reshape(widen(node[11]), (heads, 1, 1))
+    if node.optional(_HEAD_SINK):
+        sink = reshape(widen(node[_HEAD_SINK]), (heads, 1, 1))
     else:
         sink = scalar(0 if node.get("smooth_softmax", 0) == 1 else -math.inf, seen.dtype)
     top = each(lambda x, y: apply("maximum", x, y), fold("max", seen, [3], keepdims=True), sink)

@@ -112,10 +112,11 @@ def _readers(example: Any, place: int) -> Iterator[tuple[Any, _Reader]]:
     """Each symbolic integer that an argument shows, with the function that reads it from a call's arguments."""
     if isinstance(example, torch.SymInt):
         yield example, operator.itemgetter(place)
-    for method in ("size", "stride") if _is_strided(example) else ():
-        for axis, number in enumerate(getattr(example, method)()):
-            if isinstance(number, torch.SymInt):
-                yield number, _tensor_reader(place, operator.methodcaller(method, axis))
+    if _is_strided(example):
+        for method in ("size", "stride"):
+            for axis, number in enumerate(getattr(example, method)()):
+                if isinstance(number, torch.SymInt):
+                    yield number, _tensor_reader(place, operator.methodcaller(method, axis))
 
 
 def _tensor_reader(place: int, read: Callable[[Any], int]) -> _Reader:

@@ -20,7 +20,6 @@ from .operation import Operation, convert, translates
 
 _NEAREST = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
 _BLENDING = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
-RESIZES = (*_NEAREST, *_BLENDING)
 
 _CUBIC_SLOPE = -0.75
 _MAX_FRACTION_BITS = 22
