@@ -62,7 +62,8 @@ def test_with_the_kit_every_check_passes_and_the_trials_can_teach_the_cost_model
     flags = ["--verify", "softmax:3x5", "--shape", "matmul:16x16x16", "--trials", "3"]
     status, report, rows = rehearse(tmp_path, driver, NEVER_THERE, *flags)
     assert status == 0, report
-    assert [name for (_, name), rest in rows.items() if not rest.startswith("passed")] == ["PyTorch's tensors"]
+    need_a_real_gpu = ["PyTorch's tensors", "a fused layer through torch.compile", "attention through torch.compile"]
+    assert [name for (_, name), rest in rows.items() if not rest.startswith("passed")] == need_a_real_gpu
     assert "cuBLAS 13" in rows["Tuned schedules against cuBLAS", "matmul:16x16x16"]
     assert list(tw.Database(tmp_path / "out/tuning.db").trials()["target"]) == ["cuda-sm_90"] * 3
     with Store.for_reading(tmp_path / "out/tuning.db") as store:

@@ -66,7 +66,7 @@ def test_a_name_that_c_cannot_take_is_refused_before_anything_is_written(tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("form", "file", "text"), [("asm", "k.s", "fmla"), ("llvm", "k.ll", "llvm.fmuladd.v4f32")])
+@pytest.mark.parametrize(("form", "file", "text"), [("asm", "k.s", "fmla"), ("llvm", "k.ll", "llvm.fma.nxv4f32")])
 def test_a_kernel_can_be_read_as_text(tmp_path, form, file, text):
     cli("compile", "matmul:64x64x64:const", "--target", "aarch64-neoverse-v1", "--emit", form, "-o", tmp_path / "k")
     assert text in (tmp_path / file).read_text()

@@ -33,8 +33,7 @@ class OnnxModel(ModelSource):
             self._opset = opset_of(model)
             if not model.graph.output:
                 raise GraphError("it has no outputs; it may not be an ONNX model, or be cut short")
-            if any(isinstance(each.name, bytes) for each in (*model.graph.input, *model.graph.output)):
-                raise GraphError("it is damaged: the name of an input or an output is not text")
+            _check_names(model.graph)
             functions = {(each.domain, each.name, each.overload): each for each in model.functions}
             OperationCount().add(operation_count(model.graph.node, functions))
             if self._opset == OLDEST_OPSET - 1 and all(map(_is_unchanged_in_oldest, model.graph.node)):
@@ -110,6 +109,14 @@ def _load(path: Path) -> Any:
         raise GraphError("it is not an ONNX model, or is damaged or cut short") from None
     except (onnx.checker.ValidationError, ValueError, RuntimeError) as error:
         raise GraphError(f"cannot read its external weights: {str(error)[:300]}") from None
+
+
+def _check_names(graph: Any) -> None:
+    """Protobuf gives bytes in place of a string that is not valid UTF-8."""
+    names = [each.name for each in (*graph.input, *graph.output)]
+    names += [name for node in graph.node for name in (node.op_type, node.domain)]
+    if any(isinstance(name, bytes) for name in names):
+        raise GraphError("it is damaged: the name of an input, an output or an operator is not text")
 
 
 def _declared(value: Any) -> Declared:
