@@ -94,3 +94,20 @@ def test_every_cast_agrees_with_the_evaluator_and_floats_saturate():
                 np.testing.assert_array_equal(
                     apply(f"{new}(x[i])", x=x).astype("d"), convert(x, new).astype("d"), f"{old} {new}"
                 )
+
+
+@pytest.mark.parametrize("target", [RUNNABLE[0], *RUNNABLE[1::2]], ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_softmax_is_accurate_down_to_the_least_subnormal_weight(dtype, target):
+    gaps = np.concatenate([np.linspace(50, 1.1 * -np.log(np.finfo(dtype).smallest_subnormal), 5000), [1e30, np.inf]])
+    x = np.concatenate([[0], -gaps], dtype=dtype)[None]
+    spec = f"softmax:1x{x.size}:f{8 * x.itemsize}"
+    exact = np.exp(x.astype(np.longdouble))  # The sum rounds to 1.
+    error = np.abs(tw.compile(spec, target=str(target), threads=1)(x) - exact) / np.spacing(exact.astype(dtype))
+    assert error.max() <= ULPS["exp"]
+
+
+def test_an_exponential_below_another_rows_maximum_may_still_be_large():
+    x = np.arange(0, 160, 5, dtype=np.float32).reshape(2, 16)
+    spec = "loops:16:x=f32[2,16]:out=exp(x[1,i]-max(x[0,r],r=16))"
+    np.testing.assert_allclose(tw.compile(spec)(x), np.exp(x[1] - x[0].max()), rtol=1e-6)

@@ -14,6 +14,7 @@ from tilewright.ir.expr import Expr, constant
 from tilewright.targets.instructions import BLOCK_BITS, PACKS, ROUNDINGS, Intrinsic, intrinsic_for
 from tilewright.targets.target import CpuTarget
 
+from .lockstep import joined
 from .values import I8, I32, Value, call, element_type
 
 PACKED_AT_ONCE = 4
@@ -81,7 +82,7 @@ def saturate_together(vectors: Sequence[Value], dtype: DType, target: CpuTarget)
     lanes = vectors[0].lanes
     pack = intrinsic_for(PACKS, lanes * I32.width, target.features)
     if not pack or dtype.size > 1 or len(vectors) == 1:
-        return lambda place, count: saturate(_joined(vectors[place : place + count]), dtype)
+        return lambda place, count: saturate(joined(vectors[place : place + count]), dtype)
     codes = _packed(pack.name, dtype, *(*vectors, *vectors)[:PACKED_AT_ONCE])
     return lambda place, count: codes.shuffle(codes, range(place * lanes, (place + count) * lanes))
 
@@ -105,13 +106,6 @@ def _packed(pack: str, dtype: DType, first: Value, second: Value, third: Value, 
     words = packed.convert("bitcast", first.type)
     order = [PACKED_AT_ONCE * block + each for each in range(PACKED_AT_ONCE) for block in range(bits // BLOCK_BITS)]
     return words.shuffle(words, order).convert("bitcast", ir.VectorType(I8, bits // 8))
-
-
-def _joined(vectors: Sequence[Value]) -> Value:
-    if len(vectors) == 1:
-        return vectors[0]
-    low, high = _joined(vectors[: len(vectors) // 2]), _joined(vectors[len(vectors) // 2 :])
-    return low.shuffle(high, range(2 * low.lanes))
 
 
 def _is_code(dtype: DType) -> bool:

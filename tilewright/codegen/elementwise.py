@@ -7,11 +7,13 @@ from llvmlite import ir
 
 from tilewright.ir.dtypes import BOOL, F32, DType
 from tilewright.ir.expr import Expr, nodes
-from tilewright.ir.functions import LIBM
+from tilewright.ir.functions import LIBM, POLYNOMIALS
+from tilewright.targets.target import CpuTarget
 
 from . import transcendental
 from .builder import Function
 from .casts import convert
+from .lockstep import in_lockstep
 from .values import I1, Value, constant_vector, element_type
 
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -35,10 +37,35 @@ _PLAIN: Mapping[str, Callable[..., Value]] = {
 
 def evaluate(fn: Function, expr: Expr, read: Callable[[Expr], Value]) -> Value:
     """Emit an expression that has no axes or reductions of its own. `read` supplies the value of each load."""
-    values: dict[Expr, Value] = {}
+    return evaluate_each(fn, expr, [read])[0]
+
+
+def evaluate_each(fn: Function, expr: Expr, reads: Sequence[Callable[[Expr], Value]]) -> list[Value]:
+    """Emit an expression once for each way of reading its loads, one node at a time."""
+    values: dict[Expr, list[Value]] = {}
     for node in nodes(expr):
-        values[node] = read(node) if node.op == "load" else compute(fn, node, [values[x] for x in node.arguments])
+        if node.op == "load":
+            values[node] = [read(node) for read in reads]
+        else:
+            values[node] = compute_each(fn, node, [[values[x][at] for x in node.arguments] for at in range(len(reads))])
     return values[expr]
+
+
+def compute_each(fn: Function, node: Expr, arguments: Sequence[Sequence[Value]]) -> list[Value]:
+    """Emit one node for each set of its arguments' values."""
+    if not _gains_from_lockstep(fn, node):
+        return [compute(fn, node, each) for each in arguments]
+    return in_lockstep(lambda x: compute(fn, node, [x]), [x for (x,) in arguments])
+
+
+def has_long_chains(fn: Function, expr: Expr) -> bool:
+    return any(_gains_from_lockstep(fn, node) for node in nodes(expr))
+
+
+def _gains_from_lockstep(fn: Function, node: Expr) -> bool:
+    if not isinstance(fn.module.target, CpuTarget) or (node.op == "exp" and fn.module.target.unit.scale):
+        return False  # The instruction that scales takes only the target's own vectors.
+    return node.op in POLYNOMIALS
 
 
 def constant(fn: Function, value: float, dtype: DType) -> Value:

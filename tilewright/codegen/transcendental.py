@@ -95,12 +95,28 @@ def exp(x: Value, scale: str | None = None) -> Value:
     return is_zero.select(0.0, near_one * _power(half, x, form) * _power(exponent - half, x, form))
 
 
-def decay(x: Value) -> Value:
-    """Compute exp(x) more quickly, for x <= 0. Results near underflow become zero, and the error grows with |x|."""
+def exp_below_one(x: Value) -> Value:
+    """Compute exp(x) for x <= 0, as accurately as `exp` and in two thirds of the steps.
+
+    The power of two is raised so that it is normal even where the result is not, and the polynomial is lowered to
+    match. At the clamp, the power's bits are all zero.
+    """
     form = _FORMATS[str(x.element)]
-    x = x * math.log2(math.e)
-    is_zero = x < 2.0 - form.bias
-    return is_zero.select(0.0, _exp2(is_zero.select(0.0, x), form))
+    raised = form.fraction_bits + 1
+    x = _at_least(x, -(form.bias + raised) * math.log(2))
+    shifted, _, rest = _reduced(x, form, raised)
+    lowered = _polynomial(rest, [each * 2.0**-raised for each in (1.0, 1.0, *form.expm1)])
+    return lowered * _power(_integers(shifted, form), x, form)
+
+
+def decay(x: Value) -> Value:
+    """Compute exp(x) quickest, for x <= 0. Results near underflow become zero, and the error grows with |x|.
+
+    The power of two is halved and the polynomial doubled, so the power becomes zero before a result is subnormal.
+    """
+    form = _FORMATS[str(x.element)]
+    near_two, half_power = _exp2(_at_least(x, (1 - form.bias) * math.log(2)), math.log2(math.e), form, factor=2)
+    return near_two * half_power
 
 
 def log(x: Value) -> Value:
@@ -134,7 +150,8 @@ def tanh(x: Value) -> Value:
 def erf(x: Value) -> Value:
     terms = range(_FORMATS[str(x.element)].series_terms)
     series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in terms]
-    return (x.intrinsic("fabs") < 0.5).select(x * _polynomial(x * x, series), _rough_erf(x))
+    size = x.intrinsic("fabs")
+    return (size < 0.5).select(x * _polynomial(x * x, series), (_half_erf(size) * 2.0).intrinsic("copysign", x))
 
 
 def sine(x: Value, is_cosine: bool) -> Value:
@@ -156,27 +173,34 @@ def sine(x: Value, is_cosine: bool) -> Value:
 
 
 def gelu(x: Value) -> Value:
-    return x * 0.5 * (_rough_erf(x * math.sqrt(0.5)) + 1.0)
+    """Compute x / 2 + |x| * erf(|x| / sqrt(2)) / 2."""
+    size = x.intrinsic("fabs")
+    return size.multiply_add(_half_erf(size, math.sqrt(0.5)), x * 0.5)
 
 
-def _rough_erf(x: Value) -> Value:
-    """Compute erf as 1 - 2**log2(erfc(|x|)). The absolute error is under one epsilon, which matters only near zero."""
-    form = _FORMATS[str(x.element)]
-    size = _at_most(x.intrinsic("fabs"), form.erf_is_one)
-    erfc = _exp2(size * _polynomial(size, form.log2_erfc), form)
-    return (1.0 - erfc).intrinsic("copysign", x)
+def _half_erf(size: Value, scale: float = 1.0) -> Value:
+    """Compute erf(scale * size) / 2 from the logarithm of erfc, for a size that is not negative.
+
+    The absolute error is under one epsilon, which matters only near zero.
+    """
+    form = _FORMATS[str(size.element)]
+    size = _at_most(size, form.erf_is_one / scale)
+    slope = _polynomial(size, [each * scale**power for power, each in enumerate(form.log2_erfc, 1)])
+    near_minus_one, half_power = _exp2(size, slope, form, factor=-1)
+    return near_minus_one.multiply_add(half_power, 0.5)
 
 
-def _exp2(x: Value, form: _Format) -> Value:
-    """Compute 2**x. The result must lie in the normal range."""
-    shifted = x + form.rounder
-    return _polynomial(x - (shifted - form.rounder), (1.0, *form.exp2)) * _power(_integers(shifted, form), x, form)
+def _exp2(x: Value, y: Value | float, form: _Format, factor: float) -> tuple[Value, Value]:
+    """Split x * y into a whole number and a rest. Return `factor * 2**rest` and `2**whole / 2`."""
+    shifted = x.multiply_add(y, form.rounder - 1)
+    rest = x.multiply_add(y, form.rounder - 1 - shifted)
+    return _polynomial(rest, [factor * each for each in (1.0, *form.exp2)]), _power(_integers(shifted, form), x, form)
 
 
-def _reduced(x: Value, form: _Format) -> tuple[Value, Value, Value]:
-    """Split x into `whole * ln(2) + rest`. Return `whole + form.rounder`, `whole` and `rest`."""
-    shifted = x.multiply_add(math.log2(math.e), form.rounder)
-    whole = shifted - form.rounder
+def _reduced(x: Value, form: _Format, raised: int = 0) -> tuple[Value, Value, Value]:
+    """Split x into `whole * ln(2) + rest`. Return `whole + raised + form.rounder`, `whole` and `rest`."""
+    shifted = x.multiply_add(math.log2(math.e), form.rounder + raised)
+    whole = shifted - (form.rounder + raised)
     return shifted, whole, whole.multiply_add(-form.ln2[1], whole.multiply_add(-form.ln2[0], x))
 
 
@@ -200,6 +224,10 @@ def _integers(x: Value, form: _Format) -> Value:
 def _at_most(x: Value, limit: float) -> Value:
     """Clamp x from above, in a way that keeps NaN."""
     return (x > limit).select(limit, x)
+
+
+def _at_least(x: Value, limit: float) -> Value:
+    return (x < limit).select(limit, x)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -45,6 +45,8 @@ def _gelu(x: Array) -> Array:
 
 _TRIGONOMETRY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 IN_NUMPY = (*_TRIGONOMETRY, "expm1", "log1p", "log2", "log10")
+POLYNOMIALS = ("exp", "log", "tanh", "erf", "gelu")
+"""The functions that generated code computes as one long chain of steps, with no branch."""
 LIBM = (*IN_NUMPY, "erfc", "atan2", "pow", "fmod")
 """On floats, these call the C library for each element. `sin` and `cos` only do so for huge arguments."""
 

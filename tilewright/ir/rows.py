@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from .errors import SpecError
 from .expr import Expr, apply, axis, cast, reduce
-from .indexing import load
+from .indexing import load, substitute
 from .nest import Nest, axes_for
 from .operand import Operand, Role
 from .workload import Fused, load_extra, spell_sizes
@@ -23,6 +23,17 @@ def softmax(row: Row, column: Expr, r: Expr) -> Expr:
     top = reduce("nanmax", row(r), r)
     total = reduce("sum", apply("exp", row(r) - top), r)
     return apply("exp", row(column) - top) * (1 / total)
+
+
+def is_never_positive(node: Expr) -> bool:
+    """Whether the node takes a row's maximum from one of that row's values, as a softmax does."""
+    if node.op != "sub":
+        return False
+    value, top = node.arguments
+    if top.op not in ("max", "nanmax") or len(top.detail) != 1:
+        return False
+    (r,), (term,) = top.detail, top.arguments
+    return any(each.extent == r.extent and substitute(term, {r: each}) is value for each in value.axes)
 
 
 def standardise(row: Row, column: Expr, r: Expr, eps: float) -> Expr:

@@ -15,6 +15,7 @@ from tilewright.schedules.layout import Layout, ceil_div
 from ..builder import Span
 from ..contraction.panels import Panels, pack
 from ..kernel import Frame
+from ..lockstep import in_lockstep
 from ..multiply import Multiplier
 from ..transcendental import decay
 from ..values import I32, Index, Pointer, Value, constant_vector, element_type, even_share, minimum
@@ -165,7 +166,7 @@ class _Block:
         self._store("state", _SHRINK, shrink)
         totals = [self.vectors.zero() for _ in self.columns]
         for line in self.fn.loop(0, keys.stop - keys.start, carry=totals):
-            weights = [decay(score - top) for score, top in zip(self._load("scores", line), tops, strict=True)]
+            weights = in_lockstep(decay, [x - top for x, top in zip(self._load("scores", line), tops, strict=True)])
             self._store("scores", line, weights)
             totals[:] = [total + weight for total, weight in zip(totals, weights, strict=True)]
         self._store("state", _TOTAL, list(map(Value.multiply_add, self._load("state", _TOTAL), shrink, totals)))

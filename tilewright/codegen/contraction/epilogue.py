@@ -1,14 +1,16 @@
 """Applying a contraction's epilogue: to sums in registers, or as a pass over sums in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tilewright.ir.contraction import SUM
 from tilewright.ir.expr import Expr
 from tilewright.schedules.contraction.product import Access, Product
 
 from ..builder import Span
-from ..elementwise import evaluate
+from ..elementwise import evaluate_each, has_long_chains
+from ..lockstep import MOST_IN_LOCKSTEP
 from ..values import Index, Pointer, Value
 from ..vectors import Vectors
 
@@ -65,11 +67,18 @@ class Strip:
         vectors.store(view.at(**self.position).origin, value, self.count)
 
 
-def apply_epilogue(vectors: Vectors, product: Product, views: Mapping[str, View], strip: Strip, sums: Value) -> Value:
-    def read(symbol: Expr) -> Value:
-        return sums if symbol.name == SUM else strip.load(vectors, views[symbol.name])
+def apply_epilogue(
+    vectors: Vectors, product: Product, views: Mapping[str, View], strips: Sequence[Strip], sums: Sequence[Value]
+) -> Iterator[Value]:
+    """Yield each strip's results. They are computed a few at a time, as they are asked for, to spare registers."""
 
-    return evaluate(vectors.fn, product.epilogue, read)
+    def read(number: int, symbol: Expr) -> Value:
+        return sums[number] if symbol.name == SUM else strips[number].load(vectors, views[symbol.name])
+
+    reads = [partial(read, number) for number in range(len(strips))]
+    at_once = MOST_IN_LOCKSTEP if has_long_chains(vectors.fn, product.epilogue) else 1
+    for first in range(0, len(reads), at_once):
+        yield from evaluate_each(vectors.fn, product.epilogue, reads[first : first + at_once])
 
 
 def epilogue_pass(vectors: Vectors, product: Product, views: Mapping[str, View], parts: Sequence[View]) -> None:
@@ -85,5 +94,5 @@ def epilogue_pass(vectors: Vectors, product: Product, views: Mapping[str, View],
                 sums = strip.load(vectors, parts[0])
                 for part in parts[1:]:
                     sums += strip.load(vectors, part)
-                result = apply_epilogue(vectors, product, views, strip, sums)
+                (result,) = apply_epilogue(vectors, product, views, [strip], [sums])
                 strip.store(vectors, views[product.out.name], result)

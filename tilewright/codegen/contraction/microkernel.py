@@ -76,8 +76,8 @@ def finish_strips(vectors: Vectors, plan: Plan, tile: Tile, results: list[Value]
     out, unfinished = tile.views[product.out.name], _unfinished(plan, tile)
     strips = strips_of(vectors, plan, tile)
 
-    def finished(strip: Strip, sums: Value) -> Value:
-        return apply_epilogue(vectors, product, tile.views, strip, sums)
+    def finished() -> Iterator[Value]:
+        return apply_epilogue(vectors, product, tile.views, strips, results)
 
     def store(view: View, values: Iterable[Value]) -> None:
         for strip, value in zip(strips, values, strict=True):
@@ -97,13 +97,13 @@ def finish_strips(vectors: Vectors, plan: Plan, tile: Tile, results: list[Value]
                 store(unfinished, results)
     elif plan.keeps_sums_apart:
         with fn.when(tile.completes):
-            store(out, map(finished, strips, results))
+            store(out, finished())
         with fn.when(negated(tile.completes)):
             store(unfinished, results)
     else:
         if product.has_epilogue:
             with fn.when(tile.completes, carry=results):
-                results[:] = map(finished, strips, results)
+                results[:] = finished()
         store(out, results)
 
 

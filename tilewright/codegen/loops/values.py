@@ -12,6 +12,7 @@ from tilewright.ir.dtypes import INT32
 from tilewright.ir.expr import Expr, nodes
 from tilewright.ir.functions import REDUCTIONS, identity
 from tilewright.ir.indexing import Affine
+from tilewright.ir.rows import is_never_positive
 from tilewright.ir.sizes import Dim, greatest, is_fixed
 from tilewright.schedules.layout import ceil_div
 from tilewright.schedules.loops.form import Address
@@ -19,9 +20,11 @@ from tilewright.schedules.loops.plan import Dot, LoopPlan
 
 from ..builder import Span
 from ..codes import Rounding
-from ..elementwise import compute, constant, function, same_width
+from ..elementwise import compute, compute_each, constant, function, has_long_chains, same_width
 from ..kernel import Frame
+from ..lockstep import in_lockstep
 from ..multiply import Multiplier
+from ..transcendental import exp_below_one
 from ..values import I64, Index, Value, constant_vector
 from ..vectors import Vectors
 from .memory import Memory
@@ -82,13 +85,15 @@ class TileValues:
             return [self._chosen(node, cell) for cell in cells]
         if node.op in REDUCTIONS:
             return self._reduce(node, cells)
+        if node.op == "exp" and is_never_positive(node.arguments[0]) and not self._plan.target.unit.scale:
+            return in_lockstep(exp_below_one, self.of(node.arguments[0], cells))
         if rounding := Rounding.of(node):
             return rounding.codes(self._each(rounding.arguments, cells), self._fn.module.target)
         if node.op == "add" and node.dtype.is_real and (product := _product_among(node.arguments)):
             left, right = node.arguments
             other = right if left is product else left
             return [_multiply_add(*parts) for parts in self._each((*product.arguments, other), cells)]
-        return [compute(self._fn, node, parts) for parts in self._each(node.arguments, cells)]
+        return compute_each(self._fn, node, self._each(node.arguments, cells))
 
     def _each(self, arguments: Sequence[Expr], cells: Sequence[Cell]) -> list[tuple[Value, ...]]:
         """Return, for each cell, the values of all the arguments."""
@@ -143,6 +148,8 @@ class TileValues:
             elif across:
                 for vectors in self._along(extents[across], spread, sums):
                     with self.scope():
+                        if has_long_chains(fn, node.arguments[0]):
+                            self.of(node.arguments[0], [{**cell, across: x} for x in vectors for cell in cells])
                         for number, place in enumerate(vectors):
                             terms = [{**cell, across: place} for cell in cells]
                             sums[number::spread] = self._fold(
