@@ -10,6 +10,7 @@ from typing import Any
 from ..layout import ceil_div
 from ..menu import WHOLE, Chosen, Wish
 from .estimate import core_cycles, diagonal_waste, staging_cycles
+from .given_columns import styles_for_given_columns
 from .plan import free_registers, must_pack
 from .product import Access
 from .product_menu import ProductMenu
@@ -25,6 +26,8 @@ _FOLLOWED_STRIDE = 2048
 """A load that advances by so many bytes in each iteration is no longer followed by the first cache's prefetcher."""
 _ALIASING_STRIDE = 8192
 """Rows that lie a multiple of this many bytes apart crowd into a few sets of the second-level cache."""
+_SMALL_TILE_SUMS = 12
+"""As many sums as a target with 16 registers can hold."""
 
 
 def starting_points(menus: Sequence[ProductMenu]) -> Iterator[Wish]:
@@ -91,13 +94,17 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
     is_narrow = product.extents[column_axis] <= width
     reused = product.extents[column_axis] >= 8 * width
 
+    # Finding a convolution's windows costs the same in each iteration and each tile, so small tiles take longer ones.
+    lengthened = 2 if not product.a.is_even("k") and tile["rows"] * tile["vectors"] <= _SMALL_TILE_SUMS else 1
+    unroll = next((each for each in (4, 2) if each * width * size < _FOLLOWED_STRIDE), 1)
+
     # A block of rows stays in the second-level cache while one column panel after another streams past.
     resident_rows: Wish = {
         **tile,
-        "grid": lambda chosen, grids: _least_traffic(menu, chosen, grids),
-        "unroll": 2 if is_dot else next((each for each in (4, 2) if each * width * size < _FOLLOWED_STRIDE), 1),
-        "block_k": 4096 if is_dot else max(384, caches.l1 // ((height + width) * size)),
-        f"block_{row_axis}": fitting(caches.l2 // 2),
+        "grid": lambda chosen, grids: menu.least_traffic(chosen, grids),
+        "unroll": 2 if is_dot else unroll * lengthened,
+        "block_k": 4096 if is_dot else max(384, caches.l1 // ((height + width) * size)) * lengthened,
+        f"block_{row_axis}": fitting(caches.l2 // 2 * lengthened**2),
         f"block_{column_axis}": 1,
         "order": f"{row_axis}k{column_axis}",
         "sweep": row_axis,
@@ -126,17 +133,6 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
         resident_columns = {**resident_columns, **packed_rows, "prefetch_steps": 16}
     # The column panel is short enough to stay in the first-level cache.
     short_panel: Wish = {**resident_rows, "block_k": caches.l1 * 2 // (3 * width * size)}
-    # With few rows nothing is reused, so the columns are read once, in the order in which they are stored.
-    streamed: Wish = {
-        **resident_rows,
-        "block_k": 16 if row_tiles == 1 else 32,
-        f"block_{column_axis}": WHOLE,
-        f"pack_{columns.name}": "none",
-        f"prefetch_{columns.name}": product.extents[row_axis] > 4,
-        "prefetch_out": False,
-    }
-    # With a few more, revisiting the sums that often costs too much, and packing the columns still does not pay.
-    unpacked_panels: Wish = {**streamed, "block_k": 256, f"block_{column_axis}": 1}
     styles = [resident_rows, resident_columns, short_panel]
     on_tiles = menu.instruction(tile).on_tiles
     # Tile registers are filled fastest from packed panels, so those are what should come from the second level.
@@ -145,12 +141,10 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
         styles.insert(0, styles.pop(1))
     if on_tiles:
         return [{**style, "block_k": _TILE_DEPTH} for style in styles[:2]] + [short_panel]
-    if row_tiles <= 4 and not is_dot and not columns.constant and menu.spills(columns) and not is_narrow:
-        in_place = not must_pack(product, columns, tile["microkernel"])
-        styles.insert(0 if in_place and product.extents[row_axis] <= 12 else len(styles), streamed)
-        if in_place and product.extents[row_axis] > 4:
-            styles.insert(0 if product.extents[row_axis] <= 16 else 1, unpacked_panels)
-    return styles
+    if is_dot or columns.constant or not menu.spills(columns) or is_narrow:
+        return styles
+    better, worse = styles_for_given_columns(menu, tile, resident_rows)
+    return [*better, styles[0], *worse, *styles[1:]]
 
 
 def _suits_streamed_rows(menu: ProductMenu, tile: Chosen) -> bool:
@@ -163,17 +157,3 @@ def _suits_streamed_rows(menu: ProductMenu, tile: Chosen) -> bool:
         return False
     is_mostly_result = product.nbytes(product.out) > menu.target.caches.l2 and extents["m"] >= extents["k"]
     return extents["m"] >= extents["n"] or is_mostly_result
-
-
-def _least_traffic(menu: ProductMenu, tile: Chosen, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    """The thread grid whose busiest thread finishes first, counting its arithmetic and what it reads."""
-    extents = menu.product.extents
-
-    def cost(grid: tuple[int, ...]) -> float:
-        batches, k = ceil_div(extents["batch"], grid[0]), extents["k"] / grid[3]
-        m, n = (menu.axis({**tile, "grid": grid}, axis).busiest for axis in "mn")
-        adding_up = extents["m"] * extents["n"] * grid[3] * (grid[3] > 1)
-        handing_over = 100_000 * (math.prod(grid) > 1)
-        return batches * (m * n * k + 12 * (m + n) * k + 64 * adding_up) + handing_over
-
-    return min(grids, key=cost)

@@ -123,6 +123,19 @@ class ProductMenu:
         """Whether an operand is too large to stay in the first-level cache."""
         return self.product.nbytes(access) > self.target.caches.l1
 
+    def least_traffic(self, tile: Chosen, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+        """The thread grid whose busiest thread finishes first, counting its arithmetic and what it reads."""
+        extents = self.product.extents
+
+        def cost(grid: tuple[int, ...]) -> float:
+            batches, k = ceil_div(extents["batch"], grid[0]), extents["k"] / grid[3]
+            m, n = (self.axis({**tile, "grid": grid}, axis).busiest for axis in "mn")
+            adding_up = extents["m"] * extents["n"] * grid[3] * (grid[3] > 1)
+            handing_over = 100_000 * (math.prod(grid) > 1)
+            return batches * (m * n * k + 12 * (m + n) * k + 64 * adding_up) + handing_over
+
+        return min(grids, key=cost)
+
     def _microkernels(self, _: Chosen) -> list[str]:
         product, a = self.product, self.product.a
         m, n, k = (product.extents[axis] for axis in "mnk")

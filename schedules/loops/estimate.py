@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tilewright.ir.expr import Expr, cost, nodes
-from tilewright.ir.functions import REDUCTIONS
+from tilewright.ir.functions import POLYNOMIALS, REDUCTIONS
+from tilewright.targets.target import CACHE_LINE
 
 from ..layout import ceil_div
 from .plan import LoopPlan
@@ -19,8 +20,11 @@ _HAND_OVER = 1500
 _BYTES_PER_CYCLE = (64, 32, 16)
 """The bandwidth of the first-level cache, of the second, and of whatever lies beyond."""
 _TEMPORARY_REGISTERS = 4
-_SCATTERED_BYTES = 36
-"""Beginning to read in another place costs about as much as reading so many bytes more."""
+_REGISTERS_PER_POLYNOMIAL = 3
+_SCATTERED_VECTORS = 0.56
+"""Beginning to read in another place costs about as much as reading so many vectors more."""
+_PART_OF_A_LINE = 1.25
+"""The cost of taking less than a cache line from each row, since the line may be gone before the rest is read."""
 _FAR_BYTES = 512
 """Rows of a tile that lie so far apart are each a stream of their own to the processor's prefetchers."""
 
@@ -119,6 +123,9 @@ def loop_costs(plan: LoopPlan) -> LoopCosts:
         elif node not in plan.kept.values() and node not in replaced:
             arithmetic += count(node) * cost(node) * width(node) / 2
 
+    if any(node.op in POLYNOMIALS for node in form.nodes):
+        registers = max(registers, _REGISTERS_PER_POLYNOMIAL * min(schedule.rows * schedule.vectors, 8))
+
     stores = count(form.nest.value, *form.axes)
     nbytes = form.result.operand.nbytes + sum(operand.nbytes for operand in form.nest.operands)
     level = sum(nbytes / schedule.split > size for size in (target.caches.l1, target.caches.l2))
@@ -126,7 +133,7 @@ def loop_costs(plan: LoopPlan) -> LoopCosts:
     spilling = 1 + spilled / target.unit.registers
     parts = plan.tiles(plan.split_axis)
     return LoopCosts(
-        arithmetic * spilling,
+        arithmetic * spilling * _line_waste(plan),
         loads,
         waiting,
         overhead=2 * tiles + stores / 2,
@@ -139,8 +146,20 @@ def loop_costs(plan: LoopPlan) -> LoopCosts:
 
 def _scattering(plan: LoopPlan) -> float:
     """How much slower memory is if a tile takes only a few cache lines from each of several distant rows."""
-    result, schedule = plan.form.result, plan.schedule
-    size = result.operand.dtype.size
-    if schedule.rows == 1 or not plan.vector_axis or (result.stride(plan.row_axis) or 0) * size < _FAR_BYTES:
+    if _row_distance(plan) < _FAR_BYTES:
         return 1
-    return 1 + _SCATTERED_BYTES / (schedule.vectors * schedule.lanes * size)
+    row_bytes = plan.schedule.vectors * plan.schedule.lanes * plan.form.result.operand.dtype.size
+    return 1 + _SCATTERED_VECTORS * plan.target.vector_bits / 8 / row_bytes
+
+
+def _line_waste(plan: LoopPlan) -> float:
+    is_narrow = plan.schedule.vectors * plan.target.vector_bits < 8 * CACHE_LINE
+    return _PART_OF_A_LINE if is_narrow and not plan.dots and _row_distance(plan) >= 4 * CACHE_LINE else 1
+
+
+def _row_distance(plan: LoopPlan) -> int:
+    """The bytes from one row of a tile to the next in the result, or 0 if it has one row or no vectors."""
+    result = plan.form.result
+    if plan.schedule.rows == 1 or not plan.vector_axis:
+        return 0
+    return (result.stride(plan.row_axis) or 0) * result.operand.dtype.size

@@ -1,0 +1,91 @@
+"""Default styles of blocking for large columns that each call gives anew, so that packing them takes time."""
+
+import math
+from collections.abc import Sequence
+
+from ..layout import ceil_div
+from ..menu import WHOLE, Chosen, Wish
+from .plan import must_pack
+from .product_menu import ProductMenu
+
+_SMALL_L2 = 512 << 10
+"""Cores with no more second-level cache than this, such as Zen 3, also follow fewer streams from the last cache."""
+_ALIASING_IN_L1 = 1024
+"""Rows that lie a multiple of this many bytes apart crowd into a few sets of the first-level cache."""
+
+
+def styles_for_given_columns(menu: ProductMenu, tile: Chosen, usual: Wish) -> tuple[list[Wish], list[Wish]]:
+    """Return the styles that should beat the `usual` one, and those that only may."""
+    styles = _Styles(menu, tile, usual)
+    if must_pack(menu.product, styles.columns, tile["microkernel"]):
+        return [], [styles.streamed] if styles.row_tiles <= 4 else []
+    return styles.for_small_caches() if menu.target.caches.l2 <= _SMALL_L2 else styles.for_large_caches()
+
+
+class _Styles:
+    def __init__(self, menu: ProductMenu, tile: Chosen, usual: Wish) -> None:
+        self.menu, self.product = menu, menu.product
+        row_axis, self.column_axis = menu.sides(tile["microkernel"])
+        operands = {"m": menu.product.a, "n": menu.product.b}
+        self.rows, self.columns = operands[row_axis], operands[self.column_axis]
+        self.row_count = menu.product.extents[row_axis]
+        self.row_tiles = ceil_div(self.row_count, menu.tile(tile, row_axis))
+        self.width, self.prefetch = f"block_{self.column_axis}", f"prefetch_{self.columns.name}"
+
+        self.streamed: Wish = {
+            **usual,
+            "block_k": 16 if self.row_tiles == 1 else 32,
+            self.width: WHOLE,
+            f"pack_{self.columns.name}": "none",
+            self.prefetch: self.row_count > 4,
+            "prefetch_out": False,
+        }
+        """With few rows nothing is reused, so the columns are read once, in the order in which they are stored."""
+        self.few_panels: Wish = {
+            **usual,
+            f"block_{row_axis}": WHOLE,
+            self.width: menu.target.caches.l2 // (2048 * menu.product.dtype.size),
+            "block_k": 512,
+            "sweep": self.column_axis,
+            f"pack_{self.rows.name}": "none",
+            "prefetch_out": False,
+            "prefetch_steps": 4,
+        }
+        """All the rows stream past a few panels, so each column is packed once, however many rows there are."""
+
+    def for_large_caches(self) -> tuple[list[Wish], list[Wish]]:
+        if self.row_tiles > 4:
+            return [], [self.few_panels]
+        if self.row_count <= 4:
+            return [self.streamed], []
+        # Revisiting the sums so often now costs too much, and packing the columns still does not pay.
+        unpacked_panels: Wish = {**self.streamed, "block_k": 256, self.width: 1}
+        if self.row_count <= 12:
+            return [unpacked_panels, self.streamed], []
+        return ([unpacked_panels], [self.streamed]) if self.row_count <= 16 else ([], [unpacked_panels, self.streamed])
+
+    def for_small_caches(self) -> tuple[list[Wish], list[Wish]]:
+        l2, size = self.menu.target.caches.l2, self.product.dtype.size
+        is_aliased = self.columns.stride("k") * size % _ALIASING_IN_L1 == 0
+        is_slow_to_read = is_aliased or self.product.nbytes(self.columns) > 4 * l2
+        if self.row_count <= (8 if is_slow_to_read else 16):
+            depth = 8 if is_aliased or self.row_count == 1 else 16
+            return [
+                {**self.streamed, "grid": self._along_k, "block_k": depth, self.width: 512, self.prefetch: False}
+            ], []
+        if self.rows.stride("k") != 1:
+            return [], []
+        if self.row_count <= 96 and is_slow_to_read:
+            # Packing is much of the work, and long pieces of each row are fetched fastest.
+            width, depth = (144, 128) if self.row_count <= 24 else (96, 256)
+            return [{**self.few_panels, self.width: width, "block_k": depth, "prefetch_out": True}], []
+        needs_blocks_of_rows = self.row_count * min(self.product.extents["k"], 384) * size > l2 // 2
+        return ([self.few_panels], []) if needs_blocks_of_rows and not self.product.update else ([], [self.few_panels])
+
+    def _along_k(self, tile: Chosen, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+        """Threads that keep rewriting neighbouring parts of the result take cache lines from each other."""
+        usual = self.menu.least_traffic(tile, grids)
+        if 4 * self.product.extents["k"] < self.product.extents[self.column_axis]:
+            return usual
+        alike = (grid for grid in grids if math.prod(grid) == math.prod(usual) and grid[0] == usual[0])
+        return max(alike, key=lambda grid: grid[-1])
