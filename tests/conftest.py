@@ -1,10 +1,16 @@
+import gc
 import os
 import shutil
 
 import pytest
+from forked_cli import remember_the_environment
 from helpers import TUNED, optional
 
 import tilewright as tw
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise go through all of PyTorch's and JAX's objects.
 
 
 @pytest.fixture(autouse=True)
@@ -12,6 +18,7 @@ def private_default_database(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setenv("TILEWRIGHT_DB", str(tmp_path / "default.db"))
     monkeypatch.delenv("TILEWRIGHT_RECORD_MISSES", raising=False)
+    remember_the_environment()
 
 
 @pytest.fixture(scope="session")

@@ -196,6 +196,7 @@ with pytest.warns(UserWarning, match="leaves to PyTorch"):
     python(PRELUDE + script, env=driver | {"STAND_IN_SHARES_MEMORY": "1"})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("failure", "cause"), [("ERRS", "differ from the reference"), ("FAULTS", "ILLEGAL_ADDRESS")])
 def test_a_kernel_that_fails_its_first_use_gives_way_to_an_older_one(driver, failure, cause):
     script = f"""

@@ -108,7 +108,8 @@ def test_an_instruction_assembles_and_runs_here_natively_or_by_its_portable_mean
 @pytest.mark.parametrize("case", [case[:3] for case in CASES if case[0].startswith("aarch64")], ids=str)
 @pytest.mark.thorough
 def test_an_arm_instruction_runs_as_arm_code(tool, tmp_path, case):
-    check_schedules(tool, tmp_path, scheduled(*case), arm_with_sve(parse_target(case[0]).scalable_bits or 128))
+    """The test above has run every shape, so one shape is enough to check the instruction's own meaning."""
+    check_schedules(tool, tmp_path, [next(scheduled(*case))], arm_with_sve(parse_target(case[0]).scalable_bits or 128))
 
 
 @pytest.mark.parametrize("case", [case[:3] for case in CASES if case[1] == "int8"], ids=str)

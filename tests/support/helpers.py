@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from forked_cli import can_fork, run_forked
 
 from tilewright.backends.registry import space_for
 from tilewright.ir.dtypes import F32, F64
@@ -31,7 +32,11 @@ RUNNABLE = [host_target(), *filter(host_target().can_run, _OLDER)]
 
 
 def cli(*arguments, status=0, **options):
-    result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options)
+    words = list(map(str, arguments))
+    if options or not can_fork():
+        result = subprocess.run([*COMMAND, *words], capture_output=True, text=True, timeout=200, **options)
+    else:
+        result = run_forked(words, timeout=200)
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr
     return result

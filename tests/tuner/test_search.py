@@ -43,6 +43,7 @@ def test_the_search_goes_on_when_everything_fails(strategy):
     assert len(set(search("matmul:60x70x80", strategy, 24, lambda _: math.inf))) >= 24
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("prior", [None, NO_PRIOR])
 def test_guided_search_learns_a_machine_that_is_nothing_like_the_prior(prior):
     spec = "matmul:200x500x700"
