@@ -12,6 +12,7 @@ _SMALL_L2 = 512 << 10
 """Cores with no more second-level cache than this, such as Zen 3, also follow fewer streams from the last cache."""
 _ALIASING_IN_L1 = 1024
 """Rows that lie a multiple of this many bytes apart crowd into a few sets of the first-level cache."""
+_PANEL_DEPTH = 512
 
 
 def styles_for_given_columns(menu: ProductMenu, tile: Chosen, usual: Wish) -> tuple[list[Wish], list[Wish]]:
@@ -41,17 +42,18 @@ class _Styles:
             "prefetch_out": False,
         }
         """With few rows nothing is reused, so the columns are read once, in the order in which they are stored."""
+        caches, line_bytes = menu.target.caches, _PANEL_DEPTH * menu.product.dtype.size
         self.few_panels: Wish = {
             **usual,
-            f"block_{row_axis}": WHOLE,
-            self.width: menu.target.caches.l2 // (2048 * menu.product.dtype.size),
-            "block_k": 512,
+            f"block_{row_axis}": max(caches.l2, caches.l3 // 4 // menu.threads) // line_bytes,
+            self.width: caches.l2 // 4 // line_bytes,
+            "block_k": _PANEL_DEPTH,
             "sweep": self.column_axis,
             f"pack_{self.rows.name}": "none",
             "prefetch_out": False,
-            "prefetch_steps": 4,
+            "prefetch_steps": 4 if menu.target.vector_bits >= 256 else 0,
         }
-        """All the rows stream past a few panels, so each column is packed once, however many rows there are."""
+        """Rows stream from the last cache past a few panels, so the columns are packed far less often."""
 
     def for_large_caches(self) -> tuple[list[Wish], list[Wish]]:
         if self.row_tiles > 4:

@@ -89,9 +89,10 @@ def test_each_nearer_record_takes_the_place_of_the_last(store):
 
 
 def test_constant_weights_keep_the_winners_sizes_and_are_packed_once(store):
-    winner = default_of(PRODUCT, unroll=2, block_k=128)
-    win(store, PRODUCT, winner)
-    choice = look_up(store, fixed_key(f"{PRODUCT}:const"))
+    spec = "matmul:120x250x512"  # Its default has the same blocks with and without constant weights.
+    winner = default_of(spec, unroll=2, block_k=128)
+    win(store, spec, winner)
+    choice = look_up(store, fixed_key(f"{spec}:const"))
     assert (choice.schedule.unroll, choice.schedule.block_k, choice.schedule.pack_b) == (2, 128, "once")
     assert winner.pack_b != "once" and "pack_b" in choice.explanation
 

@@ -56,9 +56,19 @@ def test_the_space_offers_every_kind_of_choice():
 
 def test_the_default_follows_the_caches():
     small, large = (replace(ZEN3, caches=Caches(32 << 10, l2 << 10, 32 << 20)) for l2 in (256, 2048))
-    blocks = [space("matmul:4096x4096x4096", target).default for target in (small, large)]
+    blocks = [space("matmul:4096x4096x4096:const", target).default for target in (small, large)]
     assert blocks[0].block_m < blocks[1].block_m
     assert all(b.block_m * b.block_k * 4 <= t.caches.l2 for b, t in zip(blocks, (small, large), strict=True))
+
+
+def test_columns_that_each_call_packs_are_not_packed_again_for_every_few_rows():
+    default = space("matmul:1024x1024x1024", ZEN3).default
+    assert default.block_m >= 1024 and default.block_n * default.block_k * 4 <= ZEN3.caches.l2 // 2
+
+
+def test_few_rows_read_no_more_aliased_lines_at_once_than_the_cache_has_ways_and_threads_split_the_sum():
+    default = space("matmul:4x2048x2048", ZEN3, threads=2).default
+    assert (default.block_k, default.pack_b, default.threads_k) == (8, "none", 2)
 
 
 def test_defaults_suit_extreme_shapes():
