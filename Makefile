@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 TW := $(BIN)/tilewright
 
-# Three layers of a transformer encoder at 128 tokens, and a decoder's projection at 16.
-DEMO := matmul:128x768x768 matmul:128x3072x768:const:bias:relu matmul:128x128x64:batch=12:tb matmul:16x1536x384:const:bias
+# Three layers of a transformer encoder at 128 tokens, and a product with only 8 rows.
+DEMO := matmul:128x768x768 matmul:128x3072x768:const:bias:gelu matmul:128x128x64:batch=12:tb matmul:8x1536x384
 
 # Some machines pin OpenBLAS to slow kernels through these variables.
 FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
@@ -24,8 +24,9 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-thorough test-lowest lint benchmarks benchmarks-models benchmarks-quick soak studies prior gpu-kit gpu-check
 
 demo: .venv/.onednn
-	$(TW) tune $(DEMO) --time 50s --db out/demo.db
-	$(FAIR) $(TW) bench $(DEMO) --db out/demo.db --plot out/demo.png
+	$(TW) tune $(DEMO) --trials 24 --db out/demo.db
+	$(FAIR) $(TW) bench $(DEMO) --db out/demo.db --rounds 9 --plot out/demo.png
+	$(FAIR) $(BIN)/python examples/network.py out/demo.db
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not thorough"
@@ -57,6 +58,7 @@ benchmarks: .venv/.peers
 	$(BIN)/python benchmarks/campaigns.py seeds
 	$(if $(SEARCH),$(TW) db export --db $(RESULTS)/tuning.db -o benchmarks/winners.jsonl)
 	cp $(RESULTS)/paper-1.png docs/paper.png
+	$(BIN)/python benchmarks/overview.py
 	rm $(RESULTS)/*.json
 
 # A stopped run resumes.
