@@ -9,7 +9,7 @@ from typing import Any
 
 from ..layout import ceil_div
 from ..menu import WHOLE, Chosen, Wish
-from .estimate import core_cycles, diagonal_waste, staging_cycles
+from .estimate import USUAL_DEPTH, core_cycles, diagonal_waste, staging_cycles
 from .given_columns import styles_for_given_columns
 from .plan import free_registers, must_pack
 from .product import Access
@@ -96,6 +96,9 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
 
     # Finding a convolution's windows costs the same in each iteration and each tile, so small tiles take longer ones.
     lengthened = 2 if not product.a.is_even("k") and tile["rows"] * tile["vectors"] <= _SMALL_TILE_SUMS else 1
+    # Windows that overlap take less room in a cache than their rows would.
+    rereads = product.extents["m"] * product.extents["k"] * size // max(1, product.nbytes(product.a))
+    overlap = max(1, min(rereads, lengthened**2))
     unroll = next((each for each in (4, 2) if each * width * size < _FOLLOWED_STRIDE), 1)
 
     # A block of rows stays in the second-level cache while one column panel after another streams past.
@@ -103,8 +106,8 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
         **tile,
         "grid": lambda chosen, grids: menu.least_traffic(chosen, grids),
         "unroll": 2 if is_dot else unroll * lengthened,
-        "block_k": 4096 if is_dot else max(384, caches.l1 // ((height + width) * size)) * lengthened,
-        f"block_{row_axis}": fitting(caches.l2 // 2 * lengthened**2),
+        "block_k": 4096 if is_dot else max(USUAL_DEPTH, caches.l1 // ((height + width) * size)) * lengthened,
+        f"block_{row_axis}": fitting(caches.l2 // 2 * overlap),
         f"block_{column_axis}": 1,
         "order": f"{row_axis}k{column_axis}",
         "sweep": row_axis,

@@ -13,7 +13,7 @@ from .product import Product
 
 _LATENCY = 4
 _TILE_OVERHEAD = 10
-_USUAL_DEPTH = 384
+USUAL_DEPTH = 384
 _CYCLES_PER_LOAD = 0.12
 """What a load costs even when the ports have room for it: it may miss, and it takes a slot to issue."""
 _ADDRESS_REGISTERS = 8
@@ -91,7 +91,7 @@ def _vector_cycles(product: Product, instruction: Instruction, microkernel: str,
             elif interleaves:
                 finish = 2 * sums
             elif transposes:  # After every block along k, and into as many cache lines as the tile has columns.
-                finish = width * lanes * (stages + 3) * ceil_div(tile_rows, lanes) * ceil_div(steps, _USUAL_DEPTH)
+                finish = width * lanes * (stages + 3) * ceil_div(tile_rows, lanes) * ceil_div(steps, USUAL_DEPTH)
             else:
                 finish = sums
             cycles += row_tiles * column_tiles * (steps * step + finish + _TILE_OVERHEAD)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ..layout import ceil_div
 from ..menu import WHOLE, Chosen, Wish
+from .estimate import USUAL_DEPTH
 from .plan import must_pack
 from .product_menu import ProductMenu
 
@@ -13,6 +14,9 @@ _SMALL_L2 = 512 << 10
 _ALIASING_IN_L1 = 1024
 """Rows that lie a multiple of this many bytes apart crowd into a few sets of the first-level cache."""
 _PANEL_DEPTH = 512
+_BLOCKS_FOR_FEW_ROWS = {24: (144, 128), 96: (96, 256)}
+"""Up to so many rows, the width and depth of a block of columns. Packing is then much of the work, and long pieces of
+each row are fetched fastest."""
 
 
 def styles_for_given_columns(menu: ProductMenu, tile: Chosen, usual: Wish) -> tuple[list[Wish], list[Wish]]:
@@ -29,27 +33,27 @@ class _Styles:
         row_axis, self.column_axis = menu.sides(tile["microkernel"])
         operands = {"m": menu.product.a, "n": menu.product.b}
         self.rows, self.columns = operands[row_axis], operands[self.column_axis]
+        self.has_few_columns = menu.product.extents[self.column_axis] <= 2 * menu.tile(tile, self.column_axis)
         self.row_count = menu.product.extents[row_axis]
         self.row_tiles = ceil_div(self.row_count, menu.tile(tile, row_axis))
-        self.width, self.prefetch = f"block_{self.column_axis}", f"prefetch_{self.columns.name}"
+        self.width_knob, self.prefetch_knob = f"block_{self.column_axis}", f"prefetch_{self.columns.name}"
 
         self.streamed: Wish = {
             **usual,
             "block_k": 16 if self.row_tiles == 1 else 32,
-            self.width: WHOLE,
+            self.width_knob: WHOLE,
             f"pack_{self.columns.name}": "none",
-            self.prefetch: self.row_count > 4,
+            self.prefetch_knob: self.row_count > 4,
             "prefetch_out": False,
         }
         """With few rows nothing is reused, so the columns are read once, in the order in which they are stored."""
-        caches, line_bytes = menu.target.caches, _PANEL_DEPTH * menu.product.dtype.size
+        caches, bytes_of_one = menu.target.caches, _PANEL_DEPTH * menu.product.dtype.size
         self.few_panels: Wish = {
             **usual,
-            f"block_{row_axis}": max(caches.l2, caches.l3 // 4 // menu.threads) // line_bytes,
-            self.width: caches.l2 // 4 // line_bytes,
+            f"block_{row_axis}": max(caches.l2, caches.l3 // 4 // menu.threads) // bytes_of_one,
+            self.width_knob: caches.l2 // 4 // bytes_of_one,
             "block_k": _PANEL_DEPTH,
             "sweep": self.column_axis,
-            f"pack_{self.rows.name}": "none",
             "prefetch_out": False,
             "prefetch_steps": 4 if menu.target.vector_bits >= 256 else 0,
         }
@@ -61,7 +65,7 @@ class _Styles:
         if self.row_count <= 4:
             return [self.streamed], []
         # Revisiting the sums so often now costs too much, and packing the columns still does not pay.
-        unpacked_panels: Wish = {**self.streamed, "block_k": 256, self.width: 1}
+        unpacked_panels: Wish = {**self.streamed, "block_k": 256, self.width_knob: 1}
         if self.row_count <= 12:
             return [unpacked_panels, self.streamed], []
         return ([unpacked_panels], [self.streamed]) if self.row_count <= 16 else ([], [unpacked_panels, self.streamed])
@@ -73,16 +77,24 @@ class _Styles:
         if self.row_count <= (8 if is_slow_to_read else 16):
             depth = 8 if is_aliased or self.row_count == 1 else 16
             return [
-                {**self.streamed, "grid": self._along_k, "block_k": depth, self.width: 512, self.prefetch: False}
+                {
+                    **self.streamed,
+                    "grid": self._along_k,
+                    "block_k": depth,
+                    self.width_knob: 512,
+                    self.prefetch_knob: False,
+                }
             ], []
         if self.rows.stride("k") != 1:
             return [], []
-        if self.row_count <= 96 and is_slow_to_read:
-            # Packing is much of the work, and long pieces of each row are fetched fastest.
-            width, depth = (144, 128) if self.row_count <= 24 else (96, 256)
-            return [{**self.few_panels, self.width: width, "block_k": depth, "prefetch_out": True}], []
-        needs_blocks_of_rows = self.row_count * min(self.product.extents["k"], 384) * size > l2 // 2
-        return ([self.few_panels], []) if needs_blocks_of_rows and not self.product.update else ([], [self.few_panels])
+        if self.product.update or self.has_few_columns:
+            return [], [self.few_panels]
+        for most_rows, (width, depth) in _BLOCKS_FOR_FEW_ROWS.items():
+            if is_slow_to_read and self.row_count <= most_rows:
+                blocks = {self.width_knob: width, "block_k": depth}
+                return [{**self.few_panels, **blocks, f"pack_{self.rows.name}": "none", "prefetch_out": True}], []
+        needs_blocks_of_rows = self.row_count * min(self.product.extents["k"], USUAL_DEPTH) * size > l2 // 2
+        return ([self.few_panels], []) if needs_blocks_of_rows else ([], [self.few_panels])
 
     def _along_k(self, tile: Chosen, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
         """Threads that keep rewriting neighbouring parts of the result take cache lines from each other."""

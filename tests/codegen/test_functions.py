@@ -111,3 +111,15 @@ def test_an_exponential_below_another_rows_maximum_may_still_be_large():
     x = np.arange(0, 160, 5, dtype=np.float32).reshape(2, 16)
     spec = "loops:16:x=f32[2,16]:out=exp(x[1,i]-max(x[0,r],r=16))"
     np.testing.assert_allclose(tw.compile(spec)(x), np.exp(x[1] - x[0].max()), rtol=1e-6)
+
+
+def test_an_inner_sum_over_an_axis_of_the_same_name_is_no_sign_of_a_softmax():
+    term = "exp(y[s]+sum(x[s,s],s=8)-max(y[r]+sum(x[r,s],s=8),r=8))"
+    kernel = tw.compile(f"loops:1:x=f32[8,8]:y=f32[8]:out=sum({term},s=8)")
+    result = kernel(x=11 * np.eye(8, dtype=np.float32), y=np.zeros(8, np.float32))
+    np.testing.assert_allclose(result, 8 * np.exp(77), rtol=1e-6)
+
+
+def test_gelu_keeps_the_sign_of_a_zero():
+    x = np.array([-0.0, 0.0, -10, -1e30], np.float32)
+    assert np.signbit(apply("gelu(x[i])", x=x)).tolist() == [True, False, True, True]

@@ -203,3 +203,12 @@ def test_only_a_target_with_the_same_registers_is_borrowed_from(store):
     related = look_up(store, fixed_key(PRODUCT, target="x86_64-haswell"))
     assert related.schedule.unroll == 2 and "target: x86_64-haswell here, x86_64-znver3 there" in related.explanation
     assert look_up(store, fixed_key(PRODUCT, target="x86_64-znver4")).origin == "default"
+
+
+@pytest.mark.parametrize("stored_size", [28, 30])
+def test_a_winner_without_fast_does_not_displace_winograds_algorithm(store, stored_size):
+    spec = "conv2d:1x128x{0}x{0}:filters=128:kernel=3:pad=1:nhwc:const"
+    win(store, spec.format(stored_size))
+    choice = look_up(store, fixed_key(spec.format(28) + ":fast"))
+    assert choice.is_miss and "winograd" in choice.schedule.algorithm
+    assert "fast: yes here, no there" in choice.explanation

@@ -63,7 +63,10 @@ def has_long_chains(fn: Function, expr: Expr) -> bool:
 
 
 def _gains_from_lockstep(fn: Function, node: Expr) -> bool:
-    if not isinstance(fn.module.target, CpuTarget) or (node.op == "exp" and fn.module.target.unit.scale):
+    target = fn.module.target
+    if not isinstance(target, CpuTarget):
+        return False  # A GPU hides the waiting behind its other threads.
+    if node.op == "exp" and target.unit.scale:
         return False  # The instruction that scales takes only the target's own vectors.
     return node.op in POLYNOMIALS
 

@@ -95,7 +95,7 @@ def exp(x: Value, scale: str | None = None) -> Value:
     return is_zero.select(0.0, near_one * _power(half, x, form) * _power(exponent - half, x, form))
 
 
-def exp_below_one(x: Value) -> Value:
+def exp_of_nonpositive(x: Value) -> Value:
     """Compute exp(x) for x <= 0, as accurately as `exp` and in two thirds of the steps.
 
     The power of two is raised so that it is normal even where the result is not, and the polynomial is lowered to
@@ -173,9 +173,9 @@ def sine(x: Value, is_cosine: bool) -> Value:
 
 
 def gelu(x: Value) -> Value:
-    """Compute x / 2 + |x| * erf(|x| / sqrt(2)) / 2."""
+    """Compute x / 2 + |x| * erf(|x| / sqrt(2)) / 2. Where that is zero, it takes the sign of x."""
     size = x.intrinsic("fabs")
-    return size.multiply_add(_half_erf(size, math.sqrt(0.5)), x * 0.5)
+    return size.multiply_add(_half_erf(size, math.sqrt(0.5)), x * 0.5).intrinsic("copysign", x)
 
 
 def _half_erf(size: Value, scale: float = 1.0) -> Value:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tilewright.backends.registry import space_for
 from tilewright.database.records import Record, goal_columns, key_columns, read_knobs, to_json
@@ -87,6 +88,8 @@ def look_up(store: Store, key: Key, model: str = "") -> Choice:
     is_poor = choice.origin == "default" or (choice.origin == "borrowed" and choice.adaptation)
     if is_poor and (loan := borrow(store, key)) and loan.differences:
         choice = _with_loan(choice, loan)
+    if _forgoes_a_faster_algorithm(choice):
+        choice = replace(choice, schedule=space_for(key).default, adaptation="but `fast` makes the default faster")
     if not model:
         return choice
     choice = _override(store, choice, model) or choice
@@ -119,6 +122,17 @@ def _borrowed_across_families(default: Choice, other: Choice) -> Choice:
         return default
     schedule = space_for(default.key).nearest(other.schedule)
     return replace(default, schedule=schedule, origin="borrowed", record=other.record)
+
+
+def _forgoes_a_faster_algorithm(choice: Choice) -> bool:
+    """Whether a schedule was borrowed from a search without `fast`, although the default makes use of `fast`."""
+    wanted: Any = choice.key.workload  # Only some kinds of workload have the option.
+    if not (choice.is_miss and choice.record and getattr(wanted, "fast", False)):
+        return False
+    if getattr(parsed(choice.record["workload"]), "fast", True):
+        return False
+    space, exact = space_for(choice.key), space_for(Key(replace(wanted, fast=False), choice.key.setting))
+    return not space.understands(exact.default) or space.nearest(exact.default) != space.default
 
 
 def _with_loan(miss: Choice, loan: Loan) -> Choice:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from .errors import SpecError
-from .expr import Expr, apply, axis, cast, reduce
+from .expr import Expr, apply, axis, cast, nodes, reduce
+from .functions import REDUCTIONS
 from .indexing import load, substitute
 from .nest import Nest, axes_for
 from .operand import Operand, Role
@@ -33,7 +34,12 @@ def is_never_positive(node: Expr) -> bool:
     if top.op not in ("max", "nanmax") or len(top.detail) != 1:
         return False
     (r,), (term,) = top.detail, top.arguments
-    return any(each.extent == r.extent and substitute(term, {r: each}) is value for each in value.axes)
+    reductions = [each for each in nodes(term) if each.op in REDUCTIONS]
+    untouched = {each: each for each in reductions if r not in each.axes}
+    # An inner reduction that depends on `r` would capture a column that has the name of its own axis.
+    bound = {over for each in reductions if r in each.axes for over in each.detail}
+    columns = (each for each in value.axes - bound if each.extent == r.extent)
+    return any(substitute(term, untouched | {r: column}) is value for column in columns)
 
 
 def standardise(row: Row, column: Expr, r: Expr, eps: float) -> Expr:

@@ -24,7 +24,7 @@ from ..elementwise import compute, compute_each, constant, function, has_long_ch
 from ..kernel import Frame
 from ..lockstep import in_lockstep
 from ..multiply import Multiplier
-from ..transcendental import exp_below_one
+from ..transcendental import exp_of_nonpositive
 from ..values import I64, Index, Value, constant_vector
 from ..vectors import Vectors
 from .memory import Memory
@@ -86,7 +86,7 @@ class TileValues:
         if node.op in REDUCTIONS:
             return self._reduce(node, cells)
         if node.op == "exp" and is_never_positive(node.arguments[0]) and not self._plan.target.unit.scale:
-            return in_lockstep(exp_below_one, self.of(node.arguments[0], cells))
+            return in_lockstep(exp_of_nonpositive, self.of(node.arguments[0], cells))
         if rounding := Rounding.of(node):
             return rounding.codes(self._each(rounding.arguments, cells), self._fn.module.target)
         if node.op == "add" and node.dtype.is_real and (product := _product_among(node.arguments)):
@@ -148,7 +148,7 @@ class TileValues:
             elif across:
                 for vectors in self._along(extents[across], spread, sums):
                     with self.scope():
-                        if has_long_chains(fn, node.arguments[0]):
+                        if has_long_chains(fn, node.arguments[0]):  # In lockstep now, and remembered for each fold.
                             self.of(node.arguments[0], [{**cell, across: x} for x in vectors for cell in cells])
                         for number, place in enumerate(vectors):
                             terms = [{**cell, across: place} for cell in cells]
