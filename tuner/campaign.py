@@ -166,5 +166,8 @@ def expected_saving(standing: Standing) -> float:
         return math.inf if standing.trials < TURN_TRIALS else 0.0
     share = 1 / ((standing.trials + TURN_TRIALS) * (standing.trials - standing.last_gain_at + TURN_TRIALS))
     guess = TRIAL_OVERHEAD_SECONDS + CALLS_IN_A_TRIAL * standing.winner_seconds
-    seconds_a_trial = (standing.seconds_spent + guess) / (standing.trials_made + 1)
+    # The first trial of the heaviest workload also waits for the workers to start, which says nothing about the next.
+    seconds_a_trial = (
+        (standing.seconds_spent + guess) / (standing.trials_made + 1) if standing.trials_made > 1 else guess
+    )
     return standing.count * standing.winner_seconds * share / max(seconds_a_trial, guess / 2)

@@ -23,6 +23,7 @@ from tilewright.measure.measurement import Measurement
 from tilewright.measure.results import Failure, Timing
 from tilewright.measure.runner import OutOfTimeError, Runner
 from tilewright.schedules.contraction.schedule import Schedule
+from tilewright.tuner.campaign import expected_saving
 from tilewright.tuner.progress import Progress
 from tilewright.tuner.standing import Standing
 
@@ -287,3 +288,13 @@ def test_two_campaigns_and_a_reader_share_one_database(tmp_path):
     assert [each.returncode for each in campaigns] == [0, 0], errors
     assert counts == sorted(counts)
     assert len({row[1:] for row in stored_trials(db)}) == len(stored_trials(db)) == 3 * 14
+
+
+def test_the_wait_for_workers_to_start_does_not_cost_the_heaviest_workload_its_turn():
+    heaviest, lighter = (
+        Standing(
+            key_of("matmul:300x256x1000"), count, trials=1, winner_seconds=2e-3, trials_made=1, seconds_spent=spent
+        )
+        for count, spent in ((600, 3.0), (300, 0.2))
+    )
+    assert expected_saving(heaviest) > expected_saving(lighter)

@@ -1,5 +1,6 @@
 """The search of a whole model. Errors are real, and times are scripted, so that no test depends on the machine."""
 
+import ctypes
 import itertools
 import math
 import random
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from helpers import cli, cli_json, sql
 from lowered import convolutions, distance, forms_in, images, normal, perceptron
+from scipy.optimize import milp
 
 import tilewright as tw
 from tilewright.compiler.precision.plan import Form, LayerChoice
@@ -69,6 +71,18 @@ def test_the_solver_finds_the_best_mixture_that_trying_all_finds():
         best = max(problem.saving(each) for each in mixtures if problem.error(each) <= budget)
         found = problem.solve(budget)
         assert problem.error(found) <= budget * 1.000001 and problem.saving(found) >= 0.997 * best
+
+
+def test_what_the_solver_prints_from_c_stays_out_of_standard_output(monkeypatch, capfd):
+    def talkative(*arguments, **options):
+        ctypes.CDLL(None).puts(b"a debugging line")
+        return milp(*arguments, **options)
+
+    monkeypatch.setattr("tilewright.tuner.plans.solver.milp", talkative)
+    assert Problem({("layer", BF16): Effect(0.1, 0.1)}, []).solve(1.0) == [("layer", BF16)]
+    ctypes.CDLL(None).puts(b"rows")
+    ctypes.CDLL(None).fflush(None)
+    assert capfd.readouterr().out == "rows\n"
 
 
 def test_a_third_of_the_samples_is_held_out_in_step_with_no_cycle():

@@ -3,10 +3,14 @@
 Savings add up. So do the squares of errors, since each layer's rounding is taken to be independent of the others'.
 """
 
+import ctypes
 import math
+import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -79,11 +83,27 @@ class Problem:
         for row, (coefficients, _) in enumerate(rows):
             for column, coefficient in coefficients.items():
                 matrix[row, column] = coefficient
-        result = milp(
-            costs,
-            integrality=np.arange(len(costs)) < len(columns),
-            bounds=Bounds(0, 1),
-            constraints=LinearConstraint(matrix, ub=[most for _, most in rows]),
-            options={"mip_rel_gap": _GAP, "time_limit": _SECONDS},
-        )
+        with _standard_output_dropped():
+            result = milp(
+                costs,
+                integrality=np.arange(len(costs)) < len(columns),
+                bounds=Bounds(0, 1),
+                constraints=LinearConstraint(matrix, ub=[most for _, most in rows]),
+                options={"mip_rel_gap": _GAP, "time_limit": _SECONDS},
+            )
         return [] if result.x is None else [pick for pick, column in columns.items() if result.x[column] > 0.5]
+
+
+@contextmanager
+def _standard_output_dropped() -> Iterator[None]:
+    """On some programs HiGHS prints debugging lines from C, which would spoil the rows that a command prints."""
+    flush_c_streams, kept = ctypes.CDLL(None).fflush, os.dup(1)
+    flush_c_streams(None)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        flush_c_streams(None)
+        os.dup2(kept, 1)
+        os.close(kept)
