@@ -1,4 +1,4 @@
-"""Runs the examples of the README and the docs in a scratch folder, with every budget cut to two trials.
+"""Runs the examples of the pages that are named in a scratch folder, with every budget cut to two trials.
 
 A command that needs a GPU, a cluster or a plug-in is only parsed. `make`, `pip` and `sudo` are left out.
 """
@@ -73,11 +73,13 @@ def sql(block):
         assert connection.execute(block).fetchall()
 
 
+pages = [Path(name).resolve() for name in sys.argv[1:]]
+assert pages, "name the pages to run"
 with tempfile.TemporaryDirectory() as folder:
     os.chdir(folder)
     os.environ |= {"TILEWRIGHT_DB": "default.db", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     provide_files()
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
+    for page in pages:
         for language, block in re.findall(
             r"^```(sh|python|sql)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL
         ):
