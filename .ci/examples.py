@@ -1,6 +1,7 @@
 """Runs the examples of the pages that are named in a scratch folder, with every budget cut to two trials.
 
-A command that needs a GPU, a cluster or a plug-in is only parsed. `make`, `pip` and `sudo` are left out.
+A command that needs a GPU, a cluster or a plug-in is only parsed. `make`, `pip` and `sudo` are left out, and
+so is the download of a model, since a tiny one stands in for it.
 """
 
 import os
@@ -56,9 +57,10 @@ def shell(block):
         words = shlex.split(line, comments=True)
         if ELSEWHERE.search(line) and words[0] == "tilewright":
             typer.main.get_command(app).commands[words[1]].make_context(words[1], words[2:])
-        elif words[0] not in ("make", "pip", "sudo"):
+        elif words[0] not in ("make", "pip", "sudo") and "examples/text/minilm.py" not in words:
             words = ["suite:softmax" if each == "suite:paper" else each for each in words]
             shorter = {"tune": ["--trials", "2"] * ("--trials" not in words), "bench": ["--rounds", "1"]}
+            shorter["report"] = ["--no-bench"]
             subprocess.run(words + shorter.get(words[1], []), check=True, stdout=subprocess.DEVNULL)
 
 

@@ -111,6 +111,7 @@ with pytest.raises(tw.Error, match="outside the range"): compiled(ids + 15)
     python(PRELUDE + script, env=driver)
 
 
+@pytest.mark.thorough
 def test_the_backend_conforms_and_gets_shared_memory_beyond_48_kib(driver):
     script = """
 from tilewright.backends import conformance, cuda, verify
@@ -126,6 +127,7 @@ assert verify.Verifier(workload, backend.device(target)).check(artifact) is None
     python(PRELUDE + script, env=driver)
 
 
+@pytest.mark.thorough
 def test_branches_get_streams_and_results_on_the_device_reuse_their_memory(driver):
     script = """
 from tilewright.backends.registry import device_for
@@ -225,6 +227,7 @@ def test_a_faulting_candidate_costs_one_worker_and_not_the_campaign(driver, tmp_
     assert json.loads(result.stdout)[0]["schedule"]["team"] != 2
 
 
+@pytest.mark.thorough
 def test_cublas_is_given_the_same_product_and_no_timing_counts_the_launch_of_its_graph(driver):
     script = """
 from stand_in_driver import GRAPH_LAUNCH_SECONDS
@@ -245,6 +248,7 @@ assert not device_contest(key_of("matmul:3x5x7:int8", target=gpu), {}, 1).versio
 
 
 @pytest.mark.parametrize(("capability", "message"), [(0, "NO_DEVICE"), (86, "use --target cuda-sm_86")])
+@pytest.mark.thorough
 def test_a_driver_without_the_right_gpu_gets_a_clear_error(driver, capability, message):
     environment = driver | {"STAND_IN_CAPABILITY": str(capability)}
     assert message in cli("tune", "matmul:8x8x8", "--target", "cuda-sm_90", env=environment, status=2).stderr
@@ -255,6 +259,7 @@ def test_a_later_gpu_than_hopper_gets_no_warp_groups():
     assert [best_target(each).name for each in gpus] == ["cuda-sm_90", "cuda-sm_89"]
 
 
+@pytest.mark.thorough
 def test_a_users_kernel_is_called_from_python(driver):
     script = f"""
 import runpy

@@ -123,6 +123,7 @@ def test_a_removed_barrier_or_wait_is_caught(spec, knobs, call):
         ("layernorm:4096x768", "shfl.sync"),
     ],
 )
+@pytest.mark.thorough
 def test_default_schedules_assemble_with_no_spills(target, spec, instruction):
     workload = parse_spec(spec)
     ptx = BACKEND.compile(workload, BACKEND.space(workload, target, 1).default, target).code
@@ -177,6 +178,7 @@ def test_libdevice_is_taken_from_cuda_home_first(tmp_path, monkeypatch, library)
     assert find_libdevice() == own
 
 
+@pytest.mark.thorough
 def test_ptx_and_predictions_need_no_gpu(tmp_path):
     flags = ["--target", "cuda-sm_90", "--db", tmp_path / "t.db"]
     (winner,) = cli_json("tune", "matmul:200x300x400", "--trials", 0, *flags)

@@ -26,6 +26,7 @@ def installed(example, folder):
     return os.environ | {"PYTHONPATH": str(folder / "site"), "XDG_CACHE_HOME": str(folder)}
 
 
+@pytest.mark.thorough
 def test_the_cpu_backend_conforms():
     assert len(conformance.check("host", samples=0)) == len(conformance.SPECS)
 

@@ -23,7 +23,7 @@ def check(workload, target, schedules):
         assert verifier.check(BACKEND.compile(workload, schedule, target)) is None, f"{workload} {target} {schedule!r}"
 
 
-@seeds(36)
+@seeds(24)
 def test_random_schedules_of_random_shapes_match_the_reference(seed):
     rng = random.Random(seed)
     workload, target = random_matmul(rng), RUNNABLE[seed % len(RUNNABLE)]

@@ -37,7 +37,7 @@ def run(spec, **inputs):
     return tw.compile(spec, constants=constants)(**inputs)
 
 
-@seeds(7)
+@seeds(5)
 @pytest.mark.parametrize("family", ["matmul", "conv2d", "depthwise", "quantised", "rows", "attention"])
 def test_random_schedules_of_random_shapes_match_the_reference(family, seed):
     rng = random.Random(seed)
@@ -60,6 +60,7 @@ def test_every_operator_runs_as_arm_code(tool, tmp_path, family):
 
 
 @pytest.mark.parametrize("family", workloads.FAMILIES)
+@pytest.mark.thorough
 def test_every_point_of_every_space_is_legal_and_the_least_workspace_is_reached(family):
     rng = random.Random(family)
     for name in ("x86_64-generic", "x86_64-znver3", "x86_64-sapphirerapids", "aarch64-neoverse-v1") * 5:

@@ -29,6 +29,7 @@ def copies_that_ran(tool, folder, monkeypatch, scheduled, cpu):
 
 
 @pytest.mark.parametrize("bits", [128, 256, 512])
+@pytest.mark.thorough
 def test_each_type_is_right_at_each_width(tool, tmp_path, monkeypatch, bits):
     specs = "matmul:11x55x43:bias:relu", "matmul:9x39x70:int8:const", "matmul:7x43x37:bf16:tb"
     scheduled = [with_sve(spec, f"{V1}+sve{bits}") for spec in specs]
@@ -36,6 +37,7 @@ def test_each_type_is_right_at_each_width(tool, tmp_path, monkeypatch, bits):
 
 
 @pytest.mark.parametrize("cpu", [arm_with_sve(128), arm_with_sve(512), "max,sve=off"])
+@pytest.mark.thorough
 def test_code_for_one_width_checks_it_and_is_right_without_it(tool, tmp_path, monkeypatch, cpu):
     scheduled = [with_sve(spec, V1) for spec in ("matmul:11x55x43:bias", "matmul:9x39x70:int8:const")]
     assert copies_that_ran(tool, tmp_path, monkeypatch, scheduled, cpu) == {"without"}

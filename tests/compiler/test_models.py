@@ -115,6 +115,7 @@ def test_the_graph_is_shown_after_each_pass(net, tmp_path):
     assert first.startswith("reading") and ":bias:relu" not in first and ":bias:relu" in last
 
 
+@pytest.mark.thorough
 def test_kernels_come_from_the_cache_and_a_damaged_entry_is_made_again(net, tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "cache"))
     script = f"import tilewright as tw; tw.compile({str(net)!r}, shapes={SHAPES}, threads=1)"

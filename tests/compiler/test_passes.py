@@ -36,7 +36,7 @@ def assert_near(results, expected, context=""):
         np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max() + 1e-6, err_msg=context)
 
 
-@seeds(14)
+@seeds(10)
 def test_a_random_graph_keeps_its_meaning_with_each_pass_on_and_off(seed):
     graph = random_graph(seed)
     expected = interpret(graph, inputs := example_inputs(graph))

@@ -51,6 +51,7 @@ def test_an_unusable_file_gets_a_clear_error_and_is_left_as_it_was(tuned_db, dam
     assert list(tuned_db.parent.iterdir()) == [tuned_db]
 
 
+@pytest.mark.thorough
 def test_a_full_disk_ends_a_campaign_with_all_earlier_trials_kept(tuned_db, monkeypatch):
     # Under the limit, Python would leave truncated bytecode files that break every later import of their modules.
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")

@@ -14,6 +14,7 @@ from tilewright.experiments.style import save
 HOSTILE = "<script>alert(1)</script>"
 
 
+@pytest.mark.thorough
 def test_bench_checks_and_times_every_peer_on_every_layout(tuned_db, tmp_path):
     specs = [
         *TUNED,
@@ -92,6 +93,7 @@ def test_the_report_is_whole_offline_and_keeps_names_as_text(tuned_db, tmp_path)
         assert text in page.text
 
 
+@pytest.mark.thorough
 def test_a_report_on_another_machines_export_says_what_it_could_not_time(tuned_db, tmp_path):
     sql(tuned_db, "UPDATE keys SET target = 'aarch64-cortex-a72+bf16'")
     tw.Database(tuned_db).export(tmp_path / "winners.jsonl")

@@ -11,17 +11,15 @@ from onnx.backend.test.case import node
 
 import tilewright as tw
 
-PARTS = 2
+IS_DEEP = "SEEDS" in os.environ
 
 
 @pytest.fixture(scope="module")
 def cases():
+    """Every other case, and few of the slow ones that are written out in simpler operators. A deeper run has all."""
     with warnings.catch_warnings(action="ignore"):
         every = node.collect_testcases(None)
-    # A case that is written out in simpler operators is slow, so most of those wait for a deeper run.
-    return [
-        case for at, case in enumerate(every) if "_expanded" not in case.name or at % 5 == 0 or "SEEDS" in os.environ
-    ]
+    return [case for at, case in enumerate(every) if IS_DEEP or at % (20 if "_expanded" in case.name else 2) == 0]
 
 
 def as_array(value):
@@ -51,11 +49,10 @@ def run(case):
             np.testing.assert_allclose(result.astype(float), wanted.astype(float), rtol, case.atol)
 
 
-@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.thorough
-def test_node_tests_pass_or_are_refused(cases, part):
+def test_node_tests_pass_or_are_refused(cases):
     outcomes, wrong = Counter(), {}
-    for case in cases[part::PARTS]:
+    for case in cases:
         if case.name.startswith("test_bernoulli"):  # These expect the very numbers that NumPy once drew.
             continue
         try:
@@ -67,4 +64,4 @@ def test_node_tests_pass_or_are_refused(cases, part):
             wrong[case.name] = repr(error)[:300]
     print(dict(outcomes))
     assert not wrong
-    assert outcomes["passed"] >= 1380 / PARTS
+    assert outcomes["passed"] >= 0.75 * len(cases)

@@ -175,6 +175,7 @@ def test_trials_is_a_total_that_the_same_command_resumes(tuned_db):
     assert len({row[1:] for row in after}) == len(after) == 27
 
 
+@pytest.mark.thorough
 def test_an_exhausted_space_ends_a_campaign_that_has_hours_left(tmp_path):
     result = cli("tune", "matmul:1x1x1", "--time", "8h", "--db", tmp_path / "t.db", "--format", "json")
     assert json.loads(result.stdout)[0]["trials"] == len(list(space_for(key_of("matmul:1x1x1"))))
@@ -198,6 +199,7 @@ def test_cold_is_a_mode_of_its_own(tuned_db):
     assert Counter(tw.Database(tuned_db).trials(TUNED[0]).cache) == {"hot": 12, "cold": 2}
 
 
+@pytest.mark.thorough
 def test_a_script_needs_no_main_guard_and_its_folder_shadows_nothing(tmp_path):
     (tmp_path / "llvmlite.py").write_text("raise SystemExit('the worker looked in the current folder')")
     assert python("import tilewright as tw; print(len(tw.tune('matmul:4x4x4', trials=2)))", cwd=tmp_path) == "1\n"
@@ -261,6 +263,7 @@ def test_a_campaign_killed_at_random_moments_loses_and_repeats_nothing(tmp_path)
 
 @on_linux
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.thorough
 def test_a_signal_ends_a_campaign_cleanly(tmp_path, number):
     process, alive = start("matmul:30x50x40", "--time", "1h", "--db", tmp_path / "t.db")
     wait_for(lambda: len(stored_trials(tmp_path / "t.db")) >= 3)

@@ -32,6 +32,7 @@ def agreeing(model, prompts, **options):
     assert generated(model, prompts, **options) == wanted
 
 
+@pytest.mark.thorough
 def test_a_llama_compiles_once_for_prompts_and_once_for_steps(built):
     agreeing(llama(), [torch.randint(3, 96, (1, length)) for length in (7, 3, 19)])
     assert len(built) == 2

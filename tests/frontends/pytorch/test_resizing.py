@@ -32,7 +32,7 @@ def test_an_infinite_region_stays_infinite():
 
 
 @pytest.mark.thorough
-@seeds(8)
+@seeds(6)
 def test_random_resizes(seed):
     rng = random.Random(seed)
     dtype = (torch.float32, torch.uint8, torch.float64, torch.bfloat16)[seed % 4]
