@@ -65,6 +65,7 @@ def test_random_schedules_are_right():
         (r"wait_group\.sync\.aligned 0", "wait_group.sync.aligned 1"),
     ],
 )
+@pytest.mark.thorough
 def test_a_missing_barrier_or_wait_is_caught(mistake, replacement):
     workload, schedule = scheduled("matmul:64x32x320:bf16:tb", stages=2, block_k=32, split_k=1)
 

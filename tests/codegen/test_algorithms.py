@@ -57,6 +57,7 @@ def test_they_are_only_offered_when_allowed():
     assert tw.compile(lambda x: x @ w, inputs=x, fast=True).kernels()[0]["workload"] == "matmul:3x4x4:const:fast"
 
 
+@pytest.mark.thorough
 def test_every_algorithm_is_measured_early_and_a_cap_leaves_the_direct_one(tmp_path):
     tw.tune([WINOGRAD[1], "matmul:8x8x8:blas"], db=tmp_path / "t.db", trials=4, threads=1, quiet=True)
     trials = cli_json("log", "--db", tmp_path / "t.db")

@@ -108,6 +108,7 @@ def test_explain_and_profile_show_where_time_and_memory_go(net):
     assert "layernorm:7x24" in cli("profile", net, *FLAGS).stdout
 
 
+@pytest.mark.thorough
 def test_the_graph_is_shown_after_each_pass(net, tmp_path):
     assert "= conv2d:1x4x9x9" in cli("compile", net, *FLAGS, "--emit", "graph").stdout
     cli("compile", net, *FLAGS, "--emit", "graph", "--passes", "-o", tmp_path / "g")

@@ -18,6 +18,7 @@ def run(app, *arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
+@pytest.mark.thorough
 def test_a_replay_stays_within_its_recording_and_ends_at_its_best():
     key, rng = fixed_key("matmul:200x500x700"), random.Random(0)
     recorded = {space_for(key).sample(rng): 1 + rng.random() for _ in range(24)}

@@ -200,6 +200,7 @@ def test_a_kernel_is_tuned_stored_under_its_source_and_exported(tmp_path):
     assert list(tw.Database(db).trials()["status"][4:]) == ["wrong"] * 2
 
 
+@pytest.mark.thorough
 def test_a_kernel_from_an_imported_module_reaches_the_workers(tmp_path):
     script = f"import sys; sys.path.insert(0, {str(FILE.parent)!r}); import kernels, numpy as np, tilewright as tw\n"
     assert "ROWS" in python(script + "print(tw.tune(kernels.softmax, inputs=np.ones((4, 9), 'f'), trials=2))")

@@ -15,6 +15,7 @@ from tilewright.tuner.experience import Experience
 LARGE = "matmul:96x512x256:tb"
 
 
+@pytest.mark.thorough
 def test_no_trials_stores_a_prediction_that_is_used_and_marked(tmp_path):
     db = tmp_path / "t.db"
     (row,) = cli_json("tune", LARGE, "--trials", 0, "--threads", 1, "--db", db)

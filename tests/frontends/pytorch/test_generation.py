@@ -67,6 +67,7 @@ def test_a_static_cache_is_written_in_place(built, monkeypatch):
     assert written[-1] == 2 and len(built) <= 3
 
 
+@pytest.mark.thorough
 def test_the_examples_bare_loop_gives_eagers_tokens():
     model, prompt = llama(), [5, 17, 40, 8]
     generator = runpy.run_path(str(ROOT / "examples/text/generate.py"))["Generator"](model, 9, threads=1)
