@@ -104,7 +104,7 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
     # A block of rows stays in the second-level cache while one column panel after another streams past.
     resident_rows: Wish = {
         **tile,
-        "grid": lambda chosen, grids: menu.least_traffic(chosen, grids),
+        "grid": menu.least_traffic,
         "unroll": 2 if is_dot else unroll * lengthened,
         "block_k": 4096 if is_dot else max(USUAL_DEPTH, caches.l1 // ((height + width) * size)) * lengthened,
         f"block_{row_axis}": fitting(caches.l2 // 2 * overlap),
@@ -139,8 +139,7 @@ def _styles(menu: ProductMenu, tile: Chosen) -> list[Wish]:
     styles = [resident_rows, resident_columns, short_panel]
     on_tiles = menu.instruction(tile).on_tiles
     # Tile registers are filled fastest from packed panels, so those are what should come from the second level.
-    has_few_columns = product.extents[column_axis] <= 2 * width
-    if has_few_columns or (on_tiles and not product.is_scattered) or _suits_streamed_rows(menu, tile):
+    if menu.has_few_columns(tile) or (on_tiles and not product.is_scattered) or _suits_streamed_rows(menu, tile):
         styles.insert(0, styles.pop(1))
     if on_tiles:
         return [{**style, "block_k": _TILE_DEPTH} for style in styles[:2]] + [short_panel]

@@ -33,7 +33,7 @@ class _Styles:
         row_axis, self.column_axis = menu.sides(tile["microkernel"])
         operands = {"m": menu.product.a, "n": menu.product.b}
         self.rows, self.columns = operands[row_axis], operands[self.column_axis]
-        self.has_few_columns = menu.product.extents[self.column_axis] <= 2 * menu.tile(tile, self.column_axis)
+        self.has_few_columns = menu.has_few_columns(tile)
         self.row_count = menu.product.extents[row_axis]
         self.row_tiles = ceil_div(self.row_count, menu.tile(tile, row_axis))
         self.width_knob, self.prefetch_knob = f"block_{self.column_axis}", f"prefetch_{self.columns.name}"

@@ -123,6 +123,11 @@ class ProductMenu:
         """Whether an operand is too large to stay in the first-level cache."""
         return self.product.nbytes(access) > self.target.caches.l1
 
+    def has_few_columns(self, tile: Chosen) -> bool:
+        """Whether two tiles cover all the columns."""
+        column_axis = self.sides(tile["microkernel"])[1]
+        return self.product.extents[column_axis] <= 2 * self.tile(tile, column_axis)
+
     def least_traffic(self, tile: Chosen, grids: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
         """The thread grid whose busiest thread finishes first, counting its arithmetic and what it reads."""
         extents = self.product.extents
